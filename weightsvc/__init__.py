@@ -1,0 +1,82 @@
+"""A registry for model weights that addresses variables and slices.
+
+Everything but the errors is imported on first use, so `import weightsvc` is quick and leaves TensorFlow alone.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from weightsvc._core.errors import (
+    AccessError,
+    ConflictError,
+    CorruptionError,
+    FormatError,
+    LimitError,
+    MismatchError,
+    NotFoundError,
+    UnavailableError,
+    WeightsvcError,
+)
+
+if TYPE_CHECKING:
+    from weightsvc import layers, ops
+    from weightsvc._core.checkpoint import Checkpoint, Variable
+    from weightsvc._registry import Registry
+    from weightsvc._sources import connect, open, save
+    from weightsvc._tf.initializer import restore_initializer
+    from weightsvc._tf.report import Report
+    from weightsvc._tf.restore import restore
+
+__all__ = [
+    "AccessError",
+    "Checkpoint",
+    "ConflictError",
+    "CorruptionError",
+    "FormatError",
+    "LimitError",
+    "MismatchError",
+    "NotFoundError",
+    "Registry",
+    "Report",
+    "UnavailableError",
+    "Variable",
+    "WeightsvcError",
+    "connect",
+    "layers",
+    "open",
+    "ops",
+    "restore",
+    "restore_initializer",
+    "save",
+]
+
+_SUBMODULES = {"layers", "ops"}
+_DEFINED_IN = {
+    "Checkpoint": "_core.checkpoint",
+    "Registry": "_registry",
+    "Report": "_tf.report",
+    "Variable": "_core.checkpoint",
+    "connect": "_sources",
+    "open": "_sources",
+    "restore": "_tf.restore",
+    "restore_initializer": "_tf.initializer",
+    "save": "_sources",
+}
+
+
+def _load(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _DEFINED_IN:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_DEFINED_IN[name]}"), name)
+    return value
+
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+    __getattr__ = _load
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

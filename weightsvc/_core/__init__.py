@@ -1,0 +1,1 @@
+"""Names, boxes, manifests and the Checkpoint interface. Nothing here does I/O."""

@@ -1,0 +1,16 @@
+"""Stated limits. Each lies well above real models; docs/reference.md lists them."""
+
+MIB = 1 << 20
+
+MAX_NAME_BYTES = 1024
+MAX_LABEL_LENGTH = 128
+MAX_RANK = 32
+MAX_VARIABLE_BYTES = 1 << 50
+MAX_VARIABLES = 1_000_000
+MAX_PARTS = 1_000_000
+MAX_SPLIT_AXES = 8
+MAX_METADATA_BYTES = 1 * MIB
+MAX_METADATA_DEPTH = 32
+MAX_MANIFEST_BYTES = 512 * MIB
+# Only chunks of strings come near this: the others hold at most 1 MiB.
+MAX_CHUNK_BYTES = 128 * MIB
