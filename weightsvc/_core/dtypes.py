@@ -21,7 +21,7 @@ _NUMPY_NAMES = (
 )
 _ML_NAMES = (
     *("bfloat16", "int4", "uint4", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3b11fnuz"),
-    *("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    *("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn", "int2", "uint2"),
 )
 
 DTYPES: dict[str, np.dtype[Any]] = {

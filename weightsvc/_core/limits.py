@@ -14,3 +14,8 @@ MAX_METADATA_DEPTH = 32
 MAX_MANIFEST_BYTES = 512 * MIB
 # Only chunks of strings come near this: the others hold at most 1 MiB.
 MAX_CHUNK_BYTES = 128 * MIB
+# A file's index or object graph.
+MAX_HEADER_BYTES = 100 * MIB
+MAX_SCOPE_DEPTH = 256
+# How many times its stored size a compressed array may have. Deflate reaches 1,032 on zeros.
+MAX_EXPANSION = 2000
