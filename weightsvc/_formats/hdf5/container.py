@@ -1,0 +1,160 @@
+"""Opening an HDF5 file and listing what it holds, without ever following it to another file."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+from h5py import h5d, h5l, h5o, h5t
+
+from weightsvc._core.boxes import Shape
+from weightsvc._core.dtypes import DTYPES, STRING
+from weightsvc._core.entry import check_size
+from weightsvc._core.errors import CorruptionError, FormatError, LimitError, WeightsvcError
+from weightsvc._core.limits import MAX_EXPANSION, MAX_SCOPE_DEPTH, MAX_VARIABLES
+from weightsvc._core.names import join
+from weightsvc._formats.files import DataFile, OpenFile
+from weightsvc._formats.naming import decode
+
+# h5py reports a damaged file through any of these.
+_H5PY_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError)
+# Keras gives each variable up to a few groups of its own.
+_MAX_LINKS = 4 * MAX_VARIABLES
+# HDF5 has no bfloat16, so h5py writes it as two opaque bytes.
+_OPAQUE_BFLOAT16 = np.dtype("V2")
+
+
+class Dataset(NamedTuple):
+    path: bytes
+    dtype: str
+    shape: Shape
+    # Where the values lie in the file just as they do in memory, or None if only HDF5 can decode them.
+    offset: int | None
+
+
+class Contents(NamedTuple):
+    """Everything in a file by its path, with "" for the root. The groups are valid while it is open."""
+
+    groups: dict[str, h5py.Group]
+    datasets: dict[str, Dataset]
+
+
+@contextmanager
+def opened(source: OpenFile) -> Iterator[h5py.File]:
+    # Given a name, HDF5 would lock the file against the job that writes it.
+    try:
+        with os.fdopen(source.descriptor, "rb", closefd=False) as stream, h5py.File(stream, "r") as root:
+            yield root
+    except WeightsvcError:
+        raise
+    except _H5PY_ERRORS as error:
+        fault = "cut short" if "truncated file" in str(error) else "damaged"
+        raise CorruptionError(
+            f"Cannot {source.doing}: the file is {fault}. Copy it again. HDF5 says: {error}"
+        ) from None
+
+
+def scan(root: h5py.File, file: DataFile) -> Contents:
+    contents = Contents({}, {})
+    waiting, seen = [(b"", root["/"].id)], set()
+    while waiting:
+        group_path, group = waiting.pop()
+        if group in seen:
+            raise FormatError(f"{file.path} links to the group {decode(group_path)!r} more than once.")
+        if group_path.count(b"/") >= MAX_SCOPE_DEPTH:
+            raise LimitError(f"{file.path} nests groups deeper than the limit of {MAX_SCOPE_DEPTH}.")
+        if len(contents.groups) + len(waiting) + len(contents.datasets) + len(group) > _MAX_LINKS:
+            raise LimitError(f"{file.path} holds more than the limit of {_MAX_LINKS} groups and datasets.")
+        seen.add(group)
+        contents.groups[decode(group_path)] = h5py.Group(group)
+        for name, link_type in _links_in(group):
+            path = group_path + b"/" + name if group_path else name
+            # A soft link is a second name for something that the scan meets anyway.
+            if link_type == h5l.TYPE_SOFT:
+                continue
+            if link_type != h5l.TYPE_HARD:
+                raise _leaves_file(decode(path), file, "is a link to another file")
+            member = h5o.open(group, name)
+            if isinstance(member, h5py.h5g.GroupID):
+                waiting.append((path, member))
+            elif isinstance(member, h5d.DatasetID):
+                contents.datasets[decode(path)] = _describe(path, member, file)
+        if len(contents.datasets) > MAX_VARIABLES:
+            raise LimitError(f"{file.path} holds more than the limit of {MAX_VARIABLES} variables.")
+    return contents
+
+
+def resolve(group: str, name: str) -> str:
+    """Return the path that HDF5 gives to `name` within `group`."""
+    path = name if name.startswith("/") else join(group, name)
+    return "/".join(segment for segment in path.split("/") if segment not in ("", "."))
+
+
+def _links_in(group: h5py.h5g.GroupID) -> list[tuple[bytes, int]]:
+    links: list[tuple[bytes, int]] = []
+    group.links.iterate(lambda name, info: links.append((name, info.type)), info=True)
+    return links
+
+
+def _describe(path: bytes, dataset: h5d.DatasetID, file: DataFile) -> Dataset:
+    key, properties = decode(path), dataset.get_create_plist()
+    layout = properties.get_layout()
+    if layout == h5d.VIRTUAL:
+        raise _leaves_file(key, file, "is a virtual dataset")
+    if properties.get_external_count():
+        raise _leaves_file(key, file, "keeps its values in another file")
+    shape, element = dataset.shape, dataset.dtype
+    dtype = _dtype_name(element)
+    if dtype is None or shape is None:
+        found = "no shape" if shape is None else f"the dtype {element}"
+        raise FormatError(f"{key!r} in {file.path} has {found}; expected an array of numbers or strings.")
+    check_size(key, dtype, shape)
+    if 0 in shape:
+        return Dataset(path, dtype, shape, None)
+    _check_storage(key, dataset, properties.get_chunk() if layout == h5d.CHUNKED else None, file)
+
+    is_plain = layout == h5d.CONTIGUOUS and dtype != STRING and element.isnative
+    if is_plain and (
+        element == _OPAQUE_BFLOAT16 or dataset.get_type() == h5t.py_create(element, logical=True)
+    ):
+        return Dataset(path, dtype, shape, dataset.get_offset())
+    return Dataset(path, dtype, shape, None)
+
+
+def _dtype_name(element: np.dtype[np.generic]) -> str | None:
+    if h5py.check_string_dtype(element):
+        return STRING
+    if element == _OPAQUE_BFLOAT16:
+        return "bfloat16"
+    return element.name if element.kind in "biufc" and element.name in DTYPES else None
+
+
+def _check_storage(key: str, dataset: h5d.DatasetID, chunk: Shape | None, file: DataFile) -> None:
+    """Refuse a dataset whose values are not all there. HDF5 would make up zeros for the rest."""
+    stored, itemsize = dataset.get_storage_size(), dataset.get_type().get_size()
+    if chunk is None:
+        size = math.prod(dataset.shape) * itemsize
+        complete = stored >= size
+    else:
+        chunks = math.prod(-(-extent // step) for extent, step in zip(dataset.shape, chunk, strict=True))
+        size = chunks * math.prod(chunk) * itemsize
+        complete = dataset.get_num_chunks() >= chunks
+    if not complete or stored > file.size:
+        raise CorruptionError(
+            f"{file.path} does not hold all {size} bytes of {key!r}. Its save did not finish: save it again."
+        )
+    if size > stored * MAX_EXPANSION:
+        raise LimitError(
+            f"{key!r} in {file.path} unpacks from {stored} to {size} bytes; "
+            f"the limit is {MAX_EXPANSION} times."
+        )
+
+
+def _leaves_file(key: str, file: DataFile, how: str) -> FormatError:
+    return FormatError(
+        f"{key!r} in {file.path} {how}, and weightsvc reads only the file that it was given. "
+        "If you trust it, copy the values into one file."
+    )

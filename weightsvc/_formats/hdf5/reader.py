@@ -1,0 +1,75 @@
+"""Reading the datasets of an HDF5 file, whichever dialect has named them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import h5py
+import numpy as np
+
+from weightsvc._core.boxes import whole
+from weightsvc._core.dtypes import STRING, Array
+from weightsvc._core.entry import Entry
+from weightsvc._core.reader import PartReader
+from weightsvc._core.selection import Selection
+from weightsvc._formats.files import DataFile
+from weightsvc._formats.hdf5.container import Dataset, opened
+from weightsvc._formats.naming import settle_names
+from weightsvc._formats.windows import Run, as_bytes, read_selection
+
+
+class Description(NamedTuple):
+    """What a dialect makes of a file."""
+
+    origin: str
+    # The name wanted for each dataset, by its path, in the order of listing.
+    names: Mapping[str, str]
+    # Hidden string scalars, by their names in the reserved scope.
+    bookkeeping: Mapping[str, bytes]
+
+
+class Hdf5Reader(PartReader):
+    def __init__(self, file: DataFile, datasets: Mapping[str, Dataset], description: Description) -> None:
+        self._file = file
+        self._sources: dict[Entry, Dataset | bytes] = {}
+        keys = list(description.names)
+        for key, name in zip(keys, settle_names(keys, list(description.names.values())), strict=True):
+            dataset = datasets[key]
+            self._sources[Entry(name, key, dataset.dtype, dataset.shape, (whole(dataset.shape),))] = dataset
+        for name, value in description.bookkeeping.items():
+            self._sources[Entry(name, name, STRING, (), (whole(()),), hidden=True)] = value
+        super().__init__(str(file.path), list(self._sources), origin=description.origin)
+
+    def read_part(self, entry: Entry, part: int, selection: Selection, out: Array) -> None:
+        source = self._sources[entry]
+        if isinstance(source, bytes):
+            out[()] = source
+        elif source.offset is not None:
+            self._read_in_place(entry, source.offset, selection, out)
+        else:
+            self._read_decoded(entry, source.path, selection, out)
+
+    def _read_in_place(self, entry: Entry, offset: int, selection: Selection, out: Array) -> None:
+        """Read past h5py, which serves one thread at a time."""
+        with self._file.reading(entry.name) as file:
+
+            def read_run(run: Run, target: Array) -> None:
+                file.read_into(offset + run.first * entry.itemsize, as_bytes(target))
+
+            read_selection(entry.shape, entry.itemsize, selection, out, read_run)
+
+    def _read_decoded(self, entry: Entry, path: bytes, selection: Selection, out: Array) -> None:
+        with self._file.reading(entry.name) as file:
+            file.check_unchanged()
+            with opened(file) as root:
+                dataset = root[path]
+                read_selection(
+                    entry.shape, entry.itemsize, selection, out, lambda run, to: _decode(dataset, run, to)
+                )
+
+
+def _decode(dataset: h5py.Dataset, run: Run, out: Array) -> None:
+    where = tuple(slice(start, start + size) for start, size in zip(*run.box, strict=True))
+    if out.dtype == object:
+        out[...] = np.asarray(dataset[(*where, ...)]).astype(object)
+    else:
+        dataset.read_direct(out.view(dataset.dtype) if dataset.dtype.kind == "V" else out, where or None)

@@ -1,0 +1,127 @@
+"""From a path as people give it to the one file that a reader starts from."""
+
+import enum
+import errno
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from weightsvc._core.errors import FormatError, NotFoundError, from_os_error
+from weightsvc._core.names import abridge
+from weightsvc._formats import signatures
+from weightsvc._formats.files import DataFile
+from weightsvc._formats.tensorflow import paths as tensorflow_paths
+
+# A ref or a URL that is tried as a path may fail in any of these ways.
+_NO_SUCH_PATH = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL})
+_MAX_LINK_HOPS = 40
+_CANDIDATES_SHOWN = 20
+
+
+class Container(enum.Enum):
+    TENSOR_BUNDLE = enum.auto()
+    HDF5 = enum.auto()
+
+
+class Located(NamedTuple):
+    container: Container
+    file: Path
+
+
+def locate(path: Path) -> Located | None:
+    """Return None if nothing is at `path`; raise if what is there is not one set of weights."""
+    try:
+        return _locate(path) if _is_present(path) else _locate_bundle(path)
+    except OSError as error:
+        raise from_os_error(error, f"open {error.filename or path}") from None
+
+
+def _locate(path: Path) -> Located:
+    if path.is_dir():
+        return _locate_in_directory(path)
+    if path.exists():
+        return _locate_from_file(path)
+    # A link to a prefix dangles, since a prefix is no file.
+    if found := _locate_bundle(path):
+        return found
+    raise NotFoundError(f"{path} is a symbolic link to {path.readlink()}, where there is nothing.")
+
+
+def _locate_from_file(path: Path) -> Located:
+    file = DataFile(path)
+    if container := _container_of(file):
+        return Located(container, path)
+    if tensorflow_paths.is_state_file(file):
+        return Located(Container.TENSOR_BUNDLE, tensorflow_paths.index_named_by_state(path))
+    if found := _locate_bundle(path):
+        return found
+    for name in _link_chain(path):
+        tensorflow_paths.refuse_orphan(name)
+    raise signatures.unreadable(file)
+
+
+def _locate_in_directory(directory: Path) -> Located:
+    candidates = [
+        Located(Container.TENSOR_BUNDLE, index) for index in tensorflow_paths.designated_indexes(directory)
+    ]
+    if not candidates:
+        candidates = [found for path in sorted(directory.iterdir()) if (found := _as_candidate(path))]
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        names = abridge([str(found.file.relative_to(directory)) for found in candidates], _CANDIDATES_SHOWN)
+        raise FormatError(f"{directory} holds several checkpoints: {names}. Give the path of one.")
+    if found := _locate_bundle(directory):
+        return found
+    contents = sorted(directory.iterdir())
+    for path in contents:
+        tensorflow_paths.refuse_orphan(path)
+    holds = abridge([path.name for path in contents], _CANDIDATES_SHOWN) or "nothing"
+    raise NotFoundError(f"No weights in the directory {directory}, which holds {holds}. {signatures.READS}")
+
+
+def _as_candidate(path: Path) -> Located | None:
+    if not path.is_file():
+        return None
+    if path.suffix.lower() == tensorflow_paths.INDEX_SUFFIX:
+        return Located(Container.TENSOR_BUNDLE, path)
+    container = _container_of(DataFile(path))
+    return Located(container, path) if container else None
+
+
+def _container_of(file: DataFile) -> Container | None:
+    """Recognise the formats that one file identifies by its content."""
+    # A bundle's data file is raw tensors, which may start with any bytes.
+    if tensorflow_paths.is_data_file(file.path):
+        return None
+    return Container.HDF5 if signatures.is_hdf5(file) else None
+
+
+def _locate_bundle(path: Path) -> Located | None:
+    """Find the bundle that `path` names or belongs to, beside the path itself or where it links to."""
+    indexes = [index for name in _link_chain(path) if (index := tensorflow_paths.index_for(name))]
+    if len(indexes) > 1:
+        # Caches link every file to a nameless blob, while people link the index alone.
+        indexes = [index for index in indexes if tensorflow_paths.data_files_beside(index)] or indexes
+    if indexes:
+        return Located(Container.TENSOR_BUNDLE, indexes[0])
+    return None
+
+
+def _link_chain(path: Path) -> list[Path]:
+    chain = [path]
+    while len(chain) <= _MAX_LINK_HOPS and os.path.islink(chain[-1]):  # noqa: PTH114 (never raises)
+        chain.append(chain[-1].parent / chain[-1].readlink())
+    return chain
+
+
+def _is_present(path: Path) -> bool:
+    try:
+        path.lstat()
+    except ValueError:  # The text holds a NUL, which no path can.
+        return False
+    except OSError as error:
+        if error.errno not in _NO_SUCH_PATH:
+            raise
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""TensorFlow checkpoints and SavedModels, read without TensorFlow."""

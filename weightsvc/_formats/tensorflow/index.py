@@ -1,0 +1,158 @@
+"""A bundle's index as plain, validated data: which tensors exist and where their bytes lie."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from weightsvc._core.boxes import Box, Shape, describe, tiling_fault, whole
+from weightsvc._core.dtypes import DTYPES, STRING, VARIANT
+from weightsvc._core.entry import check_size
+from weightsvc._core.errors import CorruptionError, FormatError, LimitError
+from weightsvc._core.limits import MAX_PARTS, MAX_VARIABLES
+from weightsvc._formats.files import DataFile
+from weightsvc._formats.naming import decode
+from weightsvc._formats.tensorflow import messages
+from weightsvc._formats.tensorflow.encoding import MalformedError, slice_key, unmask
+from weightsvc._formats.tensorflow.table import read_table
+
+# By their numbers in TensorFlow's DataType. Quantized types are stored, and read, as plain integers.
+_DTYPES = {
+    1: "float32", 2: "float64", 14: "bfloat16", 19: "float16", 8: "complex64", 18: "complex128",
+    6: "int8", 5: "int16", 3: "int32", 9: "int64", 4: "uint8", 17: "uint16", 22: "uint32", 23: "uint64",
+    11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16",
+    24: "float8_e5m2", 25: "float8_e4m3fn", 26: "float8_e4m3fnuz", 27: "float8_e4m3b11fnuz",
+    28: "float8_e5m2fnuz", 29: "int4", 30: "uint4", 31: "int2", 32: "uint2", 33: "float4_e2m1fn",
+    10: "bool", 7: STRING, 21: VARIANT,
+}  # fmt: skip
+_BUNDLE_VERSION = 1
+_LITTLE_ENDIAN = 0
+_WHOLE_AXIS = -1
+
+
+class Stored(NamedTuple):
+    """Where the bytes of one part lie."""
+
+    shard: int
+    offset: int
+    size: int
+    crc: int
+
+
+class Tensor(NamedTuple):
+    key: str
+    dtype: str
+    shape: Shape
+    parts: tuple[Box, ...]
+    # One for each part.
+    stored: tuple[Stored, ...]
+
+
+class Index(NamedTuple):
+    shards: int
+    tensors: list[Tensor]
+
+
+def read_index(file: DataFile) -> Index:
+    try:
+        records = dict(itertools.islice(read_table(file), MAX_VARIABLES + MAX_PARTS + 1))
+        if len(records) > MAX_VARIABLES + MAX_PARTS:
+            raise _too_many(file)
+        return _Parser(file, records).parse()
+    except (MalformedError, DecodeError) as error:
+        fault = error if isinstance(error, MalformedError) else "an entry cannot be parsed"
+        raise CorruptionError(f"The index {file.path} is damaged: {fault}. Copy it again.") from None
+
+
+def _too_many(file: DataFile) -> LimitError:
+    return LimitError(f"{file.path} is beyond the limit of {MAX_VARIABLES} variables or {MAX_PARTS} parts.")
+
+
+class _Parser:
+    def __init__(self, file: DataFile, records: dict[bytes, bytes]) -> None:
+        self._file = file
+        self._records = records
+        self._shards = self._parse_header()
+
+    def parse(self) -> Index:
+        tensors = []
+        # Slices sort first. Going backwards, each is claimed by its tensor before it could pass for one.
+        while self._records:
+            tensors.append(self._parse_tensor(*self._records.popitem()))
+            if len(tensors) > MAX_VARIABLES:
+                raise _too_many(self._file)
+        return Index(self._shards, tensors[::-1])
+
+    def _parse_header(self) -> int:
+        if b"" not in self._records:
+            raise MalformedError("it has no header")
+        header = messages.BundleHeader.FromString(self._records.pop(b""))
+        if header.version.min_consumer > _BUNDLE_VERSION:
+            raise FormatError(
+                f"{self._file.path} needs version {header.version.min_consumer} of the checkpoint format, "
+                f"and this release reads version {_BUNDLE_VERSION}. Upgrade weightsvc."
+            )
+        if header.endianness != _LITTLE_ENDIAN:
+            raise FormatError(
+                f"{self._file.path} was written on a big-endian machine. "
+                "Load it with TensorFlow on a little-endian one and save it again."
+            )
+        return int(header.num_shards)
+
+    def _parse_tensor(self, raw_key: bytes, record: bytes) -> Tensor:
+        key, entry = decode(raw_key), messages.BundleEntry.FromString(record)
+        dtype, shape = _DTYPES.get(entry.dtype), _shape_of(entry)
+        if dtype is None:
+            raise FormatError(
+                f"{key!r} in {self._file.path} has TensorFlow's dtype number {entry.dtype}, "
+                "which this release does not know. Upgrade weightsvc."
+            )
+        if min(shape, default=0) < 0:
+            raise MalformedError(f"{key!r} has the shape {shape}")
+        check_size(key, dtype, shape)
+        if not entry.slices:
+            return Tensor(key, dtype, shape, (whole(shape),), (self._stored(key, dtype, shape, entry),))
+
+        slices = sorted(self._parse_slice(raw_key, entry, piece) for piece in entry.slices)
+        parts, stored = zip(*slices, strict=True)
+        if fault := tiling_fault(shape, parts):
+            raise CorruptionError(
+                f"The slices of {key!r} in {self._file.path} do not make up its shape {shape}: {fault}. "
+                "Save the checkpoint again with every partition."
+            )
+        return Tensor(key, dtype, shape, parts, stored)
+
+    def _parse_slice(self, raw_key: bytes, entry: Any, piece: Any) -> tuple[Box, Stored]:
+        key, shape = decode(raw_key), _shape_of(entry)
+        extents = [(e.start, e.length if e.HasField("length") else _WHOLE_AXIS) for e in piece.extent]
+        if len(extents) != len(shape):
+            raise MalformedError(f"{key!r} of shape {shape} has a slice with {len(extents)} axes")
+        box = Box(
+            tuple(start for start, _ in extents),
+            tuple(size if n == _WHOLE_AXIS else n for (_, n), size in zip(extents, shape, strict=True)),
+        )
+        record = self._records.pop(slice_key(raw_key, extents), None)
+        if record is None:
+            raise MalformedError(f"the slice {describe(box)} of {key!r} has no entry")
+        part = messages.BundleEntry.FromString(record)
+        if part.dtype != entry.dtype or _shape_of(part) != box.shape:
+            raise MalformedError(f"the slice {describe(box)} of {key!r} has another dtype or shape")
+        return box, self._stored(key, _DTYPES[entry.dtype], box.shape, part)
+
+    def _stored(self, key: str, dtype: str, shape: Shape, entry: Any) -> Stored:
+        stored = Stored(entry.shard_id, entry.offset, entry.size, unmask(entry.crc32c))
+        if not 0 <= stored.shard < self._shards or stored.offset < 0 or stored.size < 0:
+            raise MalformedError(
+                f"{key!r} lies at byte {stored.offset} of data file {stored.shard} of {self._shards}"
+            )
+        count = math.prod(shape)
+        # Each string takes at least the one byte of its length.
+        fits = stored.size >= count if dtype == STRING else stored.size == count * DTYPES[dtype].itemsize
+        if not fits and dtype != VARIANT:
+            raise MalformedError(f"{key!r}, {dtype} of shape {shape}, cannot take {stored.size} bytes")
+        return stored
+
+
+def _shape_of(entry: Any) -> Shape:
+    return tuple([dimension.size for dimension in entry.shape.dim])

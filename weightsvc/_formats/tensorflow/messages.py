@@ -1,0 +1,63 @@
+"""The fields that we read of TensorFlow's protocol buffers.
+
+They are declared at run time and in a pool of their own. Generated code would be tied to one release of
+protobuf, where TensorFlow releases need different ones, and would clash with TensorFlow's own.
+"""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+_PACKAGE = "weightsvc.tensorflow"
+
+# Field name to number and type. A type in a list is repeated.
+_MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
+    "Version": {"min_consumer": (2, "int32")},
+    "BundleHeader": {"num_shards": (1, "int32"), "endianness": (2, "int32"), "version": (3, "Version")},
+    "Dimension": {"size": (1, "int64")},
+    "Shape": {"dim": (2, ["Dimension"])},
+    "Extent": {"start": (1, "int64"), "length": (2, "int64")},
+    "Slice": {"extent": (1, ["Extent"])},
+    "BundleEntry": {
+        "dtype": (1, "int32"),
+        "shape": (2, "Shape"),
+        "shard_id": (3, "int32"),
+        "offset": (4, "int64"),
+        "size": (5, "int64"),
+        "crc32c": (6, "fixed32"),
+        "slices": (7, ["Slice"]),
+    },
+    "Attribute": {"full_name": (2, "bytes"), "checkpoint_key": (3, "bytes")},
+    "Node": {"attributes": (2, ["Attribute"])},
+    "ObjectGraph": {"nodes": (1, ["Node"])},
+}
+
+
+def _build_pool() -> descriptor_pool.DescriptorPool:
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="weightsvc_tensorflow.proto", package=_PACKAGE)
+    for message_name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for name, (number, declared) in fields.items():
+            field = message.field.add(name=name, number=number)
+            field.label = kinds.LABEL_REPEATED if isinstance(declared, list) else kinds.LABEL_OPTIONAL
+            kind = declared[0] if isinstance(declared, list) else declared
+            if kind in _MESSAGES:
+                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{_PACKAGE}.{kind}"
+            else:
+                field.type = kinds.Type.Value(f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(file.SerializeToString())
+    return pool
+
+
+_POOL = _build_pool()
+
+
+def _message_class(name: str) -> Any:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"{_PACKAGE}.{name}"))
+
+
+BundleHeader = _message_class("BundleHeader")
+BundleEntry = _message_class("BundleEntry")
+ObjectGraph = _message_class("ObjectGraph")
