@@ -1,0 +1,15 @@
+# Python loads TensorFlow with its symbols private, so the library has to name it as a dependency. An
+# empty stand-in with the same soname does that with no TensorFlow at hand. It is not installed.
+file(CONFIGURE OUTPUT stand_in.cc CONTENT "")
+add_library(tensorflow_framework SHARED ${CMAKE_CURRENT_BINARY_DIR}/stand_in.cc)
+set_target_properties(tensorflow_framework PROPERTIES SOVERSION 2)
+
+add_library(weightsvc_ops MODULE context.cc definitions.cc library.cc)
+target_link_libraries(weightsvc_ops PRIVATE weightsvc_cpu tensorflow_framework)
+target_link_options(weightsvc_ops PRIVATE
+  LINKER:--no-as-needed
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
+  LINKER:-z,nodelete) # the pool's threads run its code until the process ends
+set_target_properties(weightsvc_ops PROPERTIES SKIP_BUILD_RPATH ON)
+
+install(TARGETS weightsvc_ops LIBRARY DESTINATION weightsvc/ops)
