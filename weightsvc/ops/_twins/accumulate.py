@@ -1,0 +1,110 @@
+"""accumulate_knn, one column of neighbours at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from weightsvc.ops._twins.common import columns_of, fold, nan_unless, require, with_spare_row
+
+_Pair = tuple[tf.Tensor, tf.Tensor]
+
+
+def accumulate_knn(weights: tf.Tensor, features: tf.Tensor, indices: tf.Tensor, mean_and_max: bool) -> _Pair:
+    def forward(
+        weights: tf.Tensor, features: tf.Tensor, indices: tf.Tensor
+    ) -> tuple[_Pair, Callable[..., Any]]:
+        valid = _check(weights, features, indices)
+        with tf.control_dependencies([valid]):
+            edges = _Edges(tf.stop_gradient(weights), tf.stop_gradient(features), indices)
+            out, max_columns = edges.mean_and_max() if mean_and_max else edges.mean()
+
+        def backward(grad_out: tf.Tensor, _: None) -> list[tf.Tensor | None]:
+            grads = _Edges(weights, features, indices).gradients(
+                grad_out, max_columns if mean_and_max else None
+            )
+            return [*(nan_unless(valid, grad) for grad in grads), None]
+
+        return (nan_unless(valid, out), max_columns), backward
+
+    out, max_columns = tf.custom_gradient(forward)(weights, features, indices)
+    return out, max_columns
+
+
+def _check(weights: tf.Tensor, features: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+    points, shape = tf.shape(features)[0], tf.shape(indices)
+    highest = tf.reduce_max(indices)
+    return (
+        require(
+            tf.equal(shape[0], points), "indices must have as many rows as features, but has shape", shape
+        )
+        & require(
+            tf.reduce_all(tf.equal(tf.shape(weights), shape)),
+            "weights must have the shape of indices, but has shape",
+            tf.shape(weights),
+        )
+        & require(
+            highest < tf.cast(points, indices.dtype),
+            "indices must be below the number of points, but has",
+            highest,
+        )
+    )
+
+
+class _Edges:
+    """The inputs, by column. Padding has weight zero and leads to a spare row of zeros."""
+
+    def __init__(self, weights: tf.Tensor, features: tf.Tensor, indices: tf.Tensor) -> None:
+        self.points, self.k = tf.unstack(tf.shape(indices))
+        self.zero = tf.zeros((), features.dtype)
+        self.zeros = tf.zeros_like(features)
+        self.divisor = tf.cast(tf.maximum(self.k, 1), features.dtype)
+        spare_row = tf.cast(self.points, indices.dtype)
+        self.present = columns_of(indices >= 0)
+        self.neighbours = columns_of(tf.where(indices >= 0, tf.minimum(indices, spare_row), spare_row))
+        self.weights = columns_of(tf.where(indices >= 0, weights, self.zero))
+        self.features = with_spare_row(features)
+
+    def mean(self) -> _Pair:
+        total = fold(self.k, lambda column, total: total + self._products(column), self.zeros)
+        return total / self.divisor, tf.zeros([self.points, 0], tf.int32)
+
+    def mean_and_max(self) -> _Pair:
+        def add_column(column: tf.Tensor, state: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+            total, maxima, winners = state
+            products = self._products(column)
+            wins = self.present[column] & ((products >= maxima) | tf.math.is_nan(products))
+            return total + products, tf.where(wins, products, maxima), tf.where(wins, column, winners)
+
+        initial = (self.zeros, self.zeros - math.inf, tf.zeros_like(self.zeros, tf.int32) - 1)
+        total, maxima, winners = fold(self.k, add_column, initial)
+        return tf.concat([total / self.divisor, tf.where(winners < 0, self.zero, maxima)], 1), winners
+
+    def gradients(self, grad_out: tf.Tensor, max_columns: tf.Tensor | None) -> _Pair:
+        """Return the gradients of the weights and of the features."""
+        grad_mean, grad_max = (grad_out, None) if max_columns is None else tf.split(grad_out, 2, axis=1)
+        grad_mean /= self.divisor
+
+        def add_column(column: tf.Tensor, grads: _Pair) -> _Pair:
+            grad_products = grad_mean
+            if max_columns is not None:
+                grad_products += tf.where(tf.equal(max_columns, column), grad_max, self.zero)
+            grad_products = tf.where(self.present[column], grad_products, self.zero)
+            grad_column = tf.reduce_sum(grad_products * self._neighbour_features(column), 1, keepdims=True)
+            return (
+                tf.tensor_scatter_nd_update(grads[0], [[column]], grad_column[None]),
+                tf.tensor_scatter_nd_add(
+                    grads[1], self.neighbours[column], grad_products * self.weights[column]
+                ),
+            )
+
+        initial = (tf.zeros_like(self.weights), tf.zeros_like(self.features))
+        grad_weights, grad_features = fold(self.k, add_column, initial)
+        return tf.transpose(grad_weights[:-1, :, 0]), grad_features[:-1]
+
+    def _neighbour_features(self, column: tf.Tensor) -> tf.Tensor:
+        return tf.gather(self.features, self.neighbours[column, :, 0])
+
+    def _products(self, column: tf.Tensor) -> tf.Tensor:
+        return self.weights[column] * self._neighbour_features(column)
