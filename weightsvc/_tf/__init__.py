@@ -1,0 +1,1 @@
+"""Moving values between checkpoints and TensorFlow models."""

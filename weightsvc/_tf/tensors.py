@@ -1,0 +1,45 @@
+"""Arrays to tensors and back, without a copy where that is safe."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from weightsvc._core.arrays import ALIGNMENT
+from weightsvc._core.dtypes import DTYPES, Array, dtype_name
+
+# Below this, a copy is quicker than the hand-over.
+_MIN_ADOPTED_BYTES = 64 * 1024
+# What both NumPy and TensorFlow can describe to the other. Dtypes are compared, since kinds are ambiguous.
+_SHAREABLE = frozenset(
+    DTYPES[f"{kind}{bits}"]
+    for kind, widths in {"int": (8, 16, 32, 64), "uint": (8, 16, 32, 64), "float": (16, 32, 64)}.items()
+    for bits in widths
+)
+
+
+def to_tensor(array: Array) -> Any:
+    """Return an eager tensor in host memory. It may take over `array`, which the caller must not change."""
+    with tf.device("CPU:0"):
+        if _can_adopt(array):
+            if array.dtype in _SHAREABLE:
+                return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+            if array.dtype == DTYPES["bfloat16"]:
+                return tf.bitcast(to_tensor(array.view(np.uint16)), tf.bfloat16)
+        return tf.convert_to_tensor(array, dtype_name(array.dtype))
+
+
+def to_array(tensor: Any) -> Array:
+    """Return an eager tensor's value, perhaps as a read-only view that keeps the tensor alive."""
+    dtype = DTYPES.get(tensor.dtype.name)
+    return np.asarray(tensor if dtype in _SHAREABLE else tensor.numpy(), dtype)
+
+
+def _can_adopt(array: Array) -> bool:
+    # TensorFlow accepts a misaligned buffer, and then aborts the process at the first op.
+    return (
+        array.nbytes >= _MIN_ADOPTED_BYTES
+        and array.flags.c_contiguous
+        and array.flags.writeable
+        and array.ctypes.data % ALIGNMENT == 0
+    )
