@@ -1,6 +1,6 @@
 """A registry for model weights that addresses variables and slices.
 
-Everything but the errors is imported on first use, so `import weightsvc` is quick and leaves TensorFlow alone.
+All but the errors is imported on first use, so `import weightsvc` is quick and leaves TensorFlow alone.
 """
 
 import importlib

@@ -1,5 +1,6 @@
 """One opened source for all the initializers of a graph, so that a tag that moves cannot mix two versions."""
 
+import os
 import threading
 import weakref
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 from weightsvc import _formats, _sources
 from weightsvc._core.checkpoint import Checkpoint
+from weightsvc._core.refs import is_url
 
 
 class GraphSource(NamedTuple):
@@ -16,11 +18,11 @@ class GraphSource(NamedTuple):
 
 
 # A graph's sources stay open for as long as its initializers could run again.
-_opened: weakref.WeakKeyDictionary[Any, dict[str, GraphSource]] = weakref.WeakKeyDictionary()
+_opened: weakref.WeakKeyDictionary[Any, dict[str | Path, GraphSource]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def open_for_graph(source: Checkpoint | str, graph: Any) -> GraphSource:
+def open_for_graph(source: Checkpoint | str | Path, graph: Any) -> GraphSource:
     if isinstance(source, Checkpoint):
         return GraphSource(source)
     with _lock:
@@ -30,8 +32,10 @@ def open_for_graph(source: Checkpoint | str, graph: Any) -> GraphSource:
         return sources[source]
 
 
-def _open(source: str) -> GraphSource:
-    # A directory stands for its newest checkpoint. Opening the prefix keeps the check and the read on one.
-    if prefix := _formats.tensorflow_prefix(Path(source)):
-        return GraphSource(_sources.open(prefix), prefix.absolute())
-    return GraphSource(_sources.open(source))
+def _open(source: str | Path) -> GraphSource:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    prefix = None if is_url(str(source)) else _formats.tensorflow_prefix(path)
+    if prefix is None:
+        return GraphSource(_sources.open(source))
+    # A directory stands for whichever checkpoint is newest, so check the very one that RestoreV2 will read.
+    return GraphSource(_sources.open(f"{prefix}.index"), prefix)

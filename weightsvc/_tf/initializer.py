@@ -4,6 +4,7 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -56,6 +57,7 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
         self._scope = scope
 
     # Hosts look for these parameters by name, to decide whether to tell which shard they want.
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def __call__(
         self,
         shape: Any,
@@ -106,7 +108,7 @@ def _revealed(value: str | None, what: str) -> str:
 
 def _checked_source(filename: Any) -> Any:
     if isinstance(filename, os.PathLike):
-        filename = os.fspath(filename)
+        return Path(filename)
     if isinstance(filename, str):
         # Refuses a URL with a password or a query, before a config could record it.
         if is_url(filename):
@@ -121,12 +123,12 @@ def _checked_source(filename: Any) -> Any:
 def _only_tensorflow_reads(source: Any) -> bool:
     if isinstance(source, str):
         return _ANY_URL.match(source) is not None and not is_url(source)
-    return not isinstance(source, Checkpoint)
+    return not isinstance(source, Checkpoint | Path)
 
 
 def _as_text(source: Any) -> str:
-    if isinstance(source, str):
-        return source
+    if isinstance(source, str | Path):
+        return str(source)
     if isinstance(source, Checkpoint) and source.ref and not scope_of(source):
         # In another registry, the version's number would find other weights.
         return str(dataclasses.replace(parse_ref(source.ref), selector=f"@{source.digest}"))
@@ -135,7 +137,7 @@ def _as_text(source: Any) -> str:
     )
 
 
-def _read_when_graph_runs(source: Checkpoint | str, name: str, shard: Shard, dtype: Any) -> Any:
+def _read_when_graph_runs(source: Checkpoint | str | Path, name: str, shard: Shard, dtype: Any) -> Any:
     # Variables made inside a function belong to the graph around it.
     with tf.init_scope():
         graph = tf.compat.v1.get_default_graph()

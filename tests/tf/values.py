@@ -1,0 +1,48 @@
+"""Test values in which every element tells its position, and models to put them in."""
+
+import math
+
+import keras
+import numpy as np
+
+from weightsvc._core.dtypes import DTYPES
+
+
+def counting(*shape, start=0, dtype="float32"):
+    values = np.arange(start, start + math.prod(shape)).reshape(shape)
+    if dtype == "string":
+        return np.array([b"%d\0" % value for value in values.flat], object).reshape(shape)
+    return (values % 3 == 0) if dtype == "bool" else values.astype(DTYPES[dtype])
+
+
+def dense_values(scope, inputs, units, start):
+    return {
+        f"{scope}/kernel": counting(inputs, units, start=start),
+        f"{scope}/bias": counting(units, start=start + 500),
+    }
+
+
+def classifier(classes=2, use_bias=True):
+    """Its two encoder layers have equal shapes, so that only their names tell them apart."""
+    encoder = keras.Sequential(
+        [keras.layers.Dense(3, name="first"), keras.layers.Dense(3, name="second", use_bias=use_bias)],
+        name="encoder",
+    )
+    inputs = keras.Input((3,))
+    return keras.Model(inputs, keras.layers.Dense(classes, name="head")(encoder(inputs)), name="classifier")
+
+
+def classifier_values(prefix="", start=0):
+    return {
+        **dense_values(f"{prefix}encoder/first", 3, 3, start + 1000),
+        **dense_values(f"{prefix}encoder/second", 3, 3, start + 2000),
+        **dense_values(f"{prefix}head", 3, 2, start + 3000),
+    }
+
+
+def assert_weights(layer, expected):
+    """Compare with Keras's own list of weights, which owes nothing to our naming."""
+    expected = list(expected.values() if isinstance(expected, dict) else expected)
+    assert len(layer.weights) == len(expected)
+    for weight, value in zip(layer.weights, expected, strict=True):
+        np.testing.assert_array_equal(weight.numpy(), value, strict=True)

@@ -1,0 +1,23 @@
+from weightsvc import CorruptionError
+from weightsvc._core.checkpoint import entry_of, read_selections
+from weightsvc._core.memory import checkpoint_from_values
+from weightsvc._core.reader import Reader
+
+
+class Watched(Reader):
+    """Passes reads on to real values, and records them."""
+
+    def __init__(self, values, damaged=None):
+        self._inner = checkpoint_from_values(values)
+        super().__init__("watched", [entry_of(variable) for variable in self._inner.values()])
+        self._damaged = damaged
+        self.batches = []
+        self.selections = []
+
+    def read(self, requests):
+        names = [entry.name for entry, _ in requests]
+        self.batches.append(names)
+        self.selections.extend(selection for _, selection in requests)
+        if self._damaged in names:
+            raise CorruptionError(f"{self._damaged} is damaged")
+        return read_selections([(self._inner[entry.name], selection) for entry, selection in requests])

@@ -1,0 +1,1 @@
+"""The remote registry: the HTTP client of a weightsvc server."""

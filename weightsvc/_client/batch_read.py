@@ -1,0 +1,110 @@
+"""Reading a version on a server: any number of slices in one request."""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from urllib3 import BaseHTTPResponse
+
+from weightsvc._client.transport import BrokenAnswerError, Transport, error_from_problem
+from weightsvc._core import wire
+from weightsvc._core.arrays import allocate, byte_view, strings_from_bytes
+from weightsvc._core.dtypes import STRING, Array
+from weightsvc._core.entry import Entry
+from weightsvc._core.limits import MIB
+from weightsvc._core.manifest import Manifest
+from weightsvc._core.reader import Reader, Request
+from weightsvc._core.selection import Selection, shape_of, size_of, split
+
+# A broken connection repeats its request, so one request asks for no more than this.
+_REQUEST_BYTES = 1024 * MIB
+_LISTED_POSITIONS = 500_000
+_RECEIVE_BYTES = 256 * 1024
+
+# The encoded request for part of a result, and that part as a flat view.
+_Item = tuple[bytes, Entry, Array]
+
+
+class RemoteReader(Reader):
+    def __init__(self, label: str, manifest: Manifest, transport: Transport, version_path: str) -> None:
+        super().__init__(label, manifest.entries, manifest.metadata, manifest.origin)
+        self._transport = transport
+        self._path = f"{version_path}/read"
+
+    def read(self, requests: Sequence[Request]) -> list[Array]:
+        results = [allocate(shape_of(selection), entry.dtype) for entry, selection in requests]
+        items = [item for pair in zip(requests, results, strict=True) for item in _items(*pair)]
+        for batch in _batches(items):
+            self._fetch(batch)
+        return results
+
+    def _fetch(self, batch: Sequence[_Item]) -> None:
+        def receive(response: BaseHTTPResponse) -> None:
+            for _, entry, out in batch:
+                while len(out):
+                    out = out[_receive_frame(response, entry, out) :]
+            if response.read(1):
+                raise BrokenAnswerError("the answer is longer than what was asked for")
+
+        body = b'{"reads":[' + b",".join(encoded for encoded, _, _ in batch) + b"]}"
+        self._transport.send("POST", self._path, receive, body=[body], content_type="application/json")
+
+
+def _items(request: Request, result: Array) -> Iterator[_Item]:
+    entry, selection = request
+    rest = result.reshape(-1)
+    for share in split(selection, _max_elements(entry, selection)) if rest.size else ():
+        read = {"name": entry.name, "selection": wire.encode_selection(share)}
+        yield json.dumps(read, separators=(",", ":")).encode(), entry, rest[: size_of(share)]
+        rest = rest[size_of(share) :]
+
+
+def _max_elements(entry: Entry, selection: Selection) -> int:
+    """Keep both an answer and the lists of positions that ask for it within bounds."""
+    limit, row = _REQUEST_BYTES // entry.itemsize, 1
+    for positions in reversed(selection):
+        if not isinstance(positions, range) and len(positions) > _LISTED_POSITIONS:
+            limit = min(limit, row * _LISTED_POSITIONS)
+        row *= len(positions)
+    return limit
+
+
+def _batches(items: Sequence[_Item]) -> Iterator[list[_Item]]:
+    batch: list[_Item] = []
+    asked = answered = 0
+    for item in items:
+        encoded, _, out = item
+        asked, answered = asked + len(encoded), answered + out.nbytes
+        is_full = asked > wire.MAX_JSON_BODY_BYTES // 2 or answered > _REQUEST_BYTES
+        if batch and (is_full or len(batch) == wire.MAX_BATCH_ITEMS):
+            yield batch
+            batch, asked, answered = [], len(encoded), out.nbytes
+        batch.append(item)
+    if batch:
+        yield batch
+
+
+def _receive_frame(response: BaseHTTPResponse, entry: Entry, out: Array) -> int:
+    """Fill the start of `out` from the next frame, and return how many elements that was."""
+    header = _receive(response, memoryview(bytearray(wire.FRAME_HEADER.size)))
+    count, size, checksum = wire.FRAME_HEADER.unpack(header)
+    if count == wire.PROBLEM_FRAME:
+        raise error_from_problem(response.read(min(size, MIB))) or BrokenAnswerError("a garbled frame")
+    is_strings = entry.dtype == STRING
+    if not 0 < count <= len(out) or (size > _REQUEST_BYTES if is_strings else size != count * out.itemsize):
+        raise BrokenAnswerError(f"a frame of {entry.name!r} has the wrong size")
+    data = _receive(response, memoryview(bytearray(size)) if is_strings else byte_view(out[:count]))
+    if wire.checksum(data) != checksum:
+        raise BrokenAnswerError(f"the bytes of {entry.name!r} changed on their way")
+    if is_strings:
+        out[:count] = strings_from_bytes(data, (count,))
+    return int(count)
+
+
+def _receive(response: BaseHTTPResponse, buffer: memoryview) -> memoryview:
+    filled = 0
+    while filled < len(buffer):
+        count = response.readinto(buffer[filled : filled + _RECEIVE_BYTES])  # type: ignore[arg-type]
+        if not count:
+            raise BrokenAnswerError("the answer ended early")
+        filled += count
+    return buffer

@@ -1,0 +1,159 @@
+"""HTTP to one server: time-outs, retries, and problem documents turned back into errors."""
+
+import json
+import os
+import random
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+from urllib.parse import urlencode
+
+import urllib3
+from urllib3 import BaseHTTPResponse
+from urllib3.exceptions import HTTPError, NewConnectionError, SSLError
+
+from weightsvc._core.errors import AccessError, FormatError, UnavailableError, WeightsvcError
+from weightsvc._core.wire import PROBLEMS
+
+T = TypeVar("T")
+
+_TIMEOUT = urllib3.Timeout(connect=10, read=120)
+# Seconds before each further attempt. Together they outlast a server's start.
+RETRY_PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 2.0)
+_RETRIED_STATUSES = frozenset({429, 502, 503, 504})
+_CONNECTIONS = 16
+_MAX_PROBLEM_BYTES = 1 << 20
+_ERRORS = {code: kind for kind, (code, _) in PROBLEMS.items()}
+
+
+class BrokenAnswerError(Exception):
+    """An answer was cut short or garbled on its way. Asking again may help."""
+
+
+class Transport:
+    """Any request may be sent more than once, so every route that it is used for must bear that."""
+
+    def __init__(self, server: str, token: str | None) -> None:
+        self.server = server
+        self._headers: dict[str, str] = {}
+        if token := (token or "").strip():
+            if not (token.isascii() and token.isprintable()):
+                raise FormatError("The token holds characters that no token has.")
+            self._headers["Authorization"] = f"Bearer {token}"
+        self._pools: dict[int, urllib3.PoolManager] = {}
+
+    def call(self, method: str, path: str, query: Mapping[str, Any] | None = None, body: Any = None) -> Any:
+        """Exchange JSON."""
+        pieces = [] if body is None else [json.dumps(body, separators=(",", ":")).encode()]
+        return self.send(method, path, self.read_json, query, pieces, "application/json")
+
+    def send(
+        self,
+        method: str,
+        path: str,
+        receive: Callable[[BaseHTTPResponse], T],
+        query: Mapping[str, Any] | None = None,
+        body: Sequence[bytes | memoryview] = (),
+        content_type: str = "application/octet-stream",
+    ) -> T:
+        """Send a request and let `receive` read the answer, again from its start if the connection breaks."""
+        given = {name: value for name, value in (query or {}).items() if value is not None}
+        url = self.server + path + (f"?{urlencode(given)}" if given else "")
+        headers = dict(self._headers)
+        if body:
+            headers |= {"Content-Type": content_type, "Content-Length": str(sum(map(len, body)))}
+        pauses = iter(RETRY_PAUSES)
+        while True:
+            try:
+                return self._attempt(method, url, headers, body, receive)
+            except (BrokenAnswerError, HTTPError, OSError, _BusyError) as error:
+                pause = (
+                    None
+                    if isinstance(error, SSLError) and "CERTIFICATE" in str(error)
+                    else next(pauses, None)
+                )
+                if pause is None:
+                    raise self._give_up(error) from error
+            time.sleep(pause * _jitter.uniform(0.8, 1.2))
+
+    def read_json(self, response: BaseHTTPResponse) -> Any:
+        data = response.read()
+        if response.status == 204:
+            return None
+        try:
+            return json.loads(data)
+        except ValueError:
+            raise self.not_weightsvc(f"it answered {data[:60]!r}") from None
+
+    def not_weightsvc(self, evidence: str) -> UnavailableError:
+        return UnavailableError(f"{self.server} does not look like a weightsvc server: {evidence}.")
+
+    def _attempt(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: Sequence[bytes | memoryview],
+        receive: Callable[[BaseHTTPResponse], T],
+    ) -> T:
+        # Redirects are not followed, so the token goes to no other place.
+        response = self._pool().urlopen(
+            method, url, redirect=False, body=body or None, headers=headers, preload_content=False
+        )
+        try:
+            if response.status >= 300:
+                error = self._error_in(response)
+                raise _BusyError(error) if response.status in _RETRIED_STATUSES else error
+            return receive(response)
+        except BaseException:
+            response.close()
+            raise
+        finally:
+            response.release_conn()
+
+    def _pool(self) -> urllib3.PoolManager:
+        # A forked process must not talk over its parent's connections.
+        if os.getpid() not in self._pools:
+            pool = urllib3.PoolManager(maxsize=_CONNECTIONS, timeout=_TIMEOUT, retries=False)
+            weakref.finalize(self, pool.clear)
+            self._pools[os.getpid()] = pool
+        return self._pools[os.getpid()]
+
+    def _error_in(self, response: BaseHTTPResponse) -> WeightsvcError:
+        if error := error_from_problem(response.read(_MAX_PROBLEM_BYTES)):
+            return error
+        answer = f"it answered {response.status} {response.reason}"
+        if response.status in (401, 403):
+            return AccessError(f"{self.server} refuses the request: {answer}.")
+        if response.status >= 500 or response.status in _RETRIED_STATUSES:
+            return UnavailableError(f"{self.server} is not available: {answer}.")
+        moved = response.headers.get("Location")
+        return self.not_weightsvc(f"{answer}, pointing to {moved!r}" if moved else answer)
+
+    def _give_up(self, error: Exception) -> WeightsvcError:
+        if isinstance(error, _BusyError):
+            return error.answer
+        if isinstance(error, NewConnectionError):
+            reason = getattr(error.__cause__, "strerror", None) or error
+            return UnavailableError(
+                f"Cannot reach {self.server}: {reason}. Is `weightsvc serve` running there?"
+            )
+        return UnavailableError(f"The connection to {self.server} failed: {error}")
+
+
+def error_from_problem(document: bytes) -> WeightsvcError | None:
+    try:
+        problem = json.loads(document)
+        return _ERRORS.get(problem["code"], WeightsvcError)(problem["detail"])
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+class _BusyError(Exception):
+    def __init__(self, answer: WeightsvcError) -> None:
+        self.answer = answer
+
+
+# Its own generator, so that a retry does not disturb a seeded program.
+_jitter = random.SystemRandom()

@@ -1,0 +1,147 @@
+"""Pushing a checkpoint to a registry: one pass, in bounded memory, sending only what is missing."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from weightsvc._core.arrays import to_bytes
+from weightsvc._core.backend import Backend, Version
+from weightsvc._core.checkpoint import (
+    Checkpoint,
+    Variable,
+    entry_of,
+    hidden_variables,
+    label_of,
+    origin_of,
+    read_selections,
+    scope_of,
+)
+from weightsvc._core.chunking import Chunk, ChunkGrid, digest_of
+from weightsvc._core.dtypes import STRING, VARIANT
+from weightsvc._core.entry import Entry
+from weightsvc._core.errors import FormatError, LimitError
+from weightsvc._core.limits import MAX_CHUNK_BYTES, MIB
+from weightsvc._core.manifest import Manifest, encode_manifest
+from weightsvc._core.metadata import check_metadata
+from weightsvc._core.names import abridge
+from weightsvc._core.selection import Selection, size_of
+
+# A batch becomes one pack. Two are in memory at a time: one being read, one being sent.
+_BATCH_BYTES = 32 * MIB
+_BATCH_RUNS = 10_000
+_CHUNKS_PER_RUN = 16
+
+
+class _Run(NamedTuple):
+    """Consecutive chunks of one part, read together."""
+
+    variable: Variable
+    selection: Selection
+    chunk_elements: int
+    # The part's list in the manifest, which grows as its runs are hashed.
+    digests: list[bytes]
+
+    @property
+    def nominal_bytes(self) -> int:
+        return size_of(self.selection) * entry_of(self.variable).itemsize
+
+
+def push(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    model: str,
+    tag: str | None,
+    metadata: Mapping[str, Any] | None = None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Version:
+    """Make a new version. `metadata` is laid over the checkpoint's own; progress is counted in bytes."""
+    merged = check_metadata(checkpoint.metadata | check_metadata({} if metadata is None else metadata))
+    variables = _storable_variables(checkpoint)
+    chunks: dict[Entry, list[list[bytes]]] = {}
+    runs: list[_Run] = []
+    for variable in variables:
+        parts = chunks[_stored_entry(variable)] = [[] for _ in entry_of(variable).parts]
+        runs += _plan_runs(variable, parts)
+
+    upload = backend.begin_upload(model)
+    done, total = 0, sum(run.nominal_bytes for run in runs)
+    offered: set[bytes] = set()
+    with ThreadPoolExecutor(1, "weightsvc-push") as sender:
+        sending: Future[None] | None = None
+        for batch in _batches(runs):
+            fresh = {chunk.digest: chunk for chunk in _read_chunks(batch) if chunk.digest not in offered}
+            offered.update(fresh)
+            if sending:
+                sending.result()
+            on_progress(done, total)
+            sending = sender.submit(_send, backend, model, upload, fresh)
+            done += sum(run.nominal_bytes for run in batch)
+        if sending:
+            sending.result()
+    on_progress(total, total)
+    # A scope is no longer the file that it came from.
+    origin = None if scope_of(checkpoint) else origin_of(checkpoint)
+    return backend.commit_upload(model, upload, encode_manifest(Manifest(chunks, merged, origin)), tag)
+
+
+def _storable_variables(checkpoint: Checkpoint) -> list[Variable]:
+    if variants := [name for name, variable in checkpoint.items() if entry_of(variable).dtype == VARIANT]:
+        warnings.warn(
+            f"Variant tensors have no array form and are left out: {abridge(variants)}.", stacklevel=4
+        )
+    if len(variants) == len(checkpoint):
+        raise FormatError(f"There is nothing to save: no variables in {label_of(checkpoint)}.")
+    every = [*checkpoint.values(), *hidden_variables(checkpoint)]
+    return [variable for variable in every if entry_of(variable).dtype != VARIANT]
+
+
+def _stored_entry(variable: Variable) -> Entry:
+    entry = entry_of(variable)
+    if variable.name == entry.name:
+        return entry
+    return dataclasses.replace(entry, name=variable.name, key=variable.name, aliases=())
+
+
+def _plan_runs(variable: Variable, digests: Sequence[list[bytes]]) -> Iterator[_Run]:
+    entry = entry_of(variable)
+    for part, of_part in zip(entry.parts, digests, strict=True):
+        grid = ChunkGrid(part.shape, entry.itemsize)
+        for box in grid.runs(_CHUNKS_PER_RUN):
+            axes = zip(part.offset, *box, strict=True)
+            selection = tuple(range(origin + start, origin + start + size) for origin, start, size in axes)
+            yield _Run(variable, selection, grid.max_elements, of_part)
+
+
+def _batches(runs: Sequence[_Run]) -> Iterator[list[_Run]]:
+    batch: list[_Run] = []
+    size = 0
+    for run in runs:
+        if batch and (size + run.nominal_bytes > _BATCH_BYTES or len(batch) == _BATCH_RUNS):
+            yield batch
+            batch, size = [], 0
+        batch.append(run)
+        size += run.nominal_bytes
+    if batch:
+        yield batch
+
+
+def _read_chunks(batch: Sequence[_Run]) -> Iterator[Chunk]:
+    arrays = read_selections([(run.variable, run.selection) for run in batch])
+    for run, array in zip(batch, arrays, strict=True):
+        flat = array.reshape(-1)
+        for start in range(0, len(flat), run.chunk_elements):
+            data = to_bytes(flat[start : start + run.chunk_elements])
+            if entry_of(run.variable).dtype == STRING and len(data) > MAX_CHUNK_BYTES:
+                raise LimitError(
+                    f"The strings of {run.variable.name!r} are too long: {run.chunk_elements} in a row "
+                    f"take {len(data)} bytes, and the limit is {MAX_CHUNK_BYTES}."
+                )
+            run.digests.append(digest_of(data))
+            yield Chunk(run.digests[-1], data)
+
+
+def _send(backend: Backend, model: str, upload: str, chunks: Mapping[bytes, Chunk]) -> None:
+    if chunks and (missing := backend.missing_chunks(model, upload, list(chunks))):
+        backend.put_chunks(model, upload, [chunks[digest] for digest in missing])

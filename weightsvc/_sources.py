@@ -1,0 +1,122 @@
+"""The one place that tells a path from a ref from a URL."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_data_path
+
+from weightsvc._core.backend import Backend
+from weightsvc._core.checkpoint import Checkpoint
+from weightsvc._core.errors import FormatError, NotFoundError
+from weightsvc._core.names import near_matches
+from weightsvc._core.refs import Ref, is_url, normalise_server, parse_ref, parse_target, parse_version_ref
+from weightsvc._formats import open_path
+from weightsvc._registry import Registry
+
+REGISTRY_VARIABLE = "WEIGHTSVC_REGISTRY"
+TOKEN_VARIABLE = "WEIGHTSVC_TOKEN"
+
+Location = str | os.PathLike[str]
+Source = Checkpoint | Location
+
+
+def open(source: Source) -> Checkpoint:
+    """Open a checkpoint file or directory, or a version by its ref. A path that exists wins."""
+    if isinstance(source, Checkpoint):
+        # A view, so that closing it leaves the caller's checkpoint open.
+        return source.scope("")
+    found = file_or_ref(source)
+    if isinstance(found, Checkpoint):
+        return found
+    if found.selector is None and found.server is None:
+        raise no_such_path(found.model, f" For a model in the registry, name a version: '{found}:latest'.")
+    ref = parse_version_ref(str(found))
+    return backend_for(ref.server).open_version(ref.model, str(ref.selector))
+
+
+def save(what: object, target: str, *, metadata: Mapping[str, Any] | None = None) -> Checkpoint:
+    """Store a new version, and return it.
+
+    `what` is a Keras model or layer, a mapping of names to arrays or variables, or a Checkpoint.
+    `target` is "model", or "model:tag" to move that tag too; either may follow a server's URL.
+    """
+    return connect(parse_target(target).server).save(what, target, metadata=metadata)
+
+
+def connect(location: Location | None = None, *, token: str | None = None) -> Registry:
+    """Return the registry in a directory or at an http(s) URL.
+
+    The default is WEIGHTSVC_REGISTRY, else the user's data directory. WEIGHTSVC_TOKEN is sent to the
+    default registry only.
+    """
+    return Registry(backend_for(location, token))
+
+
+def default_location() -> str:
+    return os.environ.get(REGISTRY_VARIABLE) or str(user_data_path("weightsvc", appauthor=False) / "registry")
+
+
+def backend_for(location: Location | None = None, token: str | None = None) -> Backend:
+    default = default_location()
+    text = default if location is None else _as_text(location, "A registry is a directory or a URL")
+    if not is_url(text):
+        from weightsvc._store.store import Store
+
+        return Store(registry_directory(text))
+    from weightsvc._client.remote import RemoteBackend
+
+    server = normalise_server(text)
+    if token is None and is_url(default) and normalise_server(default) == server:
+        token = os.environ.get(TOKEN_VARIABLE)
+    return RemoteBackend(server, token)
+
+
+def registry_directory(location: str) -> Path:
+    if "://" in location:
+        scheme = location.partition("://")[0]
+        raise FormatError(f"A registry is a directory or an http(s) URL, not a {scheme}:// URL.")
+    return _expand(location)
+
+
+def file_or_ref(source: Location) -> Checkpoint | Ref:
+    """Open `source` if it is a path that exists, and otherwise parse it as a ref or a model's name."""
+    text = _as_text(source, "A source is a Checkpoint, a path or a ref")
+    if is_url(text):
+        return parse_ref(text)
+    checkpoint = open_path(_expand(text))
+    if checkpoint is not None:
+        return checkpoint
+    if isinstance(source, str):
+        try:
+            return parse_ref(text)
+        except FormatError as error:
+            if "/" not in text and (":" in text or "@" in text):
+                raise FormatError(f"{text!r} is neither a file nor a ref. {error}") from None
+    raise no_such_path(text)
+
+
+def no_such_path(text: str, advice: str = "") -> NotFoundError:
+    path = _expand(text)
+    try:
+        similar = near_matches(path.name, [other.name for other in path.parent.iterdir()])
+    except OSError:
+        similar = []
+    if similar:
+        advice = f" Did you mean {str(Path(text).parent / similar[0])!r}?{advice}"
+    return NotFoundError(f"No file, directory or checkpoint prefix {text!r}.{advice}")
+
+
+def _expand(text: str) -> Path:
+    # Unlike Path.expanduser, this leaves a name such as "~backup.h5" alone.
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def _as_text(location: object, expected: str) -> str:
+    if not isinstance(location, str | bytes | os.PathLike):
+        raise FormatError(f"{expected}, not {type(location).__name__}.")
+    text = os.fsdecode(location)
+    if not text or "\0" in text:
+        raise FormatError(f"{expected}, not {text!r}.")
+    return text

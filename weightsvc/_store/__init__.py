@@ -1,0 +1,1 @@
+"""The embedded registry: packs and manifests in blob storage, and a catalog of them."""

@@ -1,0 +1,95 @@
+"""Reading a stored version."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from weightsvc._core.arrays import allocate
+from weightsvc._core.dtypes import Array
+from weightsvc._core.errors import CorruptionError, NotFoundError, WeightsvcError
+from weightsvc._core.limits import MIB
+from weightsvc._core.manifest import Manifest
+from weightsvc._core.parallel import run_all
+from weightsvc._core.reader import Reader, Request
+from weightsvc._core.selection import shape_of
+from weightsvc._store import chunk_catalog
+from weightsvc._store.blobs import Blobs
+from weightsvc._store.chunk_catalog import Location
+from weightsvc._store.database import Database
+from weightsvc._store.fetch import DamagedPiecesError, fetch_pieces
+from weightsvc._store.read_plan import Piece, plan_pieces
+
+# Small enough to be verified while it is still in the processor's cache.
+_JOB_BYTES = 2 * MIB
+
+_Job = list[tuple[Piece, Location]]
+
+
+class VersionReader(Reader):
+    def __init__(self, label: str, manifest: Manifest, blobs: Blobs, database: Database) -> None:
+        super().__init__(label, manifest.entries, manifest.metadata, manifest.origin)
+        self.lookup = manifest.lookup
+        self._manifest = manifest
+        self._blobs = blobs
+        self._database = database
+
+    def read(self, requests: Sequence[Request]) -> list[Array]:
+        results = [allocate(shape_of(selection), entry.dtype) for entry, selection in requests]
+        pieces = [
+            piece
+            for request, result in zip(requests, results, strict=True)
+            for piece in plan_pieces(self._manifest, request, result)
+        ]
+        self._fill(pieces, self._locate(pieces))
+        return results
+
+    def _fill(self, pieces: Sequence[Piece], locations: Mapping[bytes, Location]) -> None:
+        run_all(self._run, list(_jobs(pieces, locations)), sum(piece.out.nbytes for piece in pieces))
+
+    def _run(self, job: _Job) -> None:
+        try:
+            fetch_pieces(self._blobs, job[0][1].pack, job)
+        except DamagedPiecesError as damage:
+            # The chunks may have been healed or moved since they were looked up.
+            pieces = [piece for piece, _ in job]
+            locations = self._locate(pieces)
+            if all(locations[piece.digest] == location for piece, location in job):
+                raise self._report(damage) from None
+            self._fill(pieces, locations)
+
+    def _locate(self, pieces: Sequence[Piece]) -> dict[bytes, Location]:
+        if not pieces:
+            return {}
+        with self._database.reading() as connection:
+            locations = chunk_catalog.locate(connection, list({piece.digest for piece in pieces}))
+        for piece in pieces:
+            if piece.digest not in locations:
+                raise NotFoundError(
+                    f"Cannot read {piece.entry.name!r} in {self.label}: its values are no longer stored. "
+                    "Was the version deleted?"
+                )
+        return locations
+
+    def _report(self, damage: DamagedPiecesError) -> CorruptionError:
+        # A read-only catalog must not hide the damage itself.
+        with contextlib.suppress(WeightsvcError), self._database.writing() as connection:
+            chunk_catalog.mark_damaged(connection, [piece.digest for piece in damage.pieces], damage.pack)
+        return CorruptionError(
+            f"{damage.pieces[0].entry.name!r} in {self.label} is damaged. {damage} "
+            "Push the same weights again to heal it."
+        )
+
+
+def _jobs(pieces: Sequence[Piece], locations: Mapping[bytes, Location]) -> Iterator[_Job]:
+    """Group pieces by pack, in the order in which they lie there."""
+    located = sorted(((piece, locations[piece.digest]) for piece in pieces), key=lambda pair: pair[1])
+    for _, in_pack in itertools.groupby(located, key=lambda pair: pair[1].pack):
+        job: _Job = []
+        size = 0
+        for piece, location in in_pack:
+            if job and size + location.size > _JOB_BYTES:
+                yield job
+                job, size = [], 0
+            job.append((piece, location))
+            size += location.size
+        yield job
