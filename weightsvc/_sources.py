@@ -9,14 +9,12 @@ from platformdirs import user_data_path
 
 from weightsvc._core.backend import Backend
 from weightsvc._core.checkpoint import Checkpoint
+from weightsvc._core.environment import REGISTRY_VARIABLE, TOKEN_VARIABLE
 from weightsvc._core.errors import FormatError, NotFoundError
 from weightsvc._core.names import near_matches
 from weightsvc._core.refs import Ref, is_url, normalise_server, parse_ref, parse_target, parse_version_ref
 from weightsvc._formats import open_path
 from weightsvc._registry import Registry
-
-REGISTRY_VARIABLE = "WEIGHTSVC_REGISTRY"
-TOKEN_VARIABLE = "WEIGHTSVC_TOKEN"
 
 Location = str | os.PathLike[str]
 Source = Checkpoint | Location
@@ -59,8 +57,9 @@ def default_location() -> str:
 
 
 def backend_for(location: Location | None = None, token: str | None = None) -> Backend:
-    default = default_location()
-    text = default if location is None else _as_text(location, "A registry is a directory or a URL")
+    text = (
+        default_location() if location is None else _as_text(location, "A registry is a directory or a URL")
+    )
     if not is_url(text):
         from weightsvc._store.store import Store
 
@@ -68,9 +67,13 @@ def backend_for(location: Location | None = None, token: str | None = None) -> B
     from weightsvc._client.remote import RemoteBackend
 
     server = normalise_server(text)
-    if token is None and is_url(default) and normalise_server(default) == server:
-        token = os.environ.get(TOKEN_VARIABLE)
-    return RemoteBackend(server, token)
+    return RemoteBackend(server, token_for(server) if token is None else token)
+
+
+def token_for(server: str) -> str | None:
+    """The token goes to the default registry only, never to a server that a ref happens to name."""
+    default = default_location()
+    return os.environ.get(TOKEN_VARIABLE) if is_url(default) and normalise_server(default) == server else None
 
 
 def registry_directory(location: str) -> Path:

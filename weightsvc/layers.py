@@ -1,5 +1,6 @@
 """Keras layers. Importing this registers everything that a saved model may refer to."""
 
 from weightsvc._layers.gravnet import GravNet
+from weightsvc._tf import initializer as _initializer  # noqa: F401
 
 __all__ = ["GravNet"]

@@ -103,7 +103,7 @@ def _receive_frame(response: BaseHTTPResponse, entry: Entry, out: Array) -> int:
 def _receive(response: BaseHTTPResponse, buffer: memoryview) -> memoryview:
     filled = 0
     while filled < len(buffer):
-        count = response.readinto(buffer[filled : filled + _RECEIVE_BYTES])  # type: ignore[arg-type]
+        count = response.readinto(buffer[filled : filled + _RECEIVE_BYTES])
         if not count:
             raise BrokenAnswerError("the answer ended early")
         filled += count

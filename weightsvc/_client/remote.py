@@ -107,7 +107,7 @@ class RemoteBackend:
     def _record(self, kind: type[Record], answer: Any) -> Record:
         """Take the fields that we know, so that a newer server may send more."""
         values = {field.name: self._field(answer, field.name) for field in dataclasses.fields(kind)}
-        times = {
+        times: dict[str, Any] = {
             name: datetime.fromisoformat(values[name]) for name in values.keys() & {"created", "updated"}
         }
         return kind(**values | times)

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from weightsvc._core.backend import Model, Version
 from weightsvc._core.checkpoint import Checkpoint
 from weightsvc._core.chunking import Chunk, digest_of
-from weightsvc._core.errors import ConflictError, FormatError, NotFoundError
+from weightsvc._core.errors import ConflictError, FormatError, NotFoundError, UnavailableError, WeightsvcError
 from weightsvc._core.manifest import Manifest, accept_manifest
 from weightsvc._store import chunk_catalog, layout, version_catalog
 from weightsvc._store.blobs import DirectoryBlobs
@@ -41,6 +41,14 @@ class Store:
         if not self._is_ready:
             self._is_ready = layout.prepare(self._root, self._blobs, self._database, create=create)
         return self._is_ready
+
+    def ping(self) -> None:
+        """Raise unless the catalog and the storage both answer."""
+        try:
+            self._blobs.get(layout.MARKER)
+            self.list_models(limit=1)
+        except WeightsvcError as error:
+            raise UnavailableError(str(error)) from error
 
     def list_models(self, after: str = "", limit: int | None = None) -> list[Model]:
         if not self.prepare(create=False):

@@ -1,0 +1,82 @@
+"""Errors, as RFC 9457 problem documents."""
+
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from weightsvc._core import errors
+from weightsvc._core.wire import PROBLEMS
+
+MEDIA_TYPE = "application/problem+json"
+
+log = logging.getLogger("weightsvc")
+
+
+class Problem(BaseModel):
+    title: str
+    status: int
+    code: str = Field(description="Stable, for programs to act on.")
+    detail: str = Field(description="What went wrong and what to do, for people.")
+
+
+DOCUMENTED: dict[int | str, dict[str, Any]] = {
+    "default": {
+        "description": "A problem document (RFC 9457).",
+        "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
+    }
+}
+
+_CODES_OF_STATUSES = {401: "access", 403: "access", 404: "not_found", 408: "unavailable", 413: "limit"}
+
+
+def describe(error: errors.WeightsvcError) -> Problem:
+    code, status = next(PROBLEMS[kind] for kind in type(error).__mro__ if kind in PROBLEMS)
+    if status >= 500:
+        log.error("%s", error)
+    return problem(status, code, str(error))
+
+
+def problem(status: int, code: str, detail: str) -> Problem:
+    # A message may quote a request, which need not be valid Unicode.
+    detail = detail.encode(errors="backslashreplace").decode()
+    return Problem(title=HTTPStatus(status).phrase, status=status, code=code, detail=detail)
+
+
+def respond(document: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(document.model_dump_json(), document.status, headers, MEDIA_TYPE)
+
+
+def install(app: FastAPI) -> None:
+    @app.exception_handler(errors.WeightsvcError)
+    async def ours(_: Request, error: errors.WeightsvcError) -> Response:
+        return respond(describe(error))
+
+    @app.exception_handler(HTTPException)
+    async def of_http(request: Request, error: HTTPException) -> Response:
+        detail = error.detail
+        if detail == HTTPStatus(error.status_code).phrase:
+            detail = f"There is no route {request.method} {request.scope['path']!r:.200}. See /openapi.json."
+        code = _CODES_OF_STATUSES.get(error.status_code, "bad_format")
+        return respond(problem(error.status_code, code, detail), error.headers)
+
+    @app.exception_handler(RequestValidationError)
+    async def of_validation(_: Request, error: RequestValidationError) -> Response:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"]))[:200]
+        advice = " Send JSON, with Content-Type: application/json." if where == "body" else ""
+        return respond(problem(400, "bad_format", f"{where}: {fault['msg']}.{advice}"))
+
+    @app.exception_handler(ClientDisconnect)
+    async def of_nobody(*_: object) -> Response:
+        return respond(problem(400, "bad_format", "The client left before it had sent its request."))
+
+    @app.exception_handler(Exception)
+    async def of_a_bug(*_: object) -> Response:
+        return respond(problem(500, "internal", "The server failed. Its log has the cause."))

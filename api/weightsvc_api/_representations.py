@@ -1,0 +1,84 @@
+"""An array as the bytes of an answer: .npy, raw or JSON."""
+
+import base64
+import json
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from weightsvc._core import npy
+from weightsvc._core.arrays import byte_view
+from weightsvc._core.checkpoint import entry_of
+from weightsvc._core.dtypes import STRING, Array
+from weightsvc._core.errors import FormatError, LimitError
+from weightsvc._core.limits import MIB
+from weightsvc_api._streaming import Slab
+from weightsvc_api._window import Window
+
+SLAB_BYTES = 4 * MIB
+MAX_JSON_VALUES = 1_000_000
+
+
+class Representation(NamedTuple):
+    media_type: str
+    size: int
+    # Yields the bytes from a first to an end.
+    read: Callable[[int, int], Iterator[Slab]]
+
+
+def as_binary(window: Window, *, with_header: bool) -> Representation:
+    entry = entry_of(window.variable)
+    if entry.dtype == STRING:
+        raise FormatError(f"{entry.name!r} holds strings, which have no fixed size. Ask for ?format=json.")
+    header = npy.header(entry.dtype, window.shape) if with_header else b""
+    itemsize = entry.itemsize
+
+    def read(first: int, end: int) -> Iterator[Slab]:
+        lead: Slab = [header[first:end]] if first < len(header) else []
+        first, end = max(first - len(header), 0), max(end - len(header), 0)
+        for position, values in window.slabs(SLAB_BYTES // itemsize, first // itemsize, -(-end // itemsize)):
+            start = position * itemsize
+            yield [*lead, byte_view(values)[max(first - start, 0) : end - start]]
+            lead = []
+        if lead:
+            yield lead
+
+    return Representation("application/octet-stream", len(header) + window.size * itemsize, read)
+
+
+def as_json(window: Window) -> Representation:
+    entry = entry_of(window.variable)
+    # An empty axis still leaves a list for every position before it.
+    if (count := math.prod(size or 1 for size in window.shape)) > MAX_JSON_VALUES:
+        raise LimitError(
+            f"That is {count} values of {entry.name!r}; the limit for JSON is {MAX_JSON_VALUES}. "
+            "Ask for a slice, or for ?format=npy."
+        )
+    document = {"name": entry.name, "dtype": entry.dtype, "shape": window.shape}
+    document |= _strings(window.read()) if entry.dtype == STRING else {"values": json_numbers(window.read())}
+    data = json.dumps(document, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+    return Representation("application/json", len(data), lambda first, end: iter([[data[first:end]]]))
+
+
+def json_numbers(array: Array) -> Any:
+    """Return nested lists. JSON has no complex or non-finite numbers, so these become pairs and strings."""
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], axis=-1)
+    if "float" not in array.dtype.name:
+        return array.tolist()
+    with np.errstate(invalid="ignore"):
+        exact = array.astype(np.float64)
+    values = exact.astype(object)
+    for text, where in (("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf)):
+        values[where(exact)] = text
+    return values.tolist()
+
+
+def _strings(array: Array) -> dict[str, Any]:
+    try:
+        encoding, texts = "utf-8", [item.decode() for item in array.flat]
+    except UnicodeDecodeError:
+        encoding, texts = "base64", [base64.b64encode(item).decode() for item in array.flat]
+    return {"encoding": encoding, "values": np.array(texts, object).reshape(array.shape).tolist()}

@@ -1,0 +1,90 @@
+"""What the Python client pushes with: offer chunks, send the missing ones, and commit a manifest."""
+
+from collections.abc import Iterator
+from typing import IO, Annotated
+
+from fastapi import APIRouter, Path, Query, Request
+from pydantic import BaseModel, Field
+from starlette.concurrency import run_in_threadpool
+
+from weightsvc._core import wire
+from weightsvc._core.backend import Version
+from weightsvc._core.chunking import Chunk, digest_of
+from weightsvc._core.errors import FormatError, LimitError
+from weightsvc._core.limits import MAX_CHUNK_BYTES, MAX_MANIFEST_BYTES
+from weightsvc._core.refs import check_model, check_tag
+from weightsvc_api._bodies import spooled_body
+from weightsvc_api._routes.common import BINARY, MODEL, ModelName, store_of
+
+router = APIRouter(tags=["client"])
+
+_UPLOAD = MODEL + "/uploads/{upload}"
+_BINARY_BODY = {"requestBody": {"required": True, "content": BINARY}}
+_DIGEST = "^[0-9a-f]{64}$"
+
+UploadId = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
+
+
+class Upload(BaseModel):
+    id: str
+
+
+class Digests(BaseModel):
+    digests: list[Annotated[str, Field(pattern=_DIGEST)]] = Field(max_length=wire.MAX_BATCH_ITEMS)
+
+
+@router.post(MODEL + "/uploads", status_code=201)
+def begin_upload(request: Request, model: ModelName) -> Upload:
+    """Start a push. Nothing of it is visible before its commit."""
+    return Upload(id=store_of(request).begin_upload(check_model(model)))
+
+
+@router.post(_UPLOAD + "/missing")
+def find_missing_chunks(request: Request, model: ModelName, upload: UploadId, offer: Digests) -> Digests:
+    """Say which of these chunks must be sent. The others are kept for this upload."""
+    offered = list(map(bytes.fromhex, offer.digests))
+    missing = store_of(request).missing_chunks(check_model(model), upload, offered)
+    return Digests(digests=[digest.hex() for digest in missing])
+
+
+@router.post(_UPLOAD + "/chunks", status_code=204, openapi_extra=_BINARY_BODY)
+async def send_chunks(request: Request, model: ModelName, upload: UploadId) -> None:
+    """Store chunks. Each follows its BLAKE3 digest and its size, and is verified."""
+    check_model(model)
+    async with spooled_body(request, wire.MAX_UPLOAD_BODY_BYTES) as body:
+        await run_in_threadpool(store_of(request).put_chunks, model, upload, _verified_chunks(body))
+
+
+@router.post(_UPLOAD + "/commit", status_code=201, openapi_extra=_BINARY_BODY)
+async def commit_upload(
+    request: Request,
+    model: ModelName,
+    upload: UploadId,
+    digest: Annotated[str, Query(pattern=_DIGEST, description="The BLAKE3 hash of the body.")],
+    tag: str | None = None,
+) -> Version:
+    """Publish the manifest in the body as a new version. Repeating this returns that same version."""
+    check_model(model)
+    tag = None if tag is None else check_tag(tag)
+
+    def commit(body: IO[bytes]) -> Version:
+        manifest = body.read()
+        if digest_of(manifest).hex() != digest:
+            raise FormatError("The manifest does not match its digest: it changed on its way. Push again.")
+        return store_of(request).commit_upload(model, upload, manifest, tag)
+
+    async with spooled_body(request, MAX_MANIFEST_BYTES) as body:
+        return await run_in_threadpool(commit, body)
+
+
+def _verified_chunks(body: IO[bytes]) -> Iterator[Chunk]:
+    while header := body.read(wire.CHUNK_HEADER.size):
+        if len(header) < wire.CHUNK_HEADER.size:
+            raise FormatError("The body ends inside the header of a chunk.")
+        digest, size = wire.CHUNK_HEADER.unpack(header)
+        if not 0 < size <= MAX_CHUNK_BYTES:
+            raise LimitError(f"A chunk has {size} bytes; it must have from 1 to {MAX_CHUNK_BYTES}.")
+        data = body.read(size)
+        if len(data) < size or digest_of(data) != digest:
+            raise FormatError(f"The chunk {digest.hex()} does not match its digest: it changed on its way.")
+        yield Chunk(digest, data)

@@ -1,0 +1,101 @@
+"""The part of a variable that `?slice=` and `?rows=` ask for, read in the order asked for."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from weightsvc._core.checkpoint import Variable
+from weightsvc._core.dtypes import Array
+from weightsvc._core.errors import FormatError, LimitError
+from weightsvc._core.indexing import resolve_index
+from weightsvc._core.selection import Positions, size_of, split
+
+MAX_ROWS = 10_000
+
+_NUMBER = r"\s*-?[0-9]{1,30}\s*"
+_INTEGER = re.compile(_NUMBER)
+_SLICE = re.compile(rf"({_NUMBER})?:({_NUMBER})?(?::({_NUMBER})?)?")
+
+
+class Window:
+    def __init__(self, variable: Variable, slice_text: str | None, rows_text: str | None) -> None:
+        self.variable = variable
+        index = _parse_index(slice_text, rows_text, len(variable.shape))
+        selection, finish = resolve_index(index, variable.shape, variable.name)
+        # Per axis, the positions in the answer's order. Unlike a selection's, they may fall or repeat.
+        self._axes = tuple(map(_in_order, selection, finish))
+        self.shape = tuple(
+            len(axis) for axis, item in zip(self._axes, finish, strict=False) if not isinstance(item, int)
+        )
+        self.size = math.prod(self.shape)
+
+    def read(self) -> Array:
+        return self.variable[tuple(map(_as_index, self._axes))].reshape(self.shape)
+
+    def slabs(self, max_elements: int, first: int, end: int) -> Iterator[tuple[int, Array]]:
+        """Yield flat arrays that cover the elements from `first` to `end`, each after its position."""
+        position = 0
+        for share in split(self._axes, max_elements):
+            if position >= end:
+                return
+            if position + size_of(share) > first:
+                yield position, self.variable[tuple(map(_as_index, share))].reshape(-1)
+            position += size_of(share)
+
+
+def _parse_index(slice_text: str | None, rows_text: str | None, rank: int) -> tuple[Any, ...]:
+    """Return an index with an item for every axis."""
+    items = [_parse_item(text.strip()) for text in slice_text.split(",")] if slice_text else []
+    at = items.index(...) if ... in items else len(items)
+    unnamed_axes = rank - len(items) + (... in items)
+    items[at : at + 1] = [slice(None)] * unnamed_axes
+    if ... in items:
+        raise FormatError("`slice` can hold only one '...'.")
+    if rows_text is not None:
+        if items and items[0] != slice(None):
+            raise FormatError(
+                "`rows` selects along the first axis, so `slice` must start with ':', as in :,:16."
+            )
+        items[:1] = [_parse_rows(rows_text)]
+    return tuple(items)
+
+
+def _parse_item(text: str) -> Any:
+    if text == "...":
+        return ...
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if match := _SLICE.fullmatch(text):
+        return slice(*(None if bound is None else int(bound) for bound in match.groups()))
+    raise FormatError(
+        f"{text!r:.80} in `slice` is not an integer, START:STOP[:STEP] or '...'. Try 0:100,:16."
+    )
+
+
+def _parse_rows(text: str) -> list[int]:
+    rows = text.split(",") if text else []
+    if len(rows) > MAX_ROWS:
+        raise LimitError(f"`rows` lists {len(rows)} rows; the limit is {MAX_ROWS}. Ask in several requests.")
+    for row in rows:
+        if not _INTEGER.fullmatch(row):
+            raise FormatError(f"{row!r:.80} in `rows` is not an integer. Try 3,99,7.")
+    return list(map(int, rows))
+
+
+def _in_order(positions: Positions, finish: Any) -> Positions:
+    if isinstance(finish, int):
+        return positions
+    ordered: Positions = positions[finish]
+    return ordered
+
+
+def _as_index(positions: Positions) -> Any:
+    if isinstance(positions, np.ndarray):
+        return positions
+    if not positions:
+        return slice(0)
+    stop = positions[-1] + (1 if positions.step > 0 else -1)
+    return slice(positions[0], None if stop < 0 else stop, positions.step)

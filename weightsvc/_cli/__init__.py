@@ -1,0 +1,47 @@
+"""The command line, one verb to a file. A verb imports what is slow only once it runs."""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from weightsvc._cli import demo, ls, push, serve
+from weightsvc._cli.output import complain
+from weightsvc._core.errors import WeightsvcError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for verb in (demo.demo, serve.serve, push.push, ls.ls):
+    app.command()(verb)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib import metadata
+
+        print(f"weightsvc {metadata.version('weightsvc')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _weightsvc(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """A registry for model weights that addresses variables and slices."""
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: complain("warning", message)
+    try:
+        app(prog_name="weightsvc")
+    except WeightsvcError as error:
+        complain("error", error)
+        sys.exit(1)

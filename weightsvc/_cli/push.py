@@ -1,0 +1,31 @@
+from typing import Annotated
+
+import typer
+
+from weightsvc._cli.options import JsonOption, RegistryOption
+from weightsvc._cli.output import count_text, print_json, progress_bar, say, size_text
+from weightsvc._core.refs import Ref, parse_target
+
+
+def push(
+    source: Annotated[str, typer.Argument(help="A checkpoint's file or directory, or a ref.")],
+    target: Annotated[str, typer.Argument(help="MODEL or MODEL:TAG, perhaps after a server's URL.")],
+    registry: RegistryOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Store a checkpoint as a model's next version."""
+    from weightsvc import _push, _sources
+
+    to = parse_target(target)
+    with _sources.open(source) as checkpoint, progress_bar("Pushing") as on_progress:
+        backend = _sources.backend_for(to.server)
+        version = _push.push(checkpoint, backend, to.model, to.selector, on_progress=on_progress)
+    if as_json:
+        print_json(version)
+        return
+    tagged = f", tagged {to.selector}" if to.selector else ""
+    say(
+        f"Pushed {Ref(to.model, str(version.number), to.server)}{tagged}: "
+        f"{count_text(version.variables, 'variable')}, {size_text(version.size)}, "
+        f"of which {size_text(version.new_size)} new."
+    )

@@ -1,0 +1,1 @@
+"""`weightsvc demo`: the whole job in a few seconds."""
