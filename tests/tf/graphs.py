@@ -3,6 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
+from tests.strategies import slices_of
+
 v1 = tf.compat.v1
 
 
@@ -30,3 +32,16 @@ def initial_value(variables):
 
 def op_types(graph):
     return {operation.type for operation in graph.get_operations()}
+
+
+def write_parts(prefix, values, parts):
+    """Save with TensorFlow's own op. `parts` maps a name to the (offset, shape) of each of its slices."""
+    names, specs, tensors = [], [], []
+    for name, value in values.items():
+        for box in parts.get(name, [None]):
+            extents = ":".join(f"{start},{size}" for start, size in zip(*box, strict=True)) if box else ""
+            names.append(name)
+            specs.append(" ".join([*map(str, value.shape), extents]) if box else "")
+            tensors.append(tf.constant(value[slices_of(box)] if box else value))
+    tf.raw_ops.SaveV2(prefix=str(prefix), tensor_names=names, shape_and_slices=specs, tensors=tensors)
+    return prefix

@@ -7,7 +7,7 @@ import tensorflow as tf
 import weightsvc
 from tests.shared_data import shared_path
 from tests.tf.graphs import initial_value, op_types, write_checkpoint
-from tests.tf.values import counting
+from tests.values import counting
 from weightsvc import FormatError, MismatchError, NotFoundError, restore_initializer
 
 v1 = tf.compat.v1

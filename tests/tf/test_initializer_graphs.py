@@ -9,8 +9,8 @@ import tensorflow as tf
 
 import weightsvc
 from tests.tf.graphs import initial_value, op_types, write_checkpoint
-from tests.tf.values import counting
 from tests.tf.watched import Watched
+from tests.values import counting
 from weightsvc import Checkpoint, restore_initializer
 from weightsvc._core.memory import checkpoint_from_values as source_of
 from weightsvc._tf.graph_sources import open_for_graph

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 import weightsvc
 from tests.tf.graphs import write_checkpoint
-from tests.tf.values import assert_weights, counting
+from tests.tf.models import assert_weights
 from tests.tf.watched import Watched
+from tests.values import counting
 from weightsvc import Checkpoint, FormatError, restore_initializer
 from weightsvc._core.memory import checkpoint_from_values as source_of
 

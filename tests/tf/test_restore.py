@@ -4,8 +4,9 @@ import pytest
 import tensorflow as tf
 
 import weightsvc
-from tests.tf.values import assert_weights, classifier, classifier_values, counting, dense_values
+from tests.tf.models import assert_weights, classifier, classifier_values, dense_values
 from tests.tf.watched import Watched
+from tests.values import counting
 from weightsvc import CorruptionError, FormatError, MismatchError, restore
 from weightsvc._core.checkpoint import Checkpoint
 from weightsvc._core.memory import checkpoint_from_values as source_of

@@ -1,7 +1,8 @@
 import keras
 import pytest
 
-from tests.tf.values import assert_weights, classifier, classifier_values, counting, dense_values
+from tests.tf.models import assert_weights, classifier, classifier_values, dense_values
+from tests.values import counting
 from weightsvc import FormatError, MismatchError, restore
 from weightsvc._core.memory import checkpoint_from_values as source_of
 

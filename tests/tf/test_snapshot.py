@@ -2,7 +2,8 @@ import keras
 import numpy as np
 import pytest
 
-from tests.tf.values import classifier, classifier_values, counting
+from tests.tf.models import classifier, classifier_values
+from tests.values import counting
 from weightsvc import FormatError, MismatchError
 from weightsvc._tf.snapshot import snapshot
 

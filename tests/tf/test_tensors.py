@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.tf.values import counting
+from tests.values import counting
 from weightsvc._core.arrays import allocate
 from weightsvc._tf.tensors import to_array, to_tensor
 

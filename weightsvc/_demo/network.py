@@ -30,7 +30,7 @@ def train(network: Any, random: np.random.Generator) -> None:
     signature = ((tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int32)), tf.TensorSpec([None, 1]))
     data = tf.data.Dataset.from_generator(batches, output_signature=signature)
     network.compile(keras.optimizers.Adam(0.02), keras.losses.BinaryCrossentropy(from_logits=True))
-    network.fit(data, steps_per_epoch=_STEPS, verbose=0)
+    network.fit(data, steps_per_epoch=_STEPS, shuffle=False, verbose=0)
 
 
 def predict(network: Any, events: Events) -> Any:

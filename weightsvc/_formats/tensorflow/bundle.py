@@ -74,6 +74,6 @@ class BundleReader(PartReader):
         value = np.empty((), object)
         self.read_part(self._add(graph, graph.key, (), True), 0, (), value)
         try:
-            return full_names_in(value[()])
+            return full_names_in(value.item())
         except DecodeError:
             raise damaged from None

@@ -1,18 +1,9 @@
-"""Test values in which every element tells its position, and models to put them in."""
-
-import math
+"""Small Keras models, and values for them."""
 
 import keras
 import numpy as np
 
-from weightsvc._core.dtypes import DTYPES
-
-
-def counting(*shape, start=0, dtype="float32"):
-    values = np.arange(start, start + math.prod(shape)).reshape(shape)
-    if dtype == "string":
-        return np.array([b"%d\0" % value for value in values.flat], object).reshape(shape)
-    return (values % 3 == 0) if dtype == "bool" else values.astype(DTYPES[dtype])
+from tests.values import counting
 
 
 def dense_values(scope, inputs, units, start):

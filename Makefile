@@ -1,0 +1,57 @@
+# Every target makes the virtual environment first, if it is missing or out of date.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find ops -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+BUILD_FILES := $(shell find ops -name CMakeLists.txt)
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test check format install install-test openapi constraints clean
+
+demo: $(INSTALLED)
+	$(BIN)/weightsvc demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+check: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(INSTALLED)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(NATIVE)
+
+install: $(INSTALLED)
+
+install-test: $(INSTALLED)
+	PATH="$(abspath $(BIN)):$$PATH" bash .ci/installs
+
+openapi: $(INSTALLED)
+	registry=$$(mktemp -d) && WEIGHTSVC_REGISTRY=$$registry $(BIN)/python -c \
+	  'import json, weightsvc_api; print(json.dumps(weightsvc_api.create_app().openapi(), indent=1))' \
+	  > api/openapi.json && rm -r $$registry
+
+constraints: $(INSTALLED)
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+	  --no-annotate --no-header --quiet --output-file constraints.txt $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/.dependencies: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "weightsvc needs Python 3.11 or later: set PYTHON.")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt \
+	  --requirement pyproject.toml --extra dev
+	touch $@
+
+$(INSTALLED): $(VENV)/.dependencies $(NATIVE) $(BUILD_FILES)
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps \
+	  --no-build-isolation --reinstall --config-setting build-dir=build/editable --editable .
+	touch $@

@@ -1,0 +1,38 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.api.problems import assert_problem
+
+
+def test_the_committed_openapi_document_is_current(server):
+    committed = json.loads((Path(__file__).parents[2] / "api/openapi.json").read_text())
+    assert committed == server.get("/openapi.json").json(), "Run `make openapi`."
+
+
+def test_readiness_looks_at_the_registry(own_server):
+    assert own_server.get("/readyz").status == 200
+    (own_server.directory / "weightsvc.json").unlink()
+    assert_problem(own_server.get("/readyz"), 503, "unavailable")
+    assert own_server.get("/healthz").status == 200
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [{"Host": "rebound.example"}, {"Host": "["}, {"Origin": "http://page.example"}, {"Origin": "null"}],
+)
+def test_a_foreign_host_or_origin_is_refused(server, headers):
+    assert_problem(server.get("/v1/models", **headers), 403, "access", "only its own machine")
+
+
+def test_its_own_origin_is_accepted(server):
+    assert server.get("/v1/models", Origin=server.url).status == 200
+    assert server.get("/v1/models", Host="localhost:8470").status == 200
+
+
+def test_every_error_is_a_problem_document(server):
+    assert_problem(server.get("/v2"), 404, "not_found", "no route GET '/v2'")
+    assert_problem(server.request("PATCH", "/v1/models"), 405, "bad_format")
+    assert_problem(server.get("/v1/models/a%20b/versions"), 400, "bad_format", "cannot name a model")
+    assert_problem(server.request("PUT", "/v1/models/a/tags/b", body=b"{"), 400, "bad_format", "Send JSON")

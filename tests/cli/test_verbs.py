@@ -1,0 +1,102 @@
+"""The command line, run as users run it."""
+
+import json
+import os
+import signal
+import socket
+
+import pytest
+
+import weightsvc
+from tests.servers import run_cli, serve_in_process
+from tests.tf.graphs import write_parts
+from tests.values import assert_same, counting, flip_bit
+
+VALUES = {"encoder/[b]kernel": counting(10, 100), "head": counting(2), "encoder/bias": counting(100, start=7)}
+
+
+@pytest.fixture
+def prefix(tmp_path):
+    parts = {"encoder/[b]kernel": [((0, 0), (4, 100)), ((4, 0), (6, 100))]}
+    return write_parts(tmp_path / "model.ckpt", VALUES, parts)
+
+
+def words(text):
+    return [line.split() for line in text.splitlines()]
+
+
+def test_push_says_how_much_was_new(prefix):
+    first, second = run_cli("push", prefix, "net:prod"), run_cli("push", prefix, "net", "--json")
+    assert first.stdout == "Pushed net:1, tagged prod: 3 variables, 4.41 kB, of which 4.41 kB new.\n"
+    assert json.loads(second.stdout)["new_size"] == 0
+    assert_same(weightsvc.open("net:prod")["head"][...], VALUES["head"])
+
+
+def test_ls_of_a_source_is_a_scope_tree(prefix):
+    assert run_cli("ls", prefix).stdout.splitlines() == [
+        "NAME         SHAPE      DTYPE    PARTS    SIZE",
+        "encoder/                                4.4 kB",
+        "  [b]kernel  [10, 100]  float32      2    4 kB",
+        "  bias       [100]      float32      1   400 B",
+        "head         [2]        float32      1     8 B",
+        "3 variables, 4.41 kB",
+    ]
+    listed = json.loads(run_cli("ls", prefix, "--scope", "encoder", "--json").stdout)
+    assert [(item["name"], item["size"]) for item in listed] == [
+        ("encoder/[b]kernel", 4000),
+        ("encoder/bias", 400),
+    ]
+
+
+def test_ls_of_models_and_versions(own_server):
+    weightsvc.save(VALUES, f"{own_server.url}/net:prod")
+    assert "No models" in run_cli("ls").stdout
+    [_, model] = words(run_cli("ls", own_server.url).stdout)
+    assert (model[0], model[-1]) == ("net", "prod=1")
+    [_, version] = words(run_cli("ls", "net", "--registry", own_server.url).stdout)
+    assert (version[0], version[-1]) == ("net:1", "prod")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["push", "missing.h5", "net"], 1, "No file, directory or checkpoint prefix 'missing.h5'"),
+        (["push", "a.h5", "net:7"], 1, "cannot be a tag"),
+        (["ls", "\x1b[2J"], 1, r"'\x1b[2J'"),
+        (["serve", "--host", "0.0.0.0", "--port", "0"], 1, "Refusing to listen on 0.0.0.0"),
+        (["serve", "--registry", "http://127.0.0.1:1"], 1, "needs a directory"),
+        (["push", "a.h5"], 2, "Missing argument"),
+        (["frobnicate"], 2, "No such command"),
+    ],
+)
+def test_mistakes(arguments, status, message):
+    assert message in run_cli(*arguments, status=status).stderr
+
+
+def test_a_damaged_file_leaves_no_version(prefix):
+    flip_bit(prefix.with_name("model.ckpt.data-00000-of-00001"), 10)
+    assert "checksum" in run_cli("push", prefix, "net", status=1).stderr
+    assert weightsvc.connect().models() == []
+
+
+def test_a_port_that_is_taken():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Try another --port" in run_cli("serve", "--port", taken.getsockname()[1], status=1).stderr
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_serve_answers_and_stops_on_a_signal(registry_path, workers):
+    with serve_in_process(registry_path, "--workers", workers) as server:
+        weightsvc.save(VALUES, f"{server.url}/net")
+        server.process.terminate()
+        assert server.process.wait(30) in (0, -signal.SIGTERM)
+    assert_same(weightsvc.open("net:1")["head"][...], VALUES["head"])
+
+
+def test_verbs_that_run_no_model_leave_tensorflow_alone(prefix, registry_path, tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    with serve_in_process(registry_path, PYTHONPATH=str(tmp_path)) as server:
+        run_cli("push", prefix, f"{server.url}/net", env=environment)
+        assert "3 variables" in run_cli("ls", "net:1", env=environment).stdout
+    assert "TensorFlow was imported" in run_cli("demo", env=environment, status=1).stderr

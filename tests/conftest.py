@@ -1,0 +1,43 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.servers import serve_in_thread
+from weightsvc._client import transport
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+for name in [name for name in os.environ if name.startswith("WEIGHTSVC_")]:
+    if not name.startswith("WEIGHTSVC_TEST_"):
+        del os.environ[name]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def registry_path(tmp_path_factory, monkeypatch):
+    """The default registry of each test: its own, and never the user's."""
+    path = tmp_path_factory.mktemp("registry") / "registry"
+    monkeypatch.setenv("WEIGHTSVC_REGISTRY", str(path))
+    return path
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """A server that tests share."""
+    with serve_in_thread(tmp_path_factory.mktemp("shared-server")) as running:
+        yield running
+
+
+@pytest.fixture
+def own_server(tmp_path_factory):
+    with serve_in_thread(tmp_path_factory.mktemp("own-server")) as running:
+        yield running
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(transport, "RETRY_PAUSES", (0.01, 0.01))

@@ -1,0 +1,82 @@
+"""Real servers on loopback: in a thread where that will do, and as processes where it will not."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from unittest import mock
+
+import urllib3
+import uvicorn
+import weightsvc_api
+
+COMMAND = [sys.executable, "-m", "weightsvc"]
+
+
+@dataclass
+class Server:
+    url: str
+    directory: Path
+    process: subprocess.Popen | None = None
+    # The method and path of each request, for a server in a thread.
+    requests: list = field(default_factory=list)
+
+    def request(self, method, path, **options):
+        with urllib3.PoolManager(retries=False, timeout=60) as pool:
+            return pool.request(method, self.url + path, **options)
+
+    def get(self, path, **headers):
+        return self.request("GET", path, headers={k.replace("_", "-"): v for k, v in headers.items()})
+
+
+@contextlib.contextmanager
+def serve_in_thread(directory, **environment):
+    with mock.patch.dict(os.environ, WEIGHTSVC_REGISTRY=str(directory), **environment):
+        app = weightsvc_api.create_app()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        handle = Server(f"http://127.0.0.1:{listener.getsockname()[1]}", directory)
+
+        async def recording(scope, receive, send):
+            if scope["type"] == "http":
+                handle.requests.append((scope["method"], scope["path"]))
+            await app(scope, receive, send)
+
+        server = uvicorn.Server(uvicorn.Config(recording, log_config=None, ws="none", interface="asgi3"))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield handle
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+@contextlib.contextmanager
+def serve_in_process(directory, *arguments, stderr=None, **environment):
+    command = [*COMMAND, "serve", "--port", "0", "--registry", str(directory), *arguments]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=os.environ | environment
+    ) as process:
+        try:
+            yield Server(process.stdout.readline().split()[-1], directory, process)
+        finally:
+            process.terminate()
+
+
+@contextlib.contextmanager
+def closed_port():
+    """A loopback URL at which nothing listens, and nothing can start to."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
+
+
+def run_cli(*arguments, status=0, **options):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    return done

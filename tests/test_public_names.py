@@ -1,0 +1,62 @@
+"""What is public can never be taken back, so a change to it must be deliberate."""
+
+import dataclasses
+import importlib
+import inspect
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import weightsvc
+
+SNAPSHOT = Path(__file__).with_name("public_names.txt")
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def describe(name, value):
+    if inspect.isfunction(value):
+        yield name + signature(value)
+    elif inspect.isclass(value):
+        yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
+        if dataclasses.is_dataclass(value):
+            yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
+        elif "__init__" in vars(value) and value.__bases__[0].__module__.startswith("keras"):
+            yield name + signature(value.__init__)
+        else:
+            for member, item in vars(value).items():
+                if not member.startswith("_"):
+                    yield from describe(f"{name}.{member}", item)
+    else:
+        yield name
+
+
+def public_surface():
+    submodules = [info.name for info in pkgutil.iter_modules(weightsvc.__path__) if info.name[0] != "_"]
+    for module_name in ["weightsvc", *(f"weightsvc.{name}" for name in sorted(submodules)), "weightsvc_api"]:
+        module = importlib.import_module(module_name)
+        for name in module.__all__:
+            yield from describe(f"{module_name}.{name}", getattr(module, name))
+
+
+def test_public_names_and_signatures_match_the_snapshot():
+    assert list(public_surface()) == SNAPSHOT.read_text().splitlines()
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    code = "import sys, weightsvc; sys.exit(' '.join({'numpy', 'tensorflow'} & set(sys.modules)) or 0)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_no_error_is_one_that_tensorflow_swallows():
+    errors = [getattr(weightsvc, name) for name in weightsvc.__all__ if name.endswith("Error")]
+    assert all(issubclass(error, weightsvc.WeightsvcError) for error in errors)
+    assert not any(issubclass(error, ValueError | TypeError) for error in errors)
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in public_surface()))
