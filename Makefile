@@ -18,13 +18,13 @@ check: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/lint-imports --no-logo
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 format: $(INSTALLED)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
-	$(BIN)/clang-format -i $(NATIVE)
+	@$(BIN)/clang-format -i $(NATIVE)
 
 install: $(INSTALLED)
 
@@ -48,7 +48,7 @@ $(VENV)/.dependencies: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt \
-	  --requirement pyproject.toml --extra dev
+	  --compile-bytecode --requirement pyproject.toml --extra dev
 	touch $@
 
 $(INSTALLED): $(VENV)/.dependencies $(NATIVE) $(BUILD_FILES)

@@ -2,9 +2,9 @@
 
 import socket
 from collections.abc import Callable
-from typing import Any
 
 import uvicorn
+from uvicorn.supervisors import Multiprocess
 
 from weightsvc._core.errors import AccessError, UnavailableError
 from weightsvc_api._app import create_app
@@ -18,20 +18,24 @@ def serve(host: str, port: int, workers: int, announce: Callable[[str], None]) -
     """Serve until a signal arrives. `announce` is told the URL, whose port is a free one if `port` is 0."""
     if not is_loopback(host):
         raise AccessError(f"Refusing to listen on {host}: anyone there could read and delete every model.")
+    # A bad setting is reported here, once, and not by every worker.
     app = create_app()
-    options: dict[str, Any] = {
-        "log_level": "warning",
-        "timeout_graceful_shutdown": _GRACE_SECONDS,
-        "proxy_headers": False,
-        "ws": "none",
-    }
+    config = uvicorn.Config(
+        app if workers == 1 else "weightsvc_api:create_app",
+        factory=workers > 1,
+        workers=workers,
+        log_level="warning",
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+        proxy_headers=False,
+        ws="none",
+    )
+    # Listening before the announcement lets a client connect as soon as it has read the URL.
     with _listen(host, port) as listener:
-        port = listener.getsockname()[1]
-        announce(f"http://{f'[{host}]' if ':' in host else host}:{port}")
+        announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         if workers == 1:
-            uvicorn.Server(uvicorn.Config(app, **options)).run([listener])
-            return
-    uvicorn.run("weightsvc_api:create_app", factory=True, host=host, port=port, workers=workers, **options)
+            uvicorn.Server(config).run([listener])
+        else:
+            Multiprocess(config, [listener]).run()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -56,8 +56,8 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
         self._var_name = var_name
         self._scope = scope
 
-    # Hosts look for these parameters by name, to decide whether to tell which shard they want.
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    # Hosts look for these parameters by name, to decide whether to tell which shard they want. A decorator
+    # would hide them.
     def __call__(
         self,
         shape: Any,
@@ -66,8 +66,12 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
         partition_shape: Any = None,
         partition_offset: Any = None,
     ) -> Any:
+        return self._initial_value(shape, dtype, partition_info, partition_shape, partition_offset)
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def _initial_value(self, shape: Any, dtype: Any, *partition: Any) -> Any:
         name = self._stored_name()
-        shard = requested_shard(shape, partition_info, partition_shape, partition_offset)
+        shard = requested_shard(shape, *partition)
         dtype = None if dtype is None else tf.as_dtype(dtype).base_dtype
         if _only_tensorflow_reads(self._source):
             return restore_op(self._source, name, shard, dtype or tf.float32)
