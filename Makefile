@@ -6,7 +6,7 @@ NATIVE := $(shell find ops -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name 
 BUILD_FILES := $(shell find ops -name CMakeLists.txt)
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test check format install install-test openapi constraints clean
+.PHONY: demo test check format install install-test kernel-check gpu-check gpu-build openapi constraints clean
 
 demo: $(INSTALLED)
 	$(BIN)/weightsvc demo
@@ -30,6 +30,23 @@ install: $(INSTALLED)
 
 install-test: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" bash .ci/installs
+
+# The CPU kernels, and the CUDA kernels on an emulated GPU, under ASan and UBSan.
+kernel-check: $(VENV)/.dependencies
+	$(BIN)/cmake -S ops -B build/sanitized -DWEIGHTSVC_CUDA=OFF --log-level=WARNING \
+	  -DCMAKE_CXX_FLAGS='-O1 -g -Werror -fsanitize=address,undefined -fno-sanitize-recover=all'
+	$(BIN)/cmake --build build/sanitized --parallel 4 --target host_check
+	build/sanitized/check/host_check
+
+# These two need CMake and nvcc, but no virtual environment and no network.
+gpu-check: gpu-build
+	build/gpu/check/gpu_check
+	$(PYTHON) ops/check/torch_peer.py
+
+gpu-build: export PATH := $(PATH):$(abspath $(BIN))
+gpu-build:
+	env cmake -S ops -B build/gpu -DWEIGHTSVC_CUDA=ON -DCMAKE_BUILD_TYPE=Release --log-level=WARNING
+	env cmake --build build/gpu --parallel 4 --target gpu_check
 
 openapi: $(INSTALLED)
 	registry=$$(mktemp -d) && WEIGHTSVC_REGISTRY=$$registry $(BIN)/python -c \

@@ -2,7 +2,11 @@
 // docs/kernels.md states the rules that the results follow.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <functional>
+
+#include "common/portable.h"
 
 namespace weightsvc {
 
@@ -13,6 +17,18 @@ constexpr int32_t kPadding = -1;
 constexpr int32_t kOnlyIsNeighbour = 0;
 constexpr int32_t kOnlyHasNeighbours = 1;
 constexpr int32_t kIsolated = 2;
+constexpr int32_t kBoth = 3;
+
+WEIGHTSVC_ANYWHERE bool has_neighbours(int32_t direction) {
+  return direction != kOnlyIsNeighbour && direction != kIsolated;
+}
+
+WEIGHTSVC_ANYWHERE bool is_neighbour(int32_t direction) {
+  return direction != kOnlyHasNeighbours && direction != kIsolated;
+}
+
+// Lends a device scratch memory of its own kind, aligned for any type, until the op ends.
+using Allocate = std::function<void*(size_t bytes)>;
 
 template <typename T>
 struct SelectKnn {

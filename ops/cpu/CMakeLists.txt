@@ -1,5 +1,4 @@
-# A fused multiply-add rounds differently, and only some CPUs have one.
-add_compile_options(-ffp-contract=off -fvisibility=hidden)
+add_compile_options(-fvisibility=hidden)
 
 add_library(weightsvc_cpu STATIC
   accumulate_knn.cc dispatch.cc graph.cc select_knn.cc select_knn_grad.cc thread_pool.cc)

@@ -9,6 +9,9 @@ namespace weightsvc::cpu {
 // The caller vouches for shapes. Values are checked here: bad ones throw std::invalid_argument.
 // Results do not depend on the number of threads, and any number of calls may run at once.
 struct Device {
+  // Its scratch space comes from the heap.
+  explicit Device(const Allocate& = {}) {}
+
   template <typename T>
   static void run(const SelectKnn<T>& problem);
 
@@ -20,6 +23,11 @@ struct Device {
 
   template <typename T, typename Index>
   static void run(const AccumulateKnnGrad<T, Index>& problem);
+
+  template <typename Step>
+  static void apply(const Step& step) {
+    for (int64_t at = 0; at < step.count; ++at) step(at);
+  }
 };
 
 }  // namespace weightsvc::cpu

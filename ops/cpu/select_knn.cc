@@ -19,9 +19,6 @@ constexpr double kCyclesToBuildPerPoint = 50;
 constexpr int kTasksPerThread = 4;  // enough to even out tasks of unequal cost
 constexpr int64_t kMaxLeavesPerTask = 16;
 
-bool has_neighbours(int32_t direction) { return direction != kOnlyIsNeighbour && direction != kIsolated; }
-bool is_neighbour(int32_t direction) { return direction != kOnlyHasNeighbours && direction != kIsolated; }
-
 template <typename T>
 void check_finite(const SelectKnn<T>& problem) {
   const T* end = problem.coords + problem.points * problem.dims;

@@ -4,12 +4,15 @@ file(CONFIGURE OUTPUT stand_in.cc CONTENT "")
 add_library(tensorflow_framework SHARED ${CMAKE_CURRENT_BINARY_DIR}/stand_in.cc)
 set_target_properties(tensorflow_framework PROPERTIES SOVERSION 2)
 
-add_library(weightsvc_ops MODULE context.cc definitions.cc library.cc)
-target_link_libraries(weightsvc_ops PRIVATE weightsvc_cpu tensorflow_framework)
-target_link_options(weightsvc_ops PRIVATE
+add_library(weightsvc_binding STATIC context.cc definitions.cc)
+target_link_libraries(weightsvc_binding PUBLIC tensorflow_framework)
+target_link_options(weightsvc_binding INTERFACE
   LINKER:--no-as-needed
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
   LINKER:-z,nodelete) # the pool's threads run its code until the process ends
+
+add_library(weightsvc_ops MODULE library.cc)
+target_link_libraries(weightsvc_ops PRIVATE weightsvc_binding weightsvc_cpu $<TARGET_NAME_IF_EXISTS:weightsvc_cuda>)
 set_target_properties(weightsvc_ops PROPERTIES SKIP_BUILD_RPATH ON)
 
 install(TARGETS weightsvc_ops LIBRARY DESTINATION weightsvc/ops)

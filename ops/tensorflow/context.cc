@@ -46,4 +46,13 @@ void* Context::allocate(int index, TF_DataType type, size_t item_bytes, int64_t 
   return TF_TensorData(tensor);
 }
 
+void* Context::allocate_scratch(int64_t bytes) {
+  TF_AllocatorAttributes on_device{offsetof(TF_AllocatorAttributes, on_host) + 1, 0};
+  const Status status;
+  TF_Tensor* tensor = TF_AllocateTemp(context_, TF_UINT8, &bytes, 1, &on_device, status.get());
+  status.throw_if_failed();
+  tensors_.push_back(OwnedTensor(tensor, TF_DeleteTensor));
+  return TF_TensorData(tensor);
+}
+
 }  // namespace weightsvc::binding

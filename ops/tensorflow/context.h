@@ -49,10 +49,22 @@ class Context {
     return static_cast<T*>(allocate(index, kDataType<T>, sizeof(T), rows, columns));
   }
 
+  // Memory on the op's device, from TensorFlow's own pool, which on a GPU holds nearly all there is.
+  template <typename T>
+  T* scratch(int64_t count) {
+    return static_cast<T*>(allocate_scratch(count * sizeof(T)));
+  }
+
+  template <typename Device>
+  Device device() {
+    return Device([this](size_t bytes) { return allocate_scratch(bytes); });
+  }
+
  private:
   using OwnedTensor = std::unique_ptr<TF_Tensor, decltype(&TF_DeleteTensor)>;
 
   void* allocate(int index, TF_DataType type, size_t item_bytes, int64_t rows, int64_t columns);
+  void* allocate_scratch(int64_t bytes);
 
   TF_OpKernelContext* context_;
   std::vector<OwnedTensor> tensors_;

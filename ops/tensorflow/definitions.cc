@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <memory>
 
+#include "common/validation.h"
 #include "tensorflow/status.h"
 
 namespace weightsvc::binding {
@@ -56,6 +57,8 @@ void gradients_shaped_like_inputs(const Shapes& shapes) {
   for (int i = 0; i < kCount; ++i) shapes.set_output(i, shapes.input_matrix(1 + i));
 }
 
+void gradient_shaped_like_last_input(const Shapes& shapes) { shapes.set_output(0, shapes.input_matrix(3)); }
+
 using Specs = std::initializer_list<const char*>;
 
 template <void (*kInferShapes)(const Shapes&)>
@@ -96,6 +99,31 @@ void register_definitions() {
       "WeightsvcAccumulateKnnGrad", {real, index, mean_and_max},
       {"grad_out: T", "weights: T", "features: T", "indices: Tindices", "max_columns: int32"},
       {"grad_weights: T", "grad_features: T"});
+}
+
+void define_hgcalml_op(std::string_view name) {
+  if (name == "SelectKnn") {
+    define<two_outputs_with_a_row_per_point>(
+        "SelectKnn", {"n_neighbours: int", "tf_compatible: bool", "max_radius: float", "mask_mode: int"},
+        {"coords: float", "row_splits: int32", "mask: int32"}, {"indices: int32", "distances: float"});
+  } else if (name == "SelectKnnGrad") {
+    define<gradient_shaped_like_last_input>(
+        "SelectKnnGrad", {},
+        {"grad_distances: float", "indices: int32", "distances: float", "coordinates: float"},
+        {"grad_coords: float"});
+  } else if (name == "AccumulateKnn") {
+    define<two_outputs_with_a_row_per_point>("AccumulateKnn", {"n_moments: int", "mean_and_max: bool"},
+                                             {"distances: float", "features: float", "indices: int32"},
+                                             {"out_features: float", "out_max_idxs: int32"});
+  } else if (name == "AccumulateKnnGrad") {
+    define<gradients_shaped_like_inputs<2>>(
+        "AccumulateKnnGrad", {},
+        {"grad_from_out_features: float", "distances: float", "features: float", "neigh_indices: int32",
+         "max_feat_indices: int32"},
+        {"out_grad_distances: float", "out_grad_features: float"});
+  } else {
+    refuse("HGCalML has no op ", name);
+  }
 }
 
 }  // namespace weightsvc::binding

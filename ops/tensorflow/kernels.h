@@ -1,6 +1,6 @@
 // Turns each op's tensors into a problem, and hands that to a device.
 //
-// A Device has a static `run` for each problem in common/problems.h, as cpu::Device has. Only the
+// A Device has a `run` for each problem in common/problems.h, as cpu::Device has. Only the
 // inputs that register_kernels pins to host memory are read here.
 #pragma once
 
@@ -13,22 +13,33 @@
 
 namespace weightsvc::binding {
 
+template <typename Value>
+Value attribute(void (*get)(TF_OpKernelConstruction*, const char*, Value*, TF_Status*),
+                TF_OpKernelConstruction* construction, const char* name) {
+  Value value{};
+  call(get, construction, name, &value);
+  return value;
+}
+
 struct NoAttributes {
   explicit NoAttributes(TF_OpKernelConstruction*) {}
 };
 
 struct AccumulateAttributes {
-  explicit AccumulateAttributes(TF_OpKernelConstruction* construction) {
-    unsigned char value = 0;
-    call(TF_OpKernelConstruction_GetAttrBool, construction, "mean_and_max", &value);
-    mean_and_max = value != 0;
-  }
+  explicit AccumulateAttributes(TF_OpKernelConstruction* construction)
+      : mean_and_max(attribute(TF_OpKernelConstruction_GetAttrBool, construction, "mean_and_max")) {}
 
   int64_t out_width(int64_t width) const { return mean_and_max ? 2 * width : width; }
   int64_t max_width(int64_t width) const { return mean_and_max ? width : 0; }
 
   bool mean_and_max;
 };
+
+inline void check_search(Input coords, int64_t k, Input row_splits) {
+  if (coords.dim(1) == 0) refuse("coords must have at least one column, but has none");
+  if (k < 1 || k > INT32_MAX) refuse("k must be from 1 to ", INT32_MAX, ", but is ", k);
+  if (row_splits.dim(0) == 0) refuse("row_splits must start at 0, but is empty");
+}
 
 template <typename Device>
 struct SelectKnnKernel : NoAttributes {
@@ -43,9 +54,7 @@ struct SelectKnnKernel : NoAttributes {
 
     const int64_t points = coords.dim(0);
     const bool directed = direction.dim(0) != 0;
-    if (coords.dim(1) == 0) refuse("coords must have at least one column, but has none");
-    if (k < 1 || k > INT32_MAX) refuse("k must be from 1 to ", INT32_MAX, ", but is ", k);
-    if (row_splits.dim(0) == 0) refuse("row_splits must start at 0, but is empty");
+    check_search(coords, k, row_splits);
     if (!(max_radius >= 0)) refuse("max_radius must be at least 0, but is ", max_radius);
     if (directed && direction.dim(0) != points) {
       refuse("direction must have shape [", points, "], but has shape [", direction.dim(0), "]");
@@ -55,29 +64,31 @@ struct SelectKnnKernel : NoAttributes {
       using T = decltype(real);
       // Rounded and squared as a distance is, so that a point at exactly the radius is inside.
       const T radius = static_cast<T>(max_radius);
-      Device::run(SelectKnn<T>{points, coords.dim(1), row_splits.dim(0) - 1, k, radius * radius,
-                               coords.data<T>(), row_splits.data<int64_t>(),
-                               directed ? direction.data<int32_t>() : nullptr,
-                               context.output<int32_t>(0, points, k), context.output<T>(1, points, k)});
+      context.device<Device>().run(
+          SelectKnn<T>{points, coords.dim(1), row_splits.dim(0) - 1, k, radius * radius, coords.data<T>(),
+                       row_splits.data<int64_t>(), directed ? direction.data<int32_t>() : nullptr,
+                       context.output<int32_t>(0, points, k), context.output<T>(1, points, k)});
     });
   }
 };
 
-template <typename Device>
+// HGCalML's op has the same inputs in another order.
+template <typename Device, int kCoordsInput = 1, int kIndicesInput = 2>
 struct SelectKnnGradKernel : NoAttributes {
   using NoAttributes::NoAttributes;
 
   void compute(Context& context) const {
-    const Input coords = context.input(1, "coords", {kAny, kAny});
+    const Input coords = context.input(kCoordsInput, "coords", {kAny, kAny});
     const int64_t points = coords.dim(0), dims = coords.dim(1);
-    const Input indices = context.input(2, "indices", {points, kAny});
+    const Input indices = context.input(kIndicesInput, "indices", {points, kAny});
     const int64_t k = indices.dim(1);
     const Input grad_distsq = context.input(0, "grad_distsq", {points, k});
 
     with_type_of<float, double>(coords, [&](auto real) {
       using T = decltype(real);
-      Device::run(SelectKnnGrad<T>{points, dims, k, grad_distsq.data<T>(), coords.data<T>(),
-                                   indices.data<int32_t>(), context.output<T>(0, points, dims)});
+      context.device<Device>().run(SelectKnnGrad<T>{points, dims, k, grad_distsq.data<T>(), coords.data<T>(),
+                                                    indices.data<int32_t>(),
+                                                    context.output<T>(0, points, dims)});
     });
   }
 };
@@ -109,10 +120,10 @@ struct AccumulateKnnKernel : AccumulateAttributes {
     in.with_types([&](auto real, auto index) {
       using T = decltype(real);
       using Index = decltype(index);
-      Device::run(AccumulateKnn<T, Index>{in.points, in.k, in.width, mean_and_max, in.weights.data<T>(),
-                                          in.features.data<T>(), in.indices.data<Index>(),
-                                          context.output<T>(0, in.points, out_width(in.width)),
-                                          context.output<int32_t>(1, in.points, max_width(in.width))});
+      context.device<Device>().run(AccumulateKnn<T, Index>{
+          in.points, in.k, in.width, mean_and_max, in.weights.data<T>(), in.features.data<T>(),
+          in.indices.data<Index>(), context.output<T>(0, in.points, out_width(in.width)),
+          context.output<int32_t>(1, in.points, max_width(in.width))});
     });
   }
 };
@@ -128,7 +139,7 @@ struct AccumulateKnnGradKernel : AccumulateAttributes {
     in.with_types([&](auto real, auto index) {
       using T = decltype(real);
       using Index = decltype(index);
-      Device::run(AccumulateKnnGrad<T, Index>{
+      context.device<Device>().run(AccumulateKnnGrad<T, Index>{
           in.points, in.k, in.width, mean_and_max, grad_out.data<T>(), in.weights.data<T>(),
           in.features.data<T>(), in.indices.data<Index>(), max_columns.data<int32_t>(),
           context.output<T>(0, in.points, in.k), context.output<T>(1, in.points, in.width)});

@@ -4,36 +4,61 @@
 #include "cpu/device.h"
 #include "cpu/dispatch.h"
 #include "cpu/thread_pool.h"
+#include "cuda/device.h"
 #include "tensorflow/definitions.h"
+#include "tensorflow/hgcalml_kernels.h"
 #include "tensorflow/kernels.h"
 
 namespace weightsvc::binding {
 namespace {
 
-std::string register_everything() {
+#ifdef WEIGHTSVC_HAS_CUDA
+constexpr bool kHasCuda = true;
+#else
+constexpr bool kHasCuda = false;
+#endif
+
+// Empty if all went well.
+template <typename Body>
+std::string error_of(Body body) {
   const Status status;
-  guarded(status.get(), [] {
-    register_definitions();
-    register_kernels<cpu::Device>("CPU");
-  });
+  guarded(status.get(), body);
   return TF_Message(status.get());
 }
 
 // tf.load_op_library calls no entry point: it collects the ops that are registered during dlopen.
-const std::string kRegistrationError = register_everything();
+const std::string kRegistrationError = error_of([] {
+  register_definitions();
+  register_kernels<cpu::Device>("CPU");
+  if constexpr (kHasCuda) register_kernels<cuda::Device>("GPU");
+});
 
 }  // namespace
-}  // namespace weightsvc::binding
 
 extern "C" {
 
-// Empty if all went well.
-const char* weightsvc_registration_error() { return weightsvc::binding::kRegistrationError.c_str(); }
+const char* weightsvc_registration_error() { return kRegistrationError.c_str(); }
 
-const char* weightsvc_simd_level() { return weightsvc::cpu::simd_level().name; }
+bool weightsvc_has_cuda() { return kHasCuda; }
 
-bool weightsvc_cap_simd_level(const char* name) { return weightsvc::cpu::cap_simd_level(name); }
+const char* weightsvc_simd_level() { return cpu::simd_level().name; }
 
-void weightsvc_set_thread_limit(int threads) { weightsvc::cpu::set_thread_limit(threads); }
+bool weightsvc_cap_simd_level(const char* name) { return cpu::cap_simd_level(name); }
+
+void weightsvc_set_thread_limit(int threads) { cpu::set_thread_limit(threads); }
+
+// Returns an error, or "". TensorFlow aborts if it knows the op already.
+const char* weightsvc_register_hgcalml_op(const char* op, bool also_on_gpu) {
+  thread_local std::string error;
+  error = error_of([&] {
+    define_hgcalml_op(op);
+    register_hgcalml_kernel<cpu::Device>(op, "CPU");
+    if constexpr (kHasCuda) {
+      if (also_on_gpu) register_hgcalml_kernel<cuda::Device>(op, "GPU");
+    }
+  });
+  return error.c_str();
+}
 
 }  // extern "C"
+}  // namespace weightsvc::binding

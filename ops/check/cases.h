@@ -1,0 +1,189 @@
+// Seeded inputs for all four kernels, and a way to run them on any device.
+#pragma once
+
+#include <cmath>
+#include <limits>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "common/problems.h"
+
+namespace weightsvc::check {
+
+enum class Cloud { kUniform, kClustered, kLattice, kIdentical, kLine, kFarFromZero };
+
+struct Recipe {
+  std::string name;
+  std::vector<int64_t> event_sizes;
+  int64_t dims, k, width;
+  Cloud cloud = Cloud::kUniform;
+  double max_radius = std::numeric_limits<double>::infinity();
+  bool directed = false;
+  bool mean_and_max = true;
+};
+
+template <typename T>
+struct Inputs {
+  explicit Inputs(const Recipe& recipe) : recipe(recipe) {
+    for (const int64_t size : recipe.event_sizes) row_splits.push_back(points += size);
+    const std::vector<T> centres = uniform(kClusters * recipe.dims);
+    for (int64_t row = 0; row < points; ++row) {
+      const int64_t cluster = random() % kClusters;
+      const T along = uniform(1)[0];
+      for (int64_t axis = 0; axis < recipe.dims; ++axis) {
+        coords.push_back(coordinate(centres[cluster * recipe.dims + axis], along * (axis + 1)));
+      }
+      if (recipe.directed) direction.push_back(static_cast<int32_t>(random() % 5) - 1);
+    }
+    weights = uniform(points * recipe.k);
+    features = uniform(points * recipe.width);
+    grad_out = uniform(points * out_width());
+    if (recipe.cloud == Cloud::kLattice) {  // ties for the max, too
+      for (T& weight : weights) weight = std::round(2 * weight);
+      for (T& feature : features) feature = std::round(2 * feature);
+    }
+  }
+
+  int64_t out_width() const { return recipe.mean_and_max ? 2 * recipe.width : recipe.width; }
+
+  Recipe recipe;
+  int64_t points = 0;
+  std::vector<int64_t> row_splits{0};
+  std::vector<int32_t> direction;
+  std::vector<T> coords, weights, features, grad_out;
+
+ private:
+  static constexpr int kClusters = 20;
+
+  std::vector<T> uniform(int64_t count) {
+    std::vector<T> values(count);
+    for (T& value : values) value = std::uniform_real_distribution<T>(-1, 1)(random);
+    return values;
+  }
+
+  T coordinate(T centre, T on_line) {
+    const T noise = std::uniform_real_distribution<T>(-1, 1)(random);
+    switch (recipe.cloud) {
+      case Cloud::kClustered:
+        return centre + noise * noise * noise / 20;
+      case Cloud::kLattice:
+        return std::round(3 * noise);
+      case Cloud::kIdentical:
+        return 1;
+      case Cloud::kLine:
+        return on_line;
+      case Cloud::kFarFromZero:
+        return noise + 1 / (1000 * std::numeric_limits<T>::epsilon());
+      default:
+        return noise;
+    }
+  }
+
+  std::mt19937_64 random{0};
+};
+
+// The four problems of one recipe, each fed by those before it, in a device's `Memory`.
+template <typename T, typename Index, typename Memory>
+struct Pipeline {
+  explicit Pipeline(const Inputs<T>& in) {
+    const int64_t points = in.points, dims = in.recipe.dims, k = in.recipe.k, width = in.recipe.width;
+    const bool with_max = in.recipe.mean_and_max;
+    const auto radius = static_cast<T>(in.recipe.max_radius);
+    const T* weights = memory.put(in.weights);
+    select = {points,
+              dims,
+              static_cast<int64_t>(in.row_splits.size()) - 1,
+              k,
+              radius * radius,
+              memory.put(in.coords),
+              in.row_splits.data(),
+              in.recipe.directed ? memory.put(in.direction) : nullptr,
+              blank<int32_t>(points * k),
+              blank<T>(points * k)};
+    select_grad = {points, dims, k, weights, select.coords, select.indices, blank<T>(points * dims)};
+    accumulate = {points,
+                  k,
+                  width,
+                  with_max,
+                  weights,
+                  memory.put(in.features),
+                  nullptr,
+                  blank<T>(points * in.out_width()),
+                  blank<int32_t>(with_max ? points * width : 0)};
+    accumulate_grad = {points,
+                       k,
+                       width,
+                       with_max,
+                       memory.put(in.grad_out),
+                       weights,
+                       accumulate.features,
+                       nullptr,
+                       accumulate.max_columns,
+                       blank<T>(points * k),
+                       blank<T>(points * width)};
+  }
+
+  template <typename Device>
+  void run() {
+    const Device device([this](size_t bytes) { return memory.allocate(bytes); });
+    device.run(select);
+    device.run(select_grad);
+    const std::vector<int32_t> found = memory.get(select.indices, select.points * select.k);
+    accumulate.indices = accumulate_grad.indices = memory.put(std::vector<Index>(found.begin(), found.end()));
+    device.run(accumulate);
+    device.run(accumulate_grad);
+  }
+
+  template <typename Item>
+  Item* blank(int64_t count) {
+    return memory.put(std::vector<Item>(count, 123456));
+  }
+
+  Memory memory;
+  SelectKnn<T> select;
+  SelectKnnGrad<T> select_grad;
+  AccumulateKnn<T, Index> accumulate;
+  AccumulateKnnGrad<T, Index> accumulate_grad;
+};
+
+// Sizes lie on both sides of every leaf, tile, vector and heap limit, and of the switch to a tree.
+inline std::vector<Recipe> small_recipes() {
+  constexpr double kNoLimit = std::numeric_limits<double>::infinity();
+  std::vector<Recipe> recipes = {
+      {"no events", {}, 3, 4, 5},
+      {"empty events", {0, 0}, 3, 4, 5},
+      {"k of 1", {70, 2100}, 2, 1, 1},
+      {"no features", {40}, 2, 3, 0},
+      {"ragged", {1, 0, 2, 31, 32, 33, 63, 64, 65, 500, 0}, 4, 40, 67},
+      {"around the switch", {2048, 2049, 10, 3100}, 3, 16, 16, Cloud::kClustered},
+      {"long rows", {150, 2100}, 3, 200, 3},
+      {"rows longer than the event", {5, 1100}, 2, 1200, 2},
+      {"identical", {300, 2500}, 3, 20, 8, Cloud::kIdentical},
+      {"line", {300, 2500}, 3, 20, 8, Cloud::kLine},
+      {"lattice", {300, 2500}, 3, 30, 33, Cloud::kLattice},
+      {"lattice, radius, directions", {1, 3, 300, 2500}, 3, 30, 9, Cloud::kLattice, 1, true},
+      {"radius of 0", {300, 2100}, 2, 12, 4, Cloud::kLattice, 0},
+      {"directions, mean alone", {300, 2500}, 5, 12, 70, Cloud::kUniform, kNoLimit, true, false},
+      {"far from zero", {300, 2500}, 2, 12, 4, Cloud::kFarFromZero},
+      {"one dimension", {300, 2500}, 1, 9, 130},
+      {"20 dimensions", {300, 2100}, 20, 9, 7},
+      {"too wide for a tile", {40, 70}, 2100, 5, 3},
+  };
+  std::mt19937 random(0);
+  const auto up_to = [&](int highest) { return static_cast<int64_t>(random() % (highest + 1)); };
+  for (int i = 0; i < 24; ++i) {
+    recipes.push_back({"random " + std::to_string(i),
+                       {up_to(100), up_to(i % 4 ? 400 : 4000), up_to(3)},
+                       1 + up_to(9),
+                       1 + up_to(90),
+                       up_to(40),
+                       static_cast<Cloud>(up_to(5)),
+                       up_to(2) ? kNoLimit : 0.5 * up_to(3),
+                       up_to(2) == 0,
+                       up_to(3) != 0});
+  }
+  return recipes;
+}
+
+}  // namespace weightsvc::check

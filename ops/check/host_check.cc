@@ -1,0 +1,41 @@
+// Checks the CPU kernels at every SIMD level, and the CUDA kernels on the emulator, against the oracle.
+#include "check/compare.h"
+#include "check/emulator.h"
+#include "check/oracle.h"
+#include "cpu/device.h"
+#include "cpu/dispatch.h"
+#include "cpu/thread_pool.h"
+
+namespace weightsvc::check {
+namespace {
+
+template <typename T, typename Index>
+void check_recipe(Verdict& verdict, const Recipe& recipe) {
+  const Inputs<T> in(recipe);
+  const auto expected = outputs_of<Oracle, HostMemory, Index>(in);
+  const std::string what = recipe.name + (sizeof(T) == 4 ? ", float, " : ", double, ");
+  verdict.compare(what + "emulated GPU", outputs_of<Emulator, HostMemory, Index>(in), expected);
+  for (const char* level : {"baseline", "avx2", "avx512"}) {
+    cpu::cap_simd_level(level);
+    if (std::string_view(level) != cpu::simd_level().name) continue;
+    verdict.compare(what + level, outputs_of<cpu::Device, HostMemory, Index>(in), expected);
+  }
+}
+
+}  // namespace
+}  // namespace weightsvc::check
+
+int main() {
+  using namespace weightsvc;
+  using namespace weightsvc::check;
+  std::printf("SIMD levels up to %s, and the emulated GPU\n", cpu::simd_level().name);
+  cpu::set_thread_limit(3);
+  Verdict verdict;
+  for (const Recipe& recipe : small_recipes()) {
+    check_recipe<float, int32_t>(verdict, recipe);
+    check_recipe<double, int64_t>(verdict, recipe);
+  }
+  verdict.check_refusals<cpu::Device, HostMemory>();
+  verdict.check_refusals<Emulator, HostMemory>();
+  return verdict.report();
+}
