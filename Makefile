@@ -1,4 +1,5 @@
 # Every target makes the virtual environment first, if it is missing or out of date.
+MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin

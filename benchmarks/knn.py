@@ -137,9 +137,8 @@ def growth(rounds: int) -> None:
             for _ in range(rounds):
                 function(*inputs)
             milliseconds = (time.perf_counter() - start) / rounds * 1000
-            print(
-                f"| {work} | {points:,} | {milliseconds:,.0f} ms | {peak / 1e6:,.0f} MB | {outputs / 1e6:,.0f} MB |"
-            )
+            memory = f"{peak / 1e6:,.0f} MB | {outputs / 1e6:,.0f} MB"
+            print(f"| {work} | {points:,} | {milliseconds:,.0f} ms | {memory} |")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Timing contenders in turn, so that whatever disturbs the machine disturbs them all."""
 
+import ctypes
 import os
 import platform
 import re
@@ -48,6 +49,8 @@ def peak_memory_of(work: Callable[[], Any]) -> int:
     def status(field: str) -> int:
         return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
+    # Or memory that was freed but kept would be used again, unseen.
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     work()

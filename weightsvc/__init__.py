@@ -19,7 +19,7 @@ from weightsvc._core.errors import (
 )
 
 if TYPE_CHECKING:
-    from weightsvc import layers, ops
+    from weightsvc import hgcalml, layers, ops, testing
     from weightsvc._core.checkpoint import Checkpoint, Variable
     from weightsvc._registry import Registry
     from weightsvc._sources import connect, open, save
@@ -42,15 +42,17 @@ __all__ = [
     "Variable",
     "WeightsvcError",
     "connect",
+    "hgcalml",
     "layers",
     "open",
     "ops",
     "restore",
     "restore_initializer",
     "save",
+    "testing",
 ]
 
-_SUBMODULES = {"layers", "ops"}
+_SUBMODULES = {"hgcalml", "layers", "ops", "testing"}
 _DEFINED_IN = {
     "Checkpoint": "_core.checkpoint",
     "Registry": "_registry",

@@ -1,6 +1,7 @@
 """Keras layers. Importing this registers everything that a saved model may refer to."""
 
 from weightsvc._layers.gravnet import GravNet
+from weightsvc._layers.message_passing import DistanceWeightedMessagePassing
 from weightsvc._tf import initializer as _initializer  # noqa: F401
 
-__all__ = ["GravNet"]
+__all__ = ["DistanceWeightedMessagePassing", "GravNet"]

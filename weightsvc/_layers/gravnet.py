@@ -1,14 +1,16 @@
 """GravNet."""
 
-import numbers
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from weightsvc._core.errors import FormatError, MismatchError
+from weightsvc._core.errors import MismatchError
+from weightsvc._layers.arguments import positive, shapes_of, spec_like
+from weightsvc._layers.batches import batch_of
 from weightsvc._layers.messages import collect_messages
 from weightsvc.ops import select_knn
+from weightsvc.ops._arguments import unconverted
 from weightsvc.ops._backend import Choice, check_choice
 
 _Shape = tuple[int | None, ...]
@@ -20,7 +22,8 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
 
     The layer of Qasim, Kieseler, Iiyama and Pierini (2019), as HGCalML computes it. Call it on
     `[x, row_splits]`: `x` is [V, F], the points of all events, and `row_splits` holds where each event
-    starts, and then V. The result is [V, n_filters].
+    starts, and then V. The result is [V, n_filters]. Or call it on a batch [B, V, F], which is either a
+    RaggedTensor or padded, with a Keras mask. The result is then a batch too, and zero where masked.
 
     Its weights belong to three Dense sublayers: `features`, `coordinates` (no bias) and `output`.
 
@@ -30,7 +33,7 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
         n_filters: The width of the result.
         n_propagate: The width of a message.
         return_graph: Return `(result, coordinates, indices, distsq)`. The last two come from
-            `select_knn`, and include the point itself.
+            `select_knn`, and include the point itself. In a batch, indices count from their event's start.
         backend: "tensorflow" to use stock ops only, which XLA can compile.
     """
 
@@ -45,12 +48,13 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
         backend: Choice = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(**{"autocast": False, **kwargs})
+        self.supports_masking = True
         check_choice(backend)
-        self.n_neighbours = _positive("n_neighbours", n_neighbours)
-        self.n_dimensions = _positive("n_dimensions", n_dimensions)
-        self.n_filters = _positive("n_filters", n_filters)
-        self.n_propagate = _positive("n_propagate", n_propagate)
+        self.n_neighbours = positive("n_neighbours", n_neighbours)
+        self.n_dimensions = positive("n_dimensions", n_dimensions)
+        self.n_filters = positive("n_filters", n_filters)
+        self.n_propagate = positive("n_propagate", n_propagate)
         self.return_graph = return_graph
         self.backend = backend
         # On a GPU Keras turns XLA on by itself, unless a layer objects.
@@ -59,39 +63,56 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
         # Saved files hold both the attributes' names and the layers'. `output` is taken as an attribute.
         dense, policy = keras.layers.Dense, self.dtype_policy
         self.features_dense = dense(self.n_propagate, activation="relu", name="features", dtype=policy)
-        self.coordinates_dense = dense(self.n_dimensions, use_bias=False, name="coordinates", dtype=policy)
+        # Even under mixed precision: half types have too few digits to tell near points apart.
+        self.coordinates_dense = dense(
+            self.n_dimensions, use_bias=False, name="coordinates", dtype=self.variable_dtype
+        )
         self.output_dense = dense(self.n_filters, activation="relu", name="output", dtype=policy)
 
     def build(self, input_shape: Any) -> None:
-        x_shape = self._x_shape(input_shape)
-        if x_shape[1] is None:
-            raise MismatchError(f"{self.name} needs to know the width of x, but its shape is {x_shape}.")
-        self.features_dense.build(x_shape)
-        self.coordinates_dense.build(x_shape)
-        self.output_dense.build((x_shape[0], 2 * self.n_propagate + x_shape[1]))
+        width = self._x_shape(input_shape)[-1]
+        if width is None:
+            raise MismatchError(f"{self.name} needs to know the width of x, but got {input_shape}.")
+        self.features_dense.build((None, width))
+        self.coordinates_dense.build((None, width))
+        self.output_dense.build((None, 2 * self.n_propagate + width))
 
-    def call(self, inputs: Any) -> Any:
-        self._x_shape(tf.nest.map_structure(lambda tensor: tuple(tensor.shape), inputs))
-        x, row_splits = inputs
+    @unconverted
+    def call(self, inputs: Any, mask: Any = None) -> Any:
+        self._x_shape(shapes_of(inputs))
+        x, row_splits = inputs if isinstance(inputs, list | tuple) else (inputs, None)
+        batch = batch_of(x, mask, row_splits)
+        x = batch.flatten(x)
         coordinates = self.coordinates_dense(x)
-        indices, distsq = select_knn(coordinates, self.n_neighbours + 1, row_splits, backend=self.backend)
+        indices, distsq = select_knn(
+            coordinates,
+            self.n_neighbours + 1,
+            batch.row_splits,
+            direction=batch.direction,
+            backend=self.backend,
+        )
+        x = tf.cast(x, self.compute_dtype)
         messages = collect_messages(self.features_dense(x), indices[:, 1:], distsq[:, 1:], self.backend)
-        result = self.output_dense(tf.concat([messages, x], axis=1))
-        return (result, coordinates, indices, distsq) if self.return_graph else result
+        result = batch.unflatten(self.output_dense(tf.concat([messages, x], axis=1)))
+        if not self.return_graph:
+            return result
+        return result, batch.unflatten(coordinates), batch.unflatten_indices(indices), batch.unflatten(distsq)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        mask = None if isinstance(inputs, list | tuple) else previous_mask
+        return (mask,) * 4 if self.return_graph and mask is not None else mask
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        points = self._x_shape(input_shape)[0]
-        if not self.return_graph:
-            return (points, self.n_filters)
-        graph = (points, self.n_neighbours + 1)
-        return (points, self.n_filters), (points, self.n_dimensions), graph, graph
+        points = self._x_shape(input_shape)[:-1]
+        widths = (self.n_filters, self.n_dimensions, self.n_neighbours + 1, self.n_neighbours + 1)
+        return tuple((*points, width) for width in widths) if self.return_graph else (*points, self.n_filters)
 
-    def compute_output_spec(self, inputs: Any) -> Any:
-        spec = super().compute_output_spec(inputs)
+    def compute_output_spec(self, inputs: Any, mask: Any = None) -> Any:
+        shapes = self.compute_output_shape(shapes_of(inputs))
         if not self.return_graph:
-            return spec
-        result, coordinates, indices, distsq = spec
-        return result, coordinates, keras.KerasTensor(indices.shape, "int32"), distsq
+            return spec_like(inputs, shapes, self.compute_dtype)
+        dtypes = (self.compute_dtype, self.variable_dtype, "int32", self.variable_dtype)
+        return tuple(spec_like(inputs, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
 
     def get_config(self) -> dict[str, Any]:
         return {
@@ -108,12 +129,9 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
         match input_shape:
             case [[points, width], [_]]:
                 return points, width
+            case [int() | None, _, _] as shape:
+                return tuple(shape)
         raise MismatchError(
-            f"{self.name} takes [x, row_splits] with shapes [V, F] and [events + 1], but got {input_shape}."
+            f"{self.name} takes [x, row_splits] with shapes [V, F] and [events + 1], or a padded or ragged "
+            f"batch of shape [B, V, F], but got {input_shape}."
         )
-
-
-def _positive(name: str, value: object) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise FormatError(f"{name} must be a positive integer, but is {value!r}.")
-    return int(value)

@@ -13,5 +13,5 @@ def collect_messages(
     features: tf.Tensor, indices: tf.Tensor, distsq: tf.Tensor, backend: Choice
 ) -> tf.Tensor:
     """Return the weighted mean and max of the neighbours' features, each relative to the point's own."""
-    weights = tf.exp(-_DECAY_PER_SQUARED_DISTANCE * distsq)
+    weights = tf.cast(tf.exp(-_DECAY_PER_SQUARED_DISTANCE * distsq), features.dtype)
     return accumulate_knn(weights, features, indices, backend=backend) - tf.tile(features, [1, 2])

@@ -7,6 +7,7 @@ import tensorflow as tf
 from weightsvc.ops import _arguments, _backend, _compiled, _twins
 
 
+@_arguments.unconverted
 def accumulate_knn(
     weights: Any, features: Any, indices: Any, *, mean_and_max: bool = True, backend: _backend.Choice = None
 ) -> tf.Tensor:

@@ -1,14 +1,20 @@
 """Converts arguments to tensors, and refuses at once those whose type or static shape is wrong."""
 
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
 
 import tensorflow as tf
 
 Shape = Sequence[int | None]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FLOATS = (tf.float32, tf.float64, tf.float16, tf.bfloat16)
 _INTEGERS = (tf.int32, tf.int64)
+
+
+def unconverted(function: _Function) -> _Function:
+    """Keep AutoGraph out of a function and all that it calls: rewriting them would only cost time."""
+    return cast(_Function, tf.autograph.experimental.do_not_convert(function))
 
 
 def refuse(message: str) -> NoReturn:

@@ -2,14 +2,22 @@
 
 import functools
 import warnings
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
 from weightsvc._core.errors import FormatError, UnavailableError
-from weightsvc.ops import _compiled
+from weightsvc.ops import _compiled, _self_test
 
 Choice = Literal["tensorflow"] | None
+
+
+class Device(NamedTuple):
+    kind: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}:{self.number}"
 
 
 def backend(device: str | None = None) -> str:
@@ -19,10 +27,10 @@ def backend(device: str | None = None) -> str:
         device: A TensorFlow device, such as "CPU" or "/GPU:0". By default, the one on which an op
             would be placed here.
     """
-    device_type = _current_device_type() if device is None else _device_type(device)
-    if _why_not_compiled(device_type):
+    place = _current_device() if device is None else _parse(device)
+    if why_not_compiled(place):
         return "tensorflow"
-    return _compiled.library().simd_level()
+    return "cuda" if place.kind == "GPU" else _compiled.library().simd_level()
 
 
 def check_choice(choice: Choice) -> None:
@@ -35,7 +43,7 @@ def runs_compiled(choice: Choice) -> bool:
     check_choice(choice)
     if choice == "tensorflow" or in_xla():
         return False
-    if reason := _why_not_compiled(_current_device_type()):
+    if reason := why_not_compiled(_current_device()):
         _warn_once(reason)
     return not reason
 
@@ -45,12 +53,27 @@ def in_xla() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
-def _why_not_compiled(device_type: str) -> str | None:
+def why_not_compiled(device: Device) -> str | None:
     if isinstance(_compiled.LIBRARY, UnavailableError):
         return str(_compiled.LIBRARY)
-    if device_type != "CPU":
-        return f'weightsvc has no compiled kernels for a {device_type}. Under tf.device("CPU") it has'
-    return None
+    if device.kind == "CPU":
+        return None
+    if device.kind != "GPU":
+        return f'weightsvc has no compiled kernels for a {device.kind}. Under tf.device("CPU") it has'
+    if not _compiled.LIBRARY.has_cuda:
+        return (
+            "weightsvc was built without CUDA. To get its GPU kernels, put nvcc on the PATH and reinstall"
+            " weightsvc with pip's --force-reinstall --no-cache-dir"
+        )
+    if device.number >= gpu_count():
+        return f"TensorFlow sees no {device}"
+    fault = _self_test.fault_on(str(device))
+    return fault and f"The CUDA kernels failed their self-test on {device}: {fault}"
+
+
+def gpu_count() -> int:
+    # Listing logical devices starts TensorFlow's runtime, after which its threads cannot be set.
+    return len(tf.config.list_logical_devices("GPU")) if tf.config.get_visible_devices("GPU") else 0
 
 
 @functools.cache
@@ -59,19 +82,20 @@ def _warn_once(reason: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _device_type(device: str) -> str:
+def _parse(device: str) -> Device:
     # TensorFlow's parser knows the short form "GPU:0" but not a bare "GPU".
     try:
-        device_type = tf.DeviceSpec.from_string(f"{device}:0" if device.isalpha() else device).device_type
+        spec = tf.DeviceSpec.from_string(f"{device}:0" if device.isalpha() else device)
     except ValueError:
-        device_type = None
-    if not device_type:
+        spec = tf.DeviceSpec()
+    if not spec.device_type:
         raise FormatError(f'device is {device!r}. Pass a TensorFlow device, such as "CPU" or "/GPU:0".')
-    return str(device_type).upper()
+    return Device(spec.device_type.upper(), spec.device_index or 0)
 
 
-def _current_device_type() -> str:
-    if not tf.config.get_visible_devices("GPU"):
-        return "CPU"
+def _current_device() -> Device:
+    if not gpu_count():
+        return Device("CPU", 0)
     # A new tensor shows the enclosing tf.device. With none, TensorFlow prefers the GPU.
-    return str(tf.DeviceSpec.from_string(tf.identity(0.0).device).device_type or "GPU")
+    spec = tf.DeviceSpec.from_string(tf.identity(0.0).device)
+    return Device(spec.device_type or "GPU", spec.device_index or 0)

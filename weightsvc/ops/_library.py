@@ -24,6 +24,9 @@ class Library:
         self._functions.weightsvc_registration_error.restype = ctypes.c_char_p
         self._functions.weightsvc_simd_level.restype = ctypes.c_char_p
         self._functions.weightsvc_cap_simd_level.restype = ctypes.c_bool
+        self._functions.weightsvc_has_cuda.restype = ctypes.c_bool
+        self._functions.weightsvc_register_hgcalml_op.restype = ctypes.c_char_p
+        self.has_cuda = bool(self._functions.weightsvc_has_cuda())
         if reason := self._functions.weightsvc_registration_error():
             raise UnavailableError(f"TensorFlow refused the ops in {path}: {reason.decode()}")
 
@@ -36,6 +39,11 @@ class Library:
 
     def simd_level(self) -> str:
         return str(self._functions.weightsvc_simd_level().decode())
+
+    def register_hgcalml_op(self, name: str, also_on_gpu: bool) -> None:
+        """TensorFlow aborts the process if it knows an op of this name already."""
+        if reason := self._functions.weightsvc_register_hgcalml_op(name.encode(), also_on_gpu):
+            raise UnavailableError(f"TensorFlow refused the op {name}: {reason.decode()}")
 
 
 def _intra_op_threads() -> int:

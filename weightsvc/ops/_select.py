@@ -8,6 +8,7 @@ import tensorflow as tf
 from weightsvc.ops import _arguments, _backend, _compiled, _twins
 
 
+@_arguments.unconverted
 def select_knn(
     coords: Any,
     k: int | tf.Tensor,

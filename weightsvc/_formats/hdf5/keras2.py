@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from weightsvc._core.errors import CorruptionError
-from weightsvc._core.names import RESERVED_SCOPE, join
+from weightsvc._core.names import KERAS_SCOPE, join
 from weightsvc._formats.files import DataFile
 from weightsvc._formats.hdf5.container import Contents, resolve
 from weightsvc._formats.hdf5.reader import Description
@@ -20,7 +20,6 @@ from weightsvc._formats.naming import decode
 
 ORIGIN = "keras2-h5"
 
-_BOOKKEEPING_SCOPE = f"{RESERVED_SCOPE}/keras"
 _CONFIGS = ("model_config", "training_config")
 _PROVENANCE = ("keras_version", "backend")
 _MODEL_WEIGHTS = "model_weights"
@@ -60,7 +59,7 @@ def describe(contents: Contents, file: DataFile) -> Description:
     layout = {"root": root, "layer_names": layers, "weight_names": weight_names}
     layout |= {name: decode(text) for name, text in _texts(contents.groups[root], _PROVENANCE).items()}
     bookkeeping = {**_texts(contents.groups[""], _CONFIGS), "h5_layout": json.dumps(layout).encode()}
-    return Description(ORIGIN, names, {join(_BOOKKEEPING_SCOPE, k): v for k, v in bookkeeping.items()})
+    return Description(ORIGIN, names, {join(KERAS_SCOPE, k): v for k, v in bookkeeping.items()})
 
 
 def _scope_name(scope: str, weight: str) -> str:

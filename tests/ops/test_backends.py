@@ -1,0 +1,113 @@
+"""Choosing what runs, and that the choice changes no result."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import weightsvc
+from tests.ops.test_accumulate_knn import with_gradients
+from tests.ops.test_select_knn import with_gradient
+from weightsvc.ops import _backend, _compiled, _self_test, backend, select_knn
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_results_are_the_same_bits_on_any_number_of_threads(monkeypatch):
+    random = np.random.default_rng(0)
+    coords, weights, features, grad = (random.normal(size=(9000, n)).astype("f4") for n in (4, 24, 40, 80))
+
+    def run(threads):
+        monkeypatch.setenv("TF_NUM_INTRAOP_THREADS", str(threads))
+        with tf.device("CPU"):
+            found = with_gradient(coords, weights, 24, [0, 100, 300, 9000])
+            return [
+                out.numpy().tobytes() for out in (*found, *with_gradients(weights, features, found[0], grad))
+            ]
+
+    assert run(1) == run(2) == run(7)
+
+
+def test_wrong_settings_are_named(monkeypatch):
+    with pytest.raises(weightsvc.FormatError, match="backend is 'cuda'"):
+        select_knn([[0.0]], 1, backend="cuda")
+    with pytest.raises(weightsvc.FormatError, match="device is 'no such thing'"):
+        backend("no such thing")
+    monkeypatch.setenv("WEIGHTSVC_SIMD", "mmx")
+    with pytest.raises(weightsvc.FormatError, match="WEIGHTSVC_SIMD is 'mmx'"):
+        backend("CPU")
+
+
+@pytest.fixture
+def pretended_gpu(monkeypatch):
+    """A GPU that gives the CPU's results, which a test may then spoil."""
+    real, results = _self_test._run_all_kernels, _self_test._run_all_kernels("CPU:0")
+    monkeypatch.setattr(_backend, "gpu_count", lambda: 1)
+    monkeypatch.setattr(_backend, "_current_device", lambda: _backend.Device("GPU", 0))
+    monkeypatch.setattr(_compiled.LIBRARY, "has_cuda", True)
+    monkeypatch.setattr(_self_test, "_run_all_kernels", lambda on: results if "GPU" in on else real(on))
+    monkeypatch.setattr(_self_test, "fault_on", _self_test.fault_on.__wrapped__)
+    _backend._warn_once.cache_clear()
+    return results
+
+
+def ops_in_a_traced_search():
+    graph = tf.function(lambda: select_knn([[0.0], [1.0]], 2)).get_concrete_function().graph
+    return {op.type for op in graph.get_operations()}
+
+
+def test_a_gpu_that_passes_its_self_test_runs_the_kernels(pretended_gpu):
+    assert "WeightsvcSelectKnn" in ops_in_a_traced_search()
+    assert (backend(), backend("GPU"), backend("/GPU:1")) == ("cuda", "cuda", "tensorflow")
+
+
+@pytest.mark.parametrize("fault", ["wrong gradient", "no CUDA"])
+def test_a_gpu_that_cannot_falls_back_and_warns_once(pretended_gpu, monkeypatch, fault):
+    if fault == "no CUDA":
+        monkeypatch.setattr(_compiled.LIBRARY, "has_cuda", False)
+    pretended_gpu["grad_features"][3, 3] += 0.1
+    reason = "built without CUDA" if fault == "no CUDA" else "self-test on GPU:0: grad_features came out"
+    with pytest.warns(RuntimeWarning, match=reason):
+        assert "WeightsvcSelectKnn" not in ops_in_a_traced_search()
+    assert select_knn([[0.0], [1.0]], 2)[0].numpy().tolist() == [[0, 1], [1, 0]]
+    assert backend() == "tensorflow"
+
+
+def test_the_self_test_runs_while_a_v1_graph_is_being_built():
+    with tf.Graph().as_default() as graph:
+        assert _self_test.fault_on.__wrapped__("CPU:0") is None
+    assert graph.get_operations() == []
+
+
+def test_with_cuda_every_op_has_a_gpu_kernel():
+    from tensorflow.python.framework import kernels
+
+    for op in ("SelectKnn", "SelectKnnGrad", "AccumulateKnn", "AccumulateKnnGrad"):
+        devices = {
+            kernel.device_type for kernel in kernels.get_registered_kernels_for_op(f"Weightsvc{op}").kernel
+        }
+        assert devices == ({"CPU", "GPU"} if _compiled.library().has_cuda else {"CPU"})
+
+
+def test_tensorflow_drives_the_cuda_kernels_on_the_emulated_gpu(tmp_path):
+    cmake = Path(sys.executable).with_name("cmake")
+    build = ROOT / "build" / "emulated"
+    subprocess.run([cmake, "-S", ROOT / "ops", "-B", build, "-DWEIGHTSVC_CUDA=OFF"], check=True)
+    subprocess.run([cmake, "--build", build, "--target", "emulated_ops"], check=True)
+    # In a process of its own, where it stands in for the real library.
+    code = f"""
+import sys, types, numpy, tensorflow
+ops = tensorflow.load_op_library({str(build / "check" / "libemulated_ops.so")!r})
+sys.modules["weightsvc.ops"] = package = types.ModuleType("ops")
+package.__path__ = [{str(ROOT / "weightsvc" / "ops")!r}]
+package._compiled = types.SimpleNamespace(library=lambda: types.SimpleNamespace(ops=ops))
+from weightsvc.ops._self_test import _run_all_kernels
+numpy.savez({str(tmp_path / "results")!r}, **_run_all_kernels("CPU:0"))
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    with np.load(tmp_path / "results.npz") as emulated:
+        for name, expected in _self_test._run_all_kernels("CPU:0").items():
+            np.testing.assert_allclose(emulated[name], expected, rtol=1e-5, err_msg=name)

@@ -1,0 +1,1 @@
+"""What `weightsvc.hgcalml` offers."""

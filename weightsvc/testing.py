@@ -1,0 +1,5 @@
+"""Checks for TensorFlow ops: weightsvc's, and your own."""
+
+from weightsvc._opcheck.check import check_op
+
+__all__ = ["check_op"]
