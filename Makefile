@@ -7,7 +7,7 @@ NATIVE := $(shell find ops -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name 
 BUILD_FILES := $(shell find ops -name CMakeLists.txt)
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test check format install install-test kernel-check gpu-check gpu-build openapi constraints clean
+.PHONY: demo test check format install install-test oldest-test kernel-check gpu-check gpu-build openapi constraints clean
 
 demo: $(INSTALLED)
 	$(BIN)/weightsvc demo
@@ -31,6 +31,9 @@ install: $(INSTALLED)
 
 install-test: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" bash .ci/installs
+
+oldest-test: $(INSTALLED)
+	PATH="$(abspath $(BIN)):$$PATH" bash .ci/oldest-tensorflow
 
 # The CPU kernels, and the CUDA kernels on an emulated GPU, under ASan and UBSan.
 kernel-check: $(VENV)/.dependencies

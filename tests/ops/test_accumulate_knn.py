@@ -64,12 +64,12 @@ def test_a_nan_shows_in_the_max(backend):
 
 @pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
 def test_half_types_are_summed_in_float32(backend, dtype):
-    ones = tf.ones((2, 5000), dtype)
+    ones = tf.ones((2, 300), dtype)
     results = with_gradients(
-        ones, ones[:, :1], tf.zeros((2, 5000), tf.int32), np.ones((2, 2)), backend=backend
+        ones, 300 * ones[:, :1], tf.zeros((2, 300), tf.int32), np.ones((2, 2)), backend=backend
     )
     assert [result.dtype for result in results] == [dtype] * 3
-    assert results[0].numpy().tolist() == [[1, 1], [1, 1]]
+    assert results[0].numpy().tolist() == [[300, 300], [300, 300]]
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])

@@ -161,7 +161,8 @@ def test_a_saved_model_round_trip(form, choice, tmp_path):
     model = network(form, backend=choice)
     model(DATA[form])
     model.export(tmp_path)
-    result = tf.saved_model.load(tmp_path).serve(DATA[form])
+    loaded = tf.saved_model.load(tmp_path)
+    result = loaded.serve(DATA[form])
     np.testing.assert_allclose(rows_of(result), expected_of(model), atol=1e-5)
     assert (b"Weightsvc" in (tmp_path / "saved_model.pb").read_bytes()) == (choice is None)
 

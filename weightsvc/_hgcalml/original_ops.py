@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework import op_def_registry
 
 from weightsvc.ops import _backend, _compiled
 
@@ -24,21 +25,13 @@ def register_ops() -> list[str]:
     gpus = [_backend.Device("GPU", number) for number in range(_backend.gpu_count())]
     also_on_gpu = not any(map(_backend.why_not_compiled, gpus))
     with _lock:
-        absent = [name for op in _GRADIENTS for name in (op, f"{op}Grad") if not _is_registered(name)]
+        absent = [name for op in _GRADIENTS for name in (op, f"{op}Grad") if not op_def_registry.get(name)]
         for name in absent:
             library.register_hgcalml_op(name, also_on_gpu)
             if name in _GRADIENTS:
                 with contextlib.suppress(KeyError):  # It has a gradient function already.
                     tf.RegisterGradient(name)(_GRADIENTS[name])
     return absent
-
-
-def _is_registered(name: str) -> bool:
-    try:
-        tf.Graph().op_def_for_type(name)
-    except tf.errors.NotFoundError:
-        return False
-    return True
 
 
 def _run(name: str, inputs: list[Any], outputs: int) -> list[Any]:

@@ -50,7 +50,7 @@ def check_op(fn: Callable[..., Any], *inputs: Any, reference: Callable[..., Any]
     # Fresh tensors, so that an input that is passed twice gets two gradients.
     tensors = [tf.identity(value) for value in inputs]
     outputs = [np.asarray(output) for output in function(*tensors)]
-    faults = []
+    faults: list[str] = []
     if reference is not None:
         expected = [np.asarray(out) for out in tf.nest.flatten(reference(*map(np.asarray, tensors)))]
         faults += _differences(outputs, expected, "the reference")

@@ -1,7 +1,7 @@
 """The checks of `weightsvc doctor`: both ops against NumPy, on each of the machine's devices."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,7 +37,7 @@ def examine_devices() -> Iterator[DeviceHealth]:
 def _faults() -> Iterator[tuple[str, str | None]]:
     random = np.random.default_rng(0)
     coords, weights, features = (random.random((_POINTS, n), np.float32) for n in (_DIMS, _K, _FEATURES))
-    checks = {
+    checks: dict[str, Callable[[], object]] = {
         "select_knn": lambda: check_op(lambda c: select_knn(c, _K), coords, reference=_select),
         "accumulate_knn": lambda: check_op(
             accumulate_knn, weights, features, _select(coords)[0], reference=_accumulate

@@ -41,7 +41,7 @@ def gradient_fault(
     gradient = gradient.astype(np.float64)
     for what, direction in _directions(gradient):
         claimed = float(np.sum(gradient * direction))
-        (low, high), noise = differences.slopes(direction)
+        low, high, noise = differences.slopes(direction)
         scale = np.abs(gradient).max() * 0.1 + np.linalg.norm(gradient * direction)
         slack = noise + tolerance * scale
         if not low - slack <= claimed <= high + slack:
@@ -50,7 +50,7 @@ def gradient_fault(
 
 
 def epsilon_of(array: Array) -> float:
-    return float(ml_dtypes.finfo(array.dtype).eps)
+    return float(ml_dtypes.finfo(array.dtype).eps)  # type: ignore[no-untyped-call]
 
 
 def _widened(function: Function, inputs: Sequence[Any]) -> Sequence[Any]:
@@ -87,14 +87,16 @@ class _Differences:
         self._distance = self.step * float(np.abs(self._value.astype(np.float64)).max(initial=0) or 1)
         self._here = self._terms(self._value)
 
-    def slopes(self, direction: Array) -> tuple[list[float], float]:
-        """Return the slopes to either side in rising order, and how far rounding may have moved them."""
-        slopes, noise = [], 0.0
-        for distance in (self._distance, -self._distance):
-            change = self._terms((self._value + distance * direction).astype(self._value.dtype)) - self._here
-            slopes.append(float(np.sum(change)) / distance)
-            noise = max(noise, 4 * self._epsilon * float(np.linalg.norm(self._here[change != 0])))
-        return sorted(slopes), noise / self._distance
+    def slopes(self, direction: Array) -> tuple[float, float, float]:
+        """Return the lowest and highest slope that the two sides allow, and the noise of rounding."""
+        sides = [
+            (self._terms((self._value + distance * direction).astype(self._value.dtype)) - self._here)
+            / distance
+            for distance in (self._distance, -self._distance)
+        ]
+        noise = 4 * self._epsilon * np.linalg.norm(self._here[np.any(sides, axis=0)]) / self._distance
+        # Output by output, since each may have its kink on another side.
+        return float(np.min(sides, axis=0).sum()), float(np.max(sides, axis=0).sum()), float(noise)
 
     def _terms(self, value: Array) -> Array:
         inputs = [tf.constant(value) if at == self._position else old for at, old in enumerate(self._inputs)]

@@ -92,16 +92,16 @@ class _Edges:
                 grad_products += tf.where(tf.equal(max_columns, column), grad_max, self.zero)
             grad_products = tf.where(self.present[column], grad_products, self.zero)
             grad_column = tf.reduce_sum(grad_products * self._neighbour_features(column), 1, keepdims=True)
+            shares, neighbours = grad_products * self.weights[column], self.neighbours[column, :, 0]
             return (
-                tf.tensor_scatter_nd_update(grads[0], [[column]], grad_column[None]),
-                tf.tensor_scatter_nd_add(
-                    grads[1], self.neighbours[column], grad_products * self.weights[column]
-                ),
+                tf.tensor_scatter_nd_update(grads[0], [[column]], with_spare_row(grad_column)[None]),
+                grads[1] + tf.math.unsorted_segment_sum(shares, neighbours, self.points + 1),
             )
 
-        initial = (tf.zeros_like(self.weights), tf.zeros_like(self.features))
+        # With a spare point, since nothing can be scattered into an empty array.
+        initial = (tf.zeros([self.k + 1, self.points + 1, 1], self.zero.dtype), tf.zeros_like(self.features))
         grad_weights, grad_features = fold(self.k, add_column, initial)
-        return tf.transpose(grad_weights[:-1, :, 0]), grad_features[:-1]
+        return tf.transpose(grad_weights[:-1, :-1, 0]), grad_features[:-1]
 
     def _neighbour_features(self, column: tf.Tensor) -> tf.Tensor:
         return tf.gather(self.features, self.neighbours[column, :, 0])
