@@ -32,7 +32,7 @@ def as_binary(window: Window, *, with_header: bool) -> Representation:
     entry = entry_of(window.variable)
     if entry.dtype == STRING:
         raise FormatError(f"{entry.name!r} holds strings, which have no fixed size. Ask for ?format=json.")
-    header = npy.header(entry.dtype, window.shape) if with_header else b""
+    header = npy.header(window.variable.dtype, window.shape) if with_header else b""
     itemsize = entry.itemsize
 
     def read(first: int, end: int) -> Iterator[Slab]:

@@ -93,8 +93,9 @@ def test_our_ops_pass_with_graphs_that_do_not_grow_with_v_or_k():
         assert (search.differentiated, accumulation.differentiated) == ([0], [0, 1])
         return [*node_counts(search), *node_counts(accumulation)]
 
-    small = counts(10, 3)
-    assert counts(700, 3) == counts(700, 50) == small
+    # Below 1,000 elements TensorFlow writes zeros as one node, not three.
+    small = counts(350, 3)
+    assert counts(1400, 3) == counts(350, 50) == small
     # The twins take hundreds.
     assert max(small) < 30
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from weightsvc._cli import demo, doctor, ls, push, serve
+from weightsvc._cli import demo, doctor, ls, pull, push, serve
 from weightsvc._cli.output import complain
 from weightsvc._core.errors import WeightsvcError
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for verb in (demo.demo, serve.serve, push.push, ls.ls, doctor.doctor):
+for verb in (demo.demo, serve.serve, push.push, pull.pull, ls.ls, doctor.doctor):
     app.command()(verb)
 
 

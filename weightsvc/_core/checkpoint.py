@@ -4,6 +4,7 @@ The functions at the end are how the rest of the package reaches past their publ
 """
 
 import copy
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Self
@@ -113,6 +114,16 @@ class Checkpoint(Mapping[str, Variable]):
         variables = [self[name] for name in wanted]
         arrays = read_selections([(variable, select_all(variable.shape)) for variable in variables])
         return dict(zip(wanted, arrays, strict=True))
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a file, whole or not at all, in the format that its suffix names.
+
+        That is .safetensors, .npz, .h5 or .ckpt (a TensorFlow checkpoint's prefix); for what came from
+        Keras 3, also .weights.h5, .weights.json or .keras. What the format cannot hold is an error.
+        """
+        from weightsvc._formats.export import export
+
+        export(self, path)
 
     def close(self) -> None:
         """Release files and connections. Closing a scope leaves the checkpoint it came from open."""

@@ -30,6 +30,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     STRING: np.dtype(object),
     VARIANT: np.dtype("V0"),
 }
+# Neither HDF5 nor .npy has bfloat16, so it is written there as two opaque bytes.
+OPAQUE_BFLOAT16 = np.dtype("V2")
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:

@@ -17,5 +17,6 @@ MAX_CHUNK_BYTES = 128 * MIB
 # A file's index or object graph.
 MAX_HEADER_BYTES = 100 * MIB
 MAX_SCOPE_DEPTH = 256
-# How many times its stored size a compressed array may have. Deflate reaches 1,032 on zeros.
-MAX_EXPANSION = 2000
+# A compressed file may unpack to this many bytes, or to this many times its size if that is more.
+FREE_EXPANSION_BYTES = 256 * MIB
+MAX_EXPANSION = 200

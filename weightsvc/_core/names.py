@@ -17,6 +17,8 @@ RESERVED_SCOPE = ".weightsvc"
 KERAS_SCOPE = f"{RESERVED_SCOPE}/keras"
 # The JSON from which Keras rebuilds a model.
 MODEL_CONFIG = f"{KERAS_SCOPE}/model_config"
+# JSON with what an HDF5 file of Keras holds beside its datasets.
+KERAS_LAYOUT = f"{KERAS_SCOPE}/h5_layout"
 
 _SUGGESTIONS = 3
 _SHORTLIST = 200

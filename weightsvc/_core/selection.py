@@ -59,6 +59,13 @@ def overlap(selection: Selection, box: Box) -> Overlap | None:
     return Overlap(tuple(within_box), (*within_result, ...))
 
 
+def shifted(selection: Selection, offset: Shape) -> Selection:
+    return tuple(
+        range(axis.start + by, axis.stop + by, axis.step) if isinstance(axis, range) else axis + by
+        for axis, by in zip(selection, offset, strict=True)
+    )
+
+
 def gather(array: Array, selection: Selection) -> Array:
     """Apply a selection to an array. The result is a view unless the selection lists positions."""
     slices = (slice(p.start, p.stop, p.step) if isinstance(p, range) else slice(None) for p in selection)

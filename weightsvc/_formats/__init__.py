@@ -7,7 +7,10 @@ from pathlib import Path
 
 from weightsvc._core.checkpoint import Checkpoint
 from weightsvc._core.reader import Reader
+from weightsvc._formats import signatures
+from weightsvc._formats.files import DataFile
 from weightsvc._formats.locate import Container, Located, locate
+from weightsvc._formats.shard_index import read_shard_index
 from weightsvc._formats.tensorflow.paths import INDEX_SUFFIX
 
 
@@ -30,12 +33,37 @@ def tensorflow_prefix(path: Path) -> Path | None:
 
 
 def _open_reader(located: Located) -> Reader:
-    match located.container:
-        case Container.TENSOR_BUNDLE:
-            from weightsvc._formats.tensorflow.bundle import BundleReader
+    container, path = located
+    if container is Container.TENSOR_BUNDLE:
+        from weightsvc._formats.tensorflow.bundle import BundleReader
 
-            return BundleReader(located.file)
-        case Container.HDF5:
-            from weightsvc._formats.hdf5.dialects import open_hdf5
+        return BundleReader(path)
+    if container is Container.TENSORFLOW_V1:
+        from weightsvc._formats.tensorflow.v1 import V1Reader
 
-            return open_hdf5(located.file)
+        return V1Reader(path)
+    if container is Container.HDF5:
+        from weightsvc._formats.hdf5.dialects import open_hdf5
+
+        return open_hdf5(path)
+    if container is Container.ZIP:
+        from weightsvc._formats.zip.contents import open_zip
+
+        return open_zip(path)
+    return _open_shards(
+        str(path), read_shard_index(path) if container is Container.SHARD_INDEX else {path: []}
+    )
+
+
+def _open_shards(label: str, shards: dict[Path, list[str]]) -> Reader:
+    files = {DataFile(path): keys for path, keys in shards.items()}
+    if all(map(signatures.is_safetensors, files)):
+        from weightsvc._formats.safetensors.reader import SafetensorsReader
+
+        return SafetensorsReader(label, files)
+    if all(map(signatures.is_hdf5, files)):
+        from weightsvc._formats.hdf5.dialects import open_keras3
+
+        return open_keras3(label, dict(files.items()), {})
+    odd = [file for file in files if not signatures.is_safetensors(file) and not signatures.is_hdf5(file)]
+    raise signatures.unreadable((odd or list(files))[0])

@@ -1,41 +1,97 @@
 """Reading bytes from a file that someone else may replace at any time."""
 
+import io
 import os
 import stat
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 
 from weightsvc._core.dtypes import Array
-from weightsvc._core.errors import CorruptionError, FormatError, from_os_error
+from weightsvc._core.errors import CorruptionError, FormatError, LimitError, from_os_error
+from weightsvc._core.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION
 
 
-class OpenFile:
-    """A file for the length of one read."""
+class OpenSource(ABC):
+    """A file, or a member of an archive, for the length of one read."""
 
-    def __init__(self, descriptor: int, doing: str, first_seen: os.stat_result) -> None:
-        self.descriptor = descriptor
-        self._first_seen = first_seen
-        # Completes "Cannot ...", and names the file and the variable.
-        self.doing = doing
+    size: int
+    # Completes "Cannot ...", and names the file and the variable.
+    doing: str
 
+    @abstractmethod
     def read_into(self, offset: int, buffer: Array) -> None:
         """Fill a flat uint8 array."""
-        while buffer.size:
-            count = os.preadv(self.descriptor, [buffer.data], offset)
-            if count == 0:
-                raise CorruptionError(f"Cannot {self.doing}: the file ends before byte {offset}.")
-            offset, buffer = offset + count, buffer[count:]
 
     def read(self, offset: int, size: int) -> Array:
         buffer = np.empty(size, np.uint8)
         self.read_into(offset, buffer)
         return buffer
 
+    def stream(self) -> BinaryIO:
+        return io.BufferedReader(_Cursor(self))
+
+
+class _Cursor(io.RawIOBase):
+    def __init__(self, source: OpenSource) -> None:
+        self._source, self._position = source, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._source.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = np.frombuffer(buffer, np.uint8)[: max(self._source.size - self._position, 0)]
+        if wanted.size:
+            self._source.read_into(self._position, wanted)
+        self._position += wanted.size
+        return wanted.size
+
+
+class Source(Protocol):
+    path: Path
+    size: int
+
+    def reading(self, variable: str | None = None) -> AbstractContextManager[OpenSource]: ...
+
+
+def check_expansion(file: Source, unpacked: int) -> None:
+    if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * file.size):
+        raise LimitError(
+            f"{file.path} unpacks from {file.size} to {unpacked} bytes; the limit is {MAX_EXPANSION} times. "
+            "If it is no zip bomb, save it without compression."
+        )
+
+
+class OpenFile(OpenSource):
+    def __init__(self, descriptor: int, doing: str, first_seen: os.stat_result) -> None:
+        self._descriptor = descriptor
+        self._first_seen = first_seen
+        self.size = first_seen.st_size
+        self.doing = doing
+
+    def read_into(self, offset: int, buffer: Array) -> None:
+        while buffer.size:
+            count = os.preadv(self._descriptor, [buffer.data], offset) if offset < self.size else 0
+            if count == 0:
+                raise CorruptionError(f"Cannot {self.doing}: the file ends before byte {offset}.")
+            offset, buffer = offset + count, buffer[count:]
+
+    def stream(self) -> BinaryIO:
+        return os.fdopen(self._descriptor, "rb", closefd=False)
+
     def check_unchanged(self) -> None:
-        now, before = os.fstat(self.descriptor), self._first_seen
+        now, before = os.fstat(self._descriptor), self._first_seen
         if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
             raise CorruptionError(
                 f"Cannot {self.doing}: the file has changed since it was opened. Open it again."

@@ -10,17 +10,33 @@ from weightsvc._core.errors import FormatError, NotFoundError, from_os_error
 from weightsvc._core.names import abridge
 from weightsvc._formats import signatures
 from weightsvc._formats.files import DataFile
+from weightsvc._formats.shard_index import is_shard_index, read_shard_index
 from weightsvc._formats.tensorflow import paths as tensorflow_paths
 
 # A ref or a URL that is tried as a path may fail in any of these ways.
 _NO_SUCH_PATH = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL})
+_SUFFIXES_OF_WEIGHTS = (".safetensors", ".h5", ".hdf5", ".keras", ".npz", ".bin", ".pt", ".pth", ".ckpt")
 _MAX_LINK_HOPS = 40
 _CANDIDATES_SHOWN = 20
 
 
 class Container(enum.Enum):
     TENSOR_BUNDLE = enum.auto()
+    TENSORFLOW_V1 = enum.auto()
     HDF5 = enum.auto()
+    ZIP = enum.auto()
+    SAFETENSORS = enum.auto()
+    SHARD_INDEX = enum.auto()
+
+
+# HDF5 comes late, because its signature may lie far inside a file, and so inside any of the others.
+_RECOGNISERS = {
+    Container.SAFETENSORS: signatures.is_safetensors,
+    Container.ZIP: signatures.is_zip,
+    Container.TENSORFLOW_V1: signatures.is_table,
+    Container.HDF5: signatures.is_hdf5,
+    Container.SHARD_INDEX: is_shard_index,
+}
 
 
 class Located(NamedTuple):
@@ -49,10 +65,12 @@ def _locate(path: Path) -> Located:
 
 def _locate_from_file(path: Path) -> Located:
     file = DataFile(path)
-    if container := _container_of(file):
+    container = _container_of(file)
+    # A table may be the index of a V2 checkpoint, or one shard among several.
+    if container not in (None, Container.TENSORFLOW_V1):
         return Located(container, path)
     if tensorflow_paths.is_state_file(file):
-        return Located(Container.TENSOR_BUNDLE, tensorflow_paths.index_named_by_state(path))
+        return _of_tensorflow(tensorflow_paths.index_named_by_state(path))
     if found := _locate_bundle(path):
         return found
     for name in _link_chain(path):
@@ -61,11 +79,12 @@ def _locate_from_file(path: Path) -> Located:
 
 
 def _locate_in_directory(directory: Path) -> Located:
-    candidates = [
-        Located(Container.TENSOR_BUNDLE, index) for index in tensorflow_paths.designated_indexes(directory)
-    ]
+    candidates = list(map(_of_tensorflow, tensorflow_paths.designated_indexes(directory)))
     if not candidates:
         candidates = [found for path in sorted(directory.iterdir()) if (found := _as_candidate(path))]
+        indexes = [found.file for found in candidates if found.container is Container.SHARD_INDEX]
+        shards = {shard for index in indexes for shard in read_shard_index(index)}
+        candidates = [found for found in dict.fromkeys(candidates) if found.file not in shards]
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
@@ -76,17 +95,28 @@ def _locate_in_directory(directory: Path) -> Located:
     contents = sorted(directory.iterdir())
     for path in contents:
         tensorflow_paths.refuse_orphan(path)
+        if path.suffix.lower() in _SUFFIXES_OF_WEIGHTS and path.is_file():
+            raise signatures.unreadable(DataFile(path))
     holds = abridge([path.name for path in contents], _CANDIDATES_SHOWN) or "nothing"
     raise NotFoundError(f"No weights in the directory {directory}, which holds {holds}. {signatures.READS}")
 
 
 def _as_candidate(path: Path) -> Located | None:
-    if not path.is_file():
+    # Model hubs put pickled shards beside the safetensors ones. A dot hides a download or export in progress.
+    if not path.is_file() or path.name.endswith(".bin.index.json") or path.name.startswith("."):
         return None
     if path.suffix.lower() == tensorflow_paths.INDEX_SUFFIX:
         return Located(Container.TENSOR_BUNDLE, path)
     container = _container_of(DataFile(path))
-    return Located(container, path) if container else None
+    if container is Container.TENSORFLOW_V1:
+        return _locate_bundle(path)
+    is_other_archive = container is Container.ZIP and path.suffix.lower() not in _SUFFIXES_OF_WEIGHTS
+    return Located(container, path) if container and not is_other_archive else None
+
+
+def _of_tensorflow(file: Path) -> Located:
+    is_index = file.suffix.lower() == tensorflow_paths.INDEX_SUFFIX
+    return Located(Container.TENSOR_BUNDLE if is_index else Container.TENSORFLOW_V1, file)
 
 
 def _container_of(file: DataFile) -> Container | None:
@@ -94,18 +124,17 @@ def _container_of(file: DataFile) -> Container | None:
     # A bundle's data file is raw tensors, which may start with any bytes.
     if tensorflow_paths.is_data_file(file.path):
         return None
-    return Container.HDF5 if signatures.is_hdf5(file) else None
+    return next((container for container, recognises in _RECOGNISERS.items() if recognises(file)), None)
 
 
 def _locate_bundle(path: Path) -> Located | None:
     """Find the bundle that `path` names or belongs to, beside the path itself or where it links to."""
     indexes = [index for name in _link_chain(path) if (index := tensorflow_paths.index_for(name))]
+    indexes = [index for index in indexes if index.suffix.lower() == tensorflow_paths.INDEX_SUFFIX] or indexes
     if len(indexes) > 1:
         # Caches link every file to a nameless blob, while people link the index alone.
         indexes = [index for index in indexes if tensorflow_paths.data_files_beside(index)] or indexes
-    if indexes:
-        return Located(Container.TENSOR_BUNDLE, indexes[0])
-    return None
+    return _of_tensorflow(indexes[0]) if indexes else None
 
 
 def _link_chain(path: Path) -> list[Path]:

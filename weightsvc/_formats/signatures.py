@@ -5,7 +5,7 @@ import re
 from weightsvc._core.errors import CorruptionError, FormatError, WeightsvcError
 from weightsvc._formats.files import DataFile
 
-READS = "weightsvc reads TensorFlow checkpoints, SavedModels and Keras 2 HDF5 files."
+READS = "weightsvc reads TensorFlow checkpoints, SavedModels, Keras and HDF5 files, safetensors and .npz."
 TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
 
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -17,6 +17,8 @@ _CONVERT_PICKLE = (
     "`state = torch.load(path, weights_only=True)`, then "
     "`weightsvc.save({name: tensor.numpy() for name, tensor in state.items()}, 'my-model')`."
 )
+PYTORCH_ARCHIVE = f"is a PyTorch archive, which holds a pickle. {_CONVERT_PICKLE}"
+_PYTORCH = rb"(?s)PK\x03\x04.{26}[^\0]*/data\.pkl"
 
 # What a failed download leaves in place of any file.
 _STAND_INS = (
@@ -33,11 +35,8 @@ _STAND_INS = (
 )
 _OTHER_FILES = (
     (rb"\x80[\x02-\x05]", f"is a Python pickle. {_CONVERT_PICKLE}"),
-    (
-        rb"(?s)PK\x03\x04.{26}[^\0]*/data\.pkl",
-        f"is a PyTorch archive, which holds a pickle. {_CONVERT_PICKLE}",
-    ),
-    (rb"PK\x03\x04", f"is a zip archive. If it holds a checkpoint, unpack it. {READS}"),
+    (_PYTORCH, PYTORCH_ARCHIVE),
+    (rb"\x93NUMPY", "is a single .npy array, which has no name. Put it in an .npz with `numpy.savez`."),
     (rb"(?s)\x1f\x8b\x08|BZh[1-9]|\xfd7zXZ|\x28\xb5\x2f\xfd|.{257}ustar", "is an archive: unpack it first."),
 )
 
@@ -50,6 +49,16 @@ def is_hdf5(file: DataFile) -> bool:
             return True
         offset = max(2 * offset, _SMALLEST_USER_BLOCK)
     return False
+
+
+def is_safetensors(file: DataFile) -> bool:
+    # The header's length, whose highest bytes are zero, and then its JSON.
+    return re.match(rb'(?s).{6}\0\0\s*\{\s*(["}]|\Z)', file.peek(0, _HEAD_BYTES)) is not None
+
+
+def is_zip(file: DataFile) -> bool:
+    head = file.peek(0, _HEAD_BYTES)
+    return head.startswith((b"PK\x03\x04", b"PK\x05\x06")) and not re.match(_PYTORCH, head)
 
 
 def is_table(file: DataFile) -> bool:
@@ -68,10 +77,9 @@ def unreadable(file: DataFile) -> WeightsvcError:
     head = file.peek(0, _HEAD_BYTES)
     if _HDF5_MAGIC.startswith(head):
         return CorruptionError(f"{file.path} is an HDF5 file cut short at {file.size} bytes. Fetch it again.")
-    if is_table(file):
-        return FormatError(
-            f"{file.path} is a TensorFlow V1 checkpoint, or a V2 index that has lost its '.index' suffix. "
-            "Give an index its name back; save a V1 checkpoint again with `tf.compat.v1.train.Saver`."
+    if re.match(rb"(?s)\0\0.{1,5}\n.{1,5}\n", head):
+        return CorruptionError(
+            f"{file.path} is a TensorFlow V1 checkpoint that is cut short. Fetch it again."
         )
     verdict = _match(_OTHER_FILES, head) or f"is in no known format: it starts with {head[:16]!r}. {READS}"
     return FormatError(f"{file.path} {verdict}")

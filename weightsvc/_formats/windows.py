@@ -10,6 +10,7 @@ from weightsvc._core.boxes import Box, Shape
 from weightsvc._core.dtypes import Array
 from weightsvc._core.limits import MIB
 from weightsvc._core.selection import Positions, Selection, gather, overlap, shape_of
+from weightsvc._formats.files import OpenSource
 
 # The most that is read at once, unless it goes straight into the result.
 WINDOW_BYTES = 1 * MIB
@@ -45,6 +46,15 @@ def read_selection(
             scratch = np.empty(window.shape, out.dtype)
             read_run(_run(window, shape), scratch)
             target[...] = gather(scratch, wanted.within_box)
+
+
+def read_plain(file: OpenSource, offset: int, shape: Shape, selection: Selection, out: Array) -> None:
+    """The same for an array that lies at `offset` just as it does in memory."""
+
+    def read_run(run: Run, target: Array) -> None:
+        file.read_into(offset + run.first * out.itemsize, as_bytes(target))
+
+    read_selection(shape, out.itemsize, selection, out, read_run)
 
 
 def plan_windows(shape: Shape, itemsize: int, selection: Selection) -> Iterator[Box]:

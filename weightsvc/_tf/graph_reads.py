@@ -7,13 +7,8 @@ import tensorflow as tf
 from weightsvc._core.checkpoint import Variable, read_selections
 from weightsvc._core.dtypes import Array
 from weightsvc._core.selection import select_box
+from weightsvc._formats.tensorflow.index import SLICEABLE_DTYPES
 from weightsvc._tf.hosts import Shard
-
-# RestoreV2 cannot copy between differing slices of other dtypes, float16 among them.
-_SLICEABLE = frozenset(
-    {"bfloat16", "bool", "complex64", "complex128", "float32", "float64"}
-    | {"int8", "int16", "int32", "int64", "uint8"}
-)
 
 
 def read_shard(stored: Variable, shard: Shard) -> Array:
@@ -21,7 +16,7 @@ def read_shard(stored: Variable, shard: Shard) -> Array:
 
 
 def restore_op_can_read(stored: Variable, shard: Shard) -> bool:
-    return stored.dtype.name in _SLICEABLE or (shard.is_whole and len(stored.parts) == 1)
+    return stored.dtype.name in SLICEABLE_DTYPES or (shard.is_whole and len(stored.parts) == 1)
 
 
 def restore_op(prefix: Any, key: str, shard: Shard, dtype: Any) -> Any:

@@ -100,7 +100,7 @@ def _find(target: ModelVariable, name: str, address: Address, layers: _Layers) -
         return None
     # Keras 3 files number a layer's weights. With one more or one fewer, the numbers could have shifted.
     position = target.position(name)
-    if position is None or position[1] != stored_leaves:
+    if position is None or position[0] not in stored_leaves or len(position[1]) != len(stored_leaves):
         return None
     return address.checkpoint[join(layer, position[0])]
 

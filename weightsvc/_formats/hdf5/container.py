@@ -1,7 +1,6 @@
 """Opening an HDF5 file and listing what it holds, without ever following it to another file."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -11,23 +10,22 @@ import numpy as np
 from h5py import h5d, h5l, h5o, h5t
 
 from weightsvc._core.boxes import Shape
-from weightsvc._core.dtypes import DTYPES, STRING
+from weightsvc._core.dtypes import DTYPES, OPAQUE_BFLOAT16, STRING
 from weightsvc._core.entry import check_size
 from weightsvc._core.errors import CorruptionError, FormatError, LimitError, WeightsvcError
-from weightsvc._core.limits import MAX_EXPANSION, MAX_SCOPE_DEPTH, MAX_VARIABLES
+from weightsvc._core.limits import MAX_SCOPE_DEPTH, MAX_VARIABLES
 from weightsvc._core.names import join
-from weightsvc._formats.files import DataFile, OpenFile
+from weightsvc._formats.files import OpenSource, Source, check_expansion
 from weightsvc._formats.naming import decode
 
 # h5py reports a damaged file through any of these.
 _H5PY_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError)
 # Keras gives each variable up to a few groups of its own.
 _MAX_LINKS = 4 * MAX_VARIABLES
-# HDF5 has no bfloat16, so h5py writes it as two opaque bytes.
-_OPAQUE_BFLOAT16 = np.dtype("V2")
 
 
 class Dataset(NamedTuple):
+    file: Source
     path: bytes
     dtype: str
     shape: Shape
@@ -43,10 +41,10 @@ class Contents(NamedTuple):
 
 
 @contextmanager
-def opened(source: OpenFile) -> Iterator[h5py.File]:
+def opened(source: OpenSource) -> Iterator[h5py.File]:
     # Given a name, HDF5 would lock the file against the job that writes it.
     try:
-        with os.fdopen(source.descriptor, "rb", closefd=False) as stream, h5py.File(stream, "r") as root:
+        with source.stream() as stream, h5py.File(stream, "r") as root:
             yield root
     except WeightsvcError:
         raise
@@ -57,7 +55,7 @@ def opened(source: OpenFile) -> Iterator[h5py.File]:
         ) from None
 
 
-def scan(root: h5py.File, file: DataFile) -> Contents:
+def scan(root: h5py.File, file: Source) -> Contents:
     contents = Contents({}, {})
     waiting, seen = [(b"", root["/"].id)], set()
     while waiting:
@@ -84,6 +82,11 @@ def scan(root: h5py.File, file: DataFile) -> Contents:
                 contents.datasets[decode(path)] = _describe(path, member, file)
         if len(contents.datasets) > MAX_VARIABLES:
             raise LimitError(f"{file.path} holds more than the limit of {MAX_VARIABLES} variables.")
+    # A second link to a dataset takes no more room.
+    sizes = {
+        d.offset or d.path: math.prod(d.shape) * DTYPES[d.dtype].itemsize for d in contents.datasets.values()
+    }
+    check_expansion(file, sum(sizes.values()))
     return contents
 
 
@@ -99,7 +102,7 @@ def _links_in(group: h5py.h5g.GroupID) -> list[tuple[bytes, int]]:
     return links
 
 
-def _describe(path: bytes, dataset: h5d.DatasetID, file: DataFile) -> Dataset:
+def _describe(path: bytes, dataset: h5d.DatasetID, file: Source) -> Dataset:
     key, properties = decode(path), dataset.get_create_plist()
     layout = properties.get_layout()
     if layout == h5d.VIRTUAL:
@@ -107,32 +110,34 @@ def _describe(path: bytes, dataset: h5d.DatasetID, file: DataFile) -> Dataset:
     if properties.get_external_count():
         raise _leaves_file(key, file, "keeps its values in another file")
     shape, element = dataset.shape, dataset.dtype
-    dtype = _dtype_name(element)
+    dtype = _dtype_name(dataset)
     if dtype is None or shape is None:
         found = "no shape" if shape is None else f"the dtype {element}"
         raise FormatError(f"{key!r} in {file.path} has {found}; expected an array of numbers or strings.")
     check_size(key, dtype, shape)
     if 0 in shape:
-        return Dataset(path, dtype, shape, None)
+        return Dataset(file, path, dtype, shape, None)
     _check_storage(key, dataset, properties.get_chunk() if layout == h5d.CHUNKED else None, file)
 
     is_plain = layout == h5d.CONTIGUOUS and dtype != STRING and element.isnative
-    if is_plain and (
-        element == _OPAQUE_BFLOAT16 or dataset.get_type() == h5t.py_create(element, logical=True)
-    ):
-        return Dataset(path, dtype, shape, dataset.get_offset())
-    return Dataset(path, dtype, shape, None)
+    if is_plain and (element.kind == "V" or dataset.get_type() == h5t.py_create(element, logical=True)):
+        return Dataset(file, path, dtype, shape, dataset.get_offset())
+    return Dataset(file, path, dtype, shape, None)
 
 
-def _dtype_name(element: np.dtype[np.generic]) -> str | None:
+def _dtype_name(dataset: h5d.DatasetID) -> str | None:
+    element = dataset.dtype
     if h5py.check_string_dtype(element):
         return STRING
-    if element == _OPAQUE_BFLOAT16:
-        return "bfloat16"
+    if element in (np.dtype("V1"), OPAQUE_BFLOAT16):
+        name = str(h5py.Dataset(dataset).attrs.get("dtype", "bfloat16"))
+        return (
+            name if name in DTYPES and name != STRING and DTYPES[name].itemsize == element.itemsize else None
+        )
     return element.name if element.kind in "biufc" and element.name in DTYPES else None
 
 
-def _check_storage(key: str, dataset: h5d.DatasetID, chunk: Shape | None, file: DataFile) -> None:
+def _check_storage(key: str, dataset: h5d.DatasetID, chunk: Shape | None, file: Source) -> None:
     """Refuse a dataset whose values are not all there. HDF5 would make up zeros for the rest."""
     stored, itemsize = dataset.get_storage_size(), dataset.get_type().get_size()
     if chunk is None:
@@ -146,14 +151,10 @@ def _check_storage(key: str, dataset: h5d.DatasetID, chunk: Shape | None, file: 
         raise CorruptionError(
             f"{file.path} does not hold all {size} bytes of {key!r}. Its save did not finish: save it again."
         )
-    if size > stored * MAX_EXPANSION:
-        raise LimitError(
-            f"{key!r} in {file.path} unpacks from {stored} to {size} bytes; "
-            f"the limit is {MAX_EXPANSION} times."
-        )
+    check_expansion(file, size)
 
 
-def _leaves_file(key: str, file: DataFile, how: str) -> FormatError:
+def _leaves_file(key: str, file: Source, how: str) -> FormatError:
     return FormatError(
         f"{key!r} in {file.path} {how}, and weightsvc reads only the file that it was given. "
         "If you trust it, copy the values into one file."

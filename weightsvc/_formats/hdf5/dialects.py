@@ -1,14 +1,16 @@
 """Telling who wrote an HDF5 file."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from weightsvc._core.errors import FormatError
+from weightsvc._core.errors import CorruptionError
 from weightsvc._core.reader import Reader
-from weightsvc._formats import signatures
-from weightsvc._formats.files import DataFile
-from weightsvc._formats.hdf5 import keras2
-from weightsvc._formats.hdf5.container import opened, scan
-from weightsvc._formats.hdf5.reader import Hdf5Reader
+from weightsvc._formats.files import DataFile, Source
+from weightsvc._formats.hdf5 import keras2, keras3
+from weightsvc._formats.hdf5.container import Dataset, opened, scan
+from weightsvc._formats.hdf5.reader import Description, Hdf5Reader
+
+PLAIN_ORIGIN = "hdf5"
 
 
 def open_hdf5(path: Path) -> Reader:
@@ -16,7 +18,31 @@ def open_hdf5(path: Path) -> Reader:
     with file.reading() as source, opened(source) as root:
         contents = scan(root, file)
         if keras2.recognises(contents):
-            return Hdf5Reader(file, contents.datasets, keras2.describe(contents, file))
-    raise FormatError(
-        f"{path} is an HDF5 file, but not one of Keras 2: it has no 'layer_names'. {signatures.READS}"
-    )
+            description = keras2.describe(contents, file)
+        elif keras3.recognises(contents):
+            description = keras3.describe(keras3.layer_names(contents), contents.datasets, {})
+        else:
+            description = Description(PLAIN_ORIGIN, {key: key for key in sorted(contents.datasets)}, {})
+    return Hdf5Reader(str(path), contents.datasets, description)
+
+
+def open_keras3(
+    label: str, shards: Mapping[Source, Sequence[str]], bookkeeping: Mapping[str, bytes]
+) -> Reader:
+    """`shards` gives the groups that each file must hold."""
+    layers: dict[str, str | None] = {}
+    datasets: dict[str, Dataset] = {}
+    for file, promised in shards.items():
+        with file.reading() as source, opened(source) as root:
+            contents = scan(root, file)
+            layers |= {path: name or layers.get(path) for path, name in keras3.layer_names(contents).items()}
+        if absent := [group for group in promised if group.strip("/") not in contents.groups]:
+            raise CorruptionError(
+                f"{label} places {absent[0]!r} in {file.path}, which lacks it. They are from different saves."
+            )
+        if twice := datasets.keys() & contents.datasets.keys():
+            raise CorruptionError(
+                f"{min(twice)!r} is both in {datasets[min(twice)].file.path} and in {file.path}."
+            )
+        datasets |= contents.datasets
+    return Hdf5Reader(label, datasets, keras3.describe(layers, datasets, bookkeeping))

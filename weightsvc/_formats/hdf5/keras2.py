@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 
 from weightsvc._core.errors import CorruptionError
-from weightsvc._core.names import KERAS_SCOPE, join
+from weightsvc._core.names import KERAS_LAYOUT, KERAS_SCOPE, join
 from weightsvc._formats.files import DataFile
 from weightsvc._formats.hdf5.container import Contents, resolve
 from weightsvc._formats.hdf5.reader import Description
@@ -20,8 +20,8 @@ from weightsvc._formats.naming import decode
 
 ORIGIN = "keras2-h5"
 
-_CONFIGS = ("model_config", "training_config")
-_PROVENANCE = ("keras_version", "backend")
+CONFIGS = ("model_config", "training_config")
+PROVENANCE = ("keras_version", "backend")
 _MODEL_WEIGHTS = "model_weights"
 _OPTIMIZER_WEIGHTS = "optimizer_weights"
 # Weights that the model owns itself, outside any layer.
@@ -57,9 +57,9 @@ def describe(contents: Contents, file: DataFile) -> Description:
 
     # Keras loads by position, so writing the file again takes these orders.
     layout = {"root": root, "layer_names": layers, "weight_names": weight_names}
-    layout |= {name: decode(text) for name, text in _texts(contents.groups[root], _PROVENANCE).items()}
-    bookkeeping = {**_texts(contents.groups[""], _CONFIGS), "h5_layout": json.dumps(layout).encode()}
-    return Description(ORIGIN, names, {join(KERAS_SCOPE, k): v for k, v in bookkeeping.items()})
+    layout |= {name: decode(text) for name, text in _texts(contents.groups[root], PROVENANCE).items()}
+    configs = {join(KERAS_SCOPE, name): text for name, text in _texts(contents.groups[""], CONFIGS).items()}
+    return Description(ORIGIN, names, {**configs, KERAS_LAYOUT: json.dumps(layout).encode()})
 
 
 def _scope_name(scope: str, weight: str) -> str:

@@ -11,10 +11,9 @@ from weightsvc._core.dtypes import STRING, Array
 from weightsvc._core.entry import Entry
 from weightsvc._core.reader import PartReader
 from weightsvc._core.selection import Selection
-from weightsvc._formats.files import DataFile
 from weightsvc._formats.hdf5.container import Dataset, opened
 from weightsvc._formats.naming import settle_names
-from weightsvc._formats.windows import Run, as_bytes, read_selection
+from weightsvc._formats.windows import Run, read_plain, read_selection
 
 
 class Description(NamedTuple):
@@ -28,8 +27,7 @@ class Description(NamedTuple):
 
 
 class Hdf5Reader(PartReader):
-    def __init__(self, file: DataFile, datasets: Mapping[str, Dataset], description: Description) -> None:
-        self._file = file
+    def __init__(self, label: str, datasets: Mapping[str, Dataset], description: Description) -> None:
         self._sources: dict[Entry, Dataset | bytes] = {}
         keys = list(description.names)
         for key, name in zip(keys, settle_names(keys, list(description.names.values())), strict=True):
@@ -37,31 +35,20 @@ class Hdf5Reader(PartReader):
             self._sources[Entry(name, key, dataset.dtype, dataset.shape, (whole(dataset.shape),))] = dataset
         for name, value in description.bookkeeping.items():
             self._sources[Entry(name, name, STRING, (), (whole(()),), hidden=True)] = value
-        super().__init__(str(file.path), list(self._sources), origin=description.origin)
+        super().__init__(label, list(self._sources), origin=description.origin)
 
     def read_part(self, entry: Entry, part: int, selection: Selection, out: Array) -> None:
         source = self._sources[entry]
         if isinstance(source, bytes):
             out[()] = source
-        elif source.offset is not None:
-            self._read_in_place(entry, source.offset, selection, out)
-        else:
-            self._read_decoded(entry, source.path, selection, out)
-
-    def _read_in_place(self, entry: Entry, offset: int, selection: Selection, out: Array) -> None:
-        """Read past h5py, which serves one thread at a time."""
-        with self._file.reading(entry.name) as file:
-
-            def read_run(run: Run, target: Array) -> None:
-                file.read_into(offset + run.first * entry.itemsize, as_bytes(target))
-
-            read_selection(entry.shape, entry.itemsize, selection, out, read_run)
-
-    def _read_decoded(self, entry: Entry, path: bytes, selection: Selection, out: Array) -> None:
-        with self._file.reading(entry.name) as file:
-            file.check_unchanged()
+            return
+        with source.file.reading(entry.name) as file:
+            # Past h5py where that can be, since it serves one thread at a time.
+            if source.offset is not None:
+                read_plain(file, source.offset, entry.shape, selection, out)
+                return
             with opened(file) as root:
-                dataset = root[path]
+                dataset = root[source.path]
                 read_selection(
                     entry.shape, entry.itemsize, selection, out, lambda run, to: _decode(dataset, run, to)
                 )

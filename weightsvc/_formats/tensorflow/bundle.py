@@ -14,9 +14,8 @@ from weightsvc._core.errors import CorruptionError, LimitError
 from weightsvc._core.limits import MAX_HEADER_BYTES
 from weightsvc._core.reader import PartReader
 from weightsvc._core.selection import Selection
+from weightsvc._formats.checksums import BLOCK_BYTES, MalformedError
 from weightsvc._formats.files import DataFile, OpenFile
-from weightsvc._formats.tensorflow.checksums import BLOCK_BYTES
-from weightsvc._formats.tensorflow.encoding import MalformedError
 from weightsvc._formats.tensorflow.index import Stored, Tensor, read_index
 from weightsvc._formats.tensorflow.names import OBJECT_GRAPH_KEY, full_names_in, name_keys
 from weightsvc._formats.tensorflow.shards import Shards

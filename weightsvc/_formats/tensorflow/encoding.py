@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+from weightsvc._formats.checksums import MalformedError
+
 _MAX_VARINT_BITS = 64
 _MASK_DELTA = 0xA282EAD8
 _UINT32 = 0xFFFFFFFF
 
 
-class MalformedError(Exception):
-    """Bytes break their format. Whoever knows the file turns this into a CorruptionError."""
+def varint(value: int) -> bytes:
+    groups = [value >> shift & 0x7F for shift in range(0, value.bit_length() or 1, 7)]
+    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
 def read_varint(data: bytes, position: int) -> tuple[int, int]:
@@ -22,6 +25,10 @@ def read_varint(data: bytes, position: int) -> tuple[int, int]:
             return value, position
         shift += 7
     raise MalformedError("a number has no end")
+
+
+def mask(crc: int) -> int:
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & _UINT32
 
 
 def unmask(stored: int) -> int:

@@ -11,14 +11,15 @@ from weightsvc._core.dtypes import DTYPES, STRING, VARIANT
 from weightsvc._core.entry import check_size
 from weightsvc._core.errors import CorruptionError, FormatError, LimitError
 from weightsvc._core.limits import MAX_PARTS, MAX_VARIABLES
+from weightsvc._formats.checksums import MalformedError
 from weightsvc._formats.files import DataFile
 from weightsvc._formats.naming import decode
 from weightsvc._formats.tensorflow import messages
-from weightsvc._formats.tensorflow.encoding import MalformedError, slice_key, unmask
+from weightsvc._formats.tensorflow.encoding import slice_key, unmask
 from weightsvc._formats.tensorflow.table import read_table
 
 # By their numbers in TensorFlow's DataType. Quantized types are stored, and read, as plain integers.
-_DTYPES = {
+DTYPES_BY_NUMBER = {
     1: "float32", 2: "float64", 14: "bfloat16", 19: "float16", 8: "complex64", 18: "complex128",
     6: "int8", 5: "int16", 3: "int32", 9: "int64", 4: "uint8", 17: "uint16", 22: "uint32", 23: "uint64",
     11: "int8", 12: "uint8", 13: "int32", 15: "int16", 16: "uint16",
@@ -26,7 +27,12 @@ _DTYPES = {
     28: "float8_e5m2fnuz", 29: "int4", 30: "uint4", 31: "int2", 32: "uint2", 33: "float4_e2m1fn",
     10: "bool", 7: STRING, 21: VARIANT,
 }  # fmt: skip
-_BUNDLE_VERSION = 1
+# TensorFlow cannot copy between differing slices of other dtypes, float16 among them.
+SLICEABLE_DTYPES = frozenset(
+    {"bfloat16", "bool", "complex64", "complex128", "float32", "float64"}
+    | {"int8", "int16", "int32", "int64", "uint8"}
+)
+BUNDLE_VERSION = 1
 _LITTLE_ENDIAN = 0
 _WHOLE_AXIS = -1
 
@@ -88,10 +94,10 @@ class _Parser:
         if b"" not in self._records:
             raise MalformedError("it has no header")
         header = messages.BundleHeader.FromString(self._records.pop(b""))
-        if header.version.min_consumer > _BUNDLE_VERSION:
+        if header.version.min_consumer > BUNDLE_VERSION:
             raise FormatError(
                 f"{self._file.path} needs version {header.version.min_consumer} of the checkpoint format, "
-                f"and this release reads version {_BUNDLE_VERSION}. Upgrade weightsvc."
+                f"and this release reads version {BUNDLE_VERSION}. Upgrade weightsvc."
             )
         if header.endianness != _LITTLE_ENDIAN:
             raise FormatError(
@@ -102,7 +108,7 @@ class _Parser:
 
     def _parse_tensor(self, raw_key: bytes, record: bytes) -> Tensor:
         key, entry = decode(raw_key), messages.BundleEntry.FromString(record)
-        dtype, shape = _DTYPES.get(entry.dtype), _shape_of(entry)
+        dtype, shape = DTYPES_BY_NUMBER.get(entry.dtype), shape_of_message(entry)
         if dtype is None:
             raise FormatError(
                 f"{key!r} in {self._file.path} has TensorFlow's dtype number {entry.dtype}, "
@@ -124,21 +130,15 @@ class _Parser:
         return Tensor(key, dtype, shape, parts, stored)
 
     def _parse_slice(self, raw_key: bytes, entry: Any, piece: Any) -> tuple[Box, Stored]:
-        key, shape = decode(raw_key), _shape_of(entry)
-        extents = [(e.start, e.length if e.HasField("length") else _WHOLE_AXIS) for e in piece.extent]
-        if len(extents) != len(shape):
-            raise MalformedError(f"{key!r} of shape {shape} has a slice with {len(extents)} axes")
-        box = Box(
-            tuple(start for start, _ in extents),
-            tuple(size if n == _WHOLE_AXIS else n for (_, n), size in zip(extents, shape, strict=True)),
-        )
-        record = self._records.pop(slice_key(raw_key, extents), None)
+        key, shape = decode(raw_key), shape_of_message(entry)
+        box = box_of(key, shape, piece)
+        record = self._records.pop(slice_key(raw_key, extents_of(piece)), None)
         if record is None:
             raise MalformedError(f"the slice {describe(box)} of {key!r} has no entry")
         part = messages.BundleEntry.FromString(record)
-        if part.dtype != entry.dtype or _shape_of(part) != box.shape:
+        if part.dtype != entry.dtype or shape_of_message(part) != box.shape:
             raise MalformedError(f"the slice {describe(box)} of {key!r} has another dtype or shape")
-        return box, self._stored(key, _DTYPES[entry.dtype], box.shape, part)
+        return box, self._stored(key, DTYPES_BY_NUMBER[entry.dtype], box.shape, part)
 
     def _stored(self, key: str, dtype: str, shape: Shape, entry: Any) -> Stored:
         stored = Stored(entry.shard_id, entry.offset, entry.size, unmask(entry.crc32c))
@@ -154,5 +154,21 @@ class _Parser:
         return stored
 
 
-def _shape_of(entry: Any) -> Shape:
+def shape_of_message(entry: Any) -> Shape:
     return tuple([dimension.size for dimension in entry.shape.dim])
+
+
+def extents_of(piece: Any) -> list[tuple[int, int]]:
+    return [
+        (extent.start, extent.length if extent.HasField("length") else _WHOLE_AXIS) for extent in piece.extent
+    ]
+
+
+def box_of(key: str, shape: Shape, piece: Any) -> Box:
+    extents = extents_of(piece)
+    if len(extents) != len(shape):
+        raise MalformedError(f"{key!r} of shape {shape} has a slice with {len(extents)} axes")
+    return Box(
+        tuple(start for start, _ in extents),
+        tuple(size if n == _WHOLE_AXIS else n for (_, n), size in zip(extents, shape, strict=True)),
+    )

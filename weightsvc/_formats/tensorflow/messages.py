@@ -1,4 +1,4 @@
-"""The fields that we read of TensorFlow's protocol buffers.
+"""The fields that we use of TensorFlow's protocol buffers.
 
 They are declared at run time and in a pool of their own. Generated code would be tied to one release of
 protobuf, where TensorFlow releases need different ones, and would clash with TensorFlow's own.
@@ -12,7 +12,7 @@ _PACKAGE = "weightsvc.tensorflow"
 
 # Field name to number and type. A type in a list is repeated.
 _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
-    "Version": {"min_consumer": (2, "int32")},
+    "Version": {"producer": (1, "int32"), "min_consumer": (2, "int32")},
     "BundleHeader": {"num_shards": (1, "int32"), "endianness": (2, "int32"), "version": (3, "Version")},
     "Dimension": {"size": (1, "int64")},
     "Shape": {"dim": (2, ["Dimension"])},
@@ -30,6 +30,27 @@ _MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
     "Attribute": {"full_name": (2, "bytes"), "checkpoint_key": (3, "bytes")},
     "Node": {"attributes": (2, ["Attribute"])},
     "ObjectGraph": {"nodes": (1, ["Node"])},
+    # A packed list of floats has the bytes of an array, so it is declared as bytes.
+    "V1Values": {
+        "floats": (5, "bytes"),
+        "doubles": (6, "bytes"),
+        "ints": (7, ["int32"]),
+        "strings": (8, ["bytes"]),
+        "float_pairs": (9, "bytes"),
+        "longs": (10, ["int64"]),
+        "bools": (11, ["bool"]),
+        "double_pairs": (12, "bytes"),
+        "halves": (13, ["int32"]),
+    },
+    "V1Slice": {"tensor": (3, "V1Values")},
+    "V1Tensor": {
+        "name": (1, "bytes"),
+        "shape": (2, "Shape"),
+        "dtype": (3, "int32"),
+        "slices": (4, ["Slice"]),
+    },
+    "V1Listing": {"tensors": (1, ["V1Tensor"])},
+    "V1Record": {"listing": (1, "V1Listing"), "slice": (2, "V1Slice")},
 }
 
 
@@ -61,3 +82,4 @@ def _message_class(name: str) -> Any:
 BundleHeader = _message_class("BundleHeader")
 BundleEntry = _message_class("BundleEntry")
 ObjectGraph = _message_class("ObjectGraph")
+V1Record = _message_class("V1Record")

@@ -1,19 +1,23 @@
 """Which files make up a TensorFlow checkpoint, and which checkpoint a path means.
 
 A checkpoint is `PREFIX.index` and some `PREFIX.data-NNNNN-of-NNNNN`. Here its index stands for it.
+A V1 checkpoint is the file `PREFIX`, or some `PREFIX-NNNNN-of-NNNNN`, of which the first stands for it.
 """
 
+import contextlib
 import os
 import re
 from pathlib import Path
 
 from weightsvc._core.errors import FormatError, NotFoundError
 from weightsvc._core.names import abridge
+from weightsvc._formats import signatures
 from weightsvc._formats.files import DataFile
 
 INDEX_SUFFIX = ".index"
 
 _DATA_SUFFIX = re.compile(r"\.data-\d{5,}-of-\d{5,}", re.IGNORECASE)
+_V1_SHARD = re.compile(r"(.*)-[\d?]{5}-of-(\d{5})", re.DOTALL)
 _SAVED_MODEL_GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 _STATE_FILE = "checkpoint"
 # The newest checkpoint is the state file's first field.
@@ -131,7 +135,31 @@ def _index_of_prefix(prefix: Path) -> Path | None:
     if not prefix.name:
         return None
     spellings = (prefix.with_name(prefix.name + suffix) for suffix in (INDEX_SUFFIX, INDEX_SUFFIX.upper()))
-    return next(filter(_is_file, spellings), None)
+    return next(filter(_is_file, spellings), None) or _v1_file(prefix)
+
+
+def _v1_file(prefix: Path) -> Path | None:
+    stem = sharded[1] if (sharded := _V1_SHARD.fullmatch(prefix.name)) else prefix.name
+    candidates = [prefix.with_name(f"{stem}-00000-of-{sharded[2]}"), prefix] if sharded else [prefix]
+    if not sharded and ":" not in stem and not _is_file(prefix):
+        with contextlib.suppress(OSError, ValueError):
+            candidates = sorted(p for p in prefix.parent.iterdir() if p.name.startswith(f"{stem}-00000-of-"))
+    return next((path for path in candidates if _is_file(path) and signatures.is_table(DataFile(path))), None)
+
+
+def v1_shards(path: Path) -> list[Path]:
+    sharded = _V1_SHARD.fullmatch(path.name)
+    if not sharded or not int(sharded[2]):
+        return [path]
+    shards = [
+        path.with_name(f"{sharded[1]}-{number:05}-of-{sharded[2]}") for number in range(int(sharded[2]))
+    ]
+    for shard in shards:
+        if not _is_file(shard):
+            raise NotFoundError(
+                f"{shard}, a shard of this checkpoint, is missing. Copy every file of the save."
+            )
+    return shards
 
 
 def _is_file(path: Path) -> bool:

@@ -7,10 +7,9 @@ from weightsvc._core.errors import CorruptionError, FormatError, NotFoundError, 
 from weightsvc._core.limits import MIB
 from weightsvc._core.names import abridge
 from weightsvc._formats import signatures
+from weightsvc._formats.checksums import CheckedBytes, MalformedError
 from weightsvc._formats.files import DataFile, OpenFile
 from weightsvc._formats.tensorflow import paths
-from weightsvc._formats.tensorflow.checksums import CheckedBytes
-from weightsvc._formats.tensorflow.encoding import MalformedError
 from weightsvc._formats.tensorflow.index import Index, Stored
 
 # How much else is read to tell a flipped bit from the data of another step.

@@ -4,27 +4,35 @@ data blocks | meta-index block | index block, which locates the data blocks | fo
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import google_crc32c
 
 from weightsvc._core.errors import CorruptionError, FormatError, LimitError
 from weightsvc._core.limits import MAX_HEADER_BYTES
 from weightsvc._formats import signatures
-from weightsvc._formats.files import DataFile
+from weightsvc._formats.checksums import MalformedError
+from weightsvc._formats.files import DataFile, OpenFile
 from weightsvc._formats.tensorflow import snappy
-from weightsvc._formats.tensorflow.encoding import MalformedError, read_varint, unmask
+from weightsvc._formats.tensorflow.encoding import read_varint, unmask
 
-_FOOTER_BYTES = 48
+FOOTER_BYTES = 48
 # A block is followed by a byte that names its compression, and a checksum of both.
-_TRAILER_BYTES = 5
-_UNCOMPRESSED, _SNAPPY = 0, 1
+TRAILER_BYTES = 5
+UNCOMPRESSED, _SNAPPY = 0, 1
 # Compression and shared key prefixes let a table grow as it is read.
 _MAX_DECODED_BYTES = 4 * MAX_HEADER_BYTES
+_MAX_SNAPPY_EXPANSION = 32
+
+
+class Handle(NamedTuple):
+    offset: int
+    size: int
 
 
 def read_table(file: DataFile) -> Iterator[tuple[bytes, bytes]]:
     """Yield the keys in rising order, with their values. Raises MalformedError for damage within."""
-    if file.size < _FOOTER_BYTES or not signatures.is_table(file):
+    if file.size < FOOTER_BYTES or not signatures.is_table(file):
         if verdict := signatures.stand_in(file):
             raise FormatError(f"{file.path} {verdict}")
         raise CorruptionError(
@@ -33,74 +41,72 @@ def read_table(file: DataFile) -> Iterator[tuple[bytes, bytes]]:
         )
     if file.size > MAX_HEADER_BYTES:
         raise LimitError(f"The index {file.path} has {file.size} bytes; the limit is {MAX_HEADER_BYTES}.")
+    previous, decoded = None, 0
     with file.reading() as source:
-        data = source.read(0, file.size).tobytes()
-    return _Table(file, data).items()
-
-
-class _Table:
-    def __init__(self, file: DataFile, data: bytes) -> None:
-        self._file = file
-        self._data = data
-        self._decoded_bytes = 0
-
-    def items(self) -> Iterator[tuple[bytes, bytes]]:
-        footer = self._data[-_FOOTER_BYTES:]
-        *_, position = _read_handle(footer, 0)
-        index_offset, index_size, _ = _read_handle(footer, position)
-        previous_key, previous_end = None, 0
-        for _, handle in self._entries(self._block(index_offset, index_size)):
-            offset, size, _ = _read_handle(handle, 0)
-            if offset < previous_end:
-                raise MalformedError("its blocks overlap")
-            previous_end = offset + size + _TRAILER_BYTES
-            for key, value in self._entries(self._block(offset, size)):
-                if previous_key is not None and key <= previous_key:
+        for _, handle in list_blocks(source):
+            for key, value in entries_in(read_block(source, handle)):
+                if previous is not None and key <= previous:
                     raise MalformedError("its keys are out of order")
-                previous_key = key
+                previous, decoded = key, decoded + len(key) + len(value)
+                if decoded > _MAX_DECODED_BYTES:
+                    raise LimitError(f"The index {file.path} unpacks to over {_MAX_DECODED_BYTES} bytes.")
                 yield key, value
 
-    def _block(self, offset: int, size: int) -> bytes:
-        end = offset + size
-        if end + _TRAILER_BYTES > len(self._data) - _FOOTER_BYTES:
-            raise MalformedError(f"the block at byte {offset} reaches beyond the file")
-        stored = int.from_bytes(self._data[end + 1 : end + _TRAILER_BYTES], "little")
-        if google_crc32c.value(self._data[offset : end + 1]) != unmask(stored):
-            raise MalformedError(f"the block at byte {offset} fails its checksum")
-        block, compression = self._data[offset:end], self._data[end]
-        if compression == _SNAPPY:
-            self._count_decoded(snappy.decompressed_size(block))
-            return snappy.decompress(block)
-        if compression != _UNCOMPRESSED:
-            raise MalformedError(f"the block at byte {offset} has the unknown compression {compression}")
-        return block
 
-    def _entries(self, block: bytes) -> Iterator[tuple[bytes, bytes]]:
-        # A block ends in 32-bit offsets for binary search, and their count. A scan needs neither.
-        end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
-        if end < 0:
-            raise MalformedError("a block is shorter than its own index")
-        key, position = b"", 0
-        while position < end:
-            shared, position = read_varint(block, position)
-            unshared, position = read_varint(block, position)
-            value_size, position = read_varint(block, position)
-            value_start = position + unshared
-            if shared > len(key) or value_start + value_size > end:
-                raise MalformedError("an entry reaches beyond its block")
-            self._count_decoded(shared)
-            key = key[:shared] + block[position:value_start]
-            position = value_start + value_size
-            yield key, block[value_start:position]
-
-    def _count_decoded(self, size: int) -> None:
-        self._decoded_bytes += size
-        if self._decoded_bytes > _MAX_DECODED_BYTES:
-            raise LimitError(f"The index {self._file.path} unpacks to over {_MAX_DECODED_BYTES} bytes.")
+def list_blocks(file: OpenFile) -> list[tuple[bytes, Handle]]:
+    """Return each data block after a key that is at least its last."""
+    if file.size < FOOTER_BYTES:
+        raise MalformedError("it is shorter than its footer")
+    footer = file.read(file.size - FOOTER_BYTES, FOOTER_BYTES).tobytes()
+    index, _ = _read_handle(footer, _read_handle(footer, 0)[1])
+    blocks, end = [], 0
+    for bound, encoded in entries_in(read_block(file, index)):
+        handle, _ = _read_handle(encoded, 0)
+        if handle.offset < end:
+            raise MalformedError("its blocks overlap")
+        end = _end_of(file, handle)
+        blocks.append((bound, handle))
+    return blocks
 
 
-def _read_handle(data: bytes, position: int) -> tuple[int, int, int]:
-    """Return a block's offset and size, and the position after them."""
+def read_block(file: OpenFile, handle: Handle) -> bytes:
+    data = file.read(handle.offset, _end_of(file, handle) - handle.offset)
+    if google_crc32c.extend(0, data[:-4]) != unmask(int.from_bytes(data[-4:], "little")):
+        raise MalformedError(f"the block at byte {handle.offset} fails its checksum")
+    block, compression = data[: handle.size].tobytes(), data[handle.size]
+    if compression == _SNAPPY and snappy.decompressed_size(block) <= _MAX_SNAPPY_EXPANSION * len(block):
+        return snappy.decompress(block)
+    if compression != UNCOMPRESSED:
+        raise MalformedError(f"the block at byte {handle.offset} cannot be unpacked")
+    return block
+
+
+def entries_in(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+    # A block ends in 32-bit offsets for binary search, and their count. A scan needs neither.
+    end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
+    if end < 0:
+        raise MalformedError("a block is shorter than its own index")
+    key, position, shared_bytes = b"", 0, 0
+    while position < end:
+        shared, position = read_varint(block, position)
+        unshared, position = read_varint(block, position)
+        value_size, position = read_varint(block, position)
+        value_start, shared_bytes = position + unshared, shared_bytes + shared
+        if shared > len(key) or value_start + value_size > end or shared_bytes > _MAX_DECODED_BYTES:
+            raise MalformedError("an entry reaches beyond its block")
+        key = key[:shared] + block[position:value_start]
+        position = value_start + value_size
+        yield key, block[value_start:position]
+
+
+def _end_of(file: OpenFile, handle: Handle) -> int:
+    end = handle.offset + handle.size + TRAILER_BYTES
+    if end > file.size - FOOTER_BYTES:
+        raise MalformedError(f"the block at byte {handle.offset} reaches beyond the file")
+    return end
+
+
+def _read_handle(data: bytes, position: int) -> tuple[Handle, int]:
     offset, position = read_varint(data, position)
     size, position = read_varint(data, position)
-    return offset, size, position
+    return Handle(offset, size), position

@@ -6,9 +6,9 @@ import google_crc32c
 import numpy as np
 
 from weightsvc._core.dtypes import Array
+from weightsvc._formats.checksums import CheckedBytes, MalformedError
 from weightsvc._formats.files import OpenFile
-from weightsvc._formats.tensorflow.checksums import CheckedBytes
-from weightsvc._formats.tensorflow.encoding import MalformedError, unmask
+from weightsvc._formats.tensorflow.encoding import unmask
 from weightsvc._formats.tensorflow.index import Stored
 from weightsvc._formats.windows import WINDOW_BYTES, Run, as_bytes
 

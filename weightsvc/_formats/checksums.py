@@ -2,26 +2,39 @@
 
 import threading
 from array import array
+from collections.abc import Callable
+from typing import Any
 
 import google_crc32c
 import numpy as np
 
 from weightsvc._core.dtypes import Array
 from weightsvc._formats.files import OpenFile
-from weightsvc._formats.tensorflow.encoding import MalformedError
 from weightsvc._formats.windows import WINDOW_BYTES
 
 BLOCK_BYTES = 16 * 1024
 
 
+class MalformedError(Exception):
+    """Bytes break their format. Whoever knows the file turns this into a CorruptionError."""
+
+
 class CheckedBytes:
-    """A range of a file and its CRC-32C.
+    """A range of a file and its CRC, which is a CRC-32C unless `extend` computes another.
 
     The first partial read goes through the whole range once, and keeps the running CRC at the start of each
     block. Any run of blocks is then verified alone: it must lead from one running CRC to the next.
     """
 
-    def __init__(self, offset: int, size: int, crc: int, initial_crc: int = 0) -> None:
+    def __init__(
+        self,
+        offset: int,
+        size: int,
+        crc: int,
+        initial_crc: int = 0,
+        extend: Callable[[int, Any], int] = google_crc32c.extend,
+    ) -> None:
+        self._extend = extend
         self._offset = offset
         self._size = size
         self._crc = crc
@@ -52,7 +65,7 @@ class CheckedBytes:
         for at in range(0, out.size, WINDOW_BYTES):
             piece = out[at : at + WINDOW_BYTES]
             file.read_into(self._offset + start + at, piece)
-            crc = google_crc32c.extend(crc, piece)
+            crc = self._extend(crc, piece)
         return crc
 
     def _scan_once(self, file: OpenFile) -> "array[int]":
@@ -68,7 +81,7 @@ class CheckedBytes:
             window = scratch[: self._size - start]
             file.read_into(self._offset + start, window)
             for at in range(0, window.size, BLOCK_BYTES):
-                running.append(google_crc32c.extend(running[-1], window[at : at + BLOCK_BYTES]))
+                running.append(self._extend(running[-1], window[at : at + BLOCK_BYTES]))
         _compare(running[-1], self._crc)
         return running
 

@@ -1,0 +1,75 @@
+"""Reading any amount in bounded memory: large selections are cut, and small ones read together."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from weightsvc._core.checkpoint import Variable, entry_of, read_selections
+from weightsvc._core.dtypes import Array
+from weightsvc._core.limits import MIB
+from weightsvc._core.selection import Selection, size_of, split
+
+Wanted = tuple[Variable, Selection]
+# Takes the bytes done, and their total.
+Progress = Callable[[int, int], None]
+
+_SLAB_BYTES = 32 * MIB
+_SLAB_ITEMS = 10_000
+
+
+class Share(NamedTuple):
+    # Which of the wanted selections it belongs to.
+    number: int
+    variable: Variable
+    selection: Selection
+
+
+def plan_slabs(wanted: Iterable[Wanted], max_bytes: int) -> Iterator[list[Share]]:
+    """Empty selections have no share."""
+    slab: list[Share] = []
+    size = 0
+    for number, (variable, selection) in enumerate(wanted):
+        itemsize = entry_of(variable).itemsize or 1
+        for share in split(selection, max_bytes // itemsize) if size_of(selection) else ():
+            if slab and (size + size_of(share) * itemsize > max_bytes or len(slab) == _SLAB_ITEMS):
+                yield slab
+                slab, size = [], 0
+            slab.append(Share(number, variable, share))
+            size += size_of(share) * itemsize
+    if slab:
+        yield slab
+
+
+def read_slab(slab: list[Share]) -> list[Array]:
+    return read_selections([(share.variable, share.selection) for share in slab])
+
+
+class Stream:
+    """Gives the values of selections in the order in which they were listed, reading ahead by a slab."""
+
+    def __init__(
+        self, wanted: list[Wanted], on_progress: Progress | None = None, max_bytes: int = _SLAB_BYTES
+    ) -> None:
+        self._sizes = iter([size_of(selection) for _, selection in wanted])
+        self._shares = self._read(wanted, on_progress, max_bytes)
+
+    def take(self) -> Iterator[tuple[Selection, Array]]:
+        """Yield the next selection, in shares that follow each other in C order."""
+        remaining = next(self._sizes)
+        while remaining:
+            selection, array = next(self._shares)
+            remaining -= array.size
+            yield selection, array
+
+    @staticmethod
+    def _read(
+        wanted: list[Wanted], on_progress: Progress | None, max_bytes: int
+    ) -> Iterator[tuple[Selection, Array]]:
+        done, total = 0, sum(size_of(where) * entry_of(variable).itemsize for variable, where in wanted)
+        for slab in plan_slabs(wanted, max_bytes):
+            arrays = read_slab(slab)
+            done += sum(size_of(share.selection) * entry_of(share.variable).itemsize for share in slab)
+            if on_progress:
+                on_progress(done, total)
+            arrays.reverse()
+            for share in slab:
+                yield share.selection, arrays.pop()

@@ -1,0 +1,54 @@
+"""What every writer needs: the keys to write, a refusal, and files that appear whole or not at all."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+from weightsvc._core.checkpoint import Checkpoint, Variable, origin_of, scope_of
+from weightsvc._core.errors import FormatError, from_os_error
+
+
+def is_from(checkpoint: Checkpoint, origin: str) -> bool:
+    """A scope is no longer the file that it came from."""
+    return origin_of(checkpoint) == origin and not scope_of(checkpoint)
+
+
+def keyed(checkpoint: Checkpoint, origin: str) -> dict[str, Variable]:
+    """The format that a checkpoint came from gets its keys back. Any other gets the names."""
+    if not is_from(checkpoint, origin):
+        return dict(checkpoint)
+    variables = {variable.key: variable for variable in checkpoint.values()}
+    return variables if len(variables) == len(checkpoint) else dict(checkpoint)
+
+
+def cannot_hold(format_name: str, variable: Variable, reason: str) -> FormatError:
+    return FormatError(
+        f"Cannot export {variable.name!r} to {format_name}: {reason}. Nothing was written. "
+        "Choose another format, or a scope without it."
+    )
+
+
+@contextlib.contextmanager
+def replacing(*paths: Path) -> Iterator[list[Path]]:
+    """Yield temporary paths, which take the place of `paths`, in order, once all are written."""
+    # Through a link, to the file that it stands for.
+    targets = [Path(os.path.realpath(path)) for path in paths]
+    partials = [target.with_name(f".weightsvc-{secrets.token_hex(6)}.partial") for target in targets]
+    if taken := next((target for target in targets if target.exists() and not target.is_file()), None):
+        raise FormatError(f"Cannot write {taken}: it exists, and is not a regular file.")
+    try:
+        partials[0].touch()
+        yield partials
+        for partial in partials:
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+        for partial, target in zip(partials, targets, strict=True):
+            partial.replace(target)
+    except OSError as error:
+        raise from_os_error(error, f"write {paths[-1]}") from error
+    finally:
+        for partial in partials:
+            with contextlib.suppress(OSError):
+                partial.unlink()

@@ -1,0 +1,98 @@
+"""Writing HDF5 in the dialect that a checkpoint came in, so that Keras loads it again."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from weightsvc._core.checkpoint import Checkpoint, Variable, entry_of, hidden_variables, label_of
+from weightsvc._core.errors import FormatError
+from weightsvc._core.names import KERAS_LAYOUT, KERAS_SCOPE, join
+from weightsvc._core.slabs import Progress
+from weightsvc._formats.exporting import is_from, keyed, replacing
+from weightsvc._formats.hdf5 import keras2, keras3
+from weightsvc._formats.hdf5.dialects import PLAIN_ORIGIN
+from weightsvc._formats.hdf5.writer import write_datasets
+
+# HDF5 allows an attribute 64 KiB, so Keras spreads long lists of names over several.
+_ATTRIBUTE_BYTES = 60_000
+
+
+def write_hdf5(checkpoint: Checkpoint, path: Path, on_progress: Progress | None) -> None:
+    with replacing(path) as [partial]:
+        if is_from(checkpoint, keras2.ORIGIN):
+            variables = keyed(checkpoint, keras2.ORIGIN)
+            write_datasets(partial, variables, on_progress, lambda root: _annotate_keras2(root, checkpoint))
+        elif is_from(checkpoint, keras3.ORIGIN) or path.name.lower().endswith(".weights.h5"):
+            require_keras3(checkpoint, path)
+            write_keras3(checkpoint, partial, on_progress)
+        else:
+            write_datasets(partial, keyed(checkpoint, PLAIN_ORIGIN), on_progress, lambda root: None)
+
+
+def write_keras_shards(checkpoint: Checkpoint, path: Path, on_progress: Progress | None) -> None:
+    require_keras3(checkpoint, path)
+    shard = path.with_name(path.name[: -len(".weights.json")] + "_00000.weights.h5")
+    variables = _keras3_variables(checkpoint)
+    index = {
+        "metadata": {"total_size": sum(entry_of(variable).nbytes or 0 for variable in variables.values())},
+        "weight_map": {f"/{key.rpartition('/')[0]}": [shard.name] for key in variables},
+    }
+    with replacing(shard, path) as [partial_shard, partial_index]:
+        write_keras3(checkpoint, partial_shard, on_progress)
+        partial_index.write_text(json.dumps(index, indent=1))
+
+
+def require_keras3(checkpoint: Checkpoint, path: Path) -> None:
+    if not is_from(checkpoint, keras3.ORIGIN):
+        raise FormatError(
+            f"Keras could not load {path}: it finds weights by their place in the model, which {label_of(checkpoint)} "
+            "does not record. Export a plain .h5, or use weightsvc.restore and then the model's own save."
+        )
+
+
+def write_keras3(checkpoint: Checkpoint, path: Path, on_progress: Progress | None) -> None:
+    def annotate(root: h5py.File) -> None:
+        for layer, name in _layout(checkpoint)["layers"].items():
+            group = root.require_group(join(layer, keras3.VARS))
+            if name is not None:
+                group.attrs["name"] = name
+
+    write_datasets(path, _keras3_variables(checkpoint), on_progress, annotate)
+
+
+def _keras3_variables(checkpoint: Checkpoint) -> dict[str, Variable]:
+    # `save` keeps an optimizer's state out of the listing, but gives it the key that Keras would.
+    state = {
+        variable.key: variable for variable in hidden_variables(checkpoint) if variable.key != variable.name
+    }
+    return keyed(checkpoint, keras3.ORIGIN) | state
+
+
+def _layout(checkpoint: Checkpoint) -> Any:
+    return json.loads(checkpoint[KERAS_LAYOUT][...].item())
+
+
+def _annotate_keras2(root: h5py.File, checkpoint: Checkpoint) -> None:
+    layout = _layout(checkpoint)
+    weights_root = root.require_group("/" + layout["root"])
+    _write_names(weights_root, "layer_names", layout["layer_names"])
+    for group, names in layout["weight_names"].items():
+        _write_names(root.require_group("/" + group), "weight_names", names)
+    for group in (root, weights_root):
+        group.attrs.update({name: layout[name] for name in keras2.PROVENANCE if name in layout})
+    for name in keras2.CONFIGS:
+        if config := checkpoint.get(join(KERAS_SCOPE, name)):
+            root.attrs.create(name, config[...].item(), dtype=h5py.string_dtype())
+
+
+def _write_names(group: h5py.Group, attribute: str, names: list[str]) -> None:
+    encoded = np.array([name.encode() for name in names], bytes)
+    if encoded.nbytes <= _ATTRIBUTE_BYTES:
+        group.attrs[attribute] = encoded
+        return
+    step = max(_ATTRIBUTE_BYTES // encoded.itemsize, 1)
+    for number, start in enumerate(range(0, len(encoded), step)):
+        group.attrs[f"{attribute}{number}"] = encoded[start : start + step]

@@ -1,0 +1,57 @@
+"""Writing a safetensors file from start to end, so that it can be streamed too."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from weightsvc._core.arrays import byte_view
+from weightsvc._core.checkpoint import Checkpoint, entry_of
+from weightsvc._core.errors import LimitError
+from weightsvc._core.selection import select_all
+from weightsvc._core.slabs import Progress, Stream, Wanted
+from weightsvc._formats.exporting import cannot_hold, keyed, replacing
+from weightsvc._formats.safetensors.header import DTYPE_CODES, LENGTH_BYTES, METADATA_KEY, ORIGIN, OUR_KEY
+
+# What the format's own reader accepts.
+_MAX_HEADER_BYTES = 100_000_000
+
+
+def plan_safetensors(checkpoint: Checkpoint) -> tuple[bytes, list[Wanted]]:
+    """Return the header, and the values that follow it."""
+    # Widest first, so that every tensor is aligned.
+    variables = sorted(keyed(checkpoint, ORIGIN).items(), key=lambda item: -entry_of(item[1]).itemsize)
+    header: dict[str, Any] = {}
+    ours: dict[str, Any] = {"names": {}, "parts": {}, "metadata": checkpoint.metadata}
+    position = 0
+    for key, variable in variables:
+        entry = entry_of(variable)
+        if entry.dtype not in DTYPE_CODES or key == METADATA_KEY:
+            reason = "that key is reserved" if key == METADATA_KEY else f"it has no dtype {entry.dtype}"
+            raise cannot_hold("safetensors", variable, reason)
+        span = [position, position := position + (entry.nbytes or 0)]
+        header[key] = {"dtype": DTYPE_CODES[entry.dtype], "shape": entry.shape, "data_offsets": span}
+        if variable.name != key:
+            ours["names"][key] = variable.name
+        if len(entry.parts) > 1:
+            ours["parts"][key] = entry.parts
+    texts = {key: value for key, value in checkpoint.metadata.items() if isinstance(value, str)}
+    header[METADATA_KEY] = texts | {OUR_KEY: json.dumps(ours, separators=(",", ":"))}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % LENGTH_BYTES)
+    if len(text) > _MAX_HEADER_BYTES:
+        raise LimitError(f"The header would have {len(text)} bytes; safetensors allows {_MAX_HEADER_BYTES}.")
+    wanted = [(variable, select_all(variable.shape)) for _, variable in variables]
+    return len(text).to_bytes(LENGTH_BYTES, "little") + text, wanted
+
+
+def write_safetensors(checkpoint: Checkpoint, path: Path, on_progress: Progress | None) -> None:
+    header, wanted = plan_safetensors(checkpoint)
+
+    def values() -> Iterator[memoryview]:
+        stream = Stream(wanted, on_progress)
+        return (byte_view(array) for _ in wanted for _, array in stream.take())
+
+    with replacing(path) as [partial], partial.open("wb") as file:
+        file.write(header)
+        file.writelines(values())

@@ -1,0 +1,161 @@
+"""V1 checkpoints: tables whose first record lists the tensors, and whose others each hold one slice."""
+
+import bisect
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from weightsvc._core.boxes import Box, Shape, tiling_fault
+from weightsvc._core.dtypes import DTYPES, STRING, Array
+from weightsvc._core.entry import Entry, check_size
+from weightsvc._core.errors import CorruptionError, FormatError, LimitError
+from weightsvc._core.limits import MAX_VARIABLES, MIB
+from weightsvc._core.reader import PartReader
+from weightsvc._core.selection import Selection, gather
+from weightsvc._formats.checksums import CheckedBytes, MalformedError
+from weightsvc._formats.files import DataFile, OpenFile
+from weightsvc._formats.naming import decode, settle_names
+from weightsvc._formats.tensorflow import messages, paths, table
+from weightsvc._formats.tensorflow.bundle import ORIGIN
+from weightsvc._formats.tensorflow.encoding import slice_key, unmask, varint
+from weightsvc._formats.tensorflow.index import DTYPES_BY_NUMBER, box_of, extents_of, shape_of_message
+from weightsvc._formats.windows import as_bytes, read_selection
+
+# The field of the tensor's message that holds each dtype.
+_FIELDS = {
+    "float32": "floats", "float64": "doubles", "complex64": "float_pairs", "complex128": "double_pairs",
+    "float16": "halves", "bfloat16": "halves", "int64": "longs", "bool": "bools", STRING: "strings",
+    **dict.fromkeys(("int8", "int16", "int32", "uint8", "uint16"), "ints"),
+}  # fmt: skip
+_STORED_PLAINLY = ("float32", "float64", "complex64", "complex128")
+# Larger than a block of small slices, so a slice of this size is the last in its block.
+_LARGE_SLICE_BYTES = 4 * MIB
+
+
+class _Slice(NamedTuple):
+    box: Box
+    file: DataFile
+    key: bytes
+    block: table.Handle
+
+
+class V1Reader(PartReader):
+    def __init__(self, path: Path) -> None:
+        found: dict[tuple[str, str, Shape], list[_Slice]] = {}
+        for shard in paths.v1_shards(path):
+            for tensor, piece in _list_slices(DataFile(shard)):
+                found.setdefault(tensor, []).append(piece)
+        keys = [key for key, _, _ in found]
+        if len(set(keys)) < len(keys):
+            raise CorruptionError(f"The shards of {path} disagree about a dtype or a shape. Copy them again.")
+        self._slices: dict[Entry, list[_Slice]] = {}
+        for name, ((key, dtype, shape), slices) in zip(settle_names(keys, keys), found.items(), strict=True):
+            slices.sort(key=lambda piece: piece.box)
+            parts = tuple(piece.box for piece in slices)
+            if fault := tiling_fault(shape, parts):
+                raise CorruptionError(
+                    f"The slices of {key!r} in {path} do not make up its shape {shape}: {fault}."
+                )
+            self._slices[Entry(name, key, dtype, shape, parts)] = slices
+        self._in_place: dict[_Slice, tuple[CheckedBytes, int] | None] = {}
+        # A large variable is read in many requests.
+        self._decoded = functools.lru_cache(1)(_decode_slice)
+        super().__init__(str(path), list(self._slices), origin=ORIGIN)
+
+    def read_part(self, entry: Entry, part: int, selection: Selection, out: Array) -> None:
+        piece = self._slices[entry][part]
+        with _reading(piece.file, entry.name) as file:
+            if piece not in self._in_place:
+                self._in_place[piece] = _find_in_place(file, entry, piece)
+            if found := self._in_place[piece]:
+                block, start = found
+                read_selection(
+                    piece.box.shape,
+                    entry.itemsize,
+                    selection,
+                    out,
+                    lambda run, to: block.read_into(file, start + run.first * entry.itemsize, as_bytes(to)),
+                )
+            else:
+                out[...] = gather(self._decoded(entry, piece), selection)
+
+
+@contextlib.contextmanager
+def _reading(file: DataFile, variable: str | None = None) -> Iterator[OpenFile]:
+    with file.reading(variable) as source:
+        try:
+            yield source
+        except (MalformedError, DecodeError) as fault:
+            raise CorruptionError(
+                f"Cannot {source.doing}: {fault}. The file is damaged. Copy it again."
+            ) from None
+
+
+def _list_slices(file: DataFile) -> Iterator[tuple[tuple[str, str, Shape], _Slice]]:
+    with _reading(file) as source:
+        blocks = table.list_blocks(source)
+        bounds = [bound for bound, _ in blocks]
+        record = (
+            dict(table.entries_in(table.read_block(source, blocks[0][1]))).get(b"", b"") if blocks else b""
+        )
+        listing = messages.V1Record.FromString(record)
+        if not listing.HasField("listing"):
+            raise FormatError(
+                f"{file.path} is a TensorFlow table, but no V1 checkpoint. "
+                "If it is the index of a V2 checkpoint, give it its '.index' suffix back."
+            )
+        if len(listing.listing.tensors) > MAX_VARIABLES:
+            raise LimitError(f"{file.path} holds more than the limit of {MAX_VARIABLES} variables.")
+        for tensor in listing.listing.tensors:
+            key, dtype, shape = (
+                decode(tensor.name),
+                DTYPES_BY_NUMBER.get(tensor.dtype),
+                shape_of_message(tensor),
+            )
+            if dtype not in _FIELDS or min(shape, default=0) < 0:
+                raise MalformedError(f"{key!r} has the dtype number {tensor.dtype} and the shape {shape}")
+            check_size(key, dtype, shape)
+            for piece in tensor.slices:
+                box, record_key = box_of(key, shape, piece), slice_key(tensor.name, extents_of(piece))
+                place = bisect.bisect_left(bounds, record_key)
+                # An element takes a byte at least, before compression.
+                if place == len(blocks) or math.prod(box.shape) > 32 * blocks[place][1].size:
+                    raise MalformedError(f"it lacks the values of {key!r}")
+                yield (key, dtype, shape), _Slice(box, file, record_key, blocks[place][1])
+
+
+def _find_in_place(file: OpenFile, entry: Entry, piece: _Slice) -> tuple[CheckedBytes, int] | None:
+    """Return a large slice's block and where its values start there, if they lie as they do in memory."""
+    (offset, size), nbytes = piece.block, math.prod(piece.box.shape) * entry.itemsize
+    if entry.dtype not in _STORED_PLAINLY or not _LARGE_SLICE_BYTES <= nbytes < size:
+        return None
+    tail = file.read(offset + size - 4, 4 + table.TRAILER_BYTES).tobytes()
+    start = size - 4 * (int.from_bytes(tail[:4], "little") + 1) - nbytes
+    length = varint(nbytes)
+    if tail[4] != table.UNCOMPRESSED or start < len(length):
+        return None
+    if file.read(offset + start - len(length), len(length)).tobytes() != length:
+        return None
+    return CheckedBytes(offset, size + 1, unmask(int.from_bytes(tail[5:], "little"))), start
+
+
+def _decode_slice(entry: Entry, piece: _Slice) -> Array:
+    with _reading(piece.file, entry.name) as file:
+        record = dict(table.entries_in(table.read_block(file, piece.block))).get(piece.key, b"")
+        values: Any = getattr(messages.V1Record.FromString(record).slice.tensor, _FIELDS[entry.dtype])
+        element = DTYPES[entry.dtype]
+        if entry.dtype == STRING:
+            array = np.fromiter(values, object, len(values))
+        elif entry.dtype in _STORED_PLAINLY:
+            array = np.frombuffer(values, element, len(values) // element.itemsize)
+        else:
+            array = np.fromiter(values, np.int64, len(values)).astype(f"u{element.itemsize}").view(element)
+        if array.size != math.prod(piece.box.shape):
+            raise MalformedError(f"a slice of shape {piece.box.shape} has {array.size} values")
+        return array.reshape(piece.box.shape)

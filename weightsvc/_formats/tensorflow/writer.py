@@ -1,0 +1,94 @@
+"""Writing a V2 checkpoint: an index and one data file."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import google_crc32c
+import numpy as np
+
+from weightsvc._core.boxes import Box, Shape, whole
+from weightsvc._core.checkpoint import Checkpoint, Variable, entry_of, hidden_variables
+from weightsvc._core.dtypes import STRING, Array
+from weightsvc._core.names import RESERVED_SCOPE, relative_to
+from weightsvc._core.selection import select_box
+from weightsvc._core.slabs import Progress, Stream
+from weightsvc._formats.exporting import cannot_hold, is_from, keyed, replacing
+from weightsvc._formats.tensorflow import messages, paths
+from weightsvc._formats.tensorflow.bundle import ORIGIN
+from weightsvc._formats.tensorflow.encoding import mask, slice_key, varint
+from weightsvc._formats.tensorflow.index import BUNDLE_VERSION, DTYPES_BY_NUMBER, SLICEABLE_DTYPES
+from weightsvc._formats.tensorflow.table_writer import encode_table
+from weightsvc._formats.windows import as_bytes
+
+# The quantized types come later in that table, and must not win.
+_NUMBERS = {name: number for number, name in reversed(DTYPES_BY_NUMBER.items())}
+
+
+def write_bundle(checkpoint: Checkpoint, path: Path, on_progress: Progress | None) -> None:
+    prefix = path.with_suffix("") if path.suffix.lower() == paths.INDEX_SUFFIX else path
+    index = prefix.with_name(prefix.name + paths.INDEX_SUFFIX)
+    variables = keyed(checkpoint, ORIGIN)
+    if is_from(checkpoint, ORIGIN):
+        variables |= {
+            v.key: v for v in hidden_variables(checkpoint) if not relative_to(v.name, RESERVED_SCOPE)
+        }
+    plan = [(key.encode(), variable, _parts(variable)) for key, variable in variables.items()]
+    stream = Stream(
+        [(variable, select_box(box)) for _, variable, parts in plan for box in parts], on_progress
+    )
+
+    header = messages.BundleHeader(num_shards=1, version={"producer": BUNDLE_VERSION})
+    records = {b"": header.SerializeToString()}
+    with replacing(paths.data_file(index, 0, 1), index) as [partial_data, partial_index]:
+        with partial_data.open("wb") as data:
+            for key, variable, parts in plan:
+                records.update(_write_variable(data, key, variable, parts, stream))
+        partial_index.write_bytes(encode_table(records))
+
+
+def _parts(variable: Variable) -> Sequence[Box]:
+    entry = entry_of(variable)
+    if entry.dtype not in _NUMBERS:
+        raise cannot_hold("a TensorFlow checkpoint", variable, f"it has no dtype {entry.dtype}")
+    # TensorFlow could not join the parts of other dtypes again.
+    keeps_parts = entry.dtype in SLICEABLE_DTYPES and 0 not in entry.shape
+    return [part for part in entry.parts if 0 not in part.shape] if keeps_parts else [whole(entry.shape)]
+
+
+def _write_variable(
+    data: BinaryIO, key: bytes, variable: Variable, parts: Sequence[Box], stream: Stream
+) -> Iterator[tuple[bytes, bytes]]:
+    def record(shape: Shape, **fields: Any) -> bytes:
+        dims = {"dim": [{"size": size} for size in shape]}
+        entry = messages.BundleEntry(dtype=_NUMBERS[entry_of(variable).dtype], shape=dims, **fields)
+        return bytes(entry.SerializeToString())
+
+    slices = []
+    for part in parts:
+        offset, crc = data.tell(), 0
+        is_strings = entry_of(variable).dtype == STRING
+        if is_strings:
+            crc = _write_lengths(data, variable)
+        for _, array in stream.take():
+            piece: Array = np.frombuffer(b"".join(array.flat), np.uint8) if is_strings else as_bytes(array)
+            data.write(piece.data)
+            crc = google_crc32c.extend(crc, piece)
+        extents = list(zip(*part, strict=True))
+        slices.append({"extent": [{"start": start, "length": length} for start, length in extents]})
+        stored = record(part.shape, offset=offset, size=data.tell() - offset, crc32c=mask(crc))
+        yield slice_key(key, extents) if len(parts) > 1 else key, stored
+    if len(parts) > 1:
+        yield key, record(variable.shape, slices=slices)
+
+
+def _write_lengths(data: BinaryIO, variable: Variable) -> int:
+    """Write what precedes the strings (see values.py), and return the checksum so far."""
+    crc = 0
+    for _, strings in Stream([(variable, select_box(whole(variable.shape)))]).take():
+        lengths = list(map(len, strings.flat))
+        data.write(b"".join(map(varint, lengths)))
+        crc = google_crc32c.extend(crc, np.array(lengths, "<u4").tobytes())
+    of_lengths = mask(crc).to_bytes(4, "little")
+    data.write(of_lengths)
+    return int(google_crc32c.extend(crc, of_lengths))

@@ -1,0 +1,1 @@
+"""Zip archives of weights: .npz and .keras."""

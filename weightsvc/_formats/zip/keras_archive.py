@@ -1,0 +1,53 @@
+"""The .keras archive: a config, an HDF5 file of weights, and assets such as vocabularies."""
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from weightsvc._core.checkpoint import Checkpoint, hidden_variables, label_of
+from weightsvc._core.errors import CorruptionError, FormatError
+from weightsvc._core.names import KERAS_SCOPE, MODEL_CONFIG, name_fault, relative_to
+from weightsvc._core.reader import Reader
+from weightsvc._core.slabs import Progress
+from weightsvc._formats.exporting import replacing
+from weightsvc._formats.hdf5.dialects import open_keras3
+from weightsvc._formats.hdf5.keras_writers import require_keras3, write_keras3
+from weightsvc._formats.json_text import read_header
+from weightsvc._formats.zip.members import Member
+
+WEIGHTS = "model.weights.h5"
+CONFIG = "config.json"
+# Every other member is kept under this scope.
+FILES_SCOPE = f"{KERAS_SCOPE}/files"
+
+
+def open_keras_archive(path: Path, members: Mapping[str, Member]) -> Reader:
+    if CONFIG not in members:
+        raise CorruptionError(f"{path} holds {WEIGHTS} but no {CONFIG}. Save it again.")
+    bookkeeping = {}
+    for name, member in members.items():
+        if name_fault(f"{FILES_SCOPE}/{name}"):
+            raise FormatError(f"{path} holds a member called {name!r:.200}, which no Keras archive has.")
+        if name != WEIGHTS:
+            kept_as = MODEL_CONFIG if name == CONFIG else f"{FILES_SCOPE}/{name}"
+            bookkeeping[kept_as] = read_header(member, 0, member.size, str(member.path))
+    return open_keras3(str(path), {members[WEIGHTS]: []}, bookkeeping)
+
+
+def write_keras_archive(checkpoint: Checkpoint, path: Path, on_progress: Progress | None) -> None:
+    require_keras3(checkpoint, path)
+    if MODEL_CONFIG not in checkpoint:
+        raise FormatError(
+            f"{label_of(checkpoint)} has no Keras config, which {path} needs. Export a .weights.h5."
+        )
+    with replacing(path) as [partial], zipfile.ZipFile(partial, "w") as archive:
+        for variable in hidden_variables(checkpoint):
+            if name := CONFIG if variable.name == MODEL_CONFIG else relative_to(variable.name, FILES_SCOPE):
+                archive.writestr(name, variable[...].item())
+        # HDF5 cannot be written in one pass.
+        weights = partial.with_suffix(".h5")
+        try:
+            write_keras3(checkpoint, weights, on_progress)
+            archive.write(weights, WEIGHTS)
+        finally:
+            weights.unlink(missing_ok=True)
