@@ -41,3 +41,7 @@ def own_server(tmp_path_factory):
 @pytest.fixture
 def quick_retries(monkeypatch):
     monkeypatch.setattr(transport, "RETRY_PAUSES", (0.01, 0.01))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fuzz-rounds", type=int, default=400, help="Mutations of each kind of file.")

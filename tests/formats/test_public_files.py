@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+from pathlib import Path
 
 import pytest
 
@@ -60,7 +61,7 @@ def test_every_tensor_is_as_expected(case, way, server, tmp_path):
     checkpoint, expected = open_case(case)
     parts = {name: variable.parts for name, variable in checkpoint.items()}
     if way == "by its directory":
-        checkpoint = weightsvc.open((shared_path(f"checkpoints/{case}") / expected["open"]).parent)
+        checkpoint = weightsvc.open(shared_path(f"checkpoints/{case}") / Path(expected["open"]).parent)
     elif way != "directly":
         variants = [key for key, tensor in expected["tensors"].items() if tensor["dtype"] == "variant"]
         with pytest.warns(UserWarning, match="left out") if variants else contextlib.nullcontext():

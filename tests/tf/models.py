@@ -37,3 +37,13 @@ def assert_weights(layer, expected):
     assert len(layer.weights) == len(expected)
     for weight, value in zip(layer.weights, expected, strict=True):
         np.testing.assert_array_equal(weight.numpy(), value, strict=True)
+
+
+def randomised(model):
+    """Give every weight values of its own, so that no two can be taken for each other."""
+    for weight in model.weights:
+        weight.assign(_random.uniform(0.5, 1.5, weight.shape).astype(weight.numpy().dtype))
+    return model
+
+
+_random = np.random.default_rng(0)

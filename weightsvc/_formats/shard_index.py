@@ -36,7 +36,8 @@ def read_shard_index(path: Path) -> dict[Path, list[str]]:
 def _shard(index: Path, name: str, key: str) -> Path:
     if not name.isprintable() or re.match(r"[/\\]|[A-Za-z]:|$", name) or ".." in re.split(r"[/\\]", name):
         raise FormatError(
-            f"{index} places {key!r} in {name!r:.200}, outside its own directory. weightsvc does not follow that."
+            f"{index} places {key!r} in {name!r:.200}, outside its own directory. "
+            "weightsvc does not follow that."
         )
     # Caches link every file to a nameless blob, while people link the index alone.
     for directory in (index.parent, index.resolve().parent):

@@ -48,7 +48,7 @@ def describe(
     by_group: dict[str, dict[str, Dataset]] = defaultdict(dict)
     for key in sorted(datasets, key=_natural_order):
         by_group[_parent(key)][key.rpartition("/")[2]] = datasets[key]
-    names = {}
+    names: dict[str, str] = {}
     for group, weights in by_group.items():
         path = _parent(group)
         if path not in layers or group != join(path, VARS):

@@ -48,7 +48,8 @@ def write_keras_shards(checkpoint: Checkpoint, path: Path, on_progress: Progress
 def require_keras3(checkpoint: Checkpoint, path: Path) -> None:
     if not is_from(checkpoint, keras3.ORIGIN):
         raise FormatError(
-            f"Keras could not load {path}: it finds weights by their place in the model, which {label_of(checkpoint)} "
+            f"Keras could not load {path}: it finds weights by their place in the model, which "
+            f"{label_of(checkpoint)} "
             "does not record. Export a plain .h5, or use weightsvc.restore and then the model's own save."
         )
 

@@ -24,7 +24,8 @@ class SafetensorsReader(PartReader):
             metadata |= of_shard
             if absent := set(promised).difference(tensor.key for tensor in held):
                 raise CorruptionError(
-                    f"{label} places {min(absent)!r} in {file.path}, which lacks it. They are from different saves."
+                    f"{label} places {min(absent)!r} in {file.path}, which lacks it. "
+                    "They are from different saves."
                 )
             for tensor in held:
                 if tensors.setdefault(tensor.key, tensor) is not tensor:

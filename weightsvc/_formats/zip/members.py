@@ -80,7 +80,7 @@ class Member:
         )
         if not 0 <= info.header_offset <= archive.size - _LOCAL_HEADER.size:
             raise damaged
-        signature, *lengths = _LOCAL_HEADER.unpack(source.read(info.header_offset, _LOCAL_HEADER.size))
+        signature, *lengths = _LOCAL_HEADER.unpack(source.read(info.header_offset, _LOCAL_HEADER.size).data)
         self._start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
         if signature != b"PK\x03\x04" or self._start + info.compress_size > archive.size:
             raise damaged
@@ -130,7 +130,7 @@ def _inflater() -> Any:
 
 
 class _Deflated:
-    """The first read notes the inflater's state at the start of each segment, for later reads to go on from."""
+    """The first read notes the inflater's state at each segment, for later reads to start from."""
 
     def __init__(self, start: int, info: zipfile.ZipInfo) -> None:
         self._start, self._end, self._size, self._crc = (

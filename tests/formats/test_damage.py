@@ -1,0 +1,251 @@
+"""Damaged and hostile files get an error that names the damage."""
+
+import contextlib
+import io
+import json
+import pickle
+import random
+import shutil
+import struct
+import zipfile
+
+import h5py
+import numpy as np
+import pytest
+
+import weightsvc
+from tests.formats import native
+from tests.formats.test_readers import WRITERS
+from tests.values import assert_same, counting, flip_bit
+from weightsvc import CorruptionError, FormatError, LimitError, NotFoundError, WeightsvcError
+
+VALUES = {"net/bias": counting(50), "net/kernel": counting(300, 200, start=7)}
+CHECKSUMMED = ["tensorflow", "tensorflow v1", "npz", "npz, compressed", "hdf5, compressed"]
+
+
+def written(kind, directory, values=VALUES):
+    """Return what to open, and the largest file."""
+    source = WRITERS[kind][0](
+        directory / "file",
+        {name.replace("/", ".") if "sharded" in kind else name: v for name, v in values.items()},
+    )
+    return source, max(
+        (path for path in directory.rglob("*") if path.is_file()), key=lambda p: p.stat().st_size
+    )
+
+
+def safetensors_with(header, data=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data
+
+
+def zipped(members, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", compression) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return buffer.getvalue()
+
+
+def npy(shape, descr="<f4"):
+    np.lib.format.write_array_header_1_0(
+        buffer := io.BytesIO(), {"descr": descr, "fortran_order": False, "shape": shape}
+    )
+    return buffer.getvalue()
+
+
+def tensor(shape, begin, end, dtype="U8"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_truncated_download(kind, tmp_path):
+    source, file = written(kind, tmp_path)
+    file.write_bytes(file.read_bytes()[:-5000])
+    with pytest.raises(CorruptionError, match="cut short") as raised:
+        weightsvc.open(source)
+    assert file.name in str(raised.value)
+
+
+@pytest.mark.parametrize("kind", CHECKSUMMED)
+def test_a_flipped_bit(kind, tmp_path):
+    source, file = written(kind, tmp_path)
+    flip_bit(file, file.stat().st_size // 2)
+    for index in (..., (slice(None), slice(None, None, 2))):
+        with pytest.raises(CorruptionError, match=r"'net/kernel' from .*file"):
+            weightsvc.open(source)["net/kernel"][index]
+
+
+@pytest.mark.parametrize("kind", ["tensorflow", "safetensors, sharded"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "is missing"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+        (b"<!DOCTYPE html>", "HTML"),
+    ],
+)
+def test_a_shard_that_did_not_arrive(kind, content, message, tmp_path):
+    source, file = written(kind, tmp_path)
+    file.unlink() if content is None else file.write_bytes(content)
+    with pytest.raises((NotFoundError, FormatError), match=f"{file.name}.*{message}"):
+        weightsvc.open(source)
+
+
+def test_an_index_from_another_step(tmp_path):
+    native.write_tensorflow(tmp_path / "a", VALUES)
+    native.write_tensorflow(tmp_path / "b", {name: value + 1 for name, value in VALUES.items()})
+    shutil.copy(tmp_path / "b.index", tmp_path / "a.index")
+    with pytest.raises(CorruptionError, match=r"'net/bias'.*from another step"):
+        weightsvc.open(tmp_path / "a").read()
+
+
+def test_a_file_that_is_rewritten_while_it_is_open(tmp_path):
+    checkpoint = weightsvc.open(native.write_safetensors(tmp_path / "a", VALUES))
+    native.write_safetensors(tmp_path / "a", {"other": counting(70_000)})
+    with pytest.raises(CorruptionError, match="has changed since it was opened"):
+        checkpoint.read()
+
+
+REFUSALS = {
+    "is empty": (FormatError, b""),
+    "Git LFS pointer": (FormatError, b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n"),
+    "HTML or XML page": (FormatError, b"\n<html><body>Sign in</body></html>"),
+    "Python pickle.*torch.load": (FormatError, pickle.dumps({"w": 1})),
+    "PyTorch archive.*torch.load": (FormatError, zipped({"archive/data.pkl": b""})),
+    "which holds a pickle": (FormatError, zipped({"archive/version": b"", "archive/data.pkl": b""})),
+    "unpack it": (FormatError, zipped({"run/model.index": b""})),
+    "no known format": (FormatError, b"just some text"),
+    "claims 1099511627784 bytes": (CorruptionError, (1 << 40).to_bytes(8, "little") + b"{}"),
+    "cannot take 4 bytes": (CorruptionError, safetensors_with({"w": tensor([10**6], 0, 4)}, bytes(4))),
+    "'v' .* starts at byte": (
+        CorruptionError,
+        safetensors_with({"w": tensor([4], 0, 4), "v": tensor([2], 2, 4)}, bytes(4)),
+    ),
+    "after its last tensor": (CorruptionError, safetensors_with({"w": tensor([4], 0, 4)}, bytes(5))),
+    "malformed at 'w'": (CorruptionError, safetensors_with({"w": tensor([-1], 0, 0)})),
+    "has 'w' twice": (CorruptionError, safetensors_with(b'{"w":1,"w":2}')),
+    "dtype 'F6_E2M3'": (FormatError, safetensors_with({"w": tensor([4], 0, 3, "F6_E2M3")}, bytes(3))),
+    "beyond the limit": (LimitError, safetensors_with({"w": tensor([0, 2**62], 0, 0)})),
+    "nested too deeply": (LimitError, safetensors_with(b'{"w":' + b"[" * 100_000)),
+    "limit of 1000000 variables": (LimitError, safetensors_with(b'{"w":[' + b'"data_offsets",' * 1_000_001)),
+    "needs 4000000000000 bytes": (CorruptionError, zipped({"w.npy": npy((10**12,))})),
+    "pickle of Python objects": (FormatError, zipped({"w.npy": npy((1,), "|O")})),
+    "lists 2000000 members": (
+        LimitError,
+        b"PK\3\4" + struct.pack("<4s28xQQ28x4s18x", b"PK\6\6", 2 * 10**6, 9, b"PK\5\6"),
+    ),
+    "outside its own directory": (FormatError, b'{"weight_map": {"w": "a/../../other.safetensors"}}'),
+    "places 'w' in '/": (FormatError, b'{"weight_map": {"w": ["/other.weights.h5"]}}'),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals(message, tmp_path):
+    error, content = REFUSALS[message]
+    (tmp_path / "model.safetensors").write_bytes(content)
+    for source in (tmp_path / "model.safetensors", tmp_path):
+        with pytest.raises(error, match=message) as raised:
+            weightsvc.open(source)
+        assert "model.safetensors" in str(raised.value)
+
+
+def test_a_header_beyond_the_limit_is_not_read(tmp_path):
+    with (tmp_path / "file").open("wb") as file:
+        file.write((200 << 20).to_bytes(8, "little") + b'{"')
+        file.truncate(201 << 20)
+    with pytest.raises(LimitError, match="header"):
+        weightsvc.open(tmp_path / "file")
+
+
+def test_a_zip_bomb(tmp_path):
+    with (
+        zipfile.ZipFile(tmp_path / "bomb.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("w.npy", "w") as member,
+    ):
+        member.writelines([npy((70 << 20,)), *[bytes(4 << 20)] * 70])
+    with pytest.raises(LimitError, match="zip bomb"):
+        weightsvc.open(tmp_path / "bomb.npz")
+
+
+def virtual(file, other):
+    layout = h5py.VirtualLayout((50,), "f4")
+    layout[:] = h5py.VirtualSource(other, "net/bias", (50,))
+    file.create_virtual_dataset("w", layout)
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (
+            lambda f, other: f.update(w=h5py.ExternalLink(other, "net/bias")),
+            FormatError,
+            "'w' .* link to another file",
+        ),
+        (
+            lambda f, other: f.create_dataset("w", (8,), "u1", external=[(other, 0, 8)]),
+            FormatError,
+            "in another file",
+        ),
+        (virtual, FormatError, "virtual dataset"),
+        (lambda f, _: f.update(loop=f["/"]), FormatError, "more than once"),
+        (lambda f, _: f.create_group("a/" * 300), LimitError, "nests groups deeper"),
+        (
+            lambda f, _: f.create_dataset("w", (10**6, 10**6), "f4", chunks=True),
+            CorruptionError,
+            "does not hold all",
+        ),
+    ],
+)
+def test_hdf5_cannot_lead_elsewhere_or_invent_values(build, error, message, tmp_path):
+    with h5py.File(tmp_path / "file", "w") as file:
+        build(file, str(native.write_hdf5(tmp_path / "other", VALUES)))
+    with pytest.raises(error, match=message):
+        weightsvc.open(tmp_path / "file")
+
+
+def mutate(data, chance):
+    data, at = bytearray(data), chance.randrange(len(data))
+    match chance.randrange(4):
+        case 0:
+            data[at] ^= 1 << chance.randrange(8)
+        case 1:
+            data[at : at + 4] = chance.choice(
+                [b"\xff" * 4, bytes(4), b"\xff\xff\xff\x7f", b"9999", b"[[[[", b"null"]
+            )
+        case 2:
+            del data[at : at + chance.choice([1, 8, len(data)])]
+        case 3:
+            data[at:at] = chance.randbytes(chance.choice([1, 8]))
+    return data
+
+
+# HDF5's parser is not ours.
+@pytest.mark.parametrize("kind", [kind for kind in WRITERS if "hdf5" not in kind])
+@pytest.mark.parametrize("checksums", ["as they are", "ignored"])
+def test_fuzzing_gives_our_errors_or_values(kind, checksums, tmp_path, monkeypatch, request):
+    values = {"a": counting(2, 3), "b": counting(4, dtype="string" if "tensorflow" in kind else "uint8")}
+    parts = [{"a": [((0, 0), (1, 3)), ((1, 0), (1, 3))]}] if "tensorflow" in kind else []
+    source = WRITERS[kind][0](tmp_path / "file", values, *parts)
+    if checksums == "ignored":
+        if "tensorflow" not in kind:
+            pytest.skip("no checksum guards its index")
+        # As in a file that was crafted, and so has valid ones.
+        monkeypatch.setattr(
+            "weightsvc._formats.tensorflow.table.unmask", lambda _: pytest.approx(0, abs=2**33)
+        )
+    files, chance, refused = sorted(p for p in tmp_path.rglob("*") if p.is_file()), random.Random(0), 0
+    rounds = request.config.getoption("--fuzz-rounds")
+    for _ in range(rounds):
+        file = chance.choice(files)
+        intact = file.read_bytes()
+        file.write_bytes(mutate(intact, chance))
+        refused += 1
+        with contextlib.suppress(WeightsvcError):
+            read = weightsvc.open(source).read()
+            refused -= 1
+            if kind in CHECKSUMMED and checksums == "as they are":
+                assert set(read) == set(values)
+                for name, value in values.items():
+                    assert_same(read[name], value)
+        file.write_bytes(intact)
+    assert refused > rounds / 4

@@ -1,0 +1,135 @@
+"""Files that Keras wrote: their names, and their way back into Keras."""
+
+import shutil
+import zipfile
+
+import h5py
+import keras
+import numpy as np
+import pytest
+import tf_keras
+
+import weightsvc
+from tests.tf.models import assert_weights, randomised
+
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+
+
+def zoo(library=keras):
+    layers, inputs = library.layers, library.Input((4,), dtype="int32")
+    inner = library.Sequential([layers.Dense(4, name="dense"), layers.PReLU(name="slope")], name="inner")
+    x = inputs
+    for layer in (
+        layers.Embedding(5, 4, name="embed"),
+        layers.Conv1D(4, 1, use_bias=False, name="conv"),
+        layers.Conv1DTranspose(4, 1, name="up"),
+        layers.DepthwiseConv1D(1, name="depthwise"),
+        layers.SeparableConv1D(4, 1, name="separable"),
+        layers.BatchNormalization(name="full", trainable=False),
+        layers.BatchNormalization(center=False, name="uncentred"),
+        layers.BatchNormalization(scale=False, name="unscaled"),
+        layers.LayerNormalization(scale=False, name="layer_norm"),
+        layers.GroupNormalization(2, name="group_norm"),
+        layers.GRU(4, return_sequences=True, name="gru"),
+        layers.Bidirectional(layers.LSTM(2, return_sequences=True, name="lstm"), name="both"),
+        inner,
+    ):
+        x = layer(x)
+    x = layers.MultiHeadAttention(2, 2, name="attention")(x, x)
+    return randomised(
+        library.Model(
+            inputs, layers.Dense(2, name="dense", dtype="bfloat16")(x) if library is keras else x, name="zoo"
+        )
+    )
+
+
+def save(model, path):
+    if path.suffix == ".keras":
+        model.save(path)
+    else:
+        model.save_weights(path, **({"max_shard_size": 4e-7} if path.suffix == ".json" else {}))
+    return path
+
+
+@pytest.mark.parametrize("name", ["m.keras", "m.weights.h5", "m.weights.json"])
+def test_keras_3_files(name, tmp_path):
+    model = zoo()
+    live = weightsvc.save(model, "live")
+    version = weightsvc.save(weightsvc.open(save(model, tmp_path / name)), "pushed")
+    uncertain = {} if name == "m.keras" else {"uncentred": "gamma", "unscaled": "beta", "layer_norm": "beta"}
+    assert set(version) - set(live) == {f"{layer}/0" for layer in uncertain}
+    assert set(live) - set(version) == {f"{layer}/{leaf}" for layer, leaf in uncertain.items()}
+
+    weightsvc.restore(restored := zoo(), version)
+    assert_weights(restored, model.get_weights())
+    (tmp_path / "out").mkdir()
+    version.export(tmp_path / "out" / name)
+    (loaded := zoo()).load_weights(tmp_path / "out" / name)
+    assert_weights(loaded, model.get_weights())
+
+
+def test_a_keras_archive_keeps_its_config_and_vocabulary_even_if_zipped_again(tmp_path):
+    lookup = keras.layers.StringLookup(vocabulary=["a", "b"])
+    model = keras.Sequential(
+        [keras.Input((), dtype="string"), lookup, keras.layers.Embedding(3, 2, name="e")]
+    )
+    with zipfile.ZipFile(save(model, tmp_path / "m.keras")) as archive:
+        archive.extractall(tmp_path / "unpacked")
+    version = weightsvc.save(
+        weightsvc.open(shutil.make_archive(tmp_path / "again", "zip", tmp_path / "unpacked")), "net"
+    )
+    assert list(version) == ["e/embeddings"]
+    version.export(tmp_path / "out.keras")
+    words = keras.ops.convert_to_tensor(["b", "?"])
+    np.testing.assert_array_equal(keras.models.load_model(tmp_path / "out.keras")(words), model(words))
+
+
+def test_files_without_names_take_them_from_the_config_or_the_paths(tmp_path):
+    model = keras.Sequential(
+        [keras.Input((2,)), keras.layers.Dense(2, name="a"), keras.layers.Dense(2, name="b")]
+    )
+    with zipfile.ZipFile(save(model, tmp_path / "m.keras")) as archive:
+        archive.extractall(tmp_path / "old")
+    with h5py.File(tmp_path / "old/model.weights.h5", "r+") as file:
+        file.visititems(lambda _, item: item.attrs.clear())
+    assert list(weightsvc.open(tmp_path / "old"))[::2] == ["dense/kernel", "dense_1/kernel"]
+    assert list(weightsvc.open(shutil.make_archive(tmp_path / "old", "zip", tmp_path / "old")))[::2] == [
+        "a/kernel",
+        "b/kernel",
+    ]
+
+
+def test_unknown_layers_keep_positions_that_restore_resolves(tmp_path):
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.BatchNormalization(center=False, scale=False, name="norm")
+            self(np.ones((1, 2)))
+
+        def call(self, x):
+            return self.dense(x)
+
+    model = randomised(Net())
+    assert list(weightsvc.open(path := save(model, tmp_path / "m.weights.h5"))) == ["norm/0", "norm/1"]
+    weightsvc.restore(restored := Net(), path)
+    assert_weights(restored, model.get_weights())
+
+
+@pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_keras_2_files(whole_model, tmp_path):
+    model = zoo(tf_keras)
+    (model.save if whole_model else model.save_weights)(str(tmp_path / "m.h5"))
+    version = weightsvc.save(weightsvc.open(tmp_path / "m.h5"), "net")
+    assert {"embed/embeddings", "unscaled/beta", "inner/dense/kernel", "attention/query/bias"} < set(version)
+    version.export(path := str(tmp_path / "out.h5"))
+    loaded = tf_keras.models.load_model(path) if whole_model else zoo(tf_keras)
+    loaded.load_weights(path)
+    assert_weights(loaded, model.get_weights())
+
+
+def test_keras_formats_are_refused_for_what_did_not_come_from_keras(tmp_path):
+    for name in ("m.weights.h5", "m.keras", "m.weights.json"):
+        with pytest.raises(weightsvc.FormatError, match="Keras could not load"):
+            weightsvc.save({"w": 1}, "net").export(tmp_path / name)
+    assert list(tmp_path.iterdir()) == []
