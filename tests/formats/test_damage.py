@@ -68,7 +68,8 @@ def test_a_truncated_download(kind, tmp_path):
 
 @pytest.mark.parametrize("kind", CHECKSUMMED)
 def test_a_flipped_bit(kind, tmp_path):
-    source, file = written(kind, tmp_path)
+    # In V1 the first tensors share a checksum with the listing, so their damage fails `open`.
+    source, file = written(kind, tmp_path, {"a": counting(70_000), "net/kernel": counting(600, 500)})
     flip_bit(file, file.stat().st_size // 2)
     for index in (..., (slice(None), slice(None, None, 2))):
         with pytest.raises(CorruptionError, match=r"'net/kernel' from .*file"):

@@ -110,7 +110,8 @@ def test_unknown_layers_keep_positions_that_restore_resolves(tmp_path):
             return self.dense(x)
 
     model = randomised(Net())
-    assert list(weightsvc.open(path := save(model, tmp_path / "m.weights.h5"))) == ["norm/0", "norm/1"]
+    path = save(model, tmp_path / "m.weights.h5")
+    assert list(weightsvc.open(path)) == ["norm/0", "norm/1"]
     weightsvc.restore(restored := Net(), path)
     assert_weights(restored, model.get_weights())
 

@@ -64,9 +64,10 @@ class Entry:
         return offsets, offsets + shapes
 
 
-def check_size(name: str, dtype: str, shape: Shape) -> None:
+def check_size(name: str, dtype: str, shape: Shape, file: object = None) -> None:
     """Refuse a shape that NumPy could not hold, even if it is empty."""
+    what = f"{name!r} in {file}" if file else repr(name)
     if len(shape) > MAX_RANK:
-        raise LimitError(f"{name!r} has {len(shape)} axes; the limit is {MAX_RANK}.")
+        raise LimitError(f"{what} has {len(shape)} axes; the limit is {MAX_RANK}.")
     if math.prod(size or 1 for size in shape) * max(DTYPES[dtype].itemsize, 1) > MAX_VARIABLE_BYTES:
-        raise LimitError(f"{name!r} of shape {shape} is beyond the limit of {MAX_VARIABLE_BYTES} bytes.")
+        raise LimitError(f"{what}, of shape {shape}, is beyond the limit of {MAX_VARIABLE_BYTES} bytes.")

@@ -114,7 +114,7 @@ def _describe(path: bytes, dataset: h5d.DatasetID, file: Source) -> Dataset:
     if dtype is None or shape is None:
         found = "no shape" if shape is None else f"the dtype {element}"
         raise FormatError(f"{key!r} in {file.path} has {found}; expected an array of numbers or strings.")
-    check_size(key, dtype, shape)
+    check_size(key, dtype, shape, file.path)
     if 0 in shape:
         return Dataset(file, path, dtype, shape, None)
     _check_storage(key, dataset, properties.get_chunk() if layout == h5d.CHUNKED else None, file)

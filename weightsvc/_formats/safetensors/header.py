@@ -70,7 +70,7 @@ def _tensor(key: str, fields: Any, ours: Any, file: DataFile, start: int) -> Ten
         raise FormatError(
             f"{key!r} in {file.path} has the dtype {fields['dtype']!r:.40}, which is not supported."
         )
-    check_size(key, dtype, shape)
+    check_size(key, dtype, shape, file.path)
     if end - begin != math.prod(shape) * DTYPES[dtype].itemsize:
         raise CorruptionError(
             f"{key!r} in {file.path}, {dtype} of shape {shape}, cannot take {end - begin} bytes."

@@ -116,7 +116,7 @@ class _Parser:
             )
         if min(shape, default=0) < 0:
             raise MalformedError(f"{key!r} has the shape {shape}")
-        check_size(key, dtype, shape)
+        check_size(key, dtype, shape, self._file.path)
         if not entry.slices:
             return Tensor(key, dtype, shape, (whole(shape),), (self._stored(key, dtype, shape, entry),))
 

@@ -23,7 +23,7 @@ from weightsvc._formats.files import DataFile, OpenFile
 from weightsvc._formats.naming import decode, settle_names
 from weightsvc._formats.tensorflow import messages, paths, table
 from weightsvc._formats.tensorflow.bundle import ORIGIN
-from weightsvc._formats.tensorflow.encoding import slice_key, unmask, varint
+from weightsvc._formats.tensorflow.encoding import read_varint, slice_key, unmask, varint
 from weightsvc._formats.tensorflow.index import DTYPES_BY_NUMBER, box_of, extents_of, shape_of_message
 from weightsvc._formats.windows import as_bytes, read_selection
 
@@ -101,10 +101,7 @@ def _list_slices(file: DataFile) -> Iterator[tuple[tuple[str, str, Shape], _Slic
     with _reading(file) as source:
         blocks = table.list_blocks(source)
         bounds = [bound for bound, _ in blocks]
-        record = (
-            dict(table.entries_in(table.read_block(source, blocks[0][1]))).get(b"", b"") if blocks else b""
-        )
-        listing = messages.V1Record.FromString(record)
+        listing = messages.V1Record.FromString(_first_record(source, blocks[0][1]) if blocks else b"")
         if not listing.HasField("listing"):
             raise FormatError(
                 f"{file.path} is a TensorFlow table, but no V1 checkpoint. "
@@ -120,7 +117,7 @@ def _list_slices(file: DataFile) -> Iterator[tuple[tuple[str, str, Shape], _Slic
             )
             if dtype not in _FIELDS or min(shape, default=0) < 0:
                 raise MalformedError(f"{key!r} has the dtype number {tensor.dtype} and the shape {shape}")
-            check_size(key, dtype, shape)
+            check_size(key, dtype, shape, file.path)
             for piece in tensor.slices:
                 box, record_key = box_of(key, shape, piece), slice_key(tensor.name, extents_of(piece))
                 place = bisect.bisect_left(bounds, record_key)
@@ -135,14 +132,29 @@ def _find_in_place(file: OpenFile, entry: Entry, piece: _Slice) -> tuple[Checked
     (offset, size), nbytes = piece.block, math.prod(piece.box.shape) * entry.itemsize
     if entry.dtype not in _STORED_PLAINLY or not _LARGE_SLICE_BYTES <= nbytes < size:
         return None
-    tail = file.read(offset + size - 4, 4 + table.TRAILER_BYTES).tobytes()
-    start = size - 4 * (int.from_bytes(tail[:4], "little") + 1) - nbytes
-    length = varint(nbytes)
-    if tail[4] != table.UNCOMPRESSED or start < len(length):
+    restarts = int.from_bytes(file.read(offset + size - 4, 4).data, "little")
+    start, length, block = size - 4 * (restarts + 1) - nbytes, varint(nbytes), _if_plain(file, piece.block)
+    if block is None or start < len(length):
         return None
-    if file.read(offset + start - len(length), len(length)).tobytes() != length:
-        return None
-    return CheckedBytes(offset, size + 1, unmask(int.from_bytes(tail[5:], "little"))), start
+    return (block, start) if file.read(offset + start - len(length), len(length)).tobytes() == length else None
+
+
+def _if_plain(file: OpenFile, block: table.Handle) -> CheckedBytes | None:
+    trailer = file.read(block.offset + block.size, table.TRAILER_BYTES).tobytes()
+    crc = unmask(int.from_bytes(trailer[1:], "little"))
+    return CheckedBytes(block.offset, block.size + 1, crc) if trailer[0] == table.UNCOMPRESSED else None
+
+
+def _first_record(file: OpenFile, handle: table.Handle) -> bytes:
+    """The listing may share its block with a slice of gigabytes."""
+    block = _if_plain(file, handle) if handle.size > _LARGE_SLICE_BYTES else None
+    if block is None:
+        return dict(table.entries_in(table.read_block(file, handle))).get(b"", b"")
+    # Its key is empty, so two zeros precede its length.
+    size, start = read_varint(file.read(handle.offset, 16).tobytes(), 2)
+    record = np.empty(min(size, handle.size - start), np.uint8)
+    block.read_into(file, start, record)
+    return record.tobytes()
 
 
 def _decode_slice(entry: Entry, piece: _Slice) -> Array:

@@ -27,10 +27,13 @@ _INPUT_BYTES = 64 * 1024
 
 
 def list_members(file: DataFile) -> dict[str, "Member"]:
-    _check_counts(file)
+    count = _count_members(file)
     with file.reading() as source, source.stream() as stream:
         try:
             with zipfile.ZipFile(stream) as archive:
+                # One wrong length in the list would swallow the members after it.
+                if len(archive.infolist()) != count:
+                    raise zipfile.BadZipFile(f"it lists {len(archive.infolist())} of {count} members")
                 infos = [info for info in archive.infolist() if not info.filename.endswith("/")]
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
             raise CorruptionError(
@@ -45,7 +48,7 @@ def list_members(file: DataFile) -> dict[str, "Member"]:
     return members
 
 
-def _check_counts(file: DataFile) -> None:
+def _count_members(file: DataFile) -> int | None:
     tail = file.peek(max(file.size - _TAIL_BYTES, 0), _TAIL_BYTES)
     last = tail.rfind(b"PK\x05\x06")
     # The 64-bit record, if there is one, lies 76 bytes before the plain one.
@@ -57,7 +60,8 @@ def _check_counts(file: DataFile) -> None:
                     f"{file.path} lists {count} members in {size} bytes; "
                     f"the limits are {MAX_VARIABLES} and {MAX_HEADER_BYTES}."
                 )
-            return
+            return int(count)
+    return None
 
 
 class Member:

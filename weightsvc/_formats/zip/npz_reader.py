@@ -27,7 +27,7 @@ class NpzReader(PartReader):
         keys = [name.removesuffix(SUFFIX) for name in members]
         for key, name, member in zip(keys, settle_names(keys, keys), members.values(), strict=True):
             header = npy.parse_header(member.head, f"{key!r} in {path}")
-            check_size(key, header.dtype, header.shape)
+            check_size(key, header.dtype, header.shape, path)
             size = math.prod(header.shape) * header.element.itemsize
             if header.size + size != member.size:
                 raise CorruptionError(
