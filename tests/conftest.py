@@ -10,6 +10,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for name in [name for name in os.environ if name.startswith("WEIGHTSVC_")]:
     if not name.startswith("WEIGHTSVC_TEST_"):
         del os.environ[name]
+os.environ["WEIGHTSVC_CACHE"] = "off"
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,5 +1,6 @@
 """Pushing a checkpoint to a registry: one pass, in bounded memory, sending only what is missing."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 from weightsvc._core.arrays import to_bytes
 from weightsvc._core.backend import Backend, Version
+from weightsvc._core.boxes import Box, whole
 from weightsvc._core.checkpoint import (
     Checkpoint,
     Variable,
@@ -21,12 +23,13 @@ from weightsvc._core.checkpoint import (
 from weightsvc._core.chunking import Chunk, ChunkGrid, digest_of
 from weightsvc._core.dtypes import STRING, VARIANT
 from weightsvc._core.entry import Entry
-from weightsvc._core.errors import FormatError, LimitError
+from weightsvc._core.errors import FormatError, LimitError, UploadClosedError
 from weightsvc._core.limits import MAX_CHUNK_BYTES, MIB
 from weightsvc._core.manifest import Manifest, encode_manifest
 from weightsvc._core.metadata import check_metadata
 from weightsvc._core.names import abridge
 from weightsvc._core.selection import Selection, size_of
+from weightsvc._core.slabs import Progress
 
 # A batch becomes one pack. Two are in memory at a time: one being read, one being sent.
 _BATCH_BYTES = 32 * MIB
@@ -54,7 +57,7 @@ def push(
     model: str,
     tag: str | None,
     metadata: Mapping[str, Any] | None = None,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    on_progress: Progress = lambda done, total: None,
 ) -> Version:
     """Make a new version. `metadata` is laid over the checkpoint's own; progress is counted in bytes."""
     merged = check_metadata(checkpoint.metadata | check_metadata({} if metadata is None else metadata))
@@ -63,9 +66,31 @@ def push(
     runs: list[_Run] = []
     for variable in variables:
         parts = chunks[_stored_entry(variable)] = [[] for _ in entry_of(variable).parts]
-        runs += _plan_runs(variable, parts)
+        runs += _plan_runs(variable, entry_of(variable).parts, parts)
 
     upload = backend.begin_upload(model)
+    _transfer(runs, lambda chunks: _send(backend, model, upload, chunks), on_progress)
+    # A scope is no longer the file that it came from.
+    origin = None if scope_of(checkpoint) else origin_of(checkpoint)
+    return backend.commit_upload(model, upload, encode_manifest(Manifest(chunks, merged, origin)), tag)
+
+
+def send_block(values: Variable, backend: Backend, model: str, upload: str) -> tuple[bytes, ...]:
+    """Send a variable as one part, and return the digests of its chunks."""
+
+    def send(chunks: Mapping[bytes, Chunk]) -> None:
+        # A draft that has been committed takes no chunks, but still compares the digests.
+        with contextlib.suppress(UploadClosedError):
+            _send(backend, model, upload, chunks)
+
+    digests: list[bytes] = []
+    _transfer(list(_plan_runs(values, [whole(values.shape)], [digests])), send, lambda done, total: None)
+    return tuple(digests)
+
+
+def _transfer(
+    runs: Sequence[_Run], send: Callable[[Mapping[bytes, Chunk]], None], on_progress: Progress
+) -> None:
     done, total = 0, sum(run.nominal_bytes for run in runs)
     offered: set[bytes] = set()
     with ThreadPoolExecutor(1, "weightsvc-push") as sender:
@@ -76,14 +101,11 @@ def push(
             if sending:
                 sending.result()
             on_progress(done, total)
-            sending = sender.submit(_send, backend, model, upload, fresh)
+            sending = sender.submit(send, fresh)
             done += sum(run.nominal_bytes for run in batch)
         if sending:
             sending.result()
     on_progress(total, total)
-    # A scope is no longer the file that it came from.
-    origin = None if scope_of(checkpoint) else origin_of(checkpoint)
-    return backend.commit_upload(model, upload, encode_manifest(Manifest(chunks, merged, origin)), tag)
 
 
 def _storable_variables(checkpoint: Checkpoint) -> list[Variable]:
@@ -104,9 +126,9 @@ def _stored_entry(variable: Variable) -> Entry:
     return dataclasses.replace(entry, name=variable.name, key=variable.name, aliases=())
 
 
-def _plan_runs(variable: Variable, digests: Sequence[list[bytes]]) -> Iterator[_Run]:
+def _plan_runs(variable: Variable, parts: Sequence[Box], digests: Sequence[list[bytes]]) -> Iterator[_Run]:
     entry = entry_of(variable)
-    for part, of_part in zip(entry.parts, digests, strict=True):
+    for part, of_part in zip(parts, digests, strict=True):
         grid = ChunkGrid(part.shape, entry.itemsize)
         for box in grid.runs(_CHUNKS_PER_RUN):
             axes = zip(part.offset, *box, strict=True)

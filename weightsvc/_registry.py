@@ -7,7 +7,16 @@ from weightsvc._core.backend import Backend, Version
 from weightsvc._core.checkpoint import Checkpoint
 from weightsvc._core.errors import FormatError
 from weightsvc._core.memory import checkpoint_from_values
-from weightsvc._core.refs import Ref, check_model, check_tag, parse_ref, parse_target, parse_version_ref
+from weightsvc._core.refs import (
+    Ref,
+    check_draft,
+    check_model,
+    check_tag,
+    parse_ref,
+    parse_target,
+    parse_version_ref,
+)
+from weightsvc._draft import Draft
 from weightsvc._push import push
 
 
@@ -30,6 +39,10 @@ class Registry:
         to = self._here(parse_target(target))
         version = push(_as_checkpoint(what), self._backend, to.model, to.selector, metadata)
         return self._backend.open_version(version.model, str(version.number))
+
+    def draft(self, model: str, name: str) -> Draft:
+        """Begin a version that many processes write, or join it if it has been begun."""
+        return Draft(self._backend, check_model(model), check_draft(name))
 
     def models(self) -> list[str]:
         return sorted(model.name for model in self._backend.list_models())

@@ -7,9 +7,10 @@ from typing import Any
 
 from platformdirs import user_data_path
 
+from weightsvc._analysis.diff import Diff, diff_checkpoints
 from weightsvc._core.backend import Backend
 from weightsvc._core.checkpoint import Checkpoint
-from weightsvc._core.environment import REGISTRY_VARIABLE, TOKEN_VARIABLE
+from weightsvc._core.environment import DATABASE_VARIABLE, REGISTRY_VARIABLE, STORAGE_VARIABLE, TOKEN_VARIABLE
 from weightsvc._core.errors import FormatError, NotFoundError
 from weightsvc._core.names import near_matches
 from weightsvc._core.refs import Ref, is_url, normalise_server, parse_ref, parse_target, parse_version_ref
@@ -43,6 +44,12 @@ def save(what: object, target: str, *, metadata: Mapping[str, Any] | None = None
     return connect(parse_target(target).server).save(what, target, metadata=metadata)
 
 
+def diff(a: Source, b: Source) -> Diff:
+    """Compare the variables of two sources. Between versions, equal chunks are not read."""
+    with open(a) as old, open(b) as new:
+        return diff_checkpoints(old, new)
+
+
 def connect(location: Location | None = None, *, token: str | None = None) -> Registry:
     """Return the registry in a directory or at an http(s) URL.
 
@@ -61,9 +68,11 @@ def backend_for(location: Location | None = None, token: str | None = None) -> B
         default_location() if location is None else _as_text(location, "A registry is a directory or a URL")
     )
     if not is_url(text):
+        from weightsvc._store.engines import Engines
         from weightsvc._store.store import Store
 
-        return Store(registry_directory(text))
+        urls = (os.environ.get(name) for name in (DATABASE_VARIABLE, STORAGE_VARIABLE) if location is None)
+        return Store(Engines(registry_directory(text), *urls))
     from weightsvc._client.remote import RemoteBackend
 
     server = normalise_server(text)

@@ -6,7 +6,7 @@ import weightsvc
 from tests.servers import closed_port
 from tests.values import counting
 from weightsvc import FormatError, UnavailableError
-from weightsvc._client import remote
+from weightsvc._client import records
 
 
 @pytest.mark.usefixtures("quick_retries")
@@ -26,7 +26,7 @@ def test_many_variables_are_one_request(own_server):
 
 
 def test_lists_follow_their_pages(own_server, monkeypatch):
-    monkeypatch.setattr(remote, "_PAGE", 2)
+    monkeypatch.setattr(records, "_PAGE", 2)
     registry = weightsvc.connect(own_server.url)
     for model in "aaaaabcd":
         registry.save({"w": 1}, model)

@@ -3,18 +3,12 @@
 import contextlib
 import dataclasses
 import json
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
-# Control characters but the line feed, marks that reorder text, and what UTF-8 cannot encode.
-_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: object) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+from weightsvc._core.tables import format_table, printable
 
 
 def say(text: object) -> None:
@@ -35,16 +29,7 @@ def _as_json(value: Any) -> Any:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], right: Sequence[str] = ()) -> None:
-    """Print plain columns, which are never cut short and suit grep. `right` names those to align right."""
-    lines = [header, *([printable(cell).replace("\n", r"\n") for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    aligns = [str.rjust if title in right else str.ljust for title in header]
-    say(
-        "\n".join(
-            "  ".join(align(c, width) for align, c, width in zip(aligns, line, widths, strict=True)).rstrip()
-            for line in lines
-        )
-    )
+    say(format_table([header, *rows], right=list(map(header.index, right))))
 
 
 def size_text(size: float) -> str:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from urllib3 import BaseHTTPResponse
 
 from weightsvc._client.transport import BrokenAnswerError, Transport, error_from_problem
@@ -27,15 +28,26 @@ _Item = tuple[bytes, Entry, Array]
 class RemoteReader(Reader):
     def __init__(self, label: str, manifest: Manifest, transport: Transport, version_path: str) -> None:
         super().__init__(label, manifest.entries, manifest.metadata, manifest.origin)
+        self.lookup, self.chunks = manifest.lookup, manifest.chunks
         self._transport = transport
         self._path = f"{version_path}/read"
 
     def read(self, requests: Sequence[Request]) -> list[Array]:
         results = [allocate(shape_of(selection), entry.dtype) for entry, selection in requests]
-        items = [item for pair in zip(requests, results, strict=True) for item in _items(*pair)]
+        self.fill(list(zip(requests, results, strict=True)))
+        return results
+
+    def fill(self, wanted: Sequence[tuple[Request, Array]]) -> None:
+        """An array that is strided is filled by way of a copy."""
+        landings = [out if out.flags.c_contiguous else np.empty(out.shape, out.dtype) for _, out in wanted]
+        items = [
+            item for (request, _), to in zip(wanted, landings, strict=True) for item in _items(request, to)
+        ]
         for batch in _batches(items):
             self._fetch(batch)
-        return results
+        for (_, out), landing in zip(wanted, landings, strict=True):
+            if landing is not out:
+                out[...] = landing
 
     def _fetch(self, batch: Sequence[_Item]) -> None:
         def receive(response: BaseHTTPResponse) -> None:

@@ -13,12 +13,18 @@ import urllib3
 from urllib3 import BaseHTTPResponse
 from urllib3.exceptions import HTTPError, NewConnectionError, SSLError
 
-from weightsvc._core.errors import AccessError, FormatError, UnavailableError, WeightsvcError
+from weightsvc._core.errors import (
+    AccessError,
+    FormatError,
+    UnauthenticatedError,
+    UnavailableError,
+    WeightsvcError,
+)
 from weightsvc._core.wire import PROBLEMS
 
 T = TypeVar("T")
 
-_TIMEOUT = urllib3.Timeout(connect=10, read=120)
+_CONNECT_SECONDS, READ_SECONDS = 10, 120
 # Seconds before each further attempt. Together they outlast a server's start.
 RETRY_PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 2.0)
 _RETRIED_STATUSES = frozenset({429, 502, 503, 504})
@@ -34,9 +40,10 @@ class BrokenAnswerError(Exception):
 class Transport:
     """Any request may be sent more than once, so every route that it is used for must bear that."""
 
-    def __init__(self, server: str, token: str | None) -> None:
+    def __init__(self, server: str, token: str | None, *, is_patient: bool = False) -> None:
         self.server = server
-        self._headers: dict[str, str] = {}
+        self._timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=None if is_patient else READ_SECONDS)
+        self._headers = {"Accept-Encoding": "gzip"}
         if token := (token or "").strip():
             if not (token.isascii() and token.isprintable()):
                 raise FormatError("The token holds characters that no token has.")
@@ -115,13 +122,20 @@ class Transport:
     def _pool(self) -> urllib3.PoolManager:
         # A forked process must not talk over its parent's connections.
         if os.getpid() not in self._pools:
-            pool = urllib3.PoolManager(maxsize=_CONNECTIONS, timeout=_TIMEOUT, retries=False)
+            pool = urllib3.PoolManager(maxsize=_CONNECTIONS, timeout=self._timeout, retries=False)
             weakref.finalize(self, pool.clear)
             self._pools[os.getpid()] = pool
         return self._pools[os.getpid()]
 
     def _error_in(self, response: BaseHTTPResponse) -> WeightsvcError:
-        if error := error_from_problem(response.read(_MAX_PROBLEM_BYTES)):
+        error = error_from_problem(response.read(_MAX_PROBLEM_BYTES))
+        if isinstance(error, UnauthenticatedError) and "Authorization" not in self._headers:
+            return UnauthenticatedError(
+                f"{self.server} needs a token. Set WEIGHTSVC_TOKEN, which is sent only to the default "
+                "registry: "
+                f"so also set WEIGHTSVC_REGISTRY, or pass --registry, to {self.server}."
+            )
+        if error:
             return error
         answer = f"it answered {response.status} {response.reason}"
         if response.status in (401, 403):

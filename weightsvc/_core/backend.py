@@ -3,13 +3,16 @@
 Names arrive here already checked.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Protocol
 
+from weightsvc._core.boxes import Shape
 from weightsvc._core.checkpoint import Checkpoint
 from weightsvc._core.chunking import Chunk
+from weightsvc._core.drafts import DraftPart, Written
+from weightsvc._core.upkeep import Upkeep
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,37 @@ class Model:
     tags: dict[str, int]
 
 
+class DraftBackend(Protocol):
+    def join(self, model: str, draft: str) -> str:
+        """Begin the draft unless it exists, and return the upload that takes its chunks."""
+
+    def add(self, model: str, draft: str, upload: str, written: Written, *, replace: bool) -> None: ...
+
+    def list_parts(self, model: str, draft: str) -> list[DraftPart]: ...
+
+    def discard(self, model: str, draft: str, name: str, offset: Shape | None) -> None: ...
+
+    def abort(self, model: str, draft: str) -> None: ...
+
+    def commit(
+        self,
+        model: str,
+        draft: str,
+        tag: str | None,
+        expect: Sequence[str],
+        metadata: Mapping[str, Any] | None,
+    ) -> Version: ...
+
+
 class Backend(Protocol):
     @property
     def location(self) -> str: ...
+
+    @property
+    def drafts(self) -> DraftBackend: ...
+
+    @property
+    def upkeep(self) -> Upkeep: ...
 
     def list_models(self) -> list[Model]: ...
 

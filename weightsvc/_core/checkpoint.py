@@ -198,6 +198,11 @@ def entry_of(variable: Variable) -> Entry:
     return variable._entry
 
 
+def digests_of(variable: Variable) -> Sequence[Sequence[bytes]] | None:
+    """Return the digests of each part's chunks, if the variable is stored in a registry."""
+    return variable._checkpoint._reader.chunks.get(variable._entry)
+
+
 def hidden_variables(checkpoint: Checkpoint) -> list[Variable]:
     return [Variable(checkpoint, entry) for entry in checkpoint._lookup.hidden.values()]
 

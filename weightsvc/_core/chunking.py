@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from blake3 import blake3
 
-from weightsvc._core.boxes import Box, Shape
+from weightsvc._core.boxes import Box, Shape, whole
 from weightsvc._core.limits import MIB
 from weightsvc._core.selection import Overlap, Positions, Selection, cut, overlap
 
@@ -42,16 +42,16 @@ class ChunkGrid:
     def runs(self, max_chunks: int = 1) -> Iterator[Box]:
         """Yield, in order, boxes of up to `max_chunks` chunks. All but a box's last have `max_elements`."""
         if self.count == 1:
-            yield Box((0,) * len(self._shape), self._shape)
+            yield whole(self._shape)
         elif self.count:
             for line in itertools.product(*map(range, self._shape[: self._axis])):
                 for place in range(0, self._per_line, max_chunks):
                     yield self._box(line, place, max_chunks)
 
-    def overlaps(self, selection: Selection) -> Iterator[tuple[int, Shape, Overlap]]:
-        """Yield the number and shape of each chunk that a non-empty selection touches, and its share."""
+    def overlaps(self, selection: Selection) -> Iterator[tuple[int, Box, Overlap]]:
+        """Yield the number and box of each chunk that a non-empty selection touches, and its share."""
         if self.count == 1:
-            yield 0, self._shape, Overlap(selection, (...,))
+            yield 0, whole(self._shape), Overlap(selection, (...,))
             return
         places = self._places(selection[self._axis])
         for line in itertools.product(*(map(int, positions) for positions in selection[: self._axis])):
@@ -61,7 +61,7 @@ class ChunkGrid:
             for place in places:
                 box = self._box(line, place, 1)
                 if found := overlap(selection, box):
-                    yield line_number * self._per_line + place, box.shape, found
+                    yield line_number * self._per_line + place, box, found
 
     def _places(self, positions: Positions) -> range | list[int]:
         if isinstance(positions, range) and positions.step <= self._step:

@@ -16,6 +16,10 @@ class NotFoundError(WeightsvcError, KeyError):
     __str__ = Exception.__str__
 
 
+class UploadClosedError(NotFoundError):
+    """An upload was committed, aborted or expired."""
+
+
 class MismatchError(WeightsvcError):
     """What was asked for does not fit what is stored: a shape, a dtype, a slice or a set of names."""
 
@@ -28,6 +32,10 @@ class ConflictError(WeightsvcError):
     """The request contradicts the registry's present state."""
 
 
+class PreconditionError(ConflictError):
+    """A tag is not where a compare-and-swap expected it."""
+
+
 class CorruptionError(WeightsvcError):
     """Bytes fail their checksum, or a file is cut short."""
 
@@ -38,6 +46,10 @@ class FormatError(WeightsvcError):
 
 class AccessError(WeightsvcError):
     """The caller may not do this."""
+
+
+class UnauthenticatedError(AccessError):
+    """The caller has no valid token."""
 
 
 class LimitError(WeightsvcError):

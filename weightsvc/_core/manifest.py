@@ -1,6 +1,7 @@
 """The manifest: everything about a version except its values. docs/storage.md describes the format."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,6 @@ from weightsvc._core.limits import MAX_MANIFEST_BYTES, MAX_PARTS, MAX_VARIABLES
 from weightsvc._core.lookup import Lookup
 from weightsvc._core.metadata import check_metadata
 from weightsvc._core.names import check_name
-from weightsvc._core.selection import select_box, size_of
 
 FORMAT = 1
 ENCODING = "raw"
@@ -36,13 +36,16 @@ class Manifest:
     def lookup(self) -> Lookup:
         return Lookup(self.chunks)
 
+    def digests(self) -> Iterator[bytes]:
+        return (digest for parts in self.chunks.values() for part in parts for digest in part)
+
     def chunk_sizes(self) -> Iterator[tuple[Entry, bytes, int | None]]:
         """Yield every use of a chunk, with the size that it must have. That of strings is not known."""
         for entry, parts in self.chunks.items():
             for part, digests in zip(entry.parts, parts, strict=True):
-                boxes = ChunkGrid(part.shape, entry.itemsize).runs()
+                boxes = [part] if len(digests) == 1 else ChunkGrid(part.shape, entry.itemsize).runs()
                 for box, digest in zip(boxes, digests, strict=True):
-                    size = size_of(select_box(box)) * entry.itemsize
+                    size = math.prod(box.shape) * entry.itemsize
                     yield entry, digest, None if entry.dtype == STRING else size
 
 
@@ -89,12 +92,16 @@ def accept_manifest(data: bytes) -> Manifest:
         if check_name(entry.name) in names:
             raise FormatError(f"The manifest lists {entry.name!r} twice.")
         names.add(entry.name)
-        _check_entry(entry)
-        _check_chunks(entry, chunks)
+        check_variable(entry, chunks)
     # Catches unknown fields too, which would otherwise be stored and then ignored.
     if encode_manifest(manifest) != data:
         raise FormatError("The manifest is not in canonical form, or has fields that are not known.")
     return manifest
+
+
+def check_variable(entry: Entry, chunks: Sequence[Sequence[bytes]]) -> None:
+    _check_entry(entry)
+    _check_chunks(entry, chunks)
 
 
 def _encode_variable(entry: Entry, chunks: Sequence[Sequence[bytes]]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from weightsvc._core.checkpoint import Checkpoint, Variable, entry_of, read_sele
 from weightsvc._core.dtypes import STRING, Array, dtype_name
 from weightsvc._core.entry import Entry, check_size
 from weightsvc._core.errors import FormatError
-from weightsvc._core.names import RESERVED_SCOPE, check_name, relative_to
+from weightsvc._core.names import check_name, check_unreserved
 from weightsvc._core.reader import Reader, Request
 from weightsvc._core.selection import gather, shape_of
 
@@ -25,8 +25,8 @@ def checkpoint_from_values(
     for is_hidden, group in ((False, values), (True, hidden or {})):
         for name, value in group.items():
             check_name(name)
-            if not is_hidden and relative_to(name, RESERVED_SCOPE):
-                raise FormatError(f"Cannot save {name!r}: the scope {RESERVED_SCOPE!r} is reserved.")
+            if not is_hidden:
+                check_unreserved(name)
             if isinstance(value, Variable):
                 entry = dataclasses.replace(
                     entry_of(value), name=name, key=name, aliases=(), hidden=is_hidden

@@ -43,6 +43,12 @@ def check_name(name: object) -> str:
     return name
 
 
+def check_unreserved(name: str) -> str:
+    if relative_to(name, RESERVED_SCOPE):
+        raise FormatError(f"Cannot save {name!r}: the scope {RESERVED_SCOPE!r} is reserved.")
+    return name
+
+
 def join(scope: str, name: str) -> str:
     return f"{scope}/{name}" if scope and name else scope or name
 

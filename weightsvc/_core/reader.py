@@ -35,6 +35,8 @@ class Reader(ABC):
         self.metadata = metadata or {}
         # The file format that the entries' keys belong to.
         self.origin = origin
+        # For a stored version: the digests of each part's chunks.
+        self.chunks: Mapping[Entry, Sequence[Sequence[bytes]]] = {}
 
     @abstractmethod
     def read(self, requests: Sequence[Request]) -> list[Array]:

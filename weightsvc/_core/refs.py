@@ -37,6 +37,10 @@ def check_model(model: object) -> str:
     return _check_label(model, "model")
 
 
+def check_draft(draft: object) -> str:
+    return _check_label(draft, "draft")
+
+
 def check_tag(tag: object) -> str:
     checked = _check_label(tag, "tag")
     if checked.isdigit():

@@ -27,6 +27,9 @@ MAX_BATCH_ITEMS = 20_000
 # The stable `code` of each error in a problem document, and its HTTP status.
 PROBLEMS: dict[type[errors.WeightsvcError], tuple[str, int]] = {
     errors.NotFoundError: ("not_found", 404),
+    errors.UploadClosedError: ("upload_closed", 404),
+    errors.PreconditionError: ("precondition", 412),
+    errors.UnauthenticatedError: ("unauthenticated", 401),
     errors.SelectionError: ("bad_selection", 400),
     errors.MismatchError: ("mismatch", 422),
     errors.ConflictError: ("conflict", 409),

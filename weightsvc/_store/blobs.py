@@ -18,6 +18,8 @@ _WRITE_BUFFER_BYTES = 256 * 1024
 class Blobs(Protocol):
     """A blob that is absent raises NotFoundError, and one that is too short CorruptionError."""
 
+    label: str
+
     def put(self, key: str, pieces: Iterable[bytes | memoryview]) -> None:
         """Write a blob whole or not at all. Once this returns, it survives a power cut."""
 
@@ -25,10 +27,17 @@ class Blobs(Protocol):
 
     def read_into(self, key: str, spans: Sequence[Span]) -> None: ...
 
+    def sizes(self, folder: str) -> dict[str, int]:
+        """List a folder's blobs, those that are half written too."""
+
+    def delete(self, key: str) -> None:
+        """Deleting what is absent is no error."""
+
 
 class DirectoryBlobs:
     def __init__(self, root: Path) -> None:
         self._root = root
+        self.label = str(root)
 
     def put(self, key: str, pieces: Iterable[bytes | memoryview]) -> None:
         path = self._root / key
@@ -63,6 +72,18 @@ class DirectoryBlobs:
                         offset, buffer = offset + count, buffer[count:]
             finally:
                 os.close(descriptor)
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        sizes = {}
+        with _explained("list", self._root / folder):
+            for path in (self._root / folder).iterdir() if (self._root / folder).exists() else ():
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[f"{folder}/{path.name}"] = path.stat().st_size
+        return sizes
+
+    def delete(self, key: str) -> None:
+        with _explained("delete", self._root / key):
+            (self._root / key).unlink(missing_ok=True)
 
 
 def make_directory(path: Path) -> None:

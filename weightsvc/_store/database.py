@@ -1,22 +1,23 @@
 """The database under the catalog: transactions, migrations and errors."""
 
 import contextlib
-import sqlite3
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import sqlite
 
-from weightsvc._core.errors import AccessError, CorruptionError, FormatError, UnavailableError, WeightsvcError
+from weightsvc._core.errors import FormatError, WeightsvcError
 from weightsvc._store.schema import REVISION
 
 T = TypeVar("T")
 
-_LOCK_WAIT_SECONDS = 60
+LOCK_WAIT_SECONDS = 60
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _VALUES_PER_QUERY = 900
 _MIGRATIONS = Path(__file__).with_name("migrations")
 
@@ -24,19 +25,31 @@ _MIGRATIONS = Path(__file__).with_name("migrations")
 _migrating = threading.Lock()
 
 
-class Database:
-    """Writers take turns, so a write transaction never has to reckon with another."""
+class Database(ABC):
+    """Writers take turns, so a write transaction never has to reckon with another. Readers see a snapshot."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        # Connecting is cheap, and without a pool no connection is left open or inherited by a fork.
-        self._engine = sa.create_engine("sqlite://", creator=self._connect, poolclass=sa.NullPool)
+    def __init__(
+        self, label: str, engine: sa.Engine, to_read: Sequence[str], to_write: Sequence[str]
+    ) -> None:
+        # For messages. It holds no password.
+        self.label = label
+        self._engine, self._to_read, self._to_write = engine, to_read, to_write
 
     def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
-        return self._transaction("BEGIN")
+        return self._transaction(self._to_read)
 
     def writing(self) -> contextlib.AbstractContextManager[sa.Connection]:
-        return self._transaction("PRAGMA foreign_keys = ON", "PRAGMA synchronous = EXTRA", "BEGIN IMMEDIATE")
+        return self._transaction(self._to_write)
+
+    def stamp(self) -> int | None:
+        """Return at once a number that changes whenever the catalog does, or None if that cannot be known."""
+        return None
+
+    def check_integrity(self, connection: sa.Connection) -> None:  # noqa: B027
+        """Raise CorruptionError if the database's own files are damaged, where it can tell."""
+
+    def close(self) -> None:
+        self._engine.dispose()
 
     def revision(self) -> str | None:
         with self.reading() as connection:
@@ -59,41 +72,35 @@ class Database:
         revision: str | None = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
         if revision is not None and not (revision.isdecimal() and int(revision) <= int(REVISION)):
             raise FormatError(
-                f"The catalog {self.path} has revision {revision}, but this weightsvc knows "
+                f"The catalog {self.label} has revision {revision}, but this weightsvc knows "
                 f"revisions up to {REVISION}. Upgrade weightsvc."
             )
         return revision
 
-    def _connect(self) -> sqlite3.Connection:
-        # The journal stays in its default mode: WAL corrupts a catalog that hosts share over NFS.
-        return sqlite3.connect(self.path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)
-
     @contextlib.contextmanager
-    def _transaction(self, *opening: str) -> Iterator[sa.Connection]:
+    def _transaction(self, opening: Sequence[str]) -> Iterator[sa.Connection]:
         try:
             with self._engine.begin() as connection:
                 for statement in opening:
                     connection.exec_driver_sql(statement)
                 yield connection
-        except sa.exc.DatabaseError as error:
-            raise self._explain(error.orig) from error
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+            raise self._explain(getattr(error, "orig", error)) from error
 
-    def _explain(self, error: BaseException | None) -> WeightsvcError:
-        code = getattr(error, "sqlite_errorname", "")
-        if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            return CorruptionError(f"The catalog {self.path} is damaged: {error}. Restore it from a backup.")
-        if code.startswith(("SQLITE_READONLY", "SQLITE_PERM")):
-            return AccessError(f"Cannot change the catalog {self.path}: {error}.")
-        return UnavailableError(f"Cannot use the catalog {self.path}: {error}.")
+    @abstractmethod
+    def _explain(self, error: BaseException) -> WeightsvcError: ...
 
 
-def upsert(table: sa.Table, *updated: str) -> sa.Insert:
+def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]], *updated: str) -> None:
     """Insert rows. Where the primary key is taken, set the `updated` columns and leave the rest."""
-    statement = sqlite.insert(table)
-    if not updated:
-        return statement.on_conflict_do_nothing()
-    new_values = {name: statement.excluded[name] for name in updated}
-    return statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=new_values)
+    if not rows:
+        return
+    # Both dialects have this statement, and an engine has imported its own.
+    statement = getattr(sa.dialects, connection.dialect.name).insert(table)
+    if updated:
+        new_values = {name: statement.excluded[name] for name in updated}
+        statement = statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=new_values)
+    connection.execute(statement if updated else statement.on_conflict_do_nothing(), rows)
 
 
 def in_batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
@@ -104,3 +111,7 @@ def in_batches(values: Sequence[T]) -> Iterator[Sequence[T]]:
 
 def now() -> int:
     return time.time_ns() // 1000
+
+
+def as_time(microseconds: int) -> datetime:
+    return EPOCH + timedelta(microseconds=microseconds)

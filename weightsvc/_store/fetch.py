@@ -9,12 +9,11 @@ from weightsvc._core.arrays import allocate, byte_view, strings_from_bytes
 from weightsvc._core.dtypes import STRING
 from weightsvc._core.errors import CorruptionError, NotFoundError
 from weightsvc._core.limits import MAX_CHUNK_BYTES
+from weightsvc._core.read_plan import Piece
 from weightsvc._core.selection import gather
 from weightsvc._store import packs
 from weightsvc._store.blobs import Blobs, Span
-from weightsvc._store.chunk_catalog import Location
-from weightsvc._store.packs import BLOCK_BYTES, SUM_BYTES
-from weightsvc._store.read_plan import Piece, touched_blocks
+from weightsvc._store.packs import BLOCK_BYTES, SUM_BYTES, Location, touched_blocks
 
 
 class DamagedPiecesError(Exception):
@@ -87,7 +86,7 @@ class _Fetch:
     def deliver(self) -> None:
         if self._is_direct:
             return
-        entry, _, shape, within_chunk, out = self.piece
+        entry, _, shape, within_chunk, out, *_ = self.piece
         if entry.dtype == STRING:
             chunk = strings_from_bytes(self._data, shape)
         else:

@@ -1,17 +1,22 @@
-"""What makes a directory a registry, and the names of the files in it."""
+"""What makes a catalog and a blob storage one registry, and the names of its blobs."""
 
 import json
+import re
 import secrets
-from pathlib import Path
 
-from weightsvc._core.errors import CorruptionError, FormatError, NotFoundError, from_os_error
-from weightsvc._store.blobs import Blobs, make_directory
+import sqlalchemy as sa
+
+from weightsvc._core.errors import CorruptionError, FormatError, NotFoundError
+from weightsvc._store import schema
+from weightsvc._store.blobs import Blobs
 from weightsvc._store.database import Database
-from weightsvc._store.schema import REVISION
 
 STORE_FORMAT = 1
 MARKER = "weightsvc.json"
 CATALOG = "catalog.sqlite"
+PACKS, MANIFESTS = "packs", "manifests"
+
+_KEY = re.compile(rf"(?:{PACKS}|{MANIFESTS})/([0-9a-f]{{32}})-[0-9a-f]{{8}}(\.[0-9a-f]+\.partial)?")
 
 
 def new_key(folder: str, upload: str) -> str:
@@ -19,40 +24,46 @@ def new_key(folder: str, upload: str) -> str:
     return f"{folder}/{upload}-{secrets.token_hex(4)}"
 
 
-def prepare(root: Path, blobs: Blobs, database: Database, *, create: bool) -> bool:
+def upload_of(key: str) -> str | None:
+    """Return None for a blob that is not ours."""
+    return match[1] if (match := _KEY.fullmatch(key)) else None
+
+
+def prepare(blobs: Blobs, database: Database, *, create: bool) -> bool:
     """Make the registry ready for use. Return False if there is none and none is to be created."""
-    try:
-        if root.exists() and not root.is_dir():
-            raise FormatError(f"{root} is a file. A registry is a directory or an http(s) URL.")
-        is_marked = _check_marker(root, blobs)
-        if not is_marked and not create and not database.path.exists():
-            return False
-        make_directory(root)
-        revision = database.revision() if database.path.exists() else None
-    except OSError as error:
-        raise from_os_error(error, f"use the registry {root}") from error
-    # The marker is written last, so an empty catalog beside it is a loss and not a fresh start.
-    if is_marked and revision is None:
-        raise CorruptionError(f"The catalog {database.path} is missing or empty. Restore it from a backup.")
-    if revision != REVISION:
-        database.migrate()
-    if not is_marked:
-        blobs.put(MARKER, [json.dumps({"format": STORE_FORMAT}).encode() + b"\n"])
-    return True
-
-
-def _check_marker(root: Path, blobs: Blobs) -> bool:
-    try:
-        marker = blobs.get(MARKER)
-    except NotFoundError:
+    marked = _identity_in_marker(blobs)
+    revision = database.revision()
+    if revision is None and marked is None and not create:
         return False
-    try:
-        found = json.loads(marker)["format"]
-    except (KeyError, TypeError, ValueError):
-        raise CorruptionError(f"{root / MARKER} does not give the registry's format.") from None
-    if found != STORE_FORMAT:
-        raise FormatError(
-            f"The registry {root} has format {found!r}, but this weightsvc knows format {STORE_FORMAT}. "
-            "Upgrade weightsvc."
+    # The marker is written last, so an empty catalog beside it is a loss and not a fresh start.
+    if revision is None and marked is not None:
+        raise CorruptionError(
+            f"The catalog {database.label} is missing or empty, but {blobs.label} holds a registry. "
+            "Restore it from a backup."
         )
+    if revision != schema.REVISION:
+        database.migrate()
+    with database.reading() as connection:
+        identity = connection.scalar(sa.select(schema.registry.c.id))
+        pack = connection.execute(sa.select(schema.packs).limit(1)).first()
+    # With another registry's catalog, gc would take every blob for garbage.
+    if marked not in (None, identity) or (marked is None and pack and pack.key not in blobs.sizes(PACKS)):
+        raise FormatError(f"The catalog {database.label} belongs to another storage than {blobs.label}.")
+    if marked is None:
+        blobs.put(MARKER, [json.dumps({"format": STORE_FORMAT, "id": identity}).encode() + b"\n"])
     return True
+
+
+def _identity_in_marker(blobs: Blobs) -> str | None:
+    try:
+        marker = json.loads(blobs.get(MARKER))
+        if marker["format"] == STORE_FORMAT:
+            return str(marker["id"])
+    except NotFoundError:
+        return None
+    except (KeyError, TypeError, ValueError):
+        raise CorruptionError(f"{blobs.label}/{MARKER} does not give the registry's format and id.") from None
+    raise FormatError(
+        f"The registry {blobs.label} has format {marker['format']!r}, but this weightsvc knows format "
+        f"{STORE_FORMAT}. Upgrade weightsvc."
+    )

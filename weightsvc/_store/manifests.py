@@ -1,6 +1,7 @@
 """Loading stored manifests, and keeping the recent ones parsed."""
 
 import threading
+from dataclasses import dataclass, field
 
 from cachetools import LRUCache
 
@@ -9,16 +10,26 @@ from weightsvc._core.errors import CorruptionError, NotFoundError
 from weightsvc._core.limits import MIB
 from weightsvc._core.manifest import Manifest, decode_manifest
 from weightsvc._store.blobs import Blobs
+from weightsvc._store.packs import Location
 
-# Counted in stored bytes; a parsed manifest takes about six times as many.
-_CACHE_BYTES = 32 * MIB
+# Counted in stored bytes; a parsed manifest takes about ten times as many.
+_CACHE_BYTES = 12 * MIB
+
+
+@dataclass
+class Loaded:
+    manifest: Manifest
+    stored_size: int
+    # Where its chunks were last seen. A stale place fails verification, and is then looked up again.
+    locations: dict[bytes, Location] = field(default_factory=dict)
+    lookups: int = 0
 
 
 class Manifests:
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
         self._lock = threading.Lock()
-        self._parsed: LRUCache[str, tuple[Manifest, int]] = LRUCache(_CACHE_BYTES, lambda item: item[1])
+        self._parsed: LRUCache[str, Loaded] = LRUCache(_CACHE_BYTES, lambda item: item.stored_size)
 
     def read(self, key: str, digest: str, label: str) -> bytes:
         try:
@@ -26,16 +37,19 @@ class Manifests:
         except NotFoundError as error:
             raise CorruptionError(f"The manifest of {label} is missing. {error}") from None
         if digest_of(data).hex() != digest:
-            raise CorruptionError(f"The manifest of {label} is damaged: {key} does not match its digest.")
+            raise CorruptionError(
+                f"The manifest of {label} is damaged: {key} does not match its digest. "
+                "Push the same weights again to heal it."
+            )
         return data
 
-    def load(self, key: str, digest: str, label: str) -> Manifest:
+    def load(self, key: str, digest: str, label: str) -> Loaded:
         with self._lock:
             cached = self._parsed.get(digest)
         if cached is None:
             data = self.read(key, digest, label)
             # One that is too large for the cache displaces all others instead.
-            cached = decode_manifest(data), min(len(data), _CACHE_BYTES)
+            cached = Loaded(decode_manifest(data), min(len(data), _CACHE_BYTES))
             with self._lock:
                 self._parsed[digest] = cached
-        return cached[0]
+        return cached

@@ -1,13 +1,17 @@
 """The layout of a pack, and the sums that verify reads from it. docs/storage.md describes the format."""
 
+import math
 import struct
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 from xxhash import xxh3_64_digest
 
 from weightsvc._core.arrays import ALIGNMENT
+from weightsvc._core.boxes import Shape
 from weightsvc._core.chunking import DIGEST_BYTES, Chunk
+from weightsvc._core.selection import Selection
 
 BLOCK_BYTES = 16 * 1024
 SUM_BYTES = 8
@@ -17,6 +21,13 @@ _FORMAT = 1
 _HEADER = struct.pack("<8sI", _MAGIC, _FORMAT).ljust(ALIGNMENT, b"\0")
 _INDEX_ROW = struct.Struct(f"<{DIGEST_BYTES}sQQ")
 _FOOTER = struct.Struct("<Q8s8s")
+EMPTY_PACK_BYTES = len(_HEADER) + _FOOTER.size
+
+
+class Location(NamedTuple):
+    pack: str
+    offset: int
+    size: int
 
 
 class Placement(NamedTuple):
@@ -44,7 +55,7 @@ class PackEncoder:
             if digest not in self.placements:
                 self.placements[digest] = Placement(digest, self.size, len(data))
                 yield data
-                sums = _all_sums(digest, memoryview(data))
+                sums = all_sums(digest, memoryview(data))
                 yield sums + bytes(-(self.size + len(sums)) % ALIGNMENT)
         index = b"".join(_INDEX_ROW.pack(*placement) for placement in self.placements.values())
         yield index + _FOOTER.pack(len(self.placements), xxh3_64_digest(index), _MAGIC)
@@ -69,7 +80,16 @@ def block_sum_offset(size: int, block: int) -> int:
     return size + SUM_BYTES * (1 + block)
 
 
-def _all_sums(digest: bytes, data: memoryview) -> bytes:
+def size_with_sums(size: int) -> int:
+    return block_sum_offset(size, block_count(size) if size > BLOCK_BYTES else 0)
+
+
+def footprint(size: int) -> int:
+    """How much a chunk adds to its pack."""
+    return -(-size_with_sums(size) // ALIGNMENT) * ALIGNMENT + _INDEX_ROW.size
+
+
+def all_sums(digest: bytes, data: memoryview) -> bytes:
     blocks = block_count(len(data))
     return whole_sum(digest, data) + (block_sums(digest, data, range(blocks)) if blocks > 1 else b"")
 
@@ -77,3 +97,25 @@ def _all_sums(digest: bytes, data: memoryview) -> bytes:
 def _seed(digest: bytes) -> int:
     # Seeded by the address, so that intact bytes of another chunk or block fail too.
     return int.from_bytes(digest[:7], "little")
+
+
+def touched_blocks(shape: Shape, itemsize: int, selection: Selection) -> list[range]:
+    """Return the runs of a chunk's blocks that hold the elements of a non-empty selection."""
+    strides = [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
+    # The selection is `starts` copies of a stretch of bytes that skips no whole block.
+    starts = np.zeros(1, np.int64)
+    stretch = itemsize
+    for positions, stride in zip(reversed(selection), reversed(strides), strict=True):
+        first, span = int(positions[0]) * stride, int(positions[-1] - positions[0]) * stride
+        is_dense = isinstance(positions, range) and positions.step * stride - stretch < BLOCK_BYTES
+        if span < BLOCK_BYTES or (is_dense and len(starts) == 1):
+            starts += first
+            stretch += span
+        else:
+            starts = np.add.outer(np.asarray(positions) * stride, starts).reshape(-1)
+    if len(starts) == 1:
+        return [range(int(starts[0]) // BLOCK_BYTES, block_count(int(starts[0]) + stretch))]
+    firsts, ends = starts // BLOCK_BYTES, -(-(starts + stretch) // BLOCK_BYTES)
+    opens_run = np.append(True, firsts[1:] > ends[:-1])
+    closes_run = np.append(opens_run[1:], True)
+    return list(map(range, firsts[opens_run].tolist(), ends[closes_run].tolist()))

@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import sqlalchemy as sa
@@ -12,23 +11,38 @@ from weightsvc._core.backend import Model, Version
 from weightsvc._core.errors import ConflictError, NotFoundError
 from weightsvc._core.names import abridge, suggest
 from weightsvc._core.refs import LATEST, Ref
-from weightsvc._store.database import now, upsert
+from weightsvc._store.database import as_time, in_batches, now, upsert
 from weightsvc._store.schema import models, tags, versions
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MAX_NUMBER = 2**63 - 1
 
 
-def list_models(connection: sa.Connection, after: str, limit: int | None) -> list[Model]:
+class NoSuchModelError(Exception):
+    """The store turns this into a NotFoundError, since only it knows which other names may be suggested."""
+
+
+def model_names(connection: sa.Connection) -> list[str]:
+    return sorted(
+        connection.scalars(
+            sa.select(models.c.name).where(sa.exists().where(versions.c.model == models.c.name))
+        )
+    )
+
+
+def describe_models(connection: sa.Connection, names: Sequence[str]) -> list[Model]:
     summary = (sa.func.count(), sa.func.max(versions.c.number), sa.func.max(versions.c.created))
-    query = sa.select(versions.c.model, *summary).where(versions.c.model > after).group_by(versions.c.model)
-    rows = connection.execute(query.order_by(versions.c.model).limit(limit)).all()
-    tagged: dict[str, dict[str, int]] = defaultdict(dict)
-    if rows:
-        on_page = tags.c.model.between(rows[0].model, rows[-1].model)
-        for tag in connection.execute(sa.select(tags).where(on_page).order_by(tags.c.name)):
-            tagged[tag.model][tag.name] = tag.number
-    return [Model(name, count, latest, _time(updated), tagged[name]) for name, count, latest, updated in rows]
+    found: dict[str, Model] = {}
+    for batch in in_batches(names):
+        query = (
+            sa.select(versions.c.model, *summary)
+            .where(versions.c.model.in_(batch))
+            .group_by(versions.c.model)
+        )
+        for name, count, latest, updated in connection.execute(query):
+            found[name] = Model(name, count, latest, as_time(updated), {})
+        for tag in connection.execute(sa.select(tags).where(tags.c.model.in_(batch)).order_by(tags.c.name)):
+            found[tag.model].tags[tag.name] = tag.number
+    return [found[name] for name in names]
 
 
 def list_versions(connection: sa.Connection, model: str, after: int, limit: int | None) -> list[Version]:
@@ -78,7 +92,7 @@ def describe(connection: sa.Connection, rows: Sequence[sa.Row[Any]]) -> list[Ver
             number=row.number,
             digest=row.digest,
             tags=tagged[row.number],
-            created=_time(row.created),
+            created=as_time(row.created),
             variables=row.variables,
             size=row.size,
             new_size=row.new_size,
@@ -88,17 +102,30 @@ def describe(connection: sa.Connection, rows: Sequence[sa.Row[Any]]) -> list[Ver
     ]
 
 
+def describe_one(connection: sa.Connection, row: sa.Row[Any]) -> Version:
+    return describe(connection, [row])[0]
+
+
 def add(connection: sa.Connection, model: str, **columns: Any) -> int:
     """Add a version under the model's next number, and return that number."""
     last = connection.scalar(sa.select(models.c.last_number).where(models.c.name == model))
     number: int = (last or 0) + 1
-    connection.execute(upsert(models, "last_number"), {"name": model, "last_number": number})
+    upsert(connection, models, [{"name": model, "last_number": number}], "last_number")
+    # The newest copy of a manifest wins, which is what heals a damaged one.
+    connection.execute(
+        sa.update(versions).filter_by(digest=columns["digest"]).values(manifest=columns["manifest"])
+    )
     connection.execute(sa.insert(versions), {"model": model, "number": number, "created": now(), **columns})
     return number
 
 
 def set_tag(connection: sa.Connection, model: str, tag: str, number: int) -> None:
-    connection.execute(upsert(tags, "number"), {"model": model, "name": tag, "number": number})
+    upsert(connection, tags, [{"model": model, "name": tag, "number": number}], "number")
+
+
+def number_of_tag(connection: sa.Connection, model: str, tag: str) -> int | None:
+    number: int | None = connection.scalar(sa.select(tags.c.number).filter_by(model=model, name=tag))
+    return number
 
 
 def remove_tag(connection: sa.Connection, model: str, tag: str) -> None:
@@ -122,8 +149,7 @@ def delete(connection: sa.Connection, model: str, number: int | None, *, force: 
 
 def _require_model(connection: sa.Connection, model: str) -> None:
     if connection.scalar(sa.select(versions.c.number).where(versions.c.model == model).limit(1)) is None:
-        known = sorted(connection.scalars(sa.select(versions.c.model).distinct()))
-        raise NotFoundError(f"No model {model!r} in the registry.{suggest(model, known)}")
+        raise NoSuchModelError
 
 
 def _no_such_version(connection: sa.Connection, model: str, selector: str) -> NotFoundError:
@@ -133,7 +159,3 @@ def _no_such_version(connection: sa.Connection, model: str, selector: str) -> No
         return NotFoundError(f"No version {Ref(model, selector)}. The newest is {model}:{newest}.")
     known = [*sorted(connection.scalars(sa.select(tags.c.name).where(tags.c.model == model))), LATEST]
     return NotFoundError(f"No tag {selector!r} on the model {model!r}.{suggest(selector, known)}")
-
-
-def _time(microseconds: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=microseconds)

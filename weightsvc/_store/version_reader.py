@@ -8,28 +8,31 @@ from weightsvc._core.arrays import allocate
 from weightsvc._core.dtypes import Array
 from weightsvc._core.errors import CorruptionError, NotFoundError, WeightsvcError
 from weightsvc._core.limits import MIB
-from weightsvc._core.manifest import Manifest
 from weightsvc._core.parallel import run_all
+from weightsvc._core.read_plan import Piece, plan_pieces
 from weightsvc._core.reader import Reader, Request
 from weightsvc._core.selection import shape_of
 from weightsvc._store import chunk_catalog
 from weightsvc._store.blobs import Blobs
-from weightsvc._store.chunk_catalog import Location
 from weightsvc._store.database import Database
 from weightsvc._store.fetch import DamagedPiecesError, fetch_pieces
-from weightsvc._store.read_plan import Piece, plan_pieces
+from weightsvc._store.manifests import Loaded
+from weightsvc._store.packs import Location
 
 # Small enough to be verified while it is still in the processor's cache.
 _JOB_BYTES = 2 * MIB
+_MANIFEST_BYTES_PER_LOOKUP = 50_000
 
 _Job = list[tuple[Piece, Location]]
 
 
 class VersionReader(Reader):
-    def __init__(self, label: str, manifest: Manifest, blobs: Blobs, database: Database) -> None:
+    def __init__(self, label: str, loaded: Loaded, blobs: Blobs, database: Database) -> None:
+        manifest = loaded.manifest
         super().__init__(label, manifest.entries, manifest.metadata, manifest.origin)
         self.lookup = manifest.lookup
-        self._manifest = manifest
+        self.chunks = manifest.chunks
+        self._loaded = loaded
         self._blobs = blobs
         self._database = database
 
@@ -38,9 +41,12 @@ class VersionReader(Reader):
         pieces = [
             piece
             for request, result in zip(requests, results, strict=True)
-            for piece in plan_pieces(self._manifest, request, result)
+            for piece in plan_pieces(self._loaded.manifest, request, result)
         ]
-        self._fill(pieces, self._locate(pieces))
+        known = self._loaded.locations
+        if unknown := [piece for piece in pieces if piece.digest not in known]:
+            self._locate(unknown)
+        self._fill(pieces, known)
         return results
 
     def _fill(self, pieces: Sequence[Piece], locations: Mapping[bytes, Location]) -> None:
@@ -58,10 +64,14 @@ class VersionReader(Reader):
             self._fill(pieces, locations)
 
     def _locate(self, pieces: Sequence[Piece]) -> dict[bytes, Location]:
-        if not pieces:
-            return {}
+        wanted = {piece.digest for piece in pieces}
+        self._loaded.lookups += 1
+        # Once single lookups have cost about as much as one of everything, more are likely to follow.
+        if self._loaded.lookups == 2 + self._loaded.stored_size // _MANIFEST_BYTES_PER_LOOKUP:
+            wanted.update(self._loaded.manifest.digests())
         with self._database.reading() as connection:
-            locations = chunk_catalog.locate(connection, list({piece.digest for piece in pieces}))
+            locations = chunk_catalog.locate(connection, list(wanted))
+        self._loaded.locations.update(locations)
         for piece in pieces:
             if piece.digest not in locations:
                 raise NotFoundError(
@@ -73,7 +83,9 @@ class VersionReader(Reader):
     def _report(self, damage: DamagedPiecesError) -> CorruptionError:
         # A read-only catalog must not hide the damage itself.
         with contextlib.suppress(WeightsvcError), self._database.writing() as connection:
-            chunk_catalog.mark_damaged(connection, [piece.digest for piece in damage.pieces], damage.pack)
+            chunk_catalog.mark(
+                connection, [piece.digest for piece in damage.pieces], damage.pack, damaged=True
+            )
         return CorruptionError(
             f"{damage.pieces[0].entry.name!r} in {self.label} is damaged. {damage} "
             "Push the same weights again to heal it."

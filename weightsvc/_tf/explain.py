@@ -2,8 +2,9 @@
 
 from weightsvc._core.checkpoint import Checkpoint, label_of
 from weightsvc._core.names import near_matches
+from weightsvc._core.tables import format_table
 from weightsvc._tf.plan import Miss, Plan
-from weightsvc._tf.report import Report, format_table
+from weightsvc._tf.report import Report
 
 # Finding near matches takes a pass over the source for each name.
 _MISSES_WITH_SUGGESTIONS = 20

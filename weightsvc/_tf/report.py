@@ -1,7 +1,8 @@
 """What `restore` returns."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+
+from weightsvc._core.tables import format_table
 
 # A source can hold far more than the model asked for.
 _UNUSED_SHOWN = 10
@@ -40,8 +41,3 @@ class Report:
 
     def _counts(self) -> str:
         return ", ".join(f"{len(names)} {status}" for status, names in vars(self).items())
-
-
-def format_table(rows: Sequence[Sequence[str]], indent: str = "") -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

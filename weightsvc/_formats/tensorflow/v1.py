@@ -136,7 +136,9 @@ def _find_in_place(file: OpenFile, entry: Entry, piece: _Slice) -> tuple[Checked
     start, length, block = size - 4 * (restarts + 1) - nbytes, varint(nbytes), _if_plain(file, piece.block)
     if block is None or start < len(length):
         return None
-    return (block, start) if file.read(offset + start - len(length), len(length)).tobytes() == length else None
+    return (
+        (block, start) if file.read(offset + start - len(length), len(length)).tobytes() == length else None
+    )
 
 
 def _if_plain(file: OpenFile, block: table.Handle) -> CheckedBytes | None:

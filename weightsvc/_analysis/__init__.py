@@ -1,0 +1,1 @@
+"""Statistics and differences, over any Checkpoint."""

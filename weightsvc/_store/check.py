@@ -1,0 +1,43 @@
+"""Verifying every byte that a version depends on."""
+
+import sqlalchemy as sa
+
+from weightsvc._core.errors import CorruptionError
+from weightsvc._core.upkeep import Checked
+from weightsvc._store import chunk_catalog
+from weightsvc._store.engines import Engines
+from weightsvc._store.inventory import VERSIONS, manifest_of, verified_chunks
+from weightsvc._store.schema import chunks, packs
+
+
+def check(engines: Engines) -> Checked:
+    """Damaged chunks are marked, so that the next push of them is not skipped."""
+    with engines.reading() as connection:
+        engines.database.check_integrity(connection)
+        keys = connection.scalars(sa.select(packs.c.key)).all()
+    count = size = 0
+    for pack in keys:
+        changed: dict[bool, list[bytes]] = {}
+        for row, data in verified_chunks(engines, pack):
+            count, size = count + 1, size + row.size
+            if row.damaged != (data is None):
+                changed.setdefault(data is None, []).append(row.digest)
+        for is_damaged, digests in changed.items():
+            with engines.writing() as connection:
+                chunk_catalog.mark(connection, digests, pack, damaged=is_damaged)
+
+    with engines.reading() as connection:
+        stored = connection.execute(VERSIONS).all()
+        intact = set(connection.scalars(sa.select(chunks.c.digest).where(~chunks.c.damaged)))
+    report = Checked(len(stored), count, size, {}, [])
+    for version in stored:
+        ref = f"{version.model}:{version.number}"
+        try:
+            manifest = manifest_of(engines, version)
+        except CorruptionError:
+            report.unreadable.append(ref)
+            continue
+        for entry, parts in manifest.chunks.items() if manifest else ():
+            if not all(map(intact.issuperset, parts)):
+                report.damaged.setdefault(ref, []).append(entry.name)
+    return report
