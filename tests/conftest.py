@@ -11,6 +11,7 @@ for name in [name for name in os.environ if name.startswith("WEIGHTSVC_")]:
     if not name.startswith("WEIGHTSVC_TEST_"):
         del os.environ[name]
 os.environ["WEIGHTSVC_CACHE"] = "off"
+os.environ["WEIGHTSVC_ACCESS_LOG"] = "off"
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

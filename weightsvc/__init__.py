@@ -20,9 +20,11 @@ from weightsvc._core.errors import (
 
 if TYPE_CHECKING:
     from weightsvc import hgcalml, layers, ops, testing
+    from weightsvc._analysis.diff import Diff
     from weightsvc._core.checkpoint import Checkpoint, Variable
+    from weightsvc._draft import Draft
     from weightsvc._registry import Registry
-    from weightsvc._sources import connect, open, save
+    from weightsvc._sources import connect, diff, open, save
     from weightsvc._tf.initializer import restore_initializer
     from weightsvc._tf.report import Report
     from weightsvc._tf.restore import restore
@@ -32,6 +34,8 @@ __all__ = [
     "Checkpoint",
     "ConflictError",
     "CorruptionError",
+    "Diff",
+    "Draft",
     "FormatError",
     "LimitError",
     "MismatchError",
@@ -42,6 +46,7 @@ __all__ = [
     "Variable",
     "WeightsvcError",
     "connect",
+    "diff",
     "hgcalml",
     "layers",
     "open",
@@ -55,10 +60,13 @@ __all__ = [
 _SUBMODULES = {"hgcalml", "layers", "ops", "testing"}
 _DEFINED_IN = {
     "Checkpoint": "_core.checkpoint",
+    "Diff": "_analysis.diff",
+    "Draft": "_draft",
     "Registry": "_registry",
     "Report": "_tf.report",
     "Variable": "_core.checkpoint",
     "connect": "_sources",
+    "diff": "_sources",
     "open": "_sources",
     "restore": "_tf.restore",
     "restore_initializer": "_tf.initializer",

@@ -1,47 +1,81 @@
 """Putting the application together."""
 
+import contextlib
+from collections.abc import AsyncIterator
 from importlib import metadata
+from typing import Any
 
 from fastapi import FastAPI
 
 from weightsvc._core.errors import FormatError
 from weightsvc._core.refs import is_url
 from weightsvc._sources import registry_directory
-from weightsvc._store.store import Store
+from weightsvc._store.engines import Engines
 from weightsvc_api import _problems
+from weightsvc_api._access import Gate
 from weightsvc_api._bodies import BodyLimits
-from weightsvc_api._loopback import LoopbackOnly
-from weightsvc_api._routes import batch, health, models, uploads, variables
+from weightsvc_api._observing import Metrics, Observed
+from weightsvc_api._routes import (
+    analysis,
+    batch,
+    drafts,
+    files,
+    health,
+    models,
+    page,
+    upkeep,
+    uploads,
+    variables,
+)
 from weightsvc_api._settings import Settings, load_settings
+
+
+class _Service(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        return document
 
 
 def create_app() -> FastAPI:
     """Return the ASGI application, configured from the environment."""
     settings = load_settings()
-    app = FastAPI(
+    engines = open_engines(settings)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        yield
+        engines.database.close()
+
+    app = _Service(
         title="weightsvc",
         summary="A registry for model weights that addresses variables and slices.",
         version=metadata.version("weightsvc"),
+        root_path=settings.root_path.rstrip("/"),
+        # The stock pages load their scripts from elsewhere.
         docs_url=None,
         redoc_url=None,
+        redirect_slashes=False,
         responses=_problems.DOCUMENTED,
         generate_unique_id_function=lambda route: route.name,
+        lifespan=lifespan,
     )
-    app.state.settings = settings
-    app.state.store = open_store(settings)
-    for routes in (variables, batch, models, uploads, health):
+    app.state.settings, app.state.engines, app.state.metrics = settings, engines, Metrics()
+    for routes in (variables, batch, models, files, analysis, drafts, uploads, upkeep, health, page):
         app.include_router(routes.router)
     _problems.install(app)
     app.add_middleware(BodyLimits, stall_seconds=settings.stall_seconds)
-    app.add_middleware(LoopbackOnly)
+    app.add_middleware(Gate, settings=settings, engines=engines)
+    app.add_middleware(Observed, metrics=app.state.metrics, access_log=settings.access_log)
     return app
 
 
-def open_store(settings: Settings) -> Store:
+def open_engines(settings: Settings) -> Engines:
     if is_url(settings.registry):
         raise FormatError(
             f"The registry is {settings.registry}, but a server needs a directory. Pass --registry DIRECTORY."
         )
-    store = Store(registry_directory(settings.registry))
-    store.prepare(create=True)
-    return store
+    database_url = settings.database_url.get_secret_value() if settings.database_url else None
+    engines = Engines(registry_directory(settings.registry), database_url, settings.storage_url)
+    engines.prepare(create=True)
+    return engines

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import tempfile
-from collections.abc import AsyncIterator
-from typing import IO
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import IO, TypeVar
 
 from fastapi import Request
 from starlette.concurrency import run_in_threadpool
@@ -12,10 +13,14 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from weightsvc._core.errors import from_os_error
+from weightsvc._core.errors import CorruptionError, FormatError, LimitError, from_os_error
 from weightsvc._core.limits import MIB
 from weightsvc._core.wire import MAX_JSON_BODY_BYTES
+from weightsvc._formats.files import DataFile
 
+T = TypeVar("T")
+
+_DESCRIPTORS = Path("/proc/self/fd")
 _LIMIT = "weightsvc.body_limit"
 _IN_MEMORY_BYTES = 1 * MIB
 
@@ -59,16 +64,39 @@ def _check_size(scope: Scope, size: int) -> None:
 @contextlib.asynccontextmanager
 async def spooled_body(request: Request, limit: int) -> AsyncIterator[IO[bytes]]:
     """Receive a whole body into a temporary file, so that a slow sender holds no thread and little memory."""
-    request.scope[_LIMIT] = limit
     with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, buffering=0) as file:
-        pending = bytearray()
-        async for piece in request.stream():
-            pending += piece
-            if len(pending) >= _IN_MEMORY_BYTES:
-                await run_in_threadpool(_append, file, pending)
-        _append(file, pending)
-        file.seek(0)
+        await _receive_into(file, request, limit)
         yield file
+
+
+async def with_body_as_file(request: Request, use: Callable[[DataFile], T]) -> T:
+    """Receive a body that is a file, and hand it to `use` in a thread. What is wrong with it is a 400."""
+
+    def run(path: Path) -> T:
+        try:
+            return use(DataFile(path))
+        except (CorruptionError, FormatError, LimitError) as error:
+            kind = LimitError if isinstance(error, LimitError) else FormatError
+            raise kind(str(error).replace(str(path), "the body")) from None
+
+    # Where the system allows, the file has no name, so that a crash cannot leave it behind.
+    is_nameless = _DESCRIPTORS.is_dir()
+    with (tempfile.TemporaryFile if is_nameless else tempfile.NamedTemporaryFile)(buffering=0) as file:
+        await _receive_into(file, request, request.app.state.settings.max_file_bytes)
+        return await run_in_threadpool(
+            run, _DESCRIPTORS / str(file.fileno()) if is_nameless else Path(file.name)
+        )
+
+
+async def _receive_into(file: IO[bytes], request: Request, limit: int) -> None:
+    request.scope[_LIMIT] = limit
+    pending = bytearray()
+    async for piece in request.stream():
+        pending += piece
+        if len(pending) >= _IN_MEMORY_BYTES:
+            await run_in_threadpool(_append, file, pending)
+    _append(file, pending)
+    file.seek(0)
 
 
 def _append(file: IO[bytes], pending: bytearray) -> None:

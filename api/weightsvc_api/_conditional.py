@@ -1,15 +1,19 @@
 """ETag and Range, for answers whose bytes never change."""
 
+import itertools
 import re
 from collections.abc import Mapping
 
 from fastapi import Request, Response
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from xxhash import xxh3_128_hexdigest
 
 from weightsvc_api._representations import Representation
 from weightsvc_api._streaming import stream
 
+# Up to here an answer is sent in one piece.
+SMALL_BYTES = 64 * 1024
 # Of several ranges none is honoured, as RFC 9110 allows.
 _ONE_RANGE = re.compile(r"bytes=([0-9]{0,30})-([0-9]{0,30})", re.IGNORECASE)
 
@@ -38,7 +42,12 @@ async def answer(request: Request, body: Representation, headers: Mapping[str, s
     }
     if request.method == "HEAD":
         return Response(headers=headers)
-    return await stream(request, body.read(first, end), 206 if wanted else 200, headers)
+    slabs, status = body.read(first, end), 206 if wanted else 200
+    if end - first <= SMALL_BYTES:
+        return Response(
+            await run_in_threadpool(b"".join, itertools.chain.from_iterable(slabs)), status, headers
+        )
+    return await stream(request, slabs, status, headers)
 
 
 def _wanted_range(request: Request, etag: str, size: int) -> tuple[int, int] | None:

@@ -33,7 +33,7 @@ DOCUMENTED: dict[int | str, dict[str, Any]] = {
     }
 }
 
-_CODES_OF_STATUSES = {401: "access", 403: "access", 404: "not_found", 408: "unavailable", 413: "limit"}
+_CODES_OF_STATUSES = {404: "not_found", 408: "unavailable", 413: "limit"}
 
 
 def describe(error: errors.WeightsvcError) -> Problem:
@@ -50,6 +50,8 @@ def problem(status: int, code: str, detail: str) -> Problem:
 
 
 def respond(document: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    if document.status == 401:
+        headers = {"WWW-Authenticate": "Bearer"}
     return Response(document.model_dump_json(), document.status, headers, MEDIA_TYPE)
 
 

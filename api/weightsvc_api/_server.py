@@ -1,41 +1,103 @@
 """Running the application under uvicorn."""
 
+import contextlib
+import os
+import signal
 import socket
+import ssl
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 import uvicorn
 from uvicorn.supervisors import Multiprocess
 
-from weightsvc._core.errors import AccessError, UnavailableError
+from weightsvc._core.access import EVERY_MODEL
+from weightsvc._core.errors import AccessError, FormatError, UnavailableError
+from weightsvc._store import tokens
+from weightsvc._store.engines import Engines
+from weightsvc_api._access import asks_for_tokens
 from weightsvc_api._app import create_app
-from weightsvc_api._loopback import is_loopback
+from weightsvc_api._observing import LOGGING, MULTIPROCESS_VARIABLE
+from weightsvc_api._origins import is_loopback
 
 _GRACE_SECONDS = 30
 _BACKLOG = 2048
 
 
-def serve(host: str, port: int, workers: int, announce: Callable[[str], None]) -> None:
-    """Serve until a signal arrives. `announce` is told the URL, whose port is a free one if `port` is 0."""
-    if not is_loopback(host):
-        raise AccessError(f"Refusing to listen on {host}: anyone there could read and delete every model.")
+def serve(
+    host: str,
+    port: int,
+    workers: int,
+    tls: tuple[Path | None, Path | None],
+    make_first_token: bool,
+    say: Callable[[str], None],
+) -> None:
+    """Serve until a signal arrives. The last thing said ends in the URL, whose port is a free one for 0."""
     # A bad setting is reported here, once, and not by every worker.
     app = create_app()
+    settings, engines = app.state.settings, app.state.engines
     config = uvicorn.Config(
         app if workers == 1 else "weightsvc_api:create_app",
         factory=workers > 1,
         workers=workers,
-        log_level="warning",
+        log_config=LOGGING,
+        access_log=False,
+        server_header=False,
         timeout_graceful_shutdown=_GRACE_SECONDS,
         proxy_headers=False,
+        ssl_certfile=_checked_certificate(*tls),
+        ssl_keyfile=tls[1],
         ws="none",
     )
+    is_open = not settings.no_auth and not asks_for_tokens(settings, engines)
+    if is_open and not make_first_token and not is_loopback(host):
+        raise AccessError(
+            f"Refusing to listen on {host}: anyone there could read and delete every model. "
+            "Make a token with "
+            "`weightsvc token create` or set WEIGHTSVC_ADMIN_TOKEN; "
+            "or pass --no-auth if that is what you want."
+        )
     # Listening before the announcement lets a client connect as soon as it has read the URL.
-    with _listen(host, port) as listener:
-        announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+    with _listen(host, port) as listener, contextlib.ExitStack() as cleanup:
+        if is_open and make_first_token:
+            _make_first_token(engines, say)
+        # uvicorn stops gracefully and then raises the signal again, which would make that look like a crash.
+        signal.signal(signal.SIGTERM, _exit)
+        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        say(f"Serving {engines.blobs.label} at {'https' if tls[0] else 'http'}://{address}")
         if workers == 1:
             uvicorn.Server(config).run([listener])
         else:
+            os.environ[MULTIPROCESS_VARIABLE] = cleanup.enter_context(tempfile.TemporaryDirectory())
             Multiprocess(config, [listener]).run()
+
+
+def _exit(*_: object) -> None:
+    raise SystemExit(0)
+
+
+def _make_first_token(engines: Engines, say: Callable[[str], None]) -> None:
+    with engines.writing() as connection:
+        if not tokens.were_ever_made(connection):
+            _, secret = tokens.create(connection, "first start", "admin", EVERY_MODEL, None)
+            # Said before it is committed, so that a crash cannot leave a token that nobody has seen.
+            say(f"The admin token, which is shown only this once: {secret}")
+
+
+def _checked_certificate(certfile: Path | None, keyfile: Path | None) -> Path | None:
+    if certfile is None:
+        if keyfile is not None:
+            raise FormatError("--keyfile needs --certfile.")
+        return None
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, password="")
+    except OSError as error:
+        raise FormatError(
+            f"Cannot use the certificate {certfile} with the key {keyfile or certfile}: {error.strerror}. "
+            "Both must be PEM files, and the key must have no password."
+        ) from None
+    return certfile
 
 
 def _listen(host: str, port: int) -> socket.socket:

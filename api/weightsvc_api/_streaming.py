@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 
 from fastapi import Request, Response
 from starlette.concurrency import run_in_threadpool
@@ -13,6 +14,16 @@ from weightsvc_api._problems import log
 
 # What one blocking read yields.
 Slab = list[bytes | memoryview]
+
+_OWN_PIECE_BYTES = 64 * 1024
+
+
+def coalesced(pieces: Iterable[bytes | memoryview]) -> Slab:
+    """Join small pieces, since each piece sent costs a system call."""
+    slab: Slab = []
+    for is_large, run in itertools.groupby(pieces, lambda piece: len(piece) >= _OWN_PIECE_BYTES):
+        slab += run if is_large else [b"".join(run)]
+    return slab
 
 
 async def stream(

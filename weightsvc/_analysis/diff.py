@@ -208,7 +208,7 @@ def _norm(values: Array) -> float:
 
 
 def _find_renamed(removed: dict[str, Variable], added: dict[str, Variable]) -> dict[str, str]:
-    """Pair equal variables, in order. Only those with a counterpart of their dtype and shape are looked at."""
+    """Pair equal variables, in order. One with no counterpart of its dtype and shape is not read."""
     groups: dict[Hashable, tuple[list[Variable], list[Variable]]] = {}
     for side, variables in enumerate((removed, added)):
         for variable in variables.values():

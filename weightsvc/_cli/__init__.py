@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from weightsvc._cli import demo, doctor, ls, pull, push, serve
+from weightsvc._cli import check, demo, diff, doctor, gc, ls, pull, push, rm, serve, tag, token
 from weightsvc._cli.output import complain
 from weightsvc._core.errors import WeightsvcError
 
@@ -17,8 +17,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for verb in (demo.demo, serve.serve, push.push, pull.pull, ls.ls, doctor.doctor):
-    app.command()(verb)
+for verb in (demo, serve, push, pull, ls, diff, tag, rm, gc, check, doctor):
+    app.command()(getattr(verb, verb.__name__.rpartition(".")[2]))
+app.add_typer(token.token, name="token")
 
 
 def _print_version(is_wanted: bool) -> None:

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from weightsvc._core.environment import REGISTRY_VARIABLE
+from weightsvc._core.environment import DATABASE_VARIABLE, REGISTRY_VARIABLE, STORAGE_VARIABLE
 
 
-def _override_environment(location: str | None) -> str | None:
+def _override_directory(location: str | None) -> str | None:
     """Refs, the token and child processes all follow the variable, so the option sets it."""
     if location == "":
         raise typer.BadParameter("expected a directory or a URL.")
@@ -17,6 +17,22 @@ def _override_environment(location: str | None) -> str | None:
     return location
 
 
+def _override_environment(location: str | None) -> str | None:
+    for name in (DATABASE_VARIABLE, STORAGE_VARIABLE) if location else ():
+        os.environ.pop(name, None)
+    return _override_directory(location)
+
+
+# A server keeps in its directory whatever WEIGHTSVC_DATABASE_URL and WEIGHTSVC_STORAGE_URL leave to it.
+ServedRegistryOption = Annotated[
+    str | None,
+    typer.Option(
+        "--registry",
+        callback=_override_directory,
+        metavar="DIR",
+        help=f"The registry. Default: {REGISTRY_VARIABLE}, else your data directory.",
+    ),
+]
 RegistryOption = Annotated[
     str | None,
     typer.Option(
@@ -27,3 +43,6 @@ RegistryOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+DryRunOption = Annotated[
+    bool, typer.Option("--dry-run", help="Say what would be deleted, and delete nothing.")
+]

@@ -203,6 +203,10 @@ def digests_of(variable: Variable) -> Sequence[Sequence[bytes]] | None:
     return variable._checkpoint._reader.chunks.get(variable._entry)
 
 
+def chunk_count(checkpoint: Checkpoint) -> int:
+    return checkpoint._reader.chunk_count
+
+
 def hidden_variables(checkpoint: Checkpoint) -> list[Variable]:
     return [Variable(checkpoint, entry) for entry in checkpoint._lookup.hidden.values()]
 

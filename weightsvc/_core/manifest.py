@@ -36,6 +36,10 @@ class Manifest:
     def lookup(self) -> Lookup:
         return Lookup(self.chunks)
 
+    @cached_property
+    def chunk_count(self) -> int:
+        return sum(len(part) or 1 for parts in self.chunks.values() for part in parts)
+
     def digests(self) -> Iterator[bytes]:
         return (digest for parts in self.chunks.values() for part in parts for digest in part)
 

@@ -37,6 +37,7 @@ class Reader(ABC):
         self.origin = origin
         # For a stored version: the digests of each part's chunks.
         self.chunks: Mapping[Entry, Sequence[Sequence[bytes]]] = {}
+        self.chunk_count = 0
 
     @abstractmethod
     def read(self, requests: Sequence[Request]) -> list[Array]:

@@ -1,6 +1,7 @@
 """The demo's steps."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -63,7 +64,10 @@ def _served(registry: str) -> Iterator[str]:
         return
     # -P keeps a folder called weightsvc in the working directory from standing in for the package.
     command = [sys.executable, "-P", "-m", "weightsvc", "serve", "--port", "0", "--registry", registry]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    # None of the user's settings for a real server applies to this one.
+    settings = {name: value for name, value in os.environ.items() if not name.startswith("WEIGHTSVC_")}
+    settings["WEIGHTSVC_ACCESS_LOG"] = "off"
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=settings) as server:
         try:
             assert server.stdout is not None
             if not (announcement := server.stdout.readline()):

@@ -64,6 +64,8 @@ class Source(Protocol):
 
     def reading(self, variable: str | None = None) -> AbstractContextManager[OpenSource]: ...
 
+    def head(self, size: int) -> bytes: ...
+
 
 def check_expansion(file: Source, unpacked: int) -> None:
     if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * file.size):
@@ -132,6 +134,9 @@ class DataFile:
                     file.check_unchanged()
         except OSError as error:
             raise from_os_error(error, doing) from None
+
+    def head(self, size: int) -> bytes:
+        return self.peek(0, size)
 
     def peek(self, offset: int, size: int) -> bytes:
         """Return up to `size` bytes, even of a file that is being written."""

@@ -31,7 +31,7 @@ class VersionReader(Reader):
         manifest = loaded.manifest
         super().__init__(label, manifest.entries, manifest.metadata, manifest.origin)
         self.lookup = manifest.lookup
-        self.chunks = manifest.chunks
+        self.chunks, self.chunk_count = manifest.chunks, manifest.chunk_count
         self._loaded = loaded
         self._blobs = blobs
         self._database = database

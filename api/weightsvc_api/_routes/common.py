@@ -5,11 +5,12 @@ from typing import Annotated, Any, Generic, TypeVar
 
 from fastapi import Path, Query, Request
 from pydantic import BaseModel, Field
+from starlette.concurrency import run_in_threadpool
 
-from weightsvc._core.checkpoint import Checkpoint
+from weightsvc._core.checkpoint import Checkpoint, chunk_count
 from weightsvc._core.errors import FormatError
 from weightsvc._core.refs import check_model, check_selector
-from weightsvc._store.store import Store
+from weightsvc_api._access import memo_of, store_of
 
 T = TypeVar("T")
 
@@ -18,13 +19,18 @@ VERSION = MODEL + "/versions/{version}"
 
 DEFAULT_PAGE = 1000
 MAX_PAGE = 10_000
+# About what a parsed manifest takes.
+_BYTES_PER_CHUNK = 1000
 
 ModelName = Annotated[str, Path(description="The model's name.")]
 Selector = Annotated[str, Path(description="A number, a tag, `latest`, or `@` and a digest.")]
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The most items on a page.")]
 Cursor = Annotated[str | None, Query(description="The `next` of the page before.")]
 
-BINARY: dict[str, Any] = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+RANGED: dict[int | str, dict[str, Any]] = {
+    206: {"description": "The bytes that `Range` asked for."},
+    304: {"description": "The values are those of `If-None-Match`."},
+}
 
 
 class Page(BaseModel, Generic[T]):
@@ -44,10 +50,14 @@ def number_in(cursor: str | None) -> int:
     return int(cursor or 0)
 
 
-def store_of(request: Request) -> Store:
-    store: Store = request.app.state.store
-    return store
-
-
 def open_version(request: Request, model: str, version: str) -> Checkpoint:
     return store_of(request).open_version(check_model(model), check_selector(version))
+
+
+async def recall_version(request: Request, model: str, version: str) -> Checkpoint:
+    """Open a version, with no thread and no query if the catalog is as it was the last time."""
+    checkpoint: Checkpoint | None = memo_of(request).get((model, version))
+    if checkpoint is None:
+        checkpoint = await run_in_threadpool(open_version, request, model, version)
+        memo_of(request).put((model, version), checkpoint, _BYTES_PER_CHUNK * chunk_count(checkpoint))
+    return checkpoint

@@ -1,8 +1,9 @@
 """Routes for whatever supervises the server."""
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 
-from weightsvc_api._routes.common import store_of
+from weightsvc._store.store import Store
+from weightsvc_api._access import READ
 
 router = APIRouter(tags=["health"])
 
@@ -16,5 +17,11 @@ async def is_alive() -> dict[str, str]:
 @router.get("/readyz")
 def is_ready(request: Request) -> dict[str, str]:
     """The catalog and the storage answer too."""
-    store_of(request).ping()
+    Store(request.app.state.engines).ping()
     return {"status": "ok"}
+
+
+@router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}, **READ)
+def get_metrics(request: Request) -> Response:
+    """Requests, their durations and the bytes sent, by route and status, for Prometheus."""
+    return Response(request.app.state.metrics.exposition(), media_type="text/plain; version=0.0.4")

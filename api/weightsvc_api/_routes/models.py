@@ -1,12 +1,15 @@
 """Models, versions and tags."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from weightsvc._core.backend import Model, Version
+from weightsvc._core.errors import PreconditionError
 from weightsvc._core.refs import check_model, check_selector, check_tag
+from weightsvc_api._access import ADMIN, READ, WRITE, store_of
 from weightsvc_api._routes.common import (
     DEFAULT_PAGE,
     MODEL,
@@ -18,32 +21,32 @@ from weightsvc_api._routes.common import (
     Selector,
     number_in,
     page_of,
-    store_of,
 )
 
 router = APIRouter(tags=["models"])
 
 Force = Annotated[bool, Query(description="Delete even what is tagged.")]
+IfMatch = Annotated[str | None, Header(description='The number that the tag must have now, such as `"7"`.')]
 
 
 class TagTarget(BaseModel):
     version: int | str = Field(description="A number, a tag, `latest`, or `@` and a digest.")
 
 
-@router.get("/v1/models")
+@router.get("/v1/models", **READ)
 def list_models(request: Request, limit: Limit = DEFAULT_PAGE, cursor: Cursor = None) -> Page[Model]:
     """List the models, by name."""
     found = store_of(request).list_models(check_model(cursor) if cursor else "", limit + 1)
     return page_of(found, limit, lambda model: model.name)
 
 
-@router.delete(MODEL, status_code=204)
+@router.delete(MODEL, status_code=204, **ADMIN)
 def delete_model(request: Request, model: ModelName, force: Force = False) -> None:
     """Delete a model with all its versions."""
     store_of(request).delete_model(check_model(model), force=force)
 
 
-@router.get(MODEL + "/versions")
+@router.get(MODEL + "/versions", **READ)
 def list_versions(
     request: Request, model: ModelName, limit: Limit = DEFAULT_PAGE, cursor: Cursor = None
 ) -> Page[Version]:
@@ -52,25 +55,49 @@ def list_versions(
     return page_of(found, limit, lambda version: version.number)
 
 
-@router.get(VERSION)
-def get_version(request: Request, model: ModelName, version: Selector) -> Version:
-    """Describe a version."""
-    return store_of(request).resolve(check_model(model), check_selector(version))
+@router.get(VERSION, **READ)
+def get_version(request: Request, response: Response, model: ModelName, version: Selector) -> Version:
+    """Describe a version. Its ETag is its number, for `If-Match` on a tag."""
+    found = store_of(request).resolve(check_model(model), check_selector(version))
+    response.headers.update({"ETag": f'"{found.number}"', "Cache-Control": "no-store"})
+    return found
 
 
-@router.delete(VERSION, status_code=204)
+@router.delete(VERSION, status_code=204, **ADMIN)
 def delete_version(request: Request, model: ModelName, version: Selector, force: Force = False) -> None:
     """Delete a version. Its number is never given out again."""
     store_of(request).delete_version(check_model(model), check_selector(version), force=force)
 
 
-@router.put(MODEL + "/tags/{tag}")
-def set_tag(request: Request, model: ModelName, tag: str, target: TagTarget) -> Version:
+@router.put(MODEL + "/tags/{tag}", **WRITE)
+def set_tag(
+    request: Request,
+    response: Response,
+    model: ModelName,
+    tag: str,
+    target: TagTarget,
+    if_match: IfMatch = None,
+    if_none_match: Annotated[Literal["*"] | None, Header(description="`*`: only if the tag is new.")] = None,
+) -> Version:
     """Point a tag at a version."""
-    return store_of(request).set_tag(check_model(model), check_tag(tag), check_selector(str(target.version)))
+    names = check_model(model), check_tag(tag), check_selector(str(target.version))
+    version = store_of(request).set_tag(*names, _precondition(tag, if_match, if_none_match))
+    response.headers["ETag"] = f'"{version.number}"'
+    return version
 
 
-@router.delete(MODEL + "/tags/{tag}", status_code=204)
-def remove_tag(request: Request, model: ModelName, tag: str) -> None:
+@router.delete(MODEL + "/tags/{tag}", status_code=204, **WRITE)
+def remove_tag(request: Request, model: ModelName, tag: str, if_match: IfMatch = None) -> None:
     """Remove a tag. Its version stays."""
-    store_of(request).remove_tag(check_model(model), check_tag(tag))
+    store_of(request).remove_tag(check_model(model), check_tag(tag), _precondition(tag, if_match, None))
+
+
+def _precondition(tag: str, if_match: str | None, if_none_match: str | None) -> Callable[[int | None], None]:
+    def check(number: int | None) -> None:
+        allowed = {item.strip().strip('"') for item in (if_match or "").split(",")}
+        is_expected = if_match is None or (number is not None and bool(allowed & {"*", str(number)}))
+        if not is_expected or (if_none_match and number is not None):
+            present = "does not exist" if number is None else f"is at version {number}"
+            raise PreconditionError(f"The tag {tag!r} {present}, which is not what the request expected.")
+
+    return check

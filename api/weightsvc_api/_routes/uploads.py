@@ -13,15 +13,16 @@ from weightsvc._core.chunking import Chunk, digest_of
 from weightsvc._core.errors import FormatError, LimitError
 from weightsvc._core.limits import MAX_CHUNK_BYTES, MAX_MANIFEST_BYTES
 from weightsvc._core.refs import check_model, check_tag
+from weightsvc_api._access import WRITE, WRITE_BYTES, store_of
 from weightsvc_api._bodies import spooled_body
-from weightsvc_api._routes.common import BINARY, MODEL, ModelName, store_of
+from weightsvc_api._routes.common import MODEL, ModelName
 
 router = APIRouter(tags=["client"])
 
 _UPLOAD = MODEL + "/uploads/{upload}"
-_BINARY_BODY = {"requestBody": {"required": True, "content": BINARY}}
 _DIGEST = "^[0-9a-f]{64}$"
 
+Digest = Annotated[str, Field(pattern=_DIGEST)]
 UploadId = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
 
 
@@ -30,16 +31,16 @@ class Upload(BaseModel):
 
 
 class Digests(BaseModel):
-    digests: list[Annotated[str, Field(pattern=_DIGEST)]] = Field(max_length=wire.MAX_BATCH_ITEMS)
+    digests: list[Digest] = Field(max_length=wire.MAX_BATCH_ITEMS)
 
 
-@router.post(MODEL + "/uploads", status_code=201)
+@router.post(MODEL + "/uploads", status_code=201, **WRITE)
 def begin_upload(request: Request, model: ModelName) -> Upload:
     """Start a push. Nothing of it is visible before its commit."""
     return Upload(id=store_of(request).begin_upload(check_model(model)))
 
 
-@router.post(_UPLOAD + "/missing")
+@router.post(_UPLOAD + "/missing", **WRITE)
 def find_missing_chunks(request: Request, model: ModelName, upload: UploadId, offer: Digests) -> Digests:
     """Say which of these chunks must be sent. The others are kept for this upload."""
     offered = list(map(bytes.fromhex, offer.digests))
@@ -47,7 +48,7 @@ def find_missing_chunks(request: Request, model: ModelName, upload: UploadId, of
     return Digests(digests=[digest.hex() for digest in missing])
 
 
-@router.post(_UPLOAD + "/chunks", status_code=204, openapi_extra=_BINARY_BODY)
+@router.post(_UPLOAD + "/chunks", status_code=204, **WRITE_BYTES)
 async def send_chunks(request: Request, model: ModelName, upload: UploadId) -> None:
     """Store chunks. Each follows its BLAKE3 digest and its size, and is verified."""
     check_model(model)
@@ -55,7 +56,7 @@ async def send_chunks(request: Request, model: ModelName, upload: UploadId) -> N
         await run_in_threadpool(store_of(request).put_chunks, model, upload, _verified_chunks(body))
 
 
-@router.post(_UPLOAD + "/commit", status_code=201, openapi_extra=_BINARY_BODY)
+@router.post(_UPLOAD + "/commit", status_code=201, **WRITE_BYTES)
 async def commit_upload(
     request: Request,
     model: ModelName,

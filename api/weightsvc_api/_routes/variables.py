@@ -8,11 +8,12 @@ from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
 from weightsvc._core.checkpoint import Variable, entry_of
-from weightsvc_api._conditional import answer, entity_tag, is_known_to_client
+from weightsvc_api._access import BINARY, READ, Remembered, answer_key, memo_of
+from weightsvc_api._conditional import SMALL_BYTES, answer, entity_tag, is_known_to_client
 from weightsvc_api._representations import as_binary, as_json
 from weightsvc_api._routes.common import (
-    BINARY,
     DEFAULT_PAGE,
+    RANGED,
     VERSION,
     Cursor,
     Limit,
@@ -22,6 +23,7 @@ from weightsvc_api._routes.common import (
     number_in,
     open_version,
     page_of,
+    recall_version,
 )
 from weightsvc_api._window import Window
 
@@ -42,7 +44,7 @@ class ListedVariable(BaseModel):
     parts: list[Part] = Field(description="The boxes in which it was saved.")
 
 
-@router.get(VERSION + "/variables")
+@router.get(VERSION + "/variables", **READ)
 def list_variables(
     request: Request,
     model: ModelName,
@@ -59,15 +61,12 @@ def list_variables(
     return page_of(found, limit, lambda _: f"{checkpoint.digest}-{start + limit}")
 
 
-@router.head(_VARIABLE, include_in_schema=False)
+@router.head(_VARIABLE, include_in_schema=False, **READ)
 @router.get(
     _VARIABLE,
     response_class=Response,
-    responses={
-        200: {"content": {**BINARY, "application/json": {}}},
-        206: {"description": "The bytes that `Range` asked for."},
-        304: {"description": "The values are those of `If-None-Match`."},
-    },
+    responses={200: {"content": {**BINARY, "application/json": {}}}, **RANGED},
+    **READ,
 )
 async def read_variable(
     request: Request,
@@ -79,7 +78,7 @@ async def read_variable(
     format: Literal["npy", "raw", "json"] = "npy",
 ) -> Response:
     """Read a variable, or part of it. `raw` is little-endian and in C order."""
-    checkpoint = await run_in_threadpool(open_version, request, model, version)
+    checkpoint = await recall_version(request, model, version)
     window = Window(checkpoint[name], slice, rows)
     headers = {
         "ETag": entity_tag(checkpoint.digest, window.variable.name, slice, rows, format),
@@ -91,8 +90,14 @@ async def read_variable(
     if is_known_to_client(request, headers["ETag"]):
         return Response(status_code=304, headers=headers)
     if format == "json":
-        return await answer(request, await run_in_threadpool(as_json, window), headers)
-    return await answer(request, as_binary(window, with_header=format == "npy"), headers)
+        body = await run_in_threadpool(as_json, window)
+    else:
+        body = as_binary(window, with_header=format == "npy")
+    response = await answer(request, body, headers)
+    if request.method == "GET" and response.status_code == 200 and body.size <= SMALL_BYTES:
+        known = Remembered(model, request.scope["route"], response.raw_headers, bytes(response.body))
+        memo_of(request).put(answer_key(request.scope), known, body.size + len(request.scope["query_string"]))
+    return response
 
 
 def _listed(variable: Variable) -> ListedVariable:

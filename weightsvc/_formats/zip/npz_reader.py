@@ -13,17 +13,17 @@ from weightsvc._core.entry import Entry, check_size
 from weightsvc._core.errors import CorruptionError
 from weightsvc._core.reader import PartReader
 from weightsvc._core.selection import Selection
+from weightsvc._formats.files import Source
 from weightsvc._formats.naming import settle_names
 from weightsvc._formats.windows import Run, as_bytes, read_selection
-from weightsvc._formats.zip.members import Member
 
 ORIGIN = "npz"
 SUFFIX = ".npy"
 
 
 class NpzReader(PartReader):
-    def __init__(self, path: Path, members: Mapping[str, Member]) -> None:
-        self._arrays: dict[Entry, tuple[Member, npy.Header]] = {}
+    def __init__(self, path: Path, members: Mapping[str, Source]) -> None:
+        self._arrays: dict[Entry, tuple[Source, npy.Header]] = {}
         keys = [name.removesuffix(SUFFIX) for name in members]
         for key, name, member in zip(keys, settle_names(keys, keys), members.values(), strict=True):
             header = npy.parse_header(member.head, f"{key!r} in {path}")

@@ -1,0 +1,185 @@
+"""Who is asking, and what they may do."""
+
+import hmac
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from fastapi import Depends, Request
+from starlette.concurrency import run_in_threadpool
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from weightsvc._core.access import EVERY_MODEL, Grant, Role, Token
+from weightsvc._core.errors import AccessError, UnauthenticatedError, WeightsvcError
+from weightsvc._store import tokens
+from weightsvc._store.engines import Engines
+from weightsvc._store.store import Store
+from weightsvc_api._memo import Memo, Memos
+from weightsvc_api._origins import foreign_sign
+from weightsvc_api._problems import describe, respond
+from weightsvc_api._settings import Settings
+
+_CALLER, _STORE = "weightsvc.caller", "weightsvc.store"
+_EVERYTHING = Grant("admin")
+# What holds no data. Supervisors and the page that asks for a token must reach these without one.
+_PUBLIC = ("/", "/healthz", "/readyz", "/docs", "/openapi.json")
+
+
+class Caller(NamedTuple):
+    grant: Grant
+    # For the log.
+    token_id: str | None
+    memo: Memo
+
+
+class Remembered(NamedTuple):
+    """A small answer, which is sent again without routing for as long as the catalog stays the same."""
+
+    model: str
+    route: Any
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, settings: Settings, engines: Engines) -> None:
+        self._app, self._engines, self._no_auth = app, engines, settings.no_auth
+        self._memos = Memos(engines.database)
+        self._admin_hash = settings.admin_token and tokens.hash_of(settings.admin_token.get_secret_value())
+        self._asks_for_tokens = asks_for_tokens(settings, engines)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = dict(scope["headers"])
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        try:
+            if (path or "/") in _PUBLIC or path.startswith("/static/"):
+                await self._check_public(scope, headers)
+                return await self._app(scope, receive, send)
+            caller = scope[_CALLER] = await self._identify(scope, headers)
+        except WeightsvcError as error:
+            return await respond(describe(error))(scope, receive, send)
+        known = caller.memo.get(answer_key(scope))
+        if (
+            known
+            and caller.grant.sees(known.model)
+            and b"range" not in headers
+            and b"if-none-match" not in headers
+        ):
+            scope["route"] = known.route
+            await send({"type": "http.response.start", "status": 200, "headers": known.headers})
+            return await send({"type": "http.response.body", "body": known.body})
+        return await self._app(scope, receive, send)
+
+    async def _check_public(self, scope: Scope, headers: dict[bytes, bytes]) -> None:
+        """The catalog is asked only before a refusal, so that /healthz does not wait for it."""
+        if not self._asks_for_tokens and self._foreign_sign(scope, headers):
+            await run_in_threadpool(self._look_up, None)
+            if not self._asks_for_tokens:
+                self._refuse_foreign(scope, headers)
+
+    async def _identify(self, scope: Scope, headers: dict[bytes, bytes]) -> Caller:
+        memo = self._memos.current()
+        scheme, _, secret = headers.get(b"authorization", b"").decode("latin-1").partition(" ")
+        hashed = tokens.hash_of(secret.strip()) if scheme.lower() == "bearer" else None
+        if self._admin_hash and hashed and hmac.compare_digest(hashed, self._admin_hash):
+            return Caller(_EVERYTHING, "admin", memo)
+        token = None
+        if not self._no_auth and (hashed or not self._asks_for_tokens):
+            found = memo.get(("token", hashed)) or [await run_in_threadpool(self._look_up, hashed)]
+            memo.put(("token", hashed), found)
+            [token] = found
+        if not self._asks_for_tokens:
+            self._refuse_foreign(scope, headers)
+            return Caller(_EVERYTHING, None, memo)
+        if token is None:
+            advice = "Send one as `Authorization: Bearer TOKEN`."
+            raise UnauthenticatedError(
+                "The token is not known here." if hashed else f"This server needs a token. {advice}"
+            )
+        if token.revoked or (token.expires and token.expires <= datetime.now(UTC)):
+            raise UnauthenticatedError(
+                f"The token {token.id} {'was revoked' if token.revoked else 'has expired'}."
+            )
+        return Caller(Grant(token.role, token.models), token.id, memo)
+
+    def _look_up(self, hashed: bytes | None) -> Token | None:
+        with self._engines.reading() as connection:
+            if not self._no_auth and not self._asks_for_tokens and tokens.were_ever_made(connection):
+                self._asks_for_tokens = True
+            return tokens.find(connection, hashed) if hashed else None
+
+    def _foreign_sign(self, scope: Scope, headers: dict[bytes, bytes]) -> str | None:
+        client = scope["client"][0] if scope.get("client") else None
+        host = (self._no_auth and headers.get(b"x-forwarded-host")) or headers.get(b"host", b"")
+        origin = headers[b"origin"].decode("latin-1") if b"origin" in headers else None
+        return foreign_sign(client, host.decode("latin-1"), origin, any_machine=self._no_auth)
+
+    def _refuse_foreign(self, scope: Scope, headers: dict[bytes, bytes]) -> None:
+        if sign := self._foreign_sign(scope, headers):
+            whom = "no other site's pages" if self._no_auth else "only its own machine"
+            raise AccessError(
+                f"This server asks for no token, so it answers {whom}. It refuses the request: {sign}."
+            )
+
+
+def asks_for_tokens(settings: Settings, engines: Engines) -> bool:
+    with engines.reading() as connection:
+        return not settings.no_auth and (
+            settings.admin_token is not None or tokens.were_ever_made(connection)
+        )
+
+
+def answer_key(scope: Scope) -> tuple[str, str, bytes]:
+    return scope["method"], scope["path"], scope["query_string"]
+
+
+def caller_of(scope: Scope) -> Caller | None:
+    return scope.get(_CALLER)
+
+
+def memo_of(request: Request) -> Memo:
+    caller: Caller = request.scope[_CALLER]
+    return caller.memo
+
+
+def store_of(request: Request) -> Store:
+    """Only a route that has stated its role gets the store."""
+    store: Store = request.scope[_STORE]
+    return store
+
+
+def require_model(request: Request, model: str) -> None:
+    grant = request.scope[_CALLER].grant
+    if not grant.sees(model):
+        raise AccessError(f"The token is for the models {grant.models!r}, and not for {model!r:.200}.")
+
+
+def _requirement(role: Role, *, everywhere: bool) -> Callable[[Request], Awaitable[None]]:
+    async def require(request: Request) -> None:
+        grant = request.scope[_CALLER].grant
+        if not grant.includes(role):
+            raise AccessError(f"This needs a token with the role {role!r}, but this one has {grant.role!r}.")
+        if everywhere and grant.models != EVERY_MODEL:
+            raise AccessError(f"This concerns every model, but the token is for {grant.models!r} only.")
+        if "model" in request.path_params:
+            require_model(request, request.path_params["model"])
+        request.scope[_STORE] = Store(request.app.state.engines, grant.models)
+
+    return require
+
+
+def _needs(role: Role, *, everywhere: bool = False, **openapi: Any) -> dict[str, Any]:
+    return {
+        "dependencies": [Depends(_requirement(role, everywhere=everywhere))],
+        "openapi_extra": {"security": [{"token": []}], "x-role": role, **openapi},
+    }
+
+
+BINARY: dict[str, Any] = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+
+# Keyword arguments for a route.
+READ, WRITE, ADMIN = _needs("read"), _needs("write"), _needs("admin")
+WRITE_BYTES = _needs("write", requestBody={"required": True, "content": BINARY})
+ADMIN_OF_ALL = _needs("admin", everywhere=True)

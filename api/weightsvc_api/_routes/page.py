@@ -1,0 +1,35 @@
+"""The web page and the API reference. They hold no data, and load nothing from elsewhere."""
+
+from importlib import resources
+
+from fastapi import APIRouter, Response
+
+from weightsvc._core.errors import NotFoundError
+
+router = APIRouter(include_in_schema=False)
+
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_FILES = {file.name: file.read_bytes() for file in (resources.files("weightsvc_api") / "static").iterdir()}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+
+
+@router.get("/static/{name}")
+async def static_file(name: str) -> Response:
+    if name not in _FILES:
+        raise NotFoundError(f"The page has no file {name!r:.80}.")
+    return Response(_FILES[name], headers=_HEADERS, media_type=_MEDIA_TYPES.get(name.rpartition(".")[2]))
+
+
+@router.get("/")
+async def browser() -> Response:
+    return await static_file("index.html")
+
+
+@router.get("/docs")
+async def reference() -> Response:
+    return await static_file("docs.html")

@@ -1,0 +1,25 @@
+from typing import Annotated
+
+import typer
+
+from weightsvc._cli.options import RegistryOption
+from weightsvc._cli.output import say
+from weightsvc._core.refs import Ref, check_tag, parse_ref, parse_version_ref
+
+
+def tag(
+    ref: Annotated[str, typer.Argument(help="A version, such as MODEL:7. With --remove, a model will do.")],
+    name: Annotated[str, typer.Argument(metavar="TAG")],
+    remove: Annotated[bool, typer.Option("--remove", help="Remove the tag. Its version stays.")] = False,
+    registry: RegistryOption = None,
+) -> None:
+    """Point a tag at a version."""
+    from weightsvc._sources import backend_for
+
+    found = parse_ref(ref) if remove else parse_version_ref(ref)
+    backend, tagged = backend_for(found.server), Ref(found.model, check_tag(name), found.server)
+    if remove:
+        backend.remove_tag(found.model, name)
+        say(f"Removed the tag {tagged}.")
+    else:
+        say(f"{tagged} is now version {backend.set_tag(found.model, name, str(found.selector)).number}.")
