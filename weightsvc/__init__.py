@@ -19,13 +19,15 @@ from weightsvc._core.errors import (
 )
 
 if TYPE_CHECKING:
-    from weightsvc import hgcalml, layers, ops, testing
+    from weightsvc import callbacks, hgcalml, layers, ops, testing
     from weightsvc._analysis.diff import Diff
     from weightsvc._core.checkpoint import Checkpoint, Variable
     from weightsvc._draft import Draft
     from weightsvc._registry import Registry
     from weightsvc._sources import connect, diff, open, save
-    from weightsvc._tf.initializer import restore_initializer
+    from weightsvc._tf.initializer.initializer import restore_initializer
+    from weightsvc._tf.load_model import load_model
+    from weightsvc._tf.probe.verify import Verification, verify
     from weightsvc._tf.report import Report
     from weightsvc._tf.restore import restore
 
@@ -44,20 +46,24 @@ __all__ = [
     "Report",
     "UnavailableError",
     "Variable",
+    "Verification",
     "WeightsvcError",
+    "callbacks",
     "connect",
     "diff",
     "hgcalml",
     "layers",
+    "load_model",
     "open",
     "ops",
     "restore",
     "restore_initializer",
     "save",
     "testing",
+    "verify",
 ]
 
-_SUBMODULES = {"hgcalml", "layers", "ops", "testing"}
+_SUBMODULES = {"callbacks", "hgcalml", "layers", "ops", "testing"}
 _DEFINED_IN = {
     "Checkpoint": "_core.checkpoint",
     "Diff": "_analysis.diff",
@@ -65,12 +71,15 @@ _DEFINED_IN = {
     "Registry": "_registry",
     "Report": "_tf.report",
     "Variable": "_core.checkpoint",
+    "Verification": "_tf.probe.verify",
     "connect": "_sources",
     "diff": "_sources",
+    "load_model": "_tf.load_model",
     "open": "_sources",
     "restore": "_tf.restore",
-    "restore_initializer": "_tf.initializer",
+    "restore_initializer": "_tf.initializer.initializer",
     "save": "_sources",
+    "verify": "_tf.probe.verify",
 }
 
 

@@ -1,7 +1,6 @@
 """Pushing a checkpoint to a registry: one pass, in bounded memory, sending only what is missing."""
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,7 +17,7 @@ from weightsvc._core.checkpoint import (
     label_of,
     origin_of,
     read_selections,
-    scope_of,
+    standalone_entry,
 )
 from weightsvc._core.chunking import Chunk, ChunkGrid, digest_of
 from weightsvc._core.dtypes import STRING, VARIANT
@@ -65,14 +64,14 @@ def push(
     chunks: dict[Entry, list[list[bytes]]] = {}
     runs: list[_Run] = []
     for variable in variables:
-        parts = chunks[_stored_entry(variable)] = [[] for _ in entry_of(variable).parts]
+        parts = chunks[standalone_entry(variable)] = [[] for _ in entry_of(variable).parts]
         runs += _plan_runs(variable, entry_of(variable).parts, parts)
 
     upload = backend.begin_upload(model)
     _transfer(runs, lambda chunks: _send(backend, model, upload, chunks), on_progress)
-    # A scope is no longer the file that it came from.
-    origin = None if scope_of(checkpoint) else origin_of(checkpoint)
-    return backend.commit_upload(model, upload, encode_manifest(Manifest(chunks, merged, origin)), tag)
+    return backend.commit_upload(
+        model, upload, encode_manifest(Manifest(chunks, merged, origin_of(checkpoint))), tag
+    )
 
 
 def send_block(values: Variable, backend: Backend, model: str, upload: str) -> tuple[bytes, ...]:
@@ -117,13 +116,6 @@ def _storable_variables(checkpoint: Checkpoint) -> list[Variable]:
         raise FormatError(f"There is nothing to save: no variables in {label_of(checkpoint)}.")
     every = [*checkpoint.values(), *hidden_variables(checkpoint)]
     return [variable for variable in every if entry_of(variable).dtype != VARIANT]
-
-
-def _stored_entry(variable: Variable) -> Entry:
-    entry = entry_of(variable)
-    if variable.name == entry.name:
-        return entry
-    return dataclasses.replace(entry, name=variable.name, key=variable.name, aliases=())
 
 
 def _plan_runs(variable: Variable, parts: Sequence[Box], digests: Sequence[list[bytes]]) -> Iterator[_Run]:

@@ -1,12 +1,14 @@
 """Registry: the same methods over the embedded store and over a server."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 from weightsvc._core.backend import Backend, Version
 from weightsvc._core.checkpoint import Checkpoint
 from weightsvc._core.errors import FormatError
-from weightsvc._core.memory import checkpoint_from_values
+from weightsvc._core.memory import checkpoint_from_values, with_hidden
+from weightsvc._core.names import PROBE_SCOPE
 from weightsvc._core.refs import (
     Ref,
     check_draft,
@@ -31,13 +33,20 @@ class Registry:
         version = self._here(parse_version_ref(ref))
         return self._backend.open_version(version.model, str(version.selector))
 
-    def save(self, what: object, target: str, *, metadata: Mapping[str, Any] | None = None) -> Checkpoint:
+    def save(
+        self, what: object, target: str, *, metadata: Mapping[str, Any] | None = None, probe: Any = None
+    ) -> Checkpoint:
         """Store a new version of the model `target`, and with "model:tag" move that tag to it.
 
-        `what` is a Keras model or layer, a mapping of names to arrays or variables, or a Checkpoint.
+        The arguments are those of `weightsvc.save`.
         """
         to = self._here(parse_target(target))
-        version = push(_as_checkpoint(what), self._backend, to.model, to.selector, metadata)
+        checkpoint = _as_checkpoint(what)
+        if probe is not None:
+            from weightsvc._tf.probe.record import probe_values
+
+            checkpoint = with_hidden(checkpoint, PROBE_SCOPE, probe_values(what, probe))
+        version = push(checkpoint, self._backend, to.model, to.selector, metadata)
         return self._backend.open_version(version.model, str(version.number))
 
     def draft(self, model: str, name: str) -> Draft:
@@ -79,7 +88,8 @@ class Registry:
 def _as_checkpoint(what: object) -> Checkpoint:
     if isinstance(what, Checkpoint):
         return what
-    if isinstance(what, Mapping):
+    # Without TensorFlow in the process, there can be no variables among the values.
+    if isinstance(what, Mapping) and "tensorflow" not in sys.modules:
         return checkpoint_from_values(what)
     from weightsvc._tf.snapshot import snapshot
 

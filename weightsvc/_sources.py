@@ -35,13 +35,20 @@ def open(source: Source) -> Checkpoint:
     return backend_for(ref.server).open_version(ref.model, str(ref.selector))
 
 
-def save(what: object, target: str, *, metadata: Mapping[str, Any] | None = None) -> Checkpoint:
+def save(
+    what: object, target: str, *, metadata: Mapping[str, Any] | None = None, probe: Any = None
+) -> Checkpoint:
     """Store a new version, and return it.
 
-    `what` is a Keras model or layer, a mapping of names to arrays or variables, or a Checkpoint.
-    `target` is "model", or "model:tag" to move that tag too; either may follow a server's URL.
+    Args:
+        what: A Keras model or layer, whose config and optimizer state are kept too; a tf.Module; a list of
+            variables; a mapping of names to arrays or variables; or a Checkpoint.
+        target: "model", or "model:tag" to move that tag too; either may follow a server's URL.
+        metadata: Anything that JSON can hold.
+        probe: For `verify`: a batch, which is stored with what each layer makes of it. Or a mapping from
+            layer names to `(inputs, outputs)` that were recorded elsewhere.
     """
-    return connect(parse_target(target).server).save(what, target, metadata=metadata)
+    return connect(parse_target(target).server).save(what, target, metadata=metadata, probe=probe)
 
 
 def diff(a: Source, b: Source) -> Diff:

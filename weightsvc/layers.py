@@ -2,6 +2,6 @@
 
 from weightsvc._layers.gravnet import GravNet
 from weightsvc._layers.message_passing import DistanceWeightedMessagePassing
-from weightsvc._tf import initializer as _initializer  # noqa: F401
+from weightsvc._tf.initializer import initializer as _initializer  # noqa: F401
 
 __all__ = ["DistanceWeightedMessagePassing", "GravNet"]

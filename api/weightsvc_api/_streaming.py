@@ -22,7 +22,8 @@ def coalesced(pieces: Iterable[bytes | memoryview]) -> Slab:
     """Join small pieces, since each piece sent costs a system call."""
     slab: Slab = []
     for is_large, run in itertools.groupby(pieces, lambda piece: len(piece) >= _OWN_PIECE_BYTES):
-        slab += run if is_large else [b"".join(run)]
+        alike = list(run)
+        slab += alike if is_large else [b"".join(alike)]
     return slab
 
 

@@ -5,6 +5,7 @@ import pytest
 import weightsvc
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import CorruptionError
+from weightsvc._client import manifests
 
 TABLE = counting(2000, 256)
 PACK_HEADER_BYTES = 64
@@ -42,5 +43,6 @@ def test_pushing_the_same_weights_heals(registry, directory, damage):
 def test_a_damaged_manifest(registry, place, directory):
     registry.save({"table": TABLE}, "net")
     flip_bit(only_file(directory / "manifests"), 40)
+    manifests._parsed.clear()
     with pytest.raises(CorruptionError, match="manifest of net:1 is damaged"):
         weightsvc.connect(place[0]).open("net:1")

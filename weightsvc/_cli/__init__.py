@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from weightsvc._cli import check, demo, diff, doctor, gc, ls, pull, push, rm, serve, tag, token
+from weightsvc._cli import check, demo, diff, doctor, gc, ls, pull, push, rm, run, serve, tag, token, verify
 from weightsvc._cli.output import complain
 from weightsvc._core.errors import WeightsvcError
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for verb in (demo, serve, push, pull, ls, diff, tag, rm, gc, check, doctor):
+for verb in (demo, serve, push, pull, ls, diff, tag, rm, run, verify, gc, check, doctor):
     app.command()(getattr(verb, verb.__name__.rpartition(".")[2]))
 app.add_typer(token.token, name="token")
 

@@ -46,3 +46,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for progra
 DryRunOption = Annotated[
     bool, typer.Option("--dry-run", help="Say what would be deleted, and delete nothing.")
 ]
+ImportOption = Annotated[
+    list[str] | None,
+    typer.Option("--import", metavar="MODULE", help="A module that registers your own layers."),
+]

@@ -1,8 +1,15 @@
 """Starting TensorFlow for the verbs that run a model."""
 
+import importlib
 import os
 import sys
 import tempfile
+from typing import TYPE_CHECKING, Any
+
+from weightsvc._core.errors import NotFoundError
+
+if TYPE_CHECKING:
+    from weightsvc._core.checkpoint import Checkpoint
 
 _STDERR = 2
 
@@ -26,3 +33,17 @@ def import_tensorflow_quietly() -> None:
         finally:
             sys.stderr.flush()
             os.dup2(screen.fileno(), _STDERR)
+
+
+def load_stored_model(checkpoint: "Checkpoint", modules: list[str] | None) -> Any:
+    import_tensorflow_quietly()
+    from weightsvc._tf.load_model import load_model
+
+    # As `python -m` would find them.
+    sys.path += [""] if modules else []
+    for module in modules or ():
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise NotFoundError(f"Cannot import {module!r}: {error}.") from None
+    return load_model(checkpoint, compile=False)

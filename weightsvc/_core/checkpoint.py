@@ -4,6 +4,7 @@ The functions at the end are how the rest of the package reaches past their publ
 """
 
 import copy
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -198,6 +199,14 @@ def entry_of(variable: Variable) -> Entry:
     return variable._entry
 
 
+def standalone_entry(variable: Variable) -> Entry:
+    """Return the entry that it has once its scope is a checkpoint of its own."""
+    entry = entry_of(variable)
+    if variable.name == entry.name:
+        return entry
+    return dataclasses.replace(entry, name=variable.name, key=variable.name, aliases=())
+
+
 def digests_of(variable: Variable) -> Sequence[Sequence[bytes]] | None:
     """Return the digests of each part's chunks, if the variable is stored in a registry."""
     return variable._checkpoint._reader.chunks.get(variable._entry)
@@ -217,7 +226,8 @@ def scope_of(checkpoint: Checkpoint) -> str:
 
 
 def origin_of(checkpoint: Checkpoint) -> str | None:
-    return checkpoint._reader.origin
+    """Return the format that the keys belong to. A scope is no longer the file that it came from."""
+    return None if checkpoint._scope else checkpoint._reader.origin
 
 
 def label_of(checkpoint: Checkpoint) -> str:

@@ -8,36 +8,72 @@ import numpy as np
 
 from weightsvc._core.arrays import allocate
 from weightsvc._core.boxes import whole
-from weightsvc._core.checkpoint import Checkpoint, Variable, entry_of, read_selections
+from weightsvc._core.checkpoint import (
+    Checkpoint,
+    Variable,
+    entry_of,
+    hidden_variables,
+    label_of,
+    origin_of,
+    read_selections,
+    standalone_entry,
+)
 from weightsvc._core.dtypes import STRING, Array, dtype_name
 from weightsvc._core.entry import Entry, check_size
 from weightsvc._core.errors import FormatError
-from weightsvc._core.names import check_name, check_unreserved
+from weightsvc._core.names import check_name, check_unreserved, relative_to
 from weightsvc._core.reader import Reader, Request
 from weightsvc._core.selection import gather, shape_of
 
+# Another checkpoint's variable, or an array for each part.
+Values = Variable | Sequence[Array]
+
 
 def checkpoint_from_values(
-    values: Mapping[str, Any], *, hidden: Mapping[str, Any] | None = None, label: str = "the values given"
+    values: Mapping[str, Any], *, hidden: Mapping[str, Any] | None = None
 ) -> Checkpoint:
     """Wrap array-likes and other checkpoints' variables, without copying or reading them."""
-    sources: dict[Entry, Array | Variable] = {}
-    for is_hidden, group in ((False, values), (True, hidden or {})):
-        for name, value in group.items():
-            check_name(name)
-            if not is_hidden:
-                check_unreserved(name)
-            if isinstance(value, Variable):
-                entry = dataclasses.replace(
-                    entry_of(value), name=name, key=name, aliases=(), hidden=is_hidden
-                )
-            else:
-                value = as_array(name, value)
-                dtype = dtype_name(value.dtype)
-                check_size(name, dtype, value.shape)
-                entry = Entry(name, name, dtype, value.shape, (whole(value.shape),), hidden=is_hidden)
-            sources[entry] = value
-    return Checkpoint(_MemoryReader(label, sources))
+    return checkpoint_from_entries(
+        "the values given", entries_for(values) | entries_for(hidden or {}, hidden=True)
+    )
+
+
+def checkpoint_from_entries(
+    label: str, sources: Mapping[Entry, Values], origin: str | None = None
+) -> Checkpoint:
+    return Checkpoint(_MemoryReader(label, sources, origin))
+
+
+def with_hidden(checkpoint: Checkpoint, scope: str, values: Mapping[str, Any]) -> Checkpoint:
+    """Return the checkpoint with these hidden variables in place of any that it has under `scope`."""
+    kept = [
+        *checkpoint.values(),
+        *(v for v in hidden_variables(checkpoint) if not relative_to(v.name, scope)),
+    ]
+    sources: dict[Entry, Values] = {standalone_entry(variable): variable for variable in kept}
+    reader = _MemoryReader(
+        label_of(checkpoint), sources | entries_for(values, hidden=True), origin_of(checkpoint)
+    )
+    reader.metadata = checkpoint.metadata
+    return Checkpoint(reader)
+
+
+def entries_for(values: Mapping[str, Any], *, hidden: bool = False) -> dict[Entry, Values]:
+    sources: dict[Entry, Values] = {}
+    for name, value in values.items():
+        check_name(name)
+        if not hidden:
+            check_unreserved(name)
+        if isinstance(value, Variable):
+            sources[dataclasses.replace(entry_of(value), name=name, key=name, aliases=(), hidden=hidden)] = (
+                value
+            )
+        else:
+            array = as_array(name, value)
+            dtype = dtype_name(array.dtype)
+            check_size(name, dtype, array.shape)
+            sources[Entry(name, name, dtype, array.shape, (whole(array.shape),), hidden=hidden)] = [array]
+    return sources
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -64,18 +100,21 @@ def _as_bytes(item: object) -> bytes:
 
 
 class _MemoryReader(Reader):
-    def __init__(self, label: str, sources: Mapping[Entry, Array | Variable]) -> None:
-        super().__init__(label, list(sources))
+    def __init__(self, label: str, sources: Mapping[Entry, Values], origin: str | None) -> None:
+        super().__init__(label, list(sources), origin=origin)
         self._sources = sources
 
     def read(self, requests: Sequence[Request]) -> list[Array]:
-        wanted = [(self._sources[entry], selection) for entry, selection in requests]
-        from_variables = iter(read_selections([(v, where) for v, where in wanted if isinstance(v, Variable)]))
+        wanted = [(entry, self._sources[entry], selection) for entry, selection in requests]
+        from_variables = iter(
+            read_selections([(v, where) for _, v, where in wanted if isinstance(v, Variable)])
+        )
         results = []
-        for source, selection in wanted:
+        for entry, source, selection in wanted:
             if isinstance(source, Variable):
                 results.append(next(from_variables))
-            else:
-                results.append(allocate(shape_of(selection), dtype_name(source.dtype)))
-                results[-1][...] = gather(source, selection)
+                continue
+            results.append(allocate(shape_of(selection), entry.dtype))
+            for part, found in entry.overlaps(selection):
+                results[-1][found.within_result] = gather(source[part], found.within_box)
         return results

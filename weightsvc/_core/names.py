@@ -14,6 +14,7 @@ FORBIDDEN_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 FORBIDDEN_SEGMENTS = frozenset({"", ".", ".."})
 # Holds what weightsvc itself stores beside the weights, as hidden variables.
 RESERVED_SCOPE = ".weightsvc"
+PROBE_SCOPE = f"{RESERVED_SCOPE}/probe"
 KERAS_SCOPE = f"{RESERVED_SCOPE}/keras"
 # The JSON from which Keras rebuilds a model.
 MODEL_CONFIG = f"{KERAS_SCOPE}/model_config"

@@ -6,13 +6,12 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-from weightsvc._core.checkpoint import Checkpoint, Variable, origin_of, scope_of
+from weightsvc._core.checkpoint import Checkpoint, Variable, origin_of
 from weightsvc._core.errors import FormatError, from_os_error
 
 
 def is_from(checkpoint: Checkpoint, origin: str) -> bool:
-    """A scope is no longer the file that it came from."""
-    return origin_of(checkpoint) == origin and not scope_of(checkpoint)
+    return origin_of(checkpoint) == origin
 
 
 def keyed(checkpoint: Checkpoint, origin: str) -> dict[str, Variable]:

@@ -181,7 +181,7 @@ def _parts_of(upload: str) -> sa.Select[Any]:
 
 
 def _written(row: sa.Row[Any]) -> Written:
-    _, name, offset, dtype, shape, variable_shape, digests = row
+    _, name, offset, dtype, shape, variable_shape, digests = tuple(row)
     shapes = map(tuple, json.loads(f"[{offset},{shape},{variable_shape}]"))
     starts = range(0, len(digests), DIGEST_BYTES)
     return Written(DraftPart(name, dtype, *shapes), tuple(digests[at : at + DIGEST_BYTES] for at in starts))

@@ -15,7 +15,7 @@ from weightsvc._store.schema import chunks, versions
 
 _READ_BYTES = 16 * MIB
 
-VERSIONS = sa.select(versions.c["model", "number", "digest", "manifest"]).order_by(
+VERSIONS = sa.select(versions.c.model, versions.c.number, versions.c.digest, versions.c.manifest).order_by(
     versions.c.model, versions.c.number
 )
 

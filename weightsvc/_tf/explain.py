@@ -1,5 +1,7 @@
 """Putting a restore plan into words: a report, or the message of an error."""
 
+from collections.abc import Mapping
+
 from weightsvc._core.checkpoint import Checkpoint, label_of
 from weightsvc._core.names import near_matches
 from weightsvc._core.tables import format_table
@@ -17,10 +19,11 @@ def report_of(plan: Plan) -> Report:
         mismatched={match.target.name: difference for match, difference in plan.mismatched},
         skipped=[target.name for target in plan.skipped],
         unused=[stored.name for stored in plan.unused],
+        reordered={m.target.name: str(m.layout.reordering) for m in plan.matched if m.layout.reordering},
     )
 
 
-def refusal_of(plan: Plan) -> str:
+def refusal_of(plan: Plan, fitting: Mapping[str, str] | None) -> str:
     sources = " and ".join(map(label_of, plan.sources))
     heading = f"Cannot restore {plan.model.label} from {sources}"
     rows = _faults(plan)
@@ -32,6 +35,8 @@ def refusal_of(plan: Plan) -> str:
     else:
         verdict = "no variable matches"
         advice = "`scope` says where the model's variables lie in the source; `weightsvc ls` lists a source."
+    if fitting:
+        advice = f"Layers are numbered differently in the two. If their order is the same, this fits: scope={fitting}"
     return f"{heading}: {verdict}.\n{format_table(rows, '  ')}\nNothing was changed. {advice}"
 
 

@@ -1,36 +1,35 @@
 """A model as `restore` and `save` see it, whichever library built it."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from weightsvc._core.boxes import Shape
-from weightsvc._core.dtypes import Array
+from weightsvc._core.boxes import Box, Shape
 
 
-class ModelVariable(ABC):
-    def __init__(self, names: Sequence[str], shape: Shape, dtype: str) -> None:
-        # One for each path that reaches the variable: layers can be shared, and weights tied.
-        self.names = names
-        self.shape = shape
-        self.dtype = dtype
+@dataclass(eq=False)
+class ModelVariable:
+    # One for each path that reaches the variable: layers can be shared, and weights tied.
+    names: list[str]
+    shape: Shape
+    dtype: str
+    # The live variable that holds each box: one for all of it, unless it is sharded.
+    shards: dict[Box, Any]
+    # In Keras, the layer that has it under each of its names.
+    owners: dict[str, Any] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
         return self.names[0]
 
-    def position(self, name: str) -> tuple[str, frozenset[str]] | None:
-        """Return the leaf that stands for `name` in files that number a layer's weights, and its peers."""
-        return None
-
-    @abstractmethod
-    def read(self) -> Array:
-        """Return the present value. Later updates of the variable do not change it."""
-
-    @abstractmethod
-    def assign(self, tensor: Any) -> None:
-        """Take a tensor of the variable's own shape and dtype."""
+    def position(self, name: str) -> tuple[str, int] | None:
+        """Return the leaf that stands for `name` in files that number a layer's weights, and their count."""
+        # Only the layer knows the order in which it writes: a quantized Dense has one of its own.
+        written: dict[str, Any] = {}
+        if hasattr(self.owners.get(name), "save_own_variables"):
+            self.owners[name].save_own_variables(written)
+        weight = next(iter(self.shards.values()))
+        return next(((leaf, len(written)) for leaf, value in written.items() if value is weight), None)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from einops import EinopsError
+
 from weightsvc._core.checkpoint import Checkpoint, Variable, entry_of
 from weightsvc._core.entry import Entry
 from weightsvc._core.names import join, relative_to
 from weightsvc._tf.casting import can_cast
+from weightsvc._tf.layouts import TORCH_BOOKKEEPING, Layout, LayoutRule
 from weightsvc._tf.model import Model, ModelVariable
 from weightsvc._tf.scopes import Address, ScopeRule
 
@@ -17,6 +20,7 @@ class Match(NamedTuple):
     target: ModelVariable
     checkpoint: Checkpoint
     stored: Variable
+    layout: Layout
 
 
 class Miss(NamedTuple):
@@ -44,7 +48,7 @@ class Plan:
         return not (self.mismatched or self.missing or self.unbuilt or self.left_over)
 
 
-def make_plan(model: Model, rule: ScopeRule, *, cast: bool) -> Plan:
+def make_plan(model: Model, rule: ScopeRule, layouts: LayoutRule, *, cast: bool) -> Plan:
     plan = Plan(model, rule.sources)
     layers = {checkpoint: _leaves_by_layer(checkpoint) for checkpoint in plan.sources}
     # For each name in the model: what it leads to, or None where it is left alone. A miss has no item.
@@ -54,10 +58,14 @@ def make_plan(model: Model, rule: ScopeRule, *, cast: bool) -> Plan:
         for name in target.names:
             if (address := rule.locate(name)) is None:
                 found[name] = None
-            elif (stored := _find(target, name, address, layers[address.checkpoint])) is None:
+                continue
+            layout, (layer, leaf) = layouts.of(target, name), _split(address.name)
+            if layout.leaf and leaf == _split(name)[1]:
+                address = address._replace(name=join(layer, layout.leaf))
+            if (stored := _find(target, name, address, layers[address.checkpoint])) is None:
                 misses.append(Miss(target, address))
             else:
-                matches.append(Match(target, address.checkpoint, stored))
+                matches.append(Match(target, address.checkpoint, stored, layout))
                 found[name] = matches[-1]
         if matches and (difference := _difference(matches[0], cast)):
             plan.mismatched.append((matches[0], difference))
@@ -71,6 +79,8 @@ def make_plan(model: Model, rule: ScopeRule, *, cast: bool) -> Plan:
     claimed = {entry_of(match.stored) for match in [*plan.matched, *(m for m, _ in plan.mismatched)]}
     everything = {entry_of(stored): stored for source in plan.sources for stored in source.values()}
     plan.unused = [stored for entry, stored in everything.items() if entry not in claimed]
+    if layouts.knows_torch:
+        claimed.update(entry for entry in everything if _split(entry.name)[1] == TORCH_BOOKKEEPING)
     plan.left_over = list(_left_over(found, layers, claimed))
     plan.unbuilt = [layer for layer in model.unbuilt if _may_hold_variables_for(layer, rule)]
     return plan
@@ -100,16 +110,23 @@ def _find(target: ModelVariable, name: str, address: Address, layers: _Layers) -
         return None
     # Keras 3 files number a layer's weights. With one more or one fewer, the numbers could have shifted.
     position = target.position(name)
-    if position is None or position[0] not in stored_leaves or len(position[1]) != len(stored_leaves):
+    if position is None or position[0] not in stored_leaves or position[1] != len(stored_leaves):
         return None
     return address.checkpoint[join(layer, position[0])]
 
 
 def _difference(match: Match, cast: bool) -> str | None:
     target, stored = match.target, entry_of(match.stored)
-    differences = []
-    if stored.shape != target.shape:
-        differences.append(f"shape {stored.shape} in the source, {target.shape} in the model")
+    differences, shape, reordering = [], stored.shape, match.layout.reordering
+    try:
+        shape = reordering.shape_from(shape) if reordering else shape
+    except EinopsError as error:
+        return f"shape {shape}, which '{reordering}' does not fit: {str(error).splitlines()[-1].strip()}"
+    if shape != target.shape:
+        reordered = f" and {shape} after '{reordering}'" if reordering else ""
+        differences.append(f"shape {stored.shape} in the source{reordered}, {target.shape} in the model")
+    elif match.layout.doubt:
+        differences.append(match.layout.doubt)
     if stored.dtype != target.dtype:
         castable = can_cast(stored.dtype, target.dtype)
         if not (cast and castable):

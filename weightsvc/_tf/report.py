@@ -22,11 +22,13 @@ class Report:
     """The model's variables that `scope` left alone."""
     unused: list[str]
     """The source's variables that nothing in the model asked for."""
+    reordered: dict[str, str]
+    """Those of the restored whose axes `layouts` reordered, each with its pattern."""
 
     def __str__(self) -> str:
         rows = [
             ("status", "model", "source"),
-            *(("restored", name, source) for name, source in self.restored.items()),
+            *(("restored", name, source + self._reordering(name)) for name, source in self.restored.items()),
             *(("missing", name, "") for name in self.missing),
             *(("mismatched", name, difference) for name, difference in self.mismatched.items()),
             *(("skipped", name, "") for name in self.skipped),
@@ -40,4 +42,9 @@ class Report:
         return f"<weightsvc.Report: {self._counts()}>"
 
     def _counts(self) -> str:
-        return ", ".join(f"{len(names)} {status}" for status, names in vars(self).items())
+        return ", ".join(
+            f"{len(names)} {status}" for status, names in vars(self).items() if names or status != "reordered"
+        )
+
+    def _reordering(self, name: str) -> str:
+        return f"  ({self.reordered[name]})" if name in self.reordered else ""

@@ -1,20 +1,23 @@
 """`restore`: plan, read, and only then assign."""
 
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from weightsvc import _sources
+from weightsvc._core.boxes import Box, whole
 from weightsvc._core.checkpoint import Checkpoint, entry_of, read_selections
 from weightsvc._core.errors import FormatError, MismatchError
-from weightsvc._core.selection import select_all
+from weightsvc._core.selection import gather, select_box
 from weightsvc._tf.casting import cast_array
 from weightsvc._tf.explain import refusal_of, report_of
+from weightsvc._tf.layouts import LayoutRule, Layouts
 from weightsvc._tf.plan import Match, make_plan
 from weightsvc._tf.report import Report
 from weightsvc._tf.scopes import Scope, ScopeRule
 from weightsvc._tf.tensors import to_tensor
-from weightsvc._tf.walkers import walk
+from weightsvc._tf.walkers import KINDS_OF_MODEL, walk
 
 
 def restore(
@@ -23,15 +26,17 @@ def restore(
     scope: Scope = None,
     *,
     strict: bool = True,
+    layouts: Layouts = None,
     cast: bool = False,
     dry_run: bool = False,
 ) -> Report:
-    """Assign stored values to the variables of a built Keras 3 model or layer: all of them, or none.
+    """Assign stored values to the variables of a built model: all of them, or none.
 
-    A variable's name is the chain of layer names below `model`, as in "encoder/dense/kernel".
+    A variable's name leaves out the model's own. In Keras it is the chain of layer names, as in
+    "encoder/dense/kernel"; in a tf.Module, the path of attributes; in a list, the variable's own name.
 
     Args:
-        model: The model or layer.
+        model: A Keras model or layer, a tf.Module, or a list or mapping of variables.
         source: A Checkpoint, a path or a ref.
         scope: Where each variable lies in the source. None: under its own name. A string: under that scope.
             A mapping from scopes of the model to scopes of the source, or to other Checkpoints: the longest
@@ -39,6 +44,8 @@ def restore(
             the source's, or into None to skip the variable.
         strict: Whether a variable that is missing, differs in shape or dtype, or is left over in a restored
             layer is an error. Otherwise the rest is restored, and the report lists these.
+        layouts: "torch" for PyTorch's names and axis orders. Or a mapping from globs of the model's names to
+            "torch", to an einops pattern, or to a pair of a pattern and its axis sizes.
         cast: Convert dtypes. Floats are rounded; a value that the new dtype cannot hold is an error.
         dry_run: Check and report, but read and assign nothing.
 
@@ -48,29 +55,62 @@ def restore(
     walked = walk(model)
     if walked is None:
         raise FormatError(
-            f"Cannot restore into an object of type {type(model).__name__}: `restore` takes a Keras 3 model "
-            "or layer, then the source. For other variables, use restore_initializer."
+            f"Cannot restore into an object of type {type(model).__name__}: "
+            f"`restore` takes {KINDS_OF_MODEL}, "
+            "and then the source."
         )
     with _sources.open(source) as checkpoint:
-        plan = make_plan(walked, ScopeRule(scope, checkpoint, walked), cast=cast)
+        rule, layout_rule = ScopeRule(scope, checkpoint, walked), LayoutRule(layouts, walked)
+        plan = make_plan(walked, rule, layout_rule, cast=cast)
         if not plan.matched or (strict and not plan.is_complete):
-            raise MismatchError(refusal_of(plan))
+            other = rule.renumbered(walked)
+            attempt = other and make_plan(
+                walked, ScopeRule(other, checkpoint, walked), layout_rule, cast=cast
+            )
+            is_better = attempt and not attempt.missing and len(attempt.matched) > len(plan.matched)
+            raise MismatchError(refusal_of(plan, other if is_better else None))
         if not dry_run:
-            for match, tensor in zip(plan.matched, _read(plan.matched), strict=True):
-                match.target.assign(tensor)
+            _assign(plan.matched)
         return report_of(plan)
 
 
-def _read(matches: Sequence[Match]) -> list[Any]:
-    """Return a tensor for each match. Variables may share one, since TensorFlow copies before it writes."""
-    wanted = {entry_of(match.stored): match.stored for match in matches}
-    arrays = read_selections([(stored, select_all(stored.shape)) for stored in wanted.values()])
-    by_entry = dict(zip(wanted, arrays, strict=True))
-    tensors = []
-    for target, _, stored in matches:
-        entry = entry_of(stored)
-        array = by_entry[entry]
-        if entry.dtype != target.dtype:
-            array = cast_array(array, target.dtype, stored.name)
-        tensors.append(to_tensor(array))
-    return tensors
+def _assign(matches: Sequence[Match]) -> None:
+    for shard, tensor in list(_read(matches)):
+        shard.assign(tensor)
+    for match in matches:
+        for layer in match.target.owners.values():
+            # It computes with copies of its weights, and would go on using the old ones.
+            if any(kind.__name__ == "Normalization" for kind in type(layer).__mro__):
+                layer.finalize_state()
+
+
+def _read(matches: Sequence[Match]) -> Iterator[tuple[Any, Any]]:
+    """Yield each live variable with its tensor. Several may share one, since TensorFlow copies before it writes."""
+
+    def boxes(match: Match) -> list[Box]:
+        return [whole(match.stored.shape)] if match.layout.reordering else list(match.target.shards)
+
+    wanted = {(entry_of(match.stored), box): match.stored for match in matches for box in boxes(match)}
+    uses = Counter((entry_of(match.stored), box) for match in matches for box in boxes(match))
+    arrays = dict(
+        zip(
+            wanted,
+            read_selections([(stored, select_box(box)) for (_, box), stored in wanted.items()]),
+            strict=True,
+        )
+    )
+    for match in matches:
+        target, _, stored, layout = match
+        for box in boxes(match):
+            key = entry_of(stored), box
+            uses[key] -= 1
+            # Let go of at its last use, so that converted copies do not pile up beside their originals.
+            array = arrays[key] if uses[key] else arrays.pop(key)
+            if key[0].dtype != target.dtype:
+                array = cast_array(array, target.dtype, stored.name)
+            if layout.reordering is None:
+                yield target.shards[box], to_tensor(array)
+                continue
+            array = layout.reordering.apply(array)
+            for part, shard in target.shards.items():
+                yield shard, to_tensor(gather(array, select_box(part)))

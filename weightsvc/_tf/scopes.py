@@ -7,6 +7,7 @@ from weightsvc._core.checkpoint import Checkpoint
 from weightsvc._core.errors import FormatError, MismatchError
 from weightsvc._core.names import join, scopes_of, suggest
 from weightsvc._tf.model import Model
+from weightsvc._tf.renumbering import pair_scopes
 
 Scope = str | Mapping[str, str | Checkpoint] | Callable[[str], str | None] | None
 
@@ -41,6 +42,19 @@ class ScopeRule:
     def locates_scopes(self) -> bool:
         """Whether `locate` also takes a layer's name. A callable was only promised names of variables."""
         return self._rename is None
+
+    def renumbered(self, model: Model) -> dict[str, str] | None:
+        """Return this rule as a mapping in which auto-numbered layers are paired by their order."""
+        if self._rename is not None or self.sources != [self._source]:
+            return None
+        layers = {variable.name.rpartition("/")[0] for variable in model.variables}
+        places = {layer: address.name for layer in sorted(layers) if (address := self.locate(layer))}
+        pairs = pair_scopes(places.values(), scopes_of(self._source))
+        moved = {layer: pairs[place] for layer, place in places.items() if pairs.get(place, place) != place}
+        kept = {
+            prefix: at.name for prefix, at in self._prefixes.items() if prefix or len(moved) < len(places)
+        }
+        return kept | moved if moved else None
 
     def locate(self, name: str) -> Address | None:
         """Return where the model's `name` lies, or None if it is to be left alone."""

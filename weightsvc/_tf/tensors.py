@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -33,6 +34,13 @@ def to_array(tensor: Any) -> Array:
     """Return an eager tensor's value, perhaps as a read-only view that keeps the tensor alive."""
     dtype = DTYPES.get(tensor.dtype.name)
     return np.asarray(tensor if dtype in _SHAREABLE else tensor.numpy(), dtype)
+
+
+def value_of(variable: Any) -> Array:
+    """Return a variable's present value. TensorFlow copies before it writes, so later updates spare it."""
+    return to_array(
+        tf.convert_to_tensor(variable.value if isinstance(variable, keras.Variable) else variable)
+    )
 
 
 def _can_adopt(array: Array) -> bool:

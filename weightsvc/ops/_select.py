@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightsvc.ops import _arguments, _backend, _compiled, _twins
+from weightsvc.ops import _arguments, _backend, _compiled, _observing, _twins
 
 
 @_arguments.unconverted
@@ -56,6 +56,8 @@ def select_knn(
     )
     for result in (indices, distsq):
         result.set_shape([coords.shape[0], static_k])
+    if observe := _observing.observer.get():
+        indices, distsq = observe(_arguments.widen(coords), indices, distsq)
     return indices, tf.cast(distsq, coords.dtype)
 
 

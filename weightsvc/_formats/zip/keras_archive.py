@@ -1,7 +1,7 @@
 """The .keras archive: a config, an HDF5 file of weights, and assets such as vocabularies."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from weightsvc._core.checkpoint import Checkpoint, hidden_variables, label_of
@@ -41,9 +41,8 @@ def write_keras_archive(checkpoint: Checkpoint, path: Path, on_progress: Progres
             f"{label_of(checkpoint)} has no Keras config, which {path} needs. Export a .weights.h5."
         )
     with replacing(path) as [partial], zipfile.ZipFile(partial, "w") as archive:
-        for variable in hidden_variables(checkpoint):
-            if name := CONFIG if variable.name == MODEL_CONFIG else relative_to(variable.name, FILES_SCOPE):
-                archive.writestr(name, variable[...].item())
+        for name, content in files_beside_weights(checkpoint):
+            archive.writestr(name, content)
         # HDF5 cannot be written in one pass.
         weights = partial.with_suffix(".h5")
         try:
@@ -51,3 +50,11 @@ def write_keras_archive(checkpoint: Checkpoint, path: Path, on_progress: Progres
             archive.write(weights, WEIGHTS)
         finally:
             weights.unlink(missing_ok=True)
+
+
+def files_beside_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, bytes]]:
+    for variable in hidden_variables(checkpoint):
+        name = CONFIG if variable.name == MODEL_CONFIG else relative_to(variable.name, FILES_SCOPE)
+        # A name from a server is checked again before it becomes a path.
+        if name and not name_fault(name):
+            yield name, variable[...].item()

@@ -8,7 +8,7 @@ from weightsvc._core.checkpoint import Variable, read_selections
 from weightsvc._core.dtypes import Array
 from weightsvc._core.selection import select_box
 from weightsvc._formats.tensorflow.index import SLICEABLE_DTYPES
-from weightsvc._tf.hosts import Shard
+from weightsvc._tf.initializer.hosts import Shard
 
 
 def read_shard(stored: Variable, shard: Shard) -> Array:

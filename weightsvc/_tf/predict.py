@@ -1,0 +1,63 @@
+"""Running a Keras model on named arrays, for `weightsvc run`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from weightsvc._core.dtypes import Array
+from weightsvc._core.errors import MismatchError
+from weightsvc._core.names import abridge
+
+
+def predict(model: Any, arrays: dict[str, Array], batch_size: int | None) -> dict[str, Array]:
+    """One output is called "output"; several go by their keys, or else as "output_0" and so on."""
+    inputs = _arranged(model, arrays)
+    try:
+        outputs = (
+            model.predict(inputs, batch_size, verbose=0)
+            if batch_size
+            else model(tf.nest.map_structure(tf.constant, inputs), training=False)
+        )
+    except (ValueError, TypeError, tf.errors.OpError) as error:
+        shapes = ", ".join(f"{name} {array.dtype} {array.shape}" for name, array in arrays.items())
+        raise MismatchError(f"{model.name!r} does not run on {shapes}: {error}") from error
+    flat = tf.nest.flatten(outputs)
+    if isinstance(outputs, Mapping) and len(outputs) == len(flat):
+        named = dict(outputs)
+    else:
+        named = {
+            "output" if len(flat) == 1 else f"output_{number}": tensor for number, tensor in enumerate(flat)
+        }
+    # An .npz has no bfloat16.
+    return {
+        name: np.asarray(value, np.float32 if value.dtype.name == "bfloat16" else None)
+        for name, value in named.items()
+    }
+
+
+def _arranged(model: Any, arrays: dict[str, Array]) -> Any:
+    values = list(arrays.values())
+    if not getattr(model, "inputs", None):
+        # A subclassed model declares nothing, but its build config shows whether it took a mapping.
+        shapes = (model.get_build_config() or {}).get("input_shape")
+        return arrays if isinstance(shapes, Mapping) else values[0] if len(values) == 1 else values
+    structure = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", model.inputs))
+    names = sorted(structure) if isinstance(structure, Mapping) else [tensor.name for tensor in model.inputs]
+    # Names that Keras made up mean nothing to the user, and neither do NumPy's.
+    is_positional = all(name.startswith(("keras_tensor", "input_")) for name in names) or all(
+        name.startswith("arr_") for name in arrays
+    )
+    if set(arrays) == set(names):
+        values = [arrays[name] for name in names]
+    elif len(arrays) != len(names) or not (is_positional or len(names) == 1):
+        raise MismatchError(
+            f"{model.name!r} takes {abridge(names, 20)}, but the file holds {abridge(list(arrays), 20)}."
+        )
+    return (
+        values[0]
+        if len(values) == 1 and not isinstance(structure, Mapping)
+        else keras.tree.pack_sequence_as(structure, values)
+    )

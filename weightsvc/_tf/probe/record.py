@@ -1,0 +1,104 @@
+"""Running a model once, and keeping what went into and came out of each layer."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from weightsvc._core.errors import FormatError
+from weightsvc._tf.probe.format import Call, Encoder, UnstorableError
+from weightsvc._tf.walkers.kinds import is_keras_layer
+from weightsvc._tf.walkers.layers import layers_under
+from weightsvc.ops._observing import observed_searches
+
+
+def probe_values(what: object, probe: Any) -> dict[str, Any]:
+    """Return the hidden variables that hold a probe."""
+    encoder = Encoder()
+    try:
+        if isinstance(probe, Mapping) and probe and all(map(_as_pair, probe.values())):
+            calls = [_given(encoder, layer, *_as_pair(pair)) for layer, pair in probe.items()]
+            return encoder.hidden_values(calls, [])
+        if not is_keras_layer(what):
+            raise FormatError(
+                "A batch can be run only through a Keras model. For other weights, pass `probe` as a "
+                "mapping from layer names to (inputs, outputs)."
+            )
+        return encoder.hidden_values(_record(encoder, what, probe), [name for name, _ in layers_under(what)])
+    except UnstorableError as error:
+        raise FormatError(f"A probe holds arrays, and lists and mappings of them, but no {error}.") from None
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """On a GPU, TensorFlow rounds float32 products to 10 bits unless it is told not to."""
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
+
+
+def _as_pair(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, Mapping) and set(value) == {"inputs", "outputs"}:
+        return value["inputs"], value["outputs"]
+    return value if isinstance(value, tuple) and len(value) == 2 else ()
+
+
+def _given(encoder: Encoder, layer: object, inputs: Any, outputs: Any) -> Call:
+    if not isinstance(layer, str):
+        raise FormatError(f"The keys of `probe` are the names of layers, not {layer!r:.80}.")
+    return Call(layer.strip("/"), encoder.encode((inputs,)), encoder.encode({}), encoder.encode(outputs), [])
+
+
+def _record(encoder: Encoder, root: Any, batch: Any) -> list[Call]:
+    calls: list[Call] = []
+    searches: list[Any] = []
+
+    def note_search(_: Any, indices: Any, distsq: Any) -> tuple[Any, Any]:
+        if tf.executing_eagerly():
+            searches.append(encoder.encode(indices))
+        return indices, distsq
+
+    def recording(name: str, call: Any) -> Any:
+        @functools.wraps(call)
+        def recorded(*arguments: Any, **keywords: Any) -> Any:
+            first_search = len(searches)
+            outputs = call(*arguments, **keywords)
+            # What cannot be stored or is only being traced is still covered by the layer around it.
+            with contextlib.suppress(UnstorableError):
+                if tf.executing_eagerly():
+                    encoded = map(encoder.encode, (arguments, keywords, outputs))
+                    calls.append(Call(name, *encoded, searches[first_search:]))  # type: ignore[call-arg]
+            return outputs
+
+        return recorded
+
+    batch = tf.nest.map_structure(
+        lambda item: item if tf.is_tensor(item) else tf.convert_to_tensor(item), batch
+    )
+    with contextlib.ExitStack() as stack, full_precision(), observed_searches(note_search):
+        for name, layer in {
+            id(layer): (name, layer) for name, layer in reversed(list(layers_under(root)))
+        }.values():
+            if name:
+                stack.enter_context(_with_call(layer, recording(name, layer.call)))
+        outputs = root(batch, training=False)
+    arguments, keywords = encoder.encode((batch,)), encoder.encode({"training": False})
+    return [*calls, Call("", arguments, keywords, encoder.encode(outputs), searches)]
+
+
+@contextlib.contextmanager
+def _with_call(layer: Any, call: Any) -> Iterator[None]:
+    # Past Keras's own __setattr__, which tracks what it is given.
+    own = vars(layer).get("call")
+    vars(layer)["call"] = call
+    try:
+        yield
+    finally:
+        del vars(layer)["call"]
+        if own is not None:
+            vars(layer)["call"] = own

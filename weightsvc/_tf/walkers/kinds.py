@@ -1,0 +1,33 @@
+"""Telling the libraries' objects apart, without importing one that the user has not."""
+
+import re
+import sys
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
+from tensorflow.python.ops.variables import PartitionedVariable
+
+# What a weight that was given no name is called. The number depends on all that the process built before.
+AUTOMATIC_NAME = re.compile(r"(keras_)?[vV]ariable(_\d+)?")
+
+
+def is_tf_keras_layer(what: object) -> bool:
+    return "tf_keras" in sys.modules and isinstance(what, sys.modules["tf_keras"].layers.Layer)
+
+
+def is_keras_layer(what: object) -> bool:
+    return isinstance(what, keras.Layer) or is_tf_keras_layer(what)
+
+
+def is_keras_model(what: object) -> bool:
+    return isinstance(what, keras.Model) or (is_tf_keras_layer(what) and hasattr(what, "fit"))
+
+
+def is_variable(what: object) -> bool:
+    return isinstance(what, tf.Variable | keras.Variable | ShardedVariableMixin | PartitionedVariable)
+
+
+def shards_in(variable: Any) -> list[Any]:
+    return list(variable) if isinstance(variable, ShardedVariableMixin | PartitionedVariable) else [variable]
