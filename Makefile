@@ -5,7 +5,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find ops -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := $(shell find ops -name CMakeLists.txt)
-INSTALLED := $(VENV)/.installed
+# The editable install lists every module, so it is renewed when that list changes.
+MODULES := $(shell find weightsvc api -name '*.py' | sort | cksum | cut -d ' ' -f 1)
+INSTALLED := $(VENV)/.installed-$(MODULES)
 
 .PHONY: demo test check format install install-test oldest-test kernel-check gpu-check gpu-build openapi constraints clean
 
@@ -75,4 +77,5 @@ $(VENV)/.dependencies: pyproject.toml constraints.txt
 $(INSTALLED): $(VENV)/.dependencies $(NATIVE) $(BUILD_FILES)
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps \
 	  --no-build-isolation --reinstall --config-setting build-dir=build/editable --editable .
+	rm -f $(VENV)/.installed-*
 	touch $@

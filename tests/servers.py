@@ -75,6 +75,14 @@ def closed_port():
         yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
 
 
+def free_ports(count):
+    """For programs that cannot be handed a socket."""
+    with contextlib.ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
 def run_cli(*arguments, status=0, **options):
     done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
     assert done.returncode == status, done.stdout + done.stderr

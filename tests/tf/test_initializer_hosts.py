@@ -1,10 +1,12 @@
 """restore_initializer outside TF1 graphs."""
 
+import functools
 import json
 
 import keras
 import numpy as np
 import pytest
+import sonnet
 import tensorflow as tf
 
 import weightsvc
@@ -53,18 +55,6 @@ def test_a_tf_variable_made_in_a_traced_function():
     np.testing.assert_array_equal(read().numpy(), VALUES["dense/kernel"])
 
 
-@pytest.mark.parametrize(
-    ("var_name", "scope", "unknown"),
-    [("kernel", None, "scope"), ("kernel", lambda scope: scope, "scope"), (None, "dense", "name")],
-)
-def test_another_host_is_never_guessed_at(var_name, scope, unknown):
-    with (
-        v1.variable_scope("dense"),
-        pytest.raises(FormatError, match=f"cannot tell the {unknown} .* as strings"),
-    ):
-        dense(source_of(VALUES), var_name, scope).build((None, 200))
-
-
 def test_a_partition_given_by_shape_and_offset_is_all_that_is_read():
     reader = Watched(VALUES)
     initializer = restore_initializer(Checkpoint(reader), "kernel", "")
@@ -90,10 +80,84 @@ def test_a_config_names_an_opened_version_by_its_digest():
     assert config == {"filename": f"configured@{version.digest}", "var_name": "kernel", "scope": ""}
 
 
-@pytest.mark.parametrize("arguments", [("base:1", "kernel", str.upper), (source_of(VALUES), "kernel", "")])
-def test_what_a_config_cannot_hold_is_refused(arguments):
-    with pytest.raises(FormatError, match="cannot be stored in a Keras config"):
-        restore_initializer(*arguments).get_config()
+@pytest.mark.parametrize(
+    "arguments", [("base:1", "kernel", str.lower), (source_of(VALUES), "kernel", "dense")]
+)
+def test_what_a_config_cannot_hold_is_copied_while_it_lives_and_then_refused(arguments):
+    weightsvc.save(VALUES, "base")
+    initializer = restore_initializer(*arguments)
+    config = json.loads(json.dumps(keras.initializers.serialize(initializer)))
+    layer = keras.layers.Dense(100, use_bias=False, name="dense", kernel_initializer=config)
+    layer.build((None, 200))
+    assert_weights(layer, [VALUES["dense/kernel"]])
+    config["config"]["handle"] = "of another process"
+    with pytest.raises(FormatError, match="could not record its source"):
+        keras.initializers.get(config)((200, 100))
+
+
+def test_a_config_holds_no_token(server, monkeypatch):
+    monkeypatch.setenv("WEIGHTSVC_REGISTRY", server.url)
+    monkeypatch.setenv("WEIGHTSVC_TOKEN", "s3cret")
+    for source in (weightsvc.save(VALUES, "no-token"), "no-token:1", "s3://key:s3cret@bucket/model"):
+        assert "s3cret" not in json.dumps(restore_initializer(source).get_config())
+
+
+def test_tf_variables_find_their_own_names():
+    initializer = functools.partial(restore_initializer(source_of(VALUES)), (200, 100))
+    np.testing.assert_array_equal(tf.Variable(initializer, name="kernel"), VALUES["kernel"])
+    with tf.name_scope("dense"):
+        np.testing.assert_array_equal(tf.Variable(initializer, name="kernel"), VALUES["dense/kernel"])
+        for nameless in (lambda: tf.Variable(initializer), initializer):
+            with pytest.raises(FormatError, match=r"cannot tell the name.*Pass `var_name`"):
+                nameless()
+
+
+class Block(tf.Module):
+    def __init__(self, initializer, name):
+        super().__init__(name=name)
+        self.initializer, self.weight = initializer, None
+
+    @tf.Module.with_name_scope
+    def __call__(self):
+        if self.weight is None:
+            self.weight = tf.Variable(lambda: self.initializer((2, 3), tf.float32), name="w")
+        return self.weight + 0
+
+
+class Pair(tf.Module):
+    def __init__(self, initializer):
+        super().__init__(name="pair")
+        with self.name_scope:
+            self.blocks = [Block(initializer, "left"), Block(initializer, "right")]
+
+    def __call__(self):
+        return [block() for block in self.blocks]
+
+
+@pytest.mark.parametrize("wrap", [lambda module: module, tf.function])
+@pytest.mark.parametrize("saved_by", ["save", "tf.train.Checkpoint", "hand"])
+def test_modules(wrap, saved_by, tmp_path):
+    trained = Pair(tf.random_normal_initializer())
+    expected = trained()
+    source = {
+        "save": lambda: weightsvc.save(trained, "pair").ref,
+        "tf.train.Checkpoint": lambda: tf.train.Checkpoint(model=trained).write(tmp_path / "model"),
+        "hand": lambda: source_of({"left/w": expected[0], "right/w": expected[1]}),
+    }[saved_by]()
+    np.testing.assert_array_equal(wrap(Pair(restore_initializer(source)))(), expected)
+
+
+@pytest.mark.parametrize("scope", [None, lambda scope: scope.replace("student", "teacher")])
+def test_sonnet(scope):
+    inputs, teacher = (
+        tf.ones((1, 3)),
+        sonnet.nets.MLP([3, 3], name="teacher", b_init=sonnet.initializers.RandomNormal()),
+    )
+    expected = teacher(inputs)
+    weightsvc.save(teacher, "mlp")
+    initializers = {f"{name}_init": restore_initializer("mlp:1", name, scope) for name in "wb"}
+    student = sonnet.nets.MLP([3, 3], name="student" if scope else "teacher", **initializers)
+    np.testing.assert_array_equal(student(inputs), expected)
 
 
 @pytest.mark.parametrize(

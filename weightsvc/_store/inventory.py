@@ -20,7 +20,7 @@ VERSIONS = sa.select(versions.c.model, versions.c.number, versions.c.digest, ver
 )
 
 
-def manifest_of(engines: Engines, version: sa.Row[Any]) -> Manifest | None:
+def manifest_of(engines: Engines, version: Any) -> Manifest | None:
     """Read it from storage, past any cache. Return None if the version has been deleted meanwhile."""
     try:
         label = f"{version.model}:{version.number}"

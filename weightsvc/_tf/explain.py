@@ -36,7 +36,7 @@ def refusal_of(plan: Plan, fitting: Mapping[str, str] | None) -> str:
         verdict = "no variable matches"
         advice = "`scope` says where the model's variables lie in the source; `weightsvc ls` lists a source."
     if fitting:
-        advice = f"Layers are numbered differently in the two. If their order is the same, this fits: scope={fitting}"
+        advice = f"The two number their layers differently. Taken in order, they fit with scope={fitting}"
     return f"{heading}: {verdict}.\n{format_table(rows, '  ')}\nNothing was changed. {advice}"
 
 

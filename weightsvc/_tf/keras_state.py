@@ -1,4 +1,4 @@
-"""What a Keras model has beside its weights: its config, its optimizer's state, its vocabularies and seeds."""
+"""What a Keras model has beside its weights: its config, optimizer state, vocabularies and seeds."""
 
 import dataclasses
 import json

@@ -1,4 +1,4 @@
-"""The `layouts` argument of `restore`: how another framework names a layer's weights and orders their axes."""
+"""The `layouts` argument of `restore`: how another framework names weights and orders their axes."""
 
 import fnmatch
 from collections.abc import Mapping
@@ -114,7 +114,7 @@ def _torch_layout(target: ModelVariable, name: str) -> Layout:
     pattern = next((pattern for kind, pattern in _TORCH_KERNELS.items() if kind in classes), None)
     if pattern is None or not leaf.endswith("kernel"):
         return Layout(_TORCH_LEAVES.get(leaf) if classes & _TORCH_AS_IT_IS else None)
-    reordering = Reordering(pattern, {"m": target.shape[-1]} if "(i m)" in pattern else {})
+    reordering = Reordering(pattern, {"m": list(target.shape)[-1]} if "(i m)" in pattern else {})
     if "Dense" in classes and (channels := _flattened_channels(layer)):
         rule = {name: ("o (c n) -> (n c) o", {"c": channels}), "*": TORCH}
         return Layout(

@@ -37,7 +37,7 @@ def load_model(
         compile: False to leave out the optimizer, the loss and the metrics.
     """
     importlib.import_module("weightsvc.layers")
-    options = {"custom_objects": dict(custom_objects or {}), "compile": compile}
+    options: dict[str, Any] = {"custom_objects": dict(custom_objects or {}), "compile": compile}
     with _sources.open(source) as checkpoint:
         if MODEL_CONFIG not in checkpoint and keras_state.TF_KERAS_CONFIG not in checkpoint:
             why = checkpoint.get(keras_state.WHY_NO_CONFIG)

@@ -85,7 +85,7 @@ def _assign(matches: Sequence[Match]) -> None:
 
 
 def _read(matches: Sequence[Match]) -> Iterator[tuple[Any, Any]]:
-    """Yield each live variable with its tensor. Several may share one, since TensorFlow copies before it writes."""
+    """Yield each live variable with its tensor. They may share one: TensorFlow copies before it writes."""
 
     def boxes(match: Match) -> list[Box]:
         return [whole(match.stored.shape)] if match.layout.reordering else list(match.target.shards)

@@ -63,7 +63,7 @@ def _captured(variable: ModelVariable, **fields: Any) -> tuple[Entry, Values]:
 
 
 def _aliases(model: Model) -> dict[ModelVariable, tuple[str, ...]]:
-    """As in a TensorFlow checkpoint, the name that a variable was made with finds it too: initializers know that."""
+    """The name that a variable was made with finds it too, since an initializer knows no other."""
     made_as = {variable: own_name(next(iter(variable.shards.values()))) for variable in model.variables}
     claims = Counter([*made_as.values(), *(variable.name for variable in model.variables)])
     return {

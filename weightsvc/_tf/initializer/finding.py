@@ -50,7 +50,7 @@ def sought_by(var_name: str | None, scope: InitializerScope, site: Site) -> Soug
 
 
 def _mapped(function: Callable[[str], str], scopes: list[str]) -> list[str]:
-    results = []
+    results: list[str] = []
     for given in scopes:
         # A table of scopes need only know one of the two spellings.
         with contextlib.suppress(KeyError) if results or given != scopes[-1] else contextlib.nullcontext():
@@ -62,7 +62,7 @@ def _mapped(function: Callable[[str], str], scopes: list[str]) -> list[str]:
 
 def find(checkpoint: Checkpoint, sought: Sought, shape: Shape) -> Variable:
     names = sought.names + (_nested(checkpoint, sought.names[0]) if sought.may_be_nested else [])
-    present = {entry_of(stored): stored for stored in map(checkpoint.get, names) if stored is not None}
+    present = {entry_of(checkpoint[name]): checkpoint[name] for name in names if name in checkpoint}
     fitting = [stored for stored in present.values() if stored.shape == shape]
     if len(fitting) > 1:
         raise MismatchError(

@@ -52,7 +52,7 @@ class ReadAhead:
             self._waiting_bytes += sum(array.nbytes for array in arrays)
 
     def _following(self, entry: Entry) -> Iterator[Variable]:
-        """Yield no more variables than have been asked for so far, so that at most half the work is wasted."""
+        """Yield no more than have been asked for so far, so that at most half the work is wasted."""
         if not self._places:
             self._small = [
                 variable for variable in self._checkpoint.values() if _is_small(entry_of(variable))

@@ -11,7 +11,7 @@ _ROUNDING = 1e-5
 
 
 def as_recorded(searches: list[Any]) -> Observer:
-    """Give each search its recorded neighbours back, in the rows where those are as near as the ones found."""
+    """Give each search its recorded neighbours back, in the rows where those are just as near."""
     remaining = iter(searches)
 
     def settle(coords: Any, indices: Any, distsq: Any) -> tuple[Any, Any]:

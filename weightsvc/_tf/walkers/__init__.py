@@ -46,7 +46,7 @@ def _in_collection(what: Any) -> Iterator[Found]:
             raise FormatError(f"Expected only variables, but {key!r} is of type {type(variable).__name__}.")
         if isinstance(what, Mapping) and not isinstance(key, str):
             raise FormatError(f"A variable name must be a string, not {type(key).__name__} {key!r}.")
-        yield Found(key if isinstance(what, Mapping) else own_name(variable), variable)
+        yield Found(str(key) if isinstance(what, Mapping) else own_name(variable), variable)
 
 
 def _by_attribute_path(root: Any) -> Iterator[Found]:
