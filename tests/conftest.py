@@ -3,11 +3,12 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import services
 from tests.servers import serve_in_thread
 from weightsvc._client import transport
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-for name in [name for name in os.environ if name.startswith("WEIGHTSVC_")]:
+for name in [name for name in os.environ if name.startswith(("WEIGHTSVC_", "AWS_"))]:
     if not name.startswith("WEIGHTSVC_TEST_"):
         del os.environ[name]
 os.environ["WEIGHTSVC_CACHE"] = "off"
@@ -38,6 +39,26 @@ def server(tmp_path_factory):
 def own_server(tmp_path_factory):
     with serve_in_thread(tmp_path_factory.mktemp("own-server")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with services.postgres() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def s3():
+    with services.seaweedfs() as running:
+        yield running
+
+
+@pytest.fixture
+def shared_engines(postgres, s3, monkeypatch):
+    """The settings that make a server a replica of a fresh registry."""
+    for name, value in s3.environment().items():
+        monkeypatch.setenv(name, value)
+    return {"WEIGHTSVC_DATABASE_URL": postgres.new_database(), "WEIGHTSVC_STORAGE_URL": s3.new_storage()}
 
 
 @pytest.fixture

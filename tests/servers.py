@@ -25,6 +25,10 @@ class Server:
     # The method and path of each request, for a server in a thread.
     requests: list = field(default_factory=list)
 
+    @property
+    def port(self):
+        return int(self.url.rpartition(":")[2])
+
     def request(self, method, path, **options):
         with urllib3.PoolManager(retries=False, timeout=60) as pool:
             return pool.request(method, self.url + path, **options)

@@ -1,22 +1,44 @@
+from typing import NamedTuple
+
 import pytest
 
 import weightsvc
+from tests.servers import serve_in_thread
+from weightsvc._sources import backend_for
+from weightsvc._store.blobs import DirectoryBlobs
+from weightsvc._store.s3 import S3Blobs
 
 
-@pytest.fixture(params=["embedded", "http"])
+class Place(NamedTuple):
+    location: str
+    # Its storage, for tests to look at and to damage.
+    blobs: object
+
+
+@pytest.fixture(params=["embedded", "http", "postgres and s3"])
 def place(request, registry_path):
-    """A fresh registry of each kind: where to connect, and the directory that holds its blobs."""
+    """A fresh registry of each kind."""
     if request.param == "embedded":
-        return str(registry_path), registry_path
-    server = request.getfixturevalue("own_server")
-    return server.url, server.directory
+        yield Place(str(registry_path), DirectoryBlobs(registry_path))
+        return
+    engines = request.getfixturevalue("shared_engines") if request.param != "http" else {}
+    with serve_in_thread(registry_path, **engines) as server:
+        yield Place(
+            server.url,
+            S3Blobs(engines["WEIGHTSVC_STORAGE_URL"]) if engines else DirectoryBlobs(registry_path),
+        )
 
 
 @pytest.fixture
 def registry(place):
-    return weightsvc.connect(place[0])
+    return weightsvc.connect(place.location)
 
 
 @pytest.fixture
-def directory(place):
-    return place[1]
+def upkeep(place):
+    return backend_for(place.location).upkeep
+
+
+@pytest.fixture
+def blobs(place):
+    return place.blobs

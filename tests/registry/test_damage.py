@@ -1,24 +1,30 @@
-"""Damaged bytes are never returned as data, and the same push heals them."""
+"""Damaged bytes are never returned as data, `check` names them, and the same push heals them."""
 
 import pytest
 
 import weightsvc
-from tests.values import assert_same, counting, flip_bit
+from tests.values import assert_same, counting
 from weightsvc import CorruptionError
-from weightsvc._client import manifests
 
 TABLE = counting(2000, 256)
 PACK_HEADER_BYTES = 64
 
 
-def only_file(folder):
-    [path] = folder.iterdir()
-    return path
+def spoil(blobs, folder, how):
+    [key] = blobs.sizes(folder)
+    data = bytearray(blobs.get(key))
+    if how == "gone":
+        blobs.delete(key)
+    elif how == "cut":
+        blobs.put(key, [data[:5]])
+    else:
+        data[how] ^= 1
+        blobs.put(key, [data])
 
 
-def test_a_flipped_bit_fails_just_the_reads_that_touch_its_block(registry, directory):
+def test_a_flipped_bit_fails_just_the_reads_that_touch_its_block(registry, blobs):
     table = registry.save({"table": TABLE}, "net")["table"]
-    flip_bit(only_file(directory / "packs"), PACK_HEADER_BYTES + 100 * 1024)
+    spoil(blobs, "packs", PACK_HEADER_BYTES + 100 * 1024)
     for index in (..., 100, [3, 100], slice(None, None, 50), (slice(None), 7)):
         with pytest.raises(CorruptionError, match=r"'table' in net:1 is damaged.*Push the same weights"):
             table[index]
@@ -26,23 +32,40 @@ def test_a_flipped_bit_fails_just_the_reads_that_touch_its_block(registry, direc
     assert_same(table[[3, 500, 1999]], TABLE[[3, 500, 1999]])
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [lambda pack: flip_bit(pack, 5000), lambda pack: pack.write_bytes(b"short"), lambda pack: pack.unlink()],
-    ids=["flipped", "cut", "gone"],
-)
-def test_pushing_the_same_weights_heals(registry, directory, damage):
+@pytest.mark.parametrize("how", [5000, "cut", "gone"])
+@pytest.mark.parametrize("found_by", ["a read", "check"])
+def test_pushing_the_same_weights_heals(registry, blobs, upkeep, how, found_by):
     first = registry.save({"table": TABLE}, "net")
-    damage(only_file(directory / "packs"))
-    with pytest.raises(CorruptionError):
-        first.read()
+    spoil(blobs, "packs", how)
+    registry.save({"copy": TABLE, "other": counting(3)}, "tuned")
+    if found_by == "check":
+        assert upkeep.check().damaged == {"net:1": ["table"], "tuned:1": ["copy"]}
+        upkeep.collect(None, None, False)
+    else:
+        with pytest.raises(CorruptionError):
+            first.read()
     registry.save({"table": TABLE}, "again")
     assert_same(first["table"][...], TABLE)
+    assert upkeep.check().damaged == {}
 
 
-def test_a_damaged_manifest(registry, place, directory):
+def test_check_finds_a_damaged_sum_that_only_a_slice_would_meet(registry, blobs, upkeep):
     registry.save({"table": TABLE}, "net")
-    flip_bit(only_file(directory / "manifests"), 40)
-    manifests._parsed.clear()
+    spoil(blobs, "packs", PACK_HEADER_BYTES + (1 << 20) + 20)
+    assert upkeep.check().damaged == {"net:1": ["table"]}
+
+
+def test_a_damaged_manifest_is_named_spared_by_gc_and_healed(registry, blobs, upkeep):
+    registry.save({"table": TABLE}, "net")
+    spoil(blobs, "manifests", 40)
+    assert upkeep.check().unreadable == ["net:1"]
+    assert upkeep.collect(None, None, False).chunks == 0
+    registry.save({"table": TABLE}, "net")
+    assert upkeep.check().unreadable == []
+
+
+def test_a_damaged_manifest_is_not_opened(registry_path):
+    weightsvc.save({"table": TABLE}, "net")
+    spoil(weightsvc.connect()._backend.engines.blobs, "manifests", 40)
     with pytest.raises(CorruptionError, match="manifest of net:1 is damaged"):
-        weightsvc.connect(place[0]).open("net:1")
+        weightsvc.open("net:1")

@@ -46,7 +46,7 @@ def test_several_sources_combine():
 
 
 def test_with_several_sources_an_error_says_which_was_searched():
-    scope = {"": "", "head": source_of({"kernel": counting(3, 2)}, label="heads.npz")}
+    scope = {"": "", "head": weightsvc.save({"kernel": counting(3, 2)}, "heads.npz")}
     with pytest.raises(MismatchError, match=r"head/bias +no 'bias' in heads\.npz"):
         restore(classifier(), source_of(classifier_values()), scope)
 

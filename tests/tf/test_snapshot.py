@@ -86,5 +86,5 @@ def test_an_unbuilt_model_is_refused(make):
 
 
 def test_other_objects_are_told_what_save_takes():
-    with pytest.raises(FormatError, match=r"type list: `save` takes a Keras 3 model or layer, a mapping"):
-        snapshot([1, 2])
+    with pytest.raises(FormatError, match=r"type str: `save` takes a Keras model or layer, a tf.Module"):
+        snapshot("model.h5")

@@ -114,7 +114,7 @@ def _torch_layout(target: ModelVariable, name: str) -> Layout:
     pattern = next((pattern for kind, pattern in _TORCH_KERNELS.items() if kind in classes), None)
     if pattern is None or not leaf.endswith("kernel"):
         return Layout(_TORCH_LEAVES.get(leaf) if classes & _TORCH_AS_IT_IS else None)
-    reordering = Reordering(pattern, {"m": list(target.shape)[-1]} if "(i m)" in pattern else {})
+    reordering = Reordering(pattern, {"m": target.shape[-1]} if "(i m)" in pattern else {})
     if "Dense" in classes and (channels := _flattened_channels(layer)):
         rule = {name: ("o (c n) -> (n c) o", {"c": channels}), "*": TORCH}
         return Layout(
@@ -127,7 +127,7 @@ def _torch_layout(target: ModelVariable, name: str) -> Layout:
 
 def _flattened_channels(layer: Any) -> int | None:
     """PyTorch flattens channels first. The shapes fit either way, so nothing else would notice."""
-    while len(nodes := getattr(layer, "_inbound_nodes", ())) == 1:
+    while len(nodes := getattr(layer, "_inbound_nodes", [])) == 1:
         tensor = nodes[0].input_tensors
         tensor = tensor[0] if isinstance(tensor, list) and tensor else tensor
         before = getattr(tensor, "_keras_history", [None])[0]

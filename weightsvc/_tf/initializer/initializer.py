@@ -132,6 +132,9 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
 
 
 def _register(library: Any) -> None:
+    # tf-keras warns about an initializer that does not derive from its own class.
+    if not issubclass(RestoreInitializer, library.initializers.Initializer):
+        RestoreInitializer.__bases__ += (library.initializers.Initializer,)
     library.saving.register_keras_serializable("weightsvc")(RestoreInitializer)
 
 

@@ -53,7 +53,9 @@ def pin_for(source: Checkpoint | str | Path, site: Site, continues: Callable[[Pi
             latest = _latest.get(key)
             if latest and time.monotonic() - latest.last_used < IDLE_SECONDS and continues(latest):
                 pin = latest
-        pin = _latest[key] = pin or Pin(source)
+        pin = pin or Pin(source)
+        if not any(isinstance(member, tf.Graph) for member in members):
+            _latest[key] = pin
         pin.last_used = time.monotonic()
         for member in members:
             if id(member) not in _of_models:

@@ -9,7 +9,7 @@ from weightsvc._core.errors import FormatError, MismatchError
 from weightsvc._core.names import join
 from weightsvc._tf.model import Model
 from weightsvc._tf.walkers.kinds import AUTOMATIC_NAME
-from weightsvc._tf.walkers.variables import Found, join_shards, own_name
+from weightsvc._tf.walkers.variables import Found, container_of, join_shards, own_name
 
 _HOW_TO_BUILD = "Call it once on an input, or give it a keras.Input, so that its variables exist."
 
@@ -65,6 +65,6 @@ def _own_weights(layer: Any) -> Iterator[tuple[str, Any]]:
         # A lookup table passes for a weight in tf-keras.
         if hasattr(weight, "assign"):
             leaf = own_name(weight).rpartition("/")[2]
-            container = getattr(weight, "_sharded_container", None)
-            position = positions.setdefault(id(container() if container else weight), len(positions))
+            container = container_of(weight)
+            position = positions.setdefault(id(weight if container is None else container), len(positions))
             yield (str(position) if AUTOMATIC_NAME.fullmatch(leaf) else leaf), weight

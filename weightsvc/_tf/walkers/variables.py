@@ -5,8 +5,9 @@ from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import keras
+import tensorflow as tf
 
-from weightsvc._core.boxes import Box, whole
+from weightsvc._core.boxes import Box, Shape, whole
 from weightsvc._core.errors import MismatchError
 from weightsvc._core.names import abridge
 from weightsvc._tf.model import ModelVariable
@@ -23,23 +24,42 @@ def own_name(variable: Any) -> str:
     """Return the name that a variable was made with. A shard goes by that of its whole."""
     if isinstance(variable, keras.Variable):
         return str(variable.path)
-    info = getattr(shards_in(variable)[0], "_save_slice_info", None)
-    return str(info.full_name if info else variable.name).removesuffix(":0")
+    shard = shards_in(variable)[0]
+    info, container = getattr(shard, "_save_slice_info", None), container_of(shard)
+    return str(info.full_name if info else (shard if container is None else container).name).removesuffix(
+        ":0"
+    )
+
+
+def container_of(shard: Any) -> Any:
+    """Return the ShardedVariable that a variable is a shard of, or None."""
+    return getattr(shard, "_sharded_container", lambda: None)()
+
+
+def _place_of(shard: Any, name: str) -> tuple[Hashable, Shape, Box]:
+    """Return what all the shards of one variable have in common, its shape, and this shard's box."""
+    shape = tuple(shard.shape)
+    if info := getattr(shard, "_save_slice_info", None):
+        return name, tuple(info.full_shape), Box(tuple(info.var_offset), shape)
+    if (container := container_of(shard)) is not None:
+        offset = next(
+            at
+            for other, at in zip(container.variables, container._var_offsets, strict=True)
+            if other is shard
+        )
+        return id(container), tuple(container.shape), Box(tuple(offset), shape)
+    return id(shard), shape, whole(shape)
 
 
 def join_shards(found: Iterable[Found], label: str) -> list[ModelVariable]:
     variables: dict[Hashable, ModelVariable] = {}
     for name, variable, owner in found:
         for shard in shards_in(variable):
-            info = getattr(shard, "_save_slice_info", None)
-            shape = tuple(info.full_shape if info else shard.shape)
-            if None in shape:
-                raise MismatchError(f"{name!r} in {label} has the shape {shape}, which is not fully known.")
-            box = Box(tuple(info.var_offset), tuple(info.var_shape)) if info else whole(shape)
-            container = getattr(shard, "_sharded_container", None)
-            identity = (
-                id(container()) if container and container() is not None else name if info else id(shard)
-            )
+            if not tf.TensorShape(shard.shape).is_fully_defined():
+                raise MismatchError(
+                    f"{name!r} in {label} has the shape {shard.shape}, which is not fully known."
+                )
+            identity, shape, box = _place_of(shard, name)
             dtype = getattr(shard, "true_dtype", shard.dtype)
             joined = variables.setdefault(
                 identity, ModelVariable([], shape, getattr(dtype, "name", dtype), {}, {})

@@ -1,0 +1,117 @@
+"""Runs an operation again and again, each time in a process that dies one step later."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import sqlalchemy as sa
+
+import weightsvc
+from tests.values import assert_same, counting
+from weightsvc import _push
+from weightsvc._sources import backend_for
+
+
+def weights(*numbers):
+    return {f"w{number}": counting(25_000, start=number) for number in numbers}
+
+
+def prepare(registry):
+    registry.save(weights(1, 2, 3, 4), "net")
+    registry.save(weights(1), "net:prod")
+    registry.save(weights(5), "net")
+    registry.delete("net:1")
+    for name, value in weights(6, 7).items():
+        registry.draft("net", "d").write(name, value)
+
+
+# Each with what the registry holds before and after it.
+BEFORE = {2: ([1], ["prod"]), 3: ([5], [])}
+OPERATIONS = {
+    "first push": (lambda registry: registry.save(weights(1), "net"), {}, {1: ([1], [])}),
+    "push": (
+        lambda registry: registry.save(weights(2, 8, 9), "net:new"),
+        BEFORE,
+        BEFORE | {4: ([2, 8, 9], ["new"])},
+    ),
+    "commit": (
+        lambda registry: registry.draft("net", "d").commit("new"),
+        BEFORE,
+        BEFORE | {4: ([6, 7], ["new"])},
+    ),
+    "delete": (lambda registry: registry.delete("net:2", force=True), BEFORE, {3: BEFORE[3]}),
+    "gc": (lambda _: backend_for().upkeep.collect(None, 0, False), BEFORE, BEFORE),
+}
+
+
+def state_of(registry):
+    state = {}
+    for version in registry.versions("net") if registry.models() else ():
+        values = registry.open(f"net:{version.number}").read()
+        for name, value in values.items():
+            assert_same(value, weights(int(name[1:]))[name])
+        state[version.number] = [int(name[1:]) for name in values], version.tags
+    return state
+
+
+def fail_at(step, fate):
+    """A step is each side of a call that changes a file, and each statement or commit that changes the catalog."""
+    steps = itertools.count()
+
+    def tick(*_):
+        if next(steps) == step:
+            if fate == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def ticking(function):
+        return lambda *arguments, **options: (tick(), function(*arguments, **options), tick())[1]
+
+    for name in ("fsync", "replace", "unlink"):
+        setattr(os, name, ticking(getattr(os, name)))
+    if fate == "killed":
+        sa.event.listen(sa.Engine, "commit", tick)
+        sa.event.listen(
+            sa.Engine, "after_cursor_execute", lambda _, cursor, *rest: cursor.rowcount > 0 and tick()
+        )
+
+
+def main(name, fate, directory):
+    operation, before, after = OPERATIONS[name]
+    # Several packs for each push.
+    _push._BATCH_BYTES = 100_000
+    prepare(weightsvc.connect(template := Path(directory, "template")))
+    for step in itertools.count():
+        os.environ["WEIGHTSVC_REGISTRY"] = f"{directory}/{step}"
+        if before:
+            shutil.copytree(template, os.environ["WEIGHTSVC_REGISTRY"])
+        if (child := os.fork()) == 0:
+            fail_at(step, fate)
+            try:
+                operation(weightsvc.connect())
+            except weightsvc.UnavailableError as error:
+                os._exit(2 if "No space left" in str(error) else 1)
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status in (0, -signal.SIGKILL if fate == "killed" else 2), status
+        registry = weightsvc.connect()
+        assert state_of(registry) in ([after] if status == 0 else [before, after]), step
+        if state_of(registry) != after or name == "gc":
+            operation(registry)
+        upkeep = backend_for().upkeep
+        upkeep.collect(None, 0, False)
+        found = upkeep.check()
+        assert (state_of(registry), found.damaged, found.unreadable) == (after, {}, []), step
+        left = sum(path.stat().st_size for path in Path(directory, str(step)).glob("*/*"))
+        assert left < 2 * 101_000 * sum(len(numbers) for numbers, _ in after.values()), step
+        if status == 0:
+            return print(step)
+    return None
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

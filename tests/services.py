@@ -1,0 +1,156 @@
+"""A real PostgreSQL and a real S3 server, on loopback. Where they are absent tests skip, but CI fails."""
+
+import contextlib
+import json
+import os
+import secrets
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import psycopg
+import pytest
+import urllib3
+
+from tests.servers import free_ports
+
+_FOLDERS = [
+    Path(__file__).parents[1] / "build/services/bin",
+    *sorted(Path("/usr/lib/postgresql").glob("*/bin"))[::-1],
+]
+_KEYS = {"accessKey": "made-up", "secretKey": "also-made-up"}
+
+
+def require(condition, what):
+    if not condition:
+        (pytest.fail if os.environ.get("WEIGHTSVC_TEST_EVERYTHING") else pytest.skip)(f"This needs {what}.")
+
+
+def program(name):
+    path = shutil.which(name, path=os.pathsep.join([*map(str, _FOLDERS), os.environ["PATH"]]))
+    require(path, f"the program {name}")
+    return path
+
+
+def eventually(attempt, errors=AssertionError, seconds=60):
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return attempt()
+        except errors:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+
+
+class Postgres:
+    def __init__(self, port):
+        self.port = port
+
+    def new_database(self):
+        name = f"test_{secrets.token_hex(6)}"
+        with psycopg.connect(
+            f"postgresql://tester@127.0.0.1:{self.port}/postgres", autocommit=True
+        ) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"postgresql://tester:db-password@127.0.0.1:{self.port}/{name}"
+
+
+@contextlib.contextmanager
+def postgres():
+    # It refuses to run as root.
+    user = {"user": "nobody", "cwd": "/"} if os.geteuid() == 0 else {}
+    initdb, pg_ctl, [port] = program("initdb"), program("pg_ctl"), free_ports(1)
+    with tempfile.TemporaryDirectory() as directory:
+        if user:
+            shutil.chown(directory, "nobody")
+
+        def run(*command):
+            subprocess.run(
+                [*command, "-D", f"{directory}/data"], check=True, stdout=subprocess.DEVNULL, **user
+            )
+
+        run(initdb, "--username=tester", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync")
+        settings = f"-c listen_addresses=127.0.0.1 -c port={port} -c unix_socket_directories='' -c fsync=off"
+        run(pg_ctl, "start", "--wait", "--log", f"{directory}/log", "--options", settings)
+        try:
+            yield Postgres(port)
+        finally:
+            run(pg_ctl, "stop", "--mode=immediate")
+
+
+class S3:
+    def __init__(self, port):
+        self.port = port
+
+    def environment(self, port=None):
+        return {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port or self.port}",
+            "AWS_ALLOW_HTTP": "true",
+            "AWS_VIRTUAL_HOSTED_STYLE_REQUEST": "false",
+            "AWS_REGION": "us-east-1",
+            "AWS_ACCESS_KEY_ID": _KEYS["accessKey"],
+            "AWS_SECRET_ACCESS_KEY": _KEYS["secretKey"],
+        }
+
+    def new_storage(self):
+        return f"s3://weights/{secrets.token_hex(6)}"
+
+
+@contextlib.contextmanager
+def seaweedfs():
+    weed, names = program("weed"), ("master", "volume", "filer", "s3")
+    ports = dict(
+        zip((f"{name}.port{kind}" for name in names for kind in ("", ".grpc")), free_ports(8), strict=True)
+    )
+    with tempfile.TemporaryDirectory() as directory:
+        identities = {
+            "identities": [
+                {"name": "test", "credentials": [_KEYS], "actions": ["Admin", "Read", "Write", "List"]}
+            ]
+        }
+        Path(directory, "identities.json").write_text(json.dumps(identities))
+        command = [
+            *(
+                weed,
+                "server",
+                f"-dir={directory}",
+                "-ip=127.0.0.1",
+                "-ip.bind=127.0.0.1",
+                "-master.telemetry=false",
+            ),
+            *(
+                "-s3",
+                "-s3.port.iceberg=0",
+                f"-s3.config={directory}/identities.json",
+                "-volume.preStopSeconds=0",
+            ),
+            *(
+                "-master.volumeSizeLimitMB=1024",
+                "-volume.max=30",
+                *(f"-{name}={port}" for name, port in ports.items()),
+            ),
+        ]
+        with subprocess.Popen(
+            command, cwd=directory, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as process:
+            try:
+                with urllib3.PoolManager(retries=False, timeout=10) as pool:
+
+                    def make_bucket():
+                        assert (
+                            pool.request(
+                                "POST", f"http://127.0.0.1:{ports['filer.port']}/buckets/weights/"
+                            ).status
+                            < 500
+                        )
+                        assert (
+                            pool.request("GET", f"http://127.0.0.1:{ports['s3.port']}/status").status == 200
+                        )
+
+                    eventually(make_bucket, (AssertionError, urllib3.exceptions.HTTPError))
+                yield S3(ports["s3.port"])
+            finally:
+                process.kill()
