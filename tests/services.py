@@ -88,7 +88,6 @@ class S3:
     def environment(self, port=None):
         return {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port or self.port}",
-            "AWS_ALLOW_HTTP": "true",
             "AWS_VIRTUAL_HOSTED_STYLE_REQUEST": "false",
             "AWS_REGION": "us-east-1",
             "AWS_ACCESS_KEY_ID": _KEYS["accessKey"],

@@ -59,7 +59,7 @@ def state_of(registry):
 
 
 def fail_at(step, fate):
-    """A step is each side of a call that changes a file, and each statement or commit that changes the catalog."""
+    """Steps are both sides of each call that changes a file, and each change or commit in the catalog."""
     steps = itertools.count()
 
     def tick(*_):

@@ -123,7 +123,8 @@ def test_a_worker_that_is_killed_half_way_leaves_no_version_and_can_run_again(pl
 import os, sys, numpy, weightsvc
 location, rows, fate = sys.argv[1:]
 for row in map(int, rows):
-    weightsvc.connect(location).draft("ranker", "step-1").write("table", numpy.full((1, 2), row), (row, 0), (4, 2))
+    draft = weightsvc.connect(location).draft("ranker", "step-1")
+    draft.write("table", numpy.full((1, 2), row), (row, 0), (4, 2))
     os.kill(os.getpid(), int(fate))
 """
 

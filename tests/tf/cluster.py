@@ -1,8 +1,12 @@
 """Programs that test_distributed.py runs as real processes on loopback."""
 
+import fcntl
 import functools
 import json
 import os
+import socket
+import struct
+import subprocess
 import sys
 
 import numpy as np
@@ -11,6 +15,7 @@ import tensorflow as tf
 import weightsvc
 from tests.values import counting
 
+COMMAND = [sys.executable, "-m", "tests.tf.cluster"]
 TABLE = counting(30, 4)
 
 
@@ -18,8 +23,21 @@ def serve(cluster, job, index):
     tf.distribute.Server(tf.train.ClusterSpec(cluster), job, index, protocol="grpc").join()
 
 
-def chief(cluster, ref):
+def bring_up_loopback():
+    set_flags, up = 0x8914, 1
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, set_flags, struct.pack("16sh22x", b"lo", up))
+
+
+def chief(ref):
     """Saves an embedding from 3 shards, and restores it into 2 in each of the ways there are."""
+    bring_up_loopback()
+    cluster = {"ps": ["127.0.0.1:2001", "127.0.0.1:2002"], "worker": ["127.0.0.1:2003"]}
+    for job, tasks in cluster.items():
+        for index in range(len(tasks)):
+            subprocess.Popen(
+                [*COMMAND, "serve", json.dumps([cluster, job, index])], stdout=subprocess.DEVNULL
+            )
     import tf_keras
 
     from tests.tf.watched import Watched
@@ -49,7 +67,8 @@ def chief(cluster, ref):
         tables.append(tf.Variable(initializer, shape=TABLE.shape, dtype=tf.float32, name="embeddings"))
     model, table = embedding("zeros")
     weightsvc.restore(model, ref)
-    for table in (*tables, table):  # noqa: B020
+    tables.append(table)
+    for table in tables:
         assert len({shard.device for shard in table.variables}) == 2
         np.testing.assert_array_equal(tf.convert_to_tensor(table), TABLE)
 

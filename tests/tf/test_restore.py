@@ -233,5 +233,5 @@ def test_restoring_inside_a_traced_function_is_refused():
 
 
 def test_swapped_arguments_are_explained():
-    with pytest.raises(FormatError, match="type str: `restore` takes a Keras model or layer, .* and then"):
+    with pytest.raises(FormatError, match=r"type str: `restore` takes a Keras model or layer, .* and then"):
         restore("base:prod", classifier())

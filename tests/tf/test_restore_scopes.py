@@ -1,6 +1,7 @@
 import keras
 import pytest
 
+import weightsvc
 from tests.tf.models import assert_weights, classifier, classifier_values, dense_values
 from tests.values import counting
 from weightsvc import FormatError, MismatchError, restore

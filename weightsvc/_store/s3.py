@@ -1,6 +1,7 @@
 """Blobs in an S3-compatible store. The AWS_* environment variables give its endpoint and credentials."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from urllib.parse import urlsplit
@@ -31,7 +32,10 @@ class S3Blobs:
             self._store = S3Store(
                 parts.netloc,
                 prefix=parts.path.strip("/") or None,
-                client_options={"timeout": timedelta(seconds=100)},
+                client_options={
+                    "timeout": timedelta(seconds=100),
+                    "allow_http": _endpoint().startswith("http://"),
+                },
                 retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=15)},
             )
 
@@ -78,3 +82,7 @@ class S3Blobs:
             if is_absent and "NoSuchBucket" not in str(error):
                 raise NotFoundError(f"Cannot {verb} {self.label}/{key}: there is no such object.") from None
             raise UnavailableError(f"Cannot {verb} {self.label}/{key}: {cause}") from None
+
+
+def _endpoint() -> str:
+    return os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
