@@ -24,6 +24,8 @@ class Server:
     process: subprocess.Popen | None = None
     # The method and path of each request, for a server in a thread.
     requests: list = field(default_factory=list)
+    # The lines that a process printed as it started.
+    said: list = field(default_factory=list)
 
     @property
     def port(self):
@@ -66,7 +68,10 @@ def serve_in_process(directory, *arguments, stderr=None, **environment):
         command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=os.environ | environment
     ) as process:
         try:
-            yield Server(process.stdout.readline().split()[-1], directory, process)
+            said = [process.stdout.readline()]
+            while said[-1] and not said[-1].startswith("Serving"):
+                said.append(process.stdout.readline())
+            yield Server(said[-1].split()[-1], directory, process, said=said)
         finally:
             process.terminate()
 
@@ -87,7 +92,8 @@ def free_ports(count):
         ]
 
 
-def run_cli(*arguments, status=0, **options):
+def run_cli(*arguments, status=0, environment=None, **options):
+    options["env"] = options.get("env", os.environ) | (environment or {})
     done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr

@@ -100,3 +100,22 @@ def test_verbs_that_run_no_model_leave_tensorflow_alone(prefix, registry_path, t
         run_cli("push", prefix, f"{server.url}/net", env=environment)
         assert "3 variables" in run_cli("ls", "net:1", env=environment).stdout
     assert "TensorFlow was imported" in run_cli("demo", env=environment, status=1).stderr
+
+
+def test_tag_rm_gc_and_check(registry_path):
+    for start in (0, 1, 2):
+        weightsvc.save({"w": counting(1000, start=start)}, "net")
+    assert run_cli("tag", "net:1", "prod").stdout == "net:prod is now version 1.\n"
+    assert "pass --force" in run_cli("rm", "net:1", status=1).stderr
+    assert run_cli("rm", "net", "--force", "--dry-run").stdout == "Would delete net with its 3 versions.\n"
+    assert run_cli("gc", "--keep-last", "1", "--dry-run").stdout.startswith(
+        "Would delete net:2\nWould free 4."
+    )
+    assert run_cli("rm", "net:latest").stdout == "Deleted net:3.\n"
+    assert json.loads(run_cli("gc", "--json").stdout)["chunks"] == 1
+    for pack in (registry_path / "packs").iterdir():
+        flip_bit(pack, 100)
+    assert run_cli("check", status=1).stdout.split("\n")[1:3] == ["net:1    w", "net:2    w"]
+    run_cli("tag", "net", "prod", "--remove")
+    run_cli("rm", "net")
+    assert weightsvc.connect().models() == []

@@ -60,7 +60,7 @@ def find(connection: sa.Connection, model: str, selector: str, *, only_one: bool
         query = query.limit(1)
     elif selector.startswith("@"):
         # Any hex digit sorts before "g".
-        query = query.where(versions.c.digest.between(selector[1:], selector[1:] + "g"))
+        query = query.where(versions.c.digest >= selector[1:], versions.c.digest < selector[1:] + "g")
     elif selector.isdecimal():
         query = query.where(versions.c.number == min(int(selector), _MAX_NUMBER))
     else:

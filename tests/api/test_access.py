@@ -1,0 +1,211 @@
+"""Tokens, roles, and what a token cannot learn of other models."""
+
+import json
+import re
+import subprocess
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+import urllib3
+
+import weightsvc
+from tests.api.problems import assert_problem
+from tests.servers import run_cli, serve_in_process, serve_in_thread
+from tests.values import counting
+from weightsvc import AccessError
+from weightsvc._core.chunking import digest_of
+from weightsvc._sources import backend_for
+
+SECRET_VALUES = counting(9, start=12345)
+VARIABLE = "/v1/models/secret/versions/1/variables/w"
+
+# Written out here, so that the test does not take the server's word for it. All else needs "write".
+NEEDS_ADMIN = r"(DELETE /v1/models/\{model\}(/versions/\{version\})?|\w+ /v1/(tokens.*|gc|check))"
+NEEDS_READ = r"(GET /(v1/models.*|metrics)|POST .*/read)"
+PUBLIC = r"GET /(healthz|readyz)"
+
+
+@pytest.fixture
+def guarded(registry_path):
+    weightsvc.save({"w": SECRET_VALUES}, "secret:prod")
+    weightsvc.save({"w": counting(3)}, "team-a")
+    with serve_in_thread(registry_path, WEIGHTSVC_ADMIN_TOKEN="first-admin") as server:
+        yield server
+
+
+def make(role, models="*", expires=None):
+    return backend_for().upkeep.create_token("", role, models, expires)[1]
+
+
+def ask(server, token, method, path, **options):
+    headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})}
+    return server.request(method, path, headers=headers, **options)
+
+
+def test_every_route_with_every_role(guarded):
+    ranks = {"read": 1, "write": 2, "admin": 3}
+    callers = [(None, 0, False), ("wrong", 0, False)]
+    callers += [
+        (make(role, models), rank, models != "*")
+        for role, rank in ranks.items()
+        for models in ("*", "team-*")
+    ]
+    routes = [
+        (m.upper(), path)
+        for path, methods in guarded.get("/openapi.json").json()["paths"].items()
+        for m in methods
+    ]
+    assert len(routes) > 30
+    for method, path in routes:
+        patterns = {0: PUBLIC, 3: NEEDS_ADMIN, 1: NEEDS_READ, 2: ".*"}
+        needed = next(rank for rank, pattern in patterns.items() if re.fullmatch(pattern, f"{method} {path}"))
+        url = path.format(model="absent", version=1, name="w", tag="t", draft="d", upload="0" * 32, id="none")
+        for token, rank, is_confined in callers:
+            status = ask(
+                guarded, token, method, url, body=b"{}" if method in ("PUT", "POST") else None
+            ).status
+            is_foreign = is_confined and ("{model}" in path or needed == 3)
+            expected = (
+                None if needed == 0 else 401 if rank == 0 else 403 if rank < needed or is_foreign else None
+            )
+            assert status == expected if expected else status not in (401, 403, 500), (
+                method,
+                path,
+                rank,
+                status,
+            )
+
+
+def test_a_confined_token_learns_nothing_of_other_models(guarded):
+    token = make("admin", "team-*")
+    registry = weightsvc.connect(guarded.url, token=token)
+    assert registry.models() == ["team-a"]
+    assert ask(guarded, token, "GET", "/v1/models?limit=1").json()["next"] is None
+    with pytest.raises(weightsvc.NotFoundError) as raised:
+        registry.open("team-secret:1")
+    assert "'secret'" not in str(raised.value)
+
+    # Not even from the memory of an answer to someone who may.
+    assert ask(guarded, "first-admin", "GET", VARIABLE).status == 200
+    for path in (VARIABLE, "/v1/models/team-a/versions/1/diff?against=secret:1"):
+        present, absent = (
+            ask(guarded, token, "GET", path.replace("secret", name)) for name in ("secret", "hidden")
+        )
+        assert_problem(present, 403, "access")
+        assert present.data.replace(b"secret", b"hidden") == absent.data
+    assert b"secret" not in ask(guarded, token, "GET", "/metrics").data
+
+
+def test_knowing_a_digest_gives_nothing(guarded):
+    token, digest = make("write", "team-*"), digest_of(SECRET_VALUES.tobytes())
+    backend = backend_for(guarded.url, token)
+    manifest = backend_for().read_manifest("secret", "1")[2]
+    upload = backend.begin_upload("team-b")
+    assert backend.missing_chunks("team-b", upload, [digest]) == [digest]
+    with pytest.raises(weightsvc.ConflictError, match="was not uploaded"):
+        backend.commit_upload("team-b", upload, manifest, None)
+    part = {"name": "w", "dtype": "float32", "offset": [0], "shape": [9], "variable_shape": [9]}
+    claim = {"upload": backend.drafts.join("team-b", "d"), "part": part, "digests": [digest.hex()]}
+    assert_problem(
+        ask(guarded, token, "POST", "/v1/models/team-b/drafts/d/parts", json=claim), 409, "conflict"
+    )
+    with pytest.raises(weightsvc.NotFoundError, match="No open upload"):
+        backend.missing_chunks("team-b", backend_for().begin_upload("secret"), [digest])
+
+    registry = weightsvc.connect(guarded.url, token=token)
+    registry.save({"theirs": SECRET_VALUES, "ours": counting(3)}, "team-b")
+    assert registry.versions("team-b")[0].new_size == SECRET_VALUES.nbytes
+
+
+def test_revocation_and_expiry_take_effect_at_once(guarded, registry_path):
+    revoked, expiring = make("read"), make("read", expires=(end := datetime.now(UTC) + timedelta(seconds=2)))
+    backend_for().upkeep.revoke_token(backend_for().upkeep.list_tokens()[0].id)
+    assert ask(guarded, expiring, "GET", VARIABLE).status == 200 or datetime.now(UTC) > end
+    assert_problem(ask(guarded, revoked, "GET", VARIABLE), 401, "unauthenticated", "was revoked")
+    time.sleep(max((end - datetime.now(UTC)).total_seconds(), 0))
+    assert_problem(ask(guarded, expiring, "GET", VARIABLE), 401, "unauthenticated", "has expired")
+    assert expiring.encode() not in (registry_path / "catalog.sqlite").read_bytes()
+
+
+def test_the_first_token_locks_a_running_server_for_good(own_server):
+    assert own_server.get("/v1/models").status == 200
+    secret = run_cli(
+        "token", "create", "ci", "--role", "admin", "--expires", "30d", "--registry", own_server.directory
+    ).stdout.strip()
+    assert own_server.get("/v1/models").headers["WWW-Authenticate"] == "Bearer"
+    assert (
+        own_server.get("/v1/models", Authorization=f"Bearer {secret}", Host="weights.example").status == 200
+    )
+
+    def over_http(*arguments, **options):
+        return run_cli(
+            "token",
+            *arguments,
+            "--registry",
+            own_server.url,
+            environment={"WEIGHTSVC_TOKEN": secret},
+            **options,
+        )
+
+    [listed] = json.loads(over_http("list", "--json").stdout)
+    assert (listed["name"], listed["role"], secret in str(listed)) == ("ci", "admin", False)
+    over_http("revoke", listed["id"])
+    assert "was revoked" in over_http("list", status=1).stderr
+    with serve_in_thread(own_server.directory) as restarted:
+        assert restarted.get("/v1/models").status == 401
+
+
+def test_the_token_goes_only_to_the_default_registry(guarded, monkeypatch):
+    monkeypatch.setenv("WEIGHTSVC_TOKEN", "first-admin")
+    with pytest.raises(AccessError, match=f"also set WEIGHTSVC_REGISTRY.*{guarded.url}"):
+        weightsvc.open(f"{guarded.url}/secret:1")
+    monkeypatch.setenv("WEIGHTSVC_REGISTRY", guarded.url)
+    assert weightsvc.open(f"{guarded.url}/secret:1").digest == weightsvc.open("secret:prod").digest
+
+
+def test_no_auth_answers_any_host_but_no_other_sites_pages(tmp_path):
+    with serve_in_thread(tmp_path, WEIGHTSVC_NO_AUTH="1") as server:
+        assert server.get("/v1/models", Host="lab.example", Origin="http://lab.example").status == 200
+        assert_problem(
+            server.get("/v1/models", Host="lab.example", Origin="http://page.example"), 403, "access"
+        )
+
+
+def test_a_first_token_is_printed_once_and_logs_hold_no_secret(tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        with serve_in_process(
+            tmp_path / "r", "--first-token", stderr=log, WEIGHTSVC_ACCESS_LOG="on"
+        ) as server:
+            secret = server.said[0].split()[-1]
+            assert ask(server, secret, "GET", f"/v1/models?cursor={secret}").status == 200
+            assert ask(server, secret, "DELETE", f"/v1/tokens/{secret}").status == 404
+        with serve_in_process(tmp_path / "r", "--first-token") as server:
+            assert (len(server.said), server.get("/v1/models").status) == (1, 401)
+    lines = (tmp_path / "log").read_text()
+    assert secret not in lines
+    assert [(line["path"], line["status"]) for line in map(json.loads, lines.splitlines())] == [
+        ("/v1/models", 200),
+        ("/v1/tokens/{id}", 404),
+    ]
+
+
+def test_tls_under_a_path_prefix(tmp_path, monkeypatch):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        ["openssl", *request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
+    )
+    assert "Cannot use the certificate" in run_cli("serve", "--certfile", key, status=1).stderr
+    options = ("--certfile", certificate, "--keyfile", key, "--root-path", "/weights")
+    with serve_in_process(tmp_path / "r", *options) as server:
+        with pytest.raises(weightsvc.UnavailableError, match="CERTIFICATE_VERIFY_FAILED"):
+            weightsvc.connect(server.url).models()
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        # Proxies differ in whether they take the prefix off.
+        assert (
+            weightsvc.save({"w": 7}, f"{server.url}/weights/net")["w"][...]
+            == weightsvc.open(f"{server.url}/net:1")["w"][...]
+        )
+        with urllib3.PoolManager() as pool:
+            assert pool.request("GET", f"{server.url}/weights/static/app.js").status == 200
