@@ -1,6 +1,5 @@
 """The KNN ops on the CPU, through TensorFlow, against the fastest peers: `python -m benchmarks.knn`."""
 
-import argparse
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import tensorflow as tf
 from pykdtree.kdtree import KDTree
 from scipy.spatial import cKDTree
 
-from benchmarks.race import peak_memory_of, print_header, print_row, race
+from benchmarks.race import peak_memory_of, print_header, print_row, race, run_parts
 from weightsvc._core.dtypes import Array
 from weightsvc._core.parallel import usable_cores
 from weightsvc.ops import accumulate_knn, backend, select_knn
@@ -141,18 +140,7 @@ def growth(rounds: int) -> None:
             print(f"| {work} | {points:,} | {milliseconds:,.0f} ms | {memory} |")
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (targets, hard_cases, growth)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
+if __name__ == "__main__":
     with tf.device("CPU"):
         print_header(f"{backend()} kernels", f"TensorFlow {tf.__version__}")
-        for name, part in parts.items():
-            if arguments.only in (None, name):
-                part(arguments.rounds)
-
-
-if __name__ == "__main__":
-    main()
+        run_parts(__doc__, targets, hard_cases, growth)

@@ -1,5 +1,6 @@
 """Timing contenders in turn, so that whatever disturbs the machine disturbs them all."""
 
+import argparse
 import ctypes
 import os
 import platform
@@ -26,11 +27,14 @@ def race(contenders: Contenders, check: Callable[[dict[str, Any]], None], rounds
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
-def print_header(*notes: str) -> None:
+def print_header(*notes: str, table: bool = True) -> None:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     print(", ".join([model[1] if model else platform.machine(), f"{os.cpu_count()} CPUs", *notes]))
-    print("\n| work | weightsvc | peer | its time | ratio | target |\n| --- | --: | --- | --: | --: | --: |")
+    if table:
+        print(
+            "\n| work | weightsvc | peer | its time | ratio | target |\n| --- | --: | --- | --: | --: | --: |"
+        )
 
 
 def print_row(work: str, ours: float, peer: str, theirs: float, target: float | None) -> None:
@@ -55,3 +59,14 @@ def peak_memory_of(work: Callable[[], Any]) -> int:
     before = status("VmRSS")
     work()
     return status("VmHWM") - before
+
+
+def run_parts(description: str | None, *parts: Callable[[int], None]) -> None:
+    """Run the parts that the command line asks for. Each takes the number of rounds."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", choices=[part.__name__ for part in parts])
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    for part in parts:
+        if arguments.only in (None, part.__name__):
+            part(arguments.rounds)

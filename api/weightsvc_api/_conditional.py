@@ -47,7 +47,7 @@ async def answer(request: Request, body: Representation, headers: Mapping[str, s
         return Response(
             await run_in_threadpool(b"".join, itertools.chain.from_iterable(slabs)), status, headers
         )
-    return await stream(request, slabs, status, headers)
+    return await stream(slabs, status, headers)
 
 
 def _wanted_range(request: Request, etag: str, size: int) -> tuple[int, int] | None:

@@ -20,6 +20,7 @@ from weightsvc_api._access import asks_for_tokens
 from weightsvc_api._app import create_app
 from weightsvc_api._observing import LOGGING, MULTIPROCESS_VARIABLE
 from weightsvc_api._origins import is_loopback
+from weightsvc_api._protocol import ImpatientProtocol
 
 _GRACE_SECONDS = 30
 _BACKLOG = 2048
@@ -48,6 +49,7 @@ def serve(
         proxy_headers=False,
         ssl_certfile=_checked_certificate(*tls),
         ssl_keyfile=tls[1],
+        http=ImpatientProtocol,
         ws="none",
     )
     is_open = not settings.no_auth and not asks_for_tokens(settings, engines)

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
-from fastapi import Request, Response
+from fastapi import Response
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
@@ -27,24 +27,19 @@ def coalesced(pieces: Iterable[bytes | memoryview]) -> Slab:
     return slab
 
 
-async def stream(
-    request: Request, slabs: Iterator[Slab], status: int, headers: Mapping[str, str]
-) -> Response:
+async def stream(slabs: Iterator[Slab], status: int, headers: Mapping[str, str]) -> Response:
     """Read the first slab at once: so far, an error can still become a problem document."""
     first = await run_in_threadpool(next, slabs, None)
-    return _SlabResponse(first or [], slabs, status, headers, request.app.state.settings.stall_seconds)
+    return _SlabResponse(first or [], slabs, status, headers)
 
 
 class _SlabResponse(Response):
-    def __init__(
-        self, first: Slab, rest: Iterator[Slab], status: int, headers: Mapping[str, str], stall_seconds: float
-    ) -> None:
+    def __init__(self, first: Slab, rest: Iterator[Slab], status: int, headers: Mapping[str, str]) -> None:
         self.status_code = status
         self.background = None
         self.init_headers(headers)
         self._slab: Slab | None = first
         self._rest = rest
-        self._stall_seconds = stall_seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
@@ -52,8 +47,6 @@ class _SlabResponse(Response):
         # Returning with the body unfinished makes the server cut the connection, which the client notices.
         try:
             await self._send_body(send, departure)
-        except TimeoutError:
-            log.warning("Dropped a client that took nothing for %g seconds.", self._stall_seconds)
         except WeightsvcError as error:
             log.error("Cut off an answer. %s", error)
         finally:
@@ -62,8 +55,7 @@ class _SlabResponse(Response):
     async def _send_body(self, send: Send, departure: asyncio.Task[None]) -> None:
         while self._slab is not None:
             for piece in self._slab:
-                async with asyncio.timeout(self._stall_seconds):
-                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
             if departure.done():
                 return
             # The event loop writes the last piece out meanwhile.

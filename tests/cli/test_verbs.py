@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 
 import pytest
@@ -89,7 +88,7 @@ def test_serve_answers_and_stops_on_a_signal(registry_path, workers):
     with serve_in_process(registry_path, "--workers", workers) as server:
         weightsvc.save(VALUES, f"{server.url}/net")
         server.process.terminate()
-        assert server.process.wait(30) in (0, -signal.SIGTERM)
+        assert server.process.wait(30) == 0
     assert_same(weightsvc.open("net:1")["head"][...], VALUES["head"])
 
 

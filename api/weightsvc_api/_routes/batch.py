@@ -68,7 +68,7 @@ async def read_many(request: Request, model: ModelName, version: Selector, body:
     def frames() -> Iterator[Slab]:
         yield from _frames([_checked(checkpoint[read.name], read) for read in body.reads])
 
-    return await stream(request, frames(), 200, {"Content-Type": "application/octet-stream"})
+    return await stream(frames(), 200, {"Content-Type": "application/octet-stream"})
 
 
 def _checked(variable: Variable, read: Read) -> Wanted:
