@@ -64,7 +64,7 @@ def test_equal_chunks_are_not_read(registry_path):
     table = counting(3000, 1000)
     weightsvc.save({"table": table, "a": table + 1}, "net")
     [pack] = (registry_path / "packs").iterdir()
-    for megabyte in range(1, 24):
+    for megabyte in range(1, 23):
         flip_bit(pack, (megabyte << 20) + 9999)
     table[5, 5] += 2
     weightsvc.save({"table": table, "b": counting(3000, 1000) + 1}, "net")

@@ -15,6 +15,7 @@ from weightsvc_api import _problems
 from weightsvc_api._access import Gate
 from weightsvc_api._bodies import BodyLimits
 from weightsvc_api._observing import Metrics, Observed
+from weightsvc_api._prefix import UnderPrefix
 from weightsvc_api._routes import (
     analysis,
     batch,
@@ -51,7 +52,6 @@ def create_app() -> FastAPI:
         title="weightsvc",
         summary="A registry for model weights that addresses variables and slices.",
         version=metadata.version("weightsvc"),
-        root_path=settings.root_path.rstrip("/"),
         # The stock pages load their scripts from elsewhere.
         docs_url=None,
         redoc_url=None,
@@ -67,6 +67,8 @@ def create_app() -> FastAPI:
     app.add_middleware(BodyLimits, stall_seconds=settings.stall_seconds)
     app.add_middleware(Gate, settings=settings, engines=engines)
     app.add_middleware(Observed, metrics=app.state.metrics, access_log=settings.access_log)
+    if prefix := settings.root_path.rstrip("/"):
+        app.add_middleware(UnderPrefix, prefix=prefix)
     return app
 
 

@@ -17,7 +17,7 @@ from weightsvc._core.limits import MIB
 from weightsvc_api._streaming import Slab
 from weightsvc_api._window import Window
 
-SLAB_BYTES = 4 * MIB
+SLAB_BYTES = 2 * MIB
 MAX_JSON_VALUES = 1_000_000
 
 

@@ -1,5 +1,7 @@
 """A catalog in PostgreSQL, which replicas share."""
 
+import weakref
+
 import sqlalchemy as sa
 
 from weightsvc._core.environment import DATABASE_VARIABLE
@@ -33,6 +35,7 @@ class PostgresDatabase(Database):
             engine = sa.create_engine(url, pool_pre_ping=True, pool_size=8, max_overflow=12)
         except ImportError:
             raise UnavailableError("PostgreSQL needs a driver: pip install 'weightsvc[postgres]'.") from None
+        weakref.finalize(self, engine.dispose)
         super().__init__(str(label), engine, _TO_READ, _TO_WRITE)
 
     def _explain(self, error: BaseException) -> WeightsvcError:
