@@ -101,9 +101,16 @@ def bert(rounds: int) -> None:
 
 def small(rounds: int) -> None:
     values = many_small(10_000)
-    contenders = {"peer": op_per_variable("small", values), "ours": through_initializer("small:1", values)}
+    tensors = list(map(tf.constant, values.values()))
+    contenders = {
+        "peer": op_per_variable("small", values),
+        "ours": through_initializer("small:1", values),
+        "floor": lambda: live(tensors),
+    }
     seconds = race(contenders, equal_to(list(values.values())), rounds)
     print_row("10,000 variables of 4 KB", seconds["ours"], "a RestoreV2 each", seconds["peer"], 4)
+    ours, theirs = (seconds[name] - seconds["floor"] for name in ("ours", "peer"))
+    print_row("the same, less making and using the variables", ours, "a RestoreV2 each", theirs, None)
 
 
 def embedding(rounds: int) -> None:

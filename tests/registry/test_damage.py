@@ -5,6 +5,8 @@ import pytest
 import weightsvc
 from tests.values import assert_same, counting
 from weightsvc import CorruptionError
+from weightsvc._core.checkpoint import entry_of
+from weightsvc._store.rows import are_scattered_rows
 
 TABLE = counting(2000, 256)
 PACK_HEADER_BYTES = 64
@@ -69,3 +71,17 @@ def test_a_damaged_manifest_is_not_opened(registry_path):
     spoil(weightsvc.connect()._backend.engines.blobs, "manifests", 40)
     with pytest.raises(CorruptionError, match="manifest of net:1 is damaged"):
         weightsvc.open("net:1")
+
+
+@pytest.mark.parametrize("columns", [1, 75, 4096])
+def test_scattered_rows_are_verified_too(registry, blobs, columns):
+    # Rows of 300 bytes straddle blocks, and the last chunk is a single block.
+    table = counting((3 << 18) // columns + 1, columns)
+    rows = sorted({*range(54, len(table), len(table) // 20), 0, len(table) - 1})
+    stored = registry.save({"table": table}, "net")["table"]
+    assert are_scattered_rows((entry_of(stored), (rows, range(columns))))
+    for index in (rows, (rows, slice(None, None, 3)), slice(None, None, len(table) // 20)):
+        assert_same(stored[index], table[index])
+    spoil(blobs, "packs", PACK_HEADER_BYTES + 55 * columns * 4 - 1)
+    with pytest.raises(CorruptionError, match="'table' in net:1 is damaged"):
+        stored[rows]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from urllib3 import BaseHTTPResponse
@@ -19,7 +20,6 @@ from weightsvc._core.selection import Selection, shape_of, size_of, split
 # A broken connection repeats its request, so one request asks for no more than this.
 _REQUEST_BYTES = 1024 * MIB
 _LISTED_POSITIONS = 500_000
-_RECEIVE_BYTES = 256 * 1024
 
 # The encoded request for part of a result, and that part as a flat view.
 _Item = tuple[bytes, Entry, Array]
@@ -54,7 +54,7 @@ class RemoteReader(Reader):
             for _, entry, out in batch:
                 while len(out):
                     out = out[_receive_frame(response, entry, out) :]
-            if response.read(1):
+            if _plain(response).read(1):
                 raise BrokenAnswerError("the answer is longer than what was asked for")
 
         body = b'{"reads":[' + b",".join(encoded for encoded, _, _ in batch) + b"]}"
@@ -100,7 +100,9 @@ def _receive_frame(response: BaseHTTPResponse, entry: Entry, out: Array) -> int:
     header = _receive(response, memoryview(bytearray(wire.FRAME_HEADER.size)))
     count, size, checksum = wire.FRAME_HEADER.unpack(header)
     if count == wire.PROBLEM_FRAME:
-        raise error_from_problem(response.read(min(size, MIB))) or BrokenAnswerError("a garbled frame")
+        raise error_from_problem(_plain(response).read(min(size, MIB))) or BrokenAnswerError(
+            "a garbled frame"
+        )
     is_strings = entry.dtype == STRING
     if not 0 < count <= len(out) or (size > _REQUEST_BYTES if is_strings else size != count * out.itemsize):
         raise BrokenAnswerError(f"a frame of {entry.name!r} has the wrong size")
@@ -112,11 +114,18 @@ def _receive_frame(response: BaseHTTPResponse, entry: Entry, out: Array) -> int:
     return int(count)
 
 
+def _plain(response: BaseHTTPResponse) -> Any:
+    """Return the standard library's response within urllib3's, whose own `readinto` goes through a copy."""
+    inner = getattr(response, "_original_response", None)
+    # A proxy may have compressed the answer.
+    return response if inner is None or "Content-Encoding" in response.headers else inner
+
+
 def _receive(response: BaseHTTPResponse, buffer: memoryview) -> memoryview:
+    source = _plain(response)
     filled = 0
     while filled < len(buffer):
-        count = response.readinto(buffer[filled : filled + _RECEIVE_BYTES])
-        if not count:
+        if not (count := source.readinto(buffer[filled:])):
             raise BrokenAnswerError("the answer ended early")
         filled += count
     return buffer

@@ -6,6 +6,7 @@ import random
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from http.client import HTTPException
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
@@ -74,7 +75,7 @@ class Transport:
         while True:
             try:
                 return self._attempt(method, url, headers, body, receive)
-            except (BrokenAnswerError, HTTPError, OSError, _BusyError) as error:
+            except (BrokenAnswerError, HTTPError, HTTPException, OSError, _BusyError) as error:
                 pause = (
                     None
                     if isinstance(error, SSLError) and "CERTIFICATE" in str(error)

@@ -10,16 +10,19 @@ from weightsvc._core.errors import CorruptionError
 
 # TensorFlow adopts a buffer with this alignment without a copy, and aborts on one without it.
 ALIGNMENT = 64
+# Below this, a copy is quicker than the hand-over.
+MIN_ALIGNED_BYTES = 64 * 1024
 
 _STRING_LENGTH = np.dtype("<u8")
 
 
 def allocate(shape: Shape, dtype: str) -> Array:
-    """Return an uninitialised, writable, C-ordered array whose data is aligned."""
+    """Return an uninitialised, writable, C-ordered array, which is aligned unless it is small."""
     element = DTYPES[dtype]
-    if dtype == STRING:
+    size = math.prod(shape) * element.itemsize
+    if dtype == STRING or size < MIN_ALIGNED_BYTES:
         return np.empty(shape, element)
-    raw = np.empty(math.prod(shape) * element.itemsize + ALIGNMENT, np.uint8)
+    raw = np.empty(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, element, raw, -raw.ctypes.data % ALIGNMENT)
 
 

@@ -1,5 +1,6 @@
 """Element types, by the names that manifests and the REST API use."""
 
+import functools
 from typing import Any
 
 import ml_dtypes
@@ -34,6 +35,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 OPAQUE_BFLOAT16 = np.dtype("V2")
 
 
+@functools.lru_cache(256)
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """Return our name for a NumPy dtype of either byte order."""
     if dtype.kind in "OSUT":

@@ -36,7 +36,7 @@ class Entry:
     def itemsize(self) -> int:
         return _NOMINAL_STRING_BYTES if self.dtype == STRING else DTYPES[self.dtype].itemsize
 
-    @property
+    @cached_property
     def nbytes(self) -> int | None:
         """The size of the values, or None for strings, whose size only a read reveals."""
         return None if self.dtype == STRING else math.prod(self.shape) * self.itemsize

@@ -19,8 +19,10 @@ class Lookup:
                 (self.hidden if entry.hidden else self.listed)[name] = entry
 
     def find(self, name: str) -> Entry | None:
+        if entry := self._find_exactly(name):
+            return entry
         other_spelling = name.removesuffix(":0") if name.endswith(":0") else name + ":0"
-        return self._find_exactly(name) or self._find_exactly(other_spelling)
+        return self._find_exactly(other_spelling)
 
     def _find_exactly(self, name: str) -> Entry | None:
         return self.listed.get(name) or self.hidden.get(name) or self._other_names.get(name)

@@ -76,7 +76,7 @@ class _Fetch:
 
     def is_intact(self) -> bool:
         if not self._runs:
-            return packs.whole_sum(self.piece.digest, self._data) == self._sums
+            return packs.sum_of(self.piece.digest, self._data) == self._sums
         return all(
             packs.block_sums(self.piece.digest, self._data, run)
             == self._sums[run.start * SUM_BYTES : run.stop * SUM_BYTES]

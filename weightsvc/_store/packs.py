@@ -15,6 +15,8 @@ from weightsvc._core.selection import Selection
 
 BLOCK_BYTES = 16 * 1024
 SUM_BYTES = 8
+# In place of a block's number.
+WHOLE_CHUNK = -1
 
 _MAGIC = b"WSVCPACK"
 _FORMAT = 1
@@ -61,14 +63,14 @@ class PackEncoder:
         yield index + _FOOTER.pack(len(self.placements), xxh3_64_digest(index), _MAGIC)
 
 
-def whole_sum(digest: bytes, data: memoryview) -> bytes:
-    return xxh3_64_digest(data, _seed(digest))
+def sum_of(digest: bytes, data: memoryview, block: int = WHOLE_CHUNK) -> bytes:
+    # Seeded by the address, so that intact bytes of another chunk or block fail too.
+    return xxh3_64_digest(data, int.from_bytes(digest[:7], "little") + 1 + block)
 
 
 def block_sums(digest: bytes, data: memoryview, blocks: range) -> bytes:
     """Sum the given blocks of a chunk. Only those blocks of `data` need to have been read."""
-    seed = _seed(digest) + 1
-    return b"".join([xxh3_64_digest(data[n * BLOCK_BYTES : (n + 1) * BLOCK_BYTES], seed + n) for n in blocks])
+    return b"".join([sum_of(digest, data[n * BLOCK_BYTES : (n + 1) * BLOCK_BYTES], n) for n in blocks])
 
 
 def block_count(size: int) -> int:
@@ -91,12 +93,7 @@ def footprint(size: int) -> int:
 
 def all_sums(digest: bytes, data: memoryview) -> bytes:
     blocks = block_count(len(data))
-    return whole_sum(digest, data) + (block_sums(digest, data, range(blocks)) if blocks > 1 else b"")
-
-
-def _seed(digest: bytes) -> int:
-    # Seeded by the address, so that intact bytes of another chunk or block fail too.
-    return int.from_bytes(digest[:7], "little")
+    return sum_of(digest, data) + (block_sums(digest, data, range(blocks)) if blocks > 1 else b"")
 
 
 def touched_blocks(shape: Shape, itemsize: int, selection: Selection) -> list[range]:

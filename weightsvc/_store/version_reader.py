@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from weightsvc._core.arrays import allocate
 from weightsvc._core.dtypes import Array
+from weightsvc._core.entry import Entry
 from weightsvc._core.errors import CorruptionError, NotFoundError, WeightsvcError
 from weightsvc._core.limits import MIB
 from weightsvc._core.parallel import run_all
@@ -18,6 +19,7 @@ from weightsvc._store.database import Database
 from weightsvc._store.fetch import DamagedPiecesError, fetch_pieces
 from weightsvc._store.manifests import Loaded
 from weightsvc._store.packs import Location
+from weightsvc._store.rows import are_scattered_rows, read_rows
 
 # Small enough to be verified while it is still in the processor's cache.
 _JOB_BYTES = 2 * MIB
@@ -38,16 +40,23 @@ class VersionReader(Reader):
 
     def read(self, requests: Sequence[Request]) -> list[Array]:
         results = [allocate(shape_of(selection), entry.dtype) for entry, selection in requests]
-        pieces = [
-            piece
-            for request, result in zip(requests, results, strict=True)
-            for piece in plan_pieces(self._loaded.manifest, request, result)
-        ]
+        pieces: list[Piece] = []
+        for request, result in zip(requests, results, strict=True):
+            digests = self.chunks[request.entry]
+            if not (
+                are_scattered_rows(request) and read_rows(self._blobs, request, digests, self._recall, result)
+            ):
+                pieces += plan_pieces(self._loaded.manifest, request, result)
         known = self._loaded.locations
-        if unknown := [piece for piece in pieces if piece.digest not in known]:
+        if unknown := {piece.digest: piece.entry for piece in pieces if piece.digest not in known}:
             self._locate(unknown)
         self._fill(pieces, known)
         return results
+
+    def _recall(self, entry: Entry, digests: Sequence[bytes]) -> Mapping[bytes, Location]:
+        if unknown := {digest: entry for digest in digests if digest not in self._loaded.locations}:
+            self._locate(unknown)
+        return self._loaded.locations
 
     def _fill(self, pieces: Sequence[Piece], locations: Mapping[bytes, Location]) -> None:
         run_all(self._run, list(_jobs(pieces, locations)), sum(piece.out.nbytes for piece in pieces))
@@ -58,13 +67,13 @@ class VersionReader(Reader):
         except DamagedPiecesError as damage:
             # The chunks may have been healed or moved since they were looked up.
             pieces = [piece for piece, _ in job]
-            locations = self._locate(pieces)
+            locations = self._locate({piece.digest: piece.entry for piece in pieces})
             if all(locations[piece.digest] == location for piece, location in job):
                 raise self._report(damage) from None
             self._fill(pieces, locations)
 
-    def _locate(self, pieces: Sequence[Piece]) -> dict[bytes, Location]:
-        wanted = {piece.digest for piece in pieces}
+    def _locate(self, needed: Mapping[bytes, Entry]) -> dict[bytes, Location]:
+        wanted = set(needed)
         self._loaded.lookups += 1
         # Once single lookups have cost about as much as one of everything, more are likely to follow.
         if self._loaded.lookups == 2 + self._loaded.stored_size // _MANIFEST_BYTES_PER_LOOKUP:
@@ -72,10 +81,10 @@ class VersionReader(Reader):
         with self._database.reading() as connection:
             locations = chunk_catalog.locate(connection, list(wanted))
         self._loaded.locations.update(locations)
-        for piece in pieces:
-            if piece.digest not in locations:
+        for digest, entry in needed.items():
+            if digest not in locations:
                 raise NotFoundError(
-                    f"Cannot read {piece.entry.name!r} in {self.label}: its values are no longer stored. "
+                    f"Cannot read {entry.name!r} in {self.label}: its values are no longer stored. "
                     "Was the version deleted?"
                 )
         return locations

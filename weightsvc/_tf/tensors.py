@@ -6,11 +6,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from weightsvc._core.arrays import ALIGNMENT
+from weightsvc._core.arrays import ALIGNMENT, MIN_ALIGNED_BYTES
 from weightsvc._core.dtypes import DTYPES, Array, dtype_name
 
-# Below this, a copy is quicker than the hand-over.
-_MIN_ADOPTED_BYTES = 64 * 1024
 # What both NumPy and TensorFlow can describe to the other. Dtypes are compared, since kinds are ambiguous.
 _SHAREABLE = frozenset(
     DTYPES[f"{kind}{bits}"]
@@ -20,7 +18,9 @@ _SHAREABLE = frozenset(
 
 
 def to_tensor(array: Array) -> Any:
-    """Return an eager tensor in host memory. It may take over `array`, which the caller must not change."""
+    """Return an eager tensor. It may take over `array`, which the caller must not change."""
+    if array.nbytes < MIN_ALIGNED_BYTES and array.dtype in _SHAREABLE:
+        return tf.constant(array)
     with tf.device("CPU:0"):
         if _can_adopt(array):
             if array.dtype in _SHAREABLE:
@@ -46,7 +46,7 @@ def value_of(variable: Any) -> Array:
 def _can_adopt(array: Array) -> bool:
     # TensorFlow accepts a misaligned buffer, and then aborts the process at the first op.
     return (
-        array.nbytes >= _MIN_ADOPTED_BYTES
+        array.nbytes >= MIN_ALIGNED_BYTES
         and array.flags.c_contiguous
         and array.flags.writeable
         and array.ctypes.data % ALIGNMENT == 0

@@ -61,6 +61,8 @@ def _mapped(function: Callable[[str], str], scopes: list[str]) -> list[str]:
 
 
 def find(checkpoint: Checkpoint, sought: Sought, shape: Shape) -> Variable:
+    if len(sought.names) == 1 and not (sought.may_be_nested or sought.fallbacks):
+        return checkpoint[sought.names[0]]
     names = sought.names + (_nested(checkpoint, sought.names[0]) if sought.may_be_nested else [])
     present = {entry_of(checkpoint[name]): checkpoint[name] for name in names if name in checkpoint}
     fitting = [stored for stored in present.values() if stored.shape == shape]

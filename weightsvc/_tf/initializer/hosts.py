@@ -140,6 +140,8 @@ def requested_shard(shape: Any, partition_info: Any, partition_shape: Any, parti
 
 
 def _as_shape(sizes: Any) -> Shape:
+    if type(sizes) is tuple and all(type(size) is int and size >= 0 for size in sizes):
+        return sizes
     try:
         shape = tf.TensorShape(sizes)
     except (TypeError, ValueError):

@@ -1,5 +1,6 @@
 """From live variables under their names to a model's variables: shards joined, and names unique."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -26,9 +27,13 @@ def own_name(variable: Any) -> str:
         return str(variable.path)
     shard = shards_in(variable)[0]
     info, container = getattr(shard, "_save_slice_info", None), container_of(shard)
-    return str(info.full_name if info else (shard if container is None else container).name).removesuffix(
-        ":0"
-    )
+    if info:
+        return str(info.full_name)
+    if container is None:
+        return str(shard.name).removesuffix(":0")
+    # A strategy names the shards after the variable, and leaves their container its default name.
+    part = re.fullmatch(r"(.*)/part_\d+(:0)?", shard.name)
+    return str(part[1] if part else container.name)
 
 
 def container_of(shard: Any) -> Any:
