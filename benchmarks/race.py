@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import gc
 import os
 import platform
 import re
@@ -20,6 +21,8 @@ def race(contenders: Contenders, check: Callable[[dict[str, Any]], None], rounds
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
+            # So that none pays for the garbage of the one before.
+            gc.collect()
             start = time.perf_counter()
             result = run()
             seconds[name].append(time.perf_counter() - start)

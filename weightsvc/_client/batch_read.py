@@ -54,7 +54,7 @@ class RemoteReader(Reader):
             for _, entry, out in batch:
                 while len(out):
                     out = out[_receive_frame(response, entry, out) :]
-            if _plain(response).read(1):
+            if len(_plain(response).read(wire.PADDING_BYTES + 1)) > wire.PADDING_BYTES:
                 raise BrokenAnswerError("the answer is longer than what was asked for")
 
         body = b'{"reads":[' + b",".join(encoded for encoded, _, _ in batch) + b"]}"

@@ -1,5 +1,7 @@
 """Spreading reads and hashes over the cores."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +12,8 @@ from weightsvc._core.limits import MIB
 T = TypeVar("T")
 
 _MAX_THREADS = 8
-# Less work than this does not pay for a thread.
-_BYTES_PER_THREAD = 4 * MIB
+# Less work than this does not pay for waking a thread.
+_BYTES_PER_THREAD = 1 * MIB + 64 * 1024
 # Smaller jobs spend their time in Python, where threads only get in each other's way.
 _MIN_MEAN_JOB_BYTES = 64 * 1024
 
@@ -20,10 +22,19 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
+def _helpers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MAX_THREADS, "weightsvc")
+
+
+# A forked process has none of the pool's threads.
+os.register_at_fork(after_in_child=_helpers.cache_clear)
+
+
 def run_all(work: Callable[[T], None], jobs: Sequence[T], total_bytes: int) -> None:
     """Call `work` on every job, on several threads if that pays. The first error ends the work."""
     threads = min(total_bytes // _BYTES_PER_THREAD, len(jobs), _MAX_THREADS)
-    if threads < 2 or total_bytes < _MIN_MEAN_JOB_BYTES * len(jobs) or usable_cores() < 2:
+    if threads < 2 or total_bytes < _MIN_MEAN_JOB_BYTES * len(jobs):
         for job in jobs:
             work(job)
         return
@@ -41,10 +52,14 @@ def run_all(work: Callable[[T], None], jobs: Sequence[T], total_bytes: int) -> N
         finally:
             waiting.clear()
 
-    # Threads live for one call, so a forked process inherits no dead pool.
-    helpers = min(threads, usable_cores()) - 1
-    with ThreadPoolExecutor(helpers, "weightsvc") as pool:
-        futures = [pool.submit(drain) for _ in range(helpers)]
+    futures = []
+    # The caller works too, so it finishes even if the pool is busy, or has shut down with Python.
+    with contextlib.suppress(RuntimeError):
+        for _ in range(min(threads, usable_cores()) - 1):
+            futures.append(_helpers().submit(drain))
+    try:
         drain()
-    for future in futures:
-        future.result()
+    finally:
+        errors = [future.exception() for future in futures if not future.cancel()]
+    for error in filter(None, errors):
+        raise error

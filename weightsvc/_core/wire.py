@@ -19,6 +19,8 @@ CHUNK_HEADER = struct.Struct(f"<{DIGEST_BYTES}sQ")
 FRAME_HEADER = struct.Struct("<QQQ")
 # In place of the number of elements: the frame is a problem document, and the last.
 PROBLEM_FRAME = 2**64 - 1
+# An answer that states its length ends in zeros, so that there is always room for that frame.
+PADDING_BYTES = 512
 
 MAX_UPLOAD_BODY_BYTES = MAX_CHUNK_BYTES + 64 * MIB
 MAX_JSON_BODY_BYTES = 32 * MIB

@@ -22,7 +22,7 @@ from weightsvc._store.packs import Location
 from weightsvc._store.rows import are_scattered_rows, read_rows
 
 # Small enough to be verified while it is still in the processor's cache.
-_JOB_BYTES = 2 * MIB
+_JOB_BYTES = 1 * MIB + 64 * 1024
 _MANIFEST_BYTES_PER_LOOKUP = 50_000
 
 _Job = list[tuple[Piece, Location]]

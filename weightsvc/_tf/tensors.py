@@ -19,14 +19,14 @@ _SHAREABLE = frozenset(
 
 def to_tensor(array: Array) -> Any:
     """Return an eager tensor. It may take over `array`, which the caller must not change."""
-    if array.nbytes < MIN_ALIGNED_BYTES and array.dtype in _SHAREABLE:
-        return tf.constant(array)
-    with tf.device("CPU:0"):
+    if array.dtype in _SHAREABLE:
         if _can_adopt(array):
-            if array.dtype in _SHAREABLE:
-                return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-            if array.dtype == DTYPES["bfloat16"]:
-                return tf.bitcast(to_tensor(array.view(np.uint16)), tf.bfloat16)
+            return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+        if array.nbytes < MIN_ALIGNED_BYTES:
+            return tf.constant(array)
+    with tf.device("CPU:0"):
+        if array.dtype == DTYPES["bfloat16"] and _can_adopt(array):
+            return tf.bitcast(to_tensor(array.view(np.uint16)), tf.bfloat16)
         return tf.convert_to_tensor(array, dtype_name(array.dtype))
 
 

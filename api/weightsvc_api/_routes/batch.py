@@ -6,14 +6,17 @@ from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
+from starlette.concurrency import run_in_threadpool
 
 from weightsvc._core import wire
 from weightsvc._core.arrays import to_bytes
-from weightsvc._core.checkpoint import Variable
+from weightsvc._core.checkpoint import Variable, entry_of
+from weightsvc._core.dtypes import STRING
 from weightsvc._core.errors import WeightsvcError
 from weightsvc._core.limits import MAX_RANK, MAX_VARIABLE_BYTES
 from weightsvc._core.refs import check_model, check_selector
-from weightsvc._core.slabs import Wanted, plan_slabs, read_slab
+from weightsvc._core.selection import size_of
+from weightsvc._core.slabs import Share, Wanted, plan_slabs, read_slab
 from weightsvc_api._access import BINARY, READ, store_of
 from weightsvc_api._problems import describe
 from weightsvc_api._representations import SLAB_BYTES
@@ -65,10 +68,17 @@ async def read_many(request: Request, model: ModelName, version: Selector, body:
 
     checkpoint = await recall_version(request, model, version)
 
-    def frames() -> Iterator[Slab]:
-        yield from _frames([_checked(checkpoint[read.name], read) for read in body.reads])
+    def plan() -> list[list[Share]]:
+        return list(plan_slabs([_checked(checkpoint[read.name], read) for read in body.reads], SLAB_BYTES))
 
-    return await stream(frames(), 200, {"Content-Type": "application/octet-stream"})
+    slabs = await run_in_threadpool(plan)
+    shares = [(entry_of(share.variable), size_of(share.selection)) for slab in slabs for share in slab]
+    headers = {"Content-Type": "application/octet-stream"}
+    # Without a length, the server would copy every piece to frame it.
+    if all(entry.dtype != STRING for entry, _ in shares):
+        size = sum(wire.FRAME_HEADER.size + count * entry.itemsize for entry, count in shares)
+        headers["Content-Length"] = str(size + wire.PADDING_BYTES)
+    return await stream(_frames(slabs, "Content-Length" in headers), 200, headers)
 
 
 def _checked(variable: Variable, read: Read) -> Wanted:
@@ -76,14 +86,21 @@ def _checked(variable: Variable, read: Read) -> Wanted:
     return variable, wire.check_selection(axes, read.name, variable.shape)
 
 
-def _frames(wanted: Sequence[Wanted]) -> Iterator[Slab]:
-    try:
-        for slab in plan_slabs(wanted, SLAB_BYTES):
-            yield coalesced(
-                piece for array in read_slab(slab) for piece in _frame(array.size, to_bytes(array))
-            )
-    except WeightsvcError as error:
-        yield coalesced(_frame(wire.PROBLEM_FRAME, describe(error).model_dump_json().encode()))
+def _frames(slabs: Sequence[list[Share]], has_length: bool) -> Iterator[Slab]:
+    for number, slab in enumerate(slabs or [[]], 1):
+        try:
+            pieces = [piece for array in read_slab(slab) for piece in _frame(array.size, to_bytes(array))]
+        except WeightsvcError as error:
+            if number == 1:
+                raise
+            problem = describe(error)
+            while len(document := problem.model_dump_json().encode()) > wire.PADDING_BYTES:
+                problem.detail = problem.detail[: len(problem.detail) // 2]
+            yield coalesced(_frame(wire.PROBLEM_FRAME, document))
+            raise
+        yield coalesced(
+            [*pieces, bytes(wire.PADDING_BYTES)] if has_length and number >= len(slabs) else pieces
+        )
 
 
 def _frame(count: int, data: bytes | memoryview) -> Slab:
