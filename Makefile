@@ -9,7 +9,7 @@ BUILD_FILES := $(shell find ops -name CMakeLists.txt)
 MODULES := $(shell find weightsvc api -name '*.py' | sort | cksum | cut -d ' ' -f 1)
 INSTALLED := $(VENV)/.installed-$(MODULES)
 
-.PHONY: demo test check format install install-test oldest-test kernel-check gpu-check gpu-build openapi constraints clean
+.PHONY: demo test check format install install-test oldest-test image-test examples slow-test kernel-check gpu-check gpu-build openapi constraints clean
 
 demo: $(INSTALLED)
 	$(BIN)/weightsvc demo
@@ -36,6 +36,21 @@ install-test: $(INSTALLED)
 
 oldest-test: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" bash .ci/oldest-tensorflow
+
+image-test: $(INSTALLED)
+	PATH="$(abspath $(BIN)):$$PATH" bash .ci/image-test
+
+# The scripts in examples/ and the snippets in the docs.
+examples: $(INSTALLED)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -m manual $(ARGS)
+
+# Downloads ResNet-18 and PyTorch, which is kept out of the virtual environment.
+slow-test: $(INSTALLED) build/pytorch
+	PYTHONPATH=$(abspath build/pytorch) $(BIN)/pytest -m slow $(ARGS)
+
+build/pytorch: | $(VENV)/.dependencies
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --target $@ \
+	  torch==2.13.0 huggingface_hub
 
 # The CPU kernels, and the CUDA kernels on an emulated GPU, under ASan and UBSan.
 kernel-check: $(VENV)/.dependencies

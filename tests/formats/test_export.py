@@ -117,7 +117,7 @@ def test_pull_converts_a_scope(tmp_path):
 
 
 def test_one_large_variable_streams_through_every_format_without_tensorflow(tmp_path):
-    """It is larger than the memory that the process may use. benchmarks/streaming.py does this with 4 GB."""
+    """It is larger than the memory that the process may use. benchmarks/scale.py does this with 4 GB."""
     with (tmp_path / "0.safetensors").open("wb") as file:
         header = b'{"w":{"dtype":"F32","shape":[100,1000000],"data_offsets":[0,400000000]}}'
         file.write(len(header).to_bytes(8, "little") + header)

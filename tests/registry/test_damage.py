@@ -45,7 +45,7 @@ def test_pushing_the_same_weights_heals(registry, blobs, upkeep, how, found_by):
         upkeep.collect(None, None, False)
     else:
         with pytest.raises(CorruptionError):
-            first.read()
+            first["table"][4]
     registry.save({"table": TABLE}, "again")
     assert_same(first["table"][...], TABLE)
     assert upkeep.check().damaged == {}

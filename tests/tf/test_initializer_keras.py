@@ -118,6 +118,15 @@ def test_a_name_that_is_not_there(library):
         functional(library, dense(library, "dense_7", source_of(dense_values("dense", 3, 3, 0))))
 
 
+@pytest.mark.filterwarnings("ignore:.*unbuilt state")
+def test_a_failure_does_not_spoil_the_models_that_are_built_after_it():
+    source = source_of(values := dense_values("dense", 3, 3, 0))
+    with pytest.raises(NotFoundError, match="typo/kernel"):
+        subclassed(keras, dense(keras, "first", None), dense(keras, "typo", source))(keras.Input((3,)))
+    (model := subclassed(keras, dense(keras, "dense", source)))(keras.Input((3,)))
+    assert_weights(model, values)
+
+
 def test_the_pieces_of_an_lstms_bias(library):
     source = source_of({"lstm/lstm_cell/bias": np.zeros(8, np.float32)})
     with pytest.raises(MismatchError, match=r"piece of shape \(2,\).*weightsvc.restore"):

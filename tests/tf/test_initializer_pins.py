@@ -102,7 +102,7 @@ def test_damage_to_a_variable_that_was_only_read_ahead_does_not_matter():
 def test_reading_ahead_wastes_at_most_a_tenth():
     stored = {f"v{number}": counting(100_000, start=number) for number in range(150)}
     checkpoint = Checkpoint(reader := Watched(stored))
-    for name in list(stored)[:100]:
+    for asked, name in enumerate(list(stored)[:100], 1):
         np.testing.assert_array_equal(restore_initializer(checkpoint, name, "")((100_000,)), stored[name])
-    assert 100 < sum(map(len, reader.batches)) <= 111
+        assert sum(map(len, reader.batches)) * 400_000 <= 1.1 * asked * 400_000 + 512 * 1024
     assert len(reader.batches) < 70

@@ -84,7 +84,7 @@ def test_what_lies_between_the_layers_shows_in_the_output(glue):
 def test_masks_several_inputs_and_mixed_precision():
     inputs = {"words": keras.Input((4,), dtype="int32"), "more": keras.Input((2,))}
     x = keras.layers.Embedding(5, 4, mask_zero=True)(inputs["words"])
-    x = keras.layers.GlobalAveragePooling1D()(keras.layers.LSTM(3, return_sequences=True)(x))
+    x = keras.layers.GlobalAveragePooling1D()(keras.layers.Dense(3)(x))
     model = keras.Model(inputs, [keras.layers.Dense(2, dtype="mixed_bfloat16")(x), inputs["more"] * 2])
     batch = {"words": np.array([[1, 2, 0, 0], [3, 4, 1, 0]]), "more": X[:2, :2]}
     found = weightsvc.verify(weightsvc.load_model(weightsvc.save(model, "net", probe=batch)), "net:1")

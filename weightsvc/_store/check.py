@@ -17,14 +17,8 @@ def check(engines: Engines) -> Checked:
         keys = connection.scalars(sa.select(packs.c.key)).all()
     count = size = 0
     for pack in keys:
-        changed: dict[bool, list[bytes]] = {}
-        for row, data in verified_chunks(engines, pack):
-            count, size = count + 1, size + row.size
-            if row.damaged != (data is None):
-                changed.setdefault(data is None, []).append(row.digest)
-        for is_damaged, digests in changed.items():
-            with engines.writing() as connection:
-                chunk_catalog.mark(connection, digests, pack, damaged=is_damaged)
+        sizes = check_pack(engines, pack)
+        count, size = count + len(sizes), size + sum(sizes)
 
     with engines.reading() as connection:
         stored = connection.execute(VERSIONS).all()
@@ -41,3 +35,17 @@ def check(engines: Engines) -> Checked:
             if not all(map(intact.issuperset, parts)):
                 report.damaged.setdefault(ref, []).append(entry.name)
     return report
+
+
+def check_pack(engines: Engines, pack: str) -> list[int]:
+    """Bring the marks of a pack's chunks up to date, and return their sizes."""
+    sizes = []
+    changed: dict[bool, list[bytes]] = {}
+    for row, data in verified_chunks(engines, pack):
+        sizes.append(row.size)
+        if row.damaged != (data is None):
+            changed.setdefault(data is None, []).append(row.digest)
+    for is_damaged, digests in changed.items():
+        with engines.writing() as connection:
+            chunk_catalog.mark(connection, digests, pack, damaged=is_damaged)
+    return sizes

@@ -40,11 +40,15 @@ def locate(connection: sa.Connection, digests: Sequence[bytes]) -> dict[bytes, L
     }
 
 
-def mark(connection: sa.Connection, digests: Sequence[bytes], pack: str, *, damaged: bool) -> None:
-    """Naming the pack spares a chunk that has been healed or moved meanwhile."""
+def mark(connection: sa.Connection, digests: Sequence[bytes], pack: str, *, damaged: bool) -> int:
+    """Return how many marks changed. Naming the pack spares a chunk that was healed or moved meanwhile."""
+    changed = 0
     for batch in in_batches(digests):
         still_there = sa.update(chunks).where(chunks.c.digest.in_(batch), chunks.c.pack == pack)
-        connection.execute(still_there.values(damaged=damaged))
+        changed += connection.execute(
+            still_there.where(chunks.c.damaged != damaged).values(damaged=damaged)
+        ).rowcount
+    return changed
 
 
 def begin_upload(connection: sa.Connection, model: str, draft: str | None = None) -> str:

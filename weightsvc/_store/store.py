@@ -63,9 +63,7 @@ class Store:
     def open_version(self, model: str, selector: str) -> Checkpoint:
         row, loaded = self._with_manifest(model, selector, self.engines.manifests.load)
         ref = f"{model}:{row.number}"
-        return Checkpoint(
-            VersionReader(ref, loaded, self.engines.blobs, self.engines.database), ref, row.digest
-        )
+        return Checkpoint(VersionReader(ref, loaded, self.engines), ref, row.digest)
 
     def read_manifest(self, model: str, selector: str) -> tuple[int, str, bytes]:
         """Return a version's number, digest and manifest."""

@@ -14,8 +14,8 @@ from weightsvc._core.read_plan import Piece, plan_pieces
 from weightsvc._core.reader import Reader, Request
 from weightsvc._core.selection import shape_of
 from weightsvc._store import chunk_catalog
-from weightsvc._store.blobs import Blobs
-from weightsvc._store.database import Database
+from weightsvc._store.check import check_pack
+from weightsvc._store.engines import Engines
 from weightsvc._store.fetch import DamagedPiecesError, fetch_pieces
 from weightsvc._store.manifests import Loaded
 from weightsvc._store.packs import Location
@@ -29,14 +29,13 @@ _Job = list[tuple[Piece, Location]]
 
 
 class VersionReader(Reader):
-    def __init__(self, label: str, loaded: Loaded, blobs: Blobs, database: Database) -> None:
+    def __init__(self, label: str, loaded: Loaded, engines: Engines) -> None:
         manifest = loaded.manifest
         super().__init__(label, manifest.entries, manifest.metadata, manifest.origin)
         self.lookup = manifest.lookup
         self.chunks, self.chunk_count = manifest.chunks, manifest.chunk_count
         self._loaded = loaded
-        self._blobs = blobs
-        self._database = database
+        self._engines, self._blobs = engines, engines.blobs
 
     def read(self, requests: Sequence[Request]) -> list[Array]:
         results = [allocate(shape_of(selection), entry.dtype) for entry, selection in requests]
@@ -78,7 +77,7 @@ class VersionReader(Reader):
         # Once single lookups have cost about as much as one of everything, more are likely to follow.
         if self._loaded.lookups == 2 + self._loaded.stored_size // _MANIFEST_BYTES_PER_LOOKUP:
             wanted.update(self._loaded.manifest.digests())
-        with self._database.reading() as connection:
+        with self._engines.reading() as connection:
             locations = chunk_catalog.locate(connection, list(wanted))
         self._loaded.locations.update(locations)
         for digest, entry in needed.items():
@@ -91,13 +90,16 @@ class VersionReader(Reader):
 
     def _report(self, damage: DamagedPiecesError) -> CorruptionError:
         # A read-only catalog must not hide the damage itself.
-        with contextlib.suppress(WeightsvcError), self._database.writing() as connection:
-            chunk_catalog.mark(
-                connection, [piece.digest for piece in damage.pieces], damage.pack, damaged=True
-            )
+        with contextlib.suppress(WeightsvcError):
+            digests = [piece.digest for piece in damage.pieces]
+            with self._engines.writing() as connection:
+                is_news = chunk_catalog.mark(connection, digests, damage.pack, damaged=True)
+            # Damage seldom keeps to one chunk, and a push heals only what is marked.
+            if is_news:
+                check_pack(self._engines, damage.pack)
         return CorruptionError(
             f"{damage.pieces[0].entry.name!r} in {self.label} is damaged. {damage} "
-            "Push the same weights again to heal it."
+            "Push the same weights again to heal it. `weightsvc check` finds any other damage."
         )
 
 

@@ -43,6 +43,8 @@ class Site:
     owners: list[Any] = field(default_factory=list)
     # What the outermost was called on.
     arguments: Any = None
+    # The variables that Keras has put off, while it is initializing them.
+    deferred: list[Any] = field(default_factory=list)
     _keras_variable: Any = None
     _get_variable: FrameType | None = None
     _variable_options: dict[str, Any] | None = None
@@ -78,6 +80,8 @@ def current_site() -> Site:
         role = _role_of(frame.f_code)
         if role == "loader":
             site.in_loader = True
+        elif role == "deferred":
+            site.deferred = frame.f_locals.get("collection") or []
         elif role == "get_variable":
             site._get_variable = site._get_variable or frame
         elif role == "variable":
@@ -101,6 +105,8 @@ def current_site() -> Site:
 def _role_of_function(file: str, name: str, first_parameter: tuple[str, ...]) -> str | None:
     if _LOADERS.search(f"{file}:{name}"):
         return "loader"
+    if name == "initialize_all_variables" and "keras" in file:
+        return "deferred"
     if name == "_VariableStore._get_single_variable":
         return "get_variable"
     if name == "VariableMetaclass.__call__":

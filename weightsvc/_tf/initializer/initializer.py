@@ -72,8 +72,16 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def _initial_value(self, shape: Any, dtype: Any, *partition: Any) -> Any:
-        site, shard = current_site(), requested_shard(shape, *partition)
-        dtype = None if dtype is None else tf.as_dtype(dtype).base_dtype
+        site = current_site()
+        try:
+            dtype = None if dtype is None else tf.as_dtype(dtype).base_dtype
+            return self._value_at(site, requested_shard(shape, *partition), dtype)
+        except BaseException:
+            # Keras empties this list only on success. Otherwise every later model would fail on it.
+            site.deferred.clear()
+            raise
+
+    def _value_at(self, site: Site, shard: Shard, dtype: Any) -> Any:
         if site.in_loader:
             return tf.zeros(shard.box.shape, dtype or tf.float32)
         if self._source is None:
@@ -136,6 +144,8 @@ def _register(library: Any) -> None:
     if not issubclass(RestoreInitializer, library.initializers.Initializer):
         RestoreInitializer.__bases__ += (library.initializers.Initializer,)
     library.saving.register_keras_serializable("weightsvc")(RestoreInitializer)
+    # tf-keras looks an initializer of an .h5 file up by its bare class name.
+    library.saving.get_custom_objects().setdefault(RestoreInitializer.__name__, RestoreInitializer)
 
 
 _register(keras)

@@ -118,7 +118,11 @@ def _replay(layer: Any, call: Call, checkpoint: Checkpoint, tolerance: float | N
         with observed_searches(as_recorded(searches)):
             return layer(*inputs[0], **inputs[1])
 
-    for way in (run, tf.function(run)):
+    def run_as_graph(inputs: Any) -> Any:
+        # Traced by hand, or TensorFlow would take the layers for one function that keeps retracing.
+        return tf.function(run).get_concrete_function(inputs)(inputs)
+
+    for way in (run, run_as_graph):
         try:
             outputs = way(inputs)
         except (ValueError, TypeError, tf.errors.OpError, WeightsvcError) as error:
