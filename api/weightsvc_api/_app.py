@@ -61,7 +61,7 @@ def create_app() -> FastAPI:
         lifespan=lifespan,
     )
     app.state.settings, app.state.engines, app.state.metrics = settings, engines, Metrics()
-    for routes in (variables, batch, models, files, analysis, drafts, uploads, upkeep, health, page):
+    for routes in (variables, models, files, analysis, drafts, upkeep, health, batch, uploads, page):
         app.include_router(routes.router)
     _problems.install(app)
     app.add_middleware(BodyLimits, stall_seconds=settings.stall_seconds)

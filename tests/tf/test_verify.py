@@ -82,7 +82,7 @@ def test_what_lies_between_the_layers_shows_in_the_output(glue):
 
 
 def test_masks_several_inputs_and_mixed_precision():
-    inputs = {"words": keras.Input((4,), dtype="int32"), "more": keras.Input((2,))}
+    inputs = {"words": keras.Input((4,), dtype="int32", name="words"), "more": keras.Input((2,), name="more")}
     x = keras.layers.Embedding(5, 4, mask_zero=True)(inputs["words"])
     x = keras.layers.GlobalAveragePooling1D()(keras.layers.Dense(3)(x))
     model = keras.Model(inputs, [keras.layers.Dense(2, dtype="mixed_bfloat16")(x), inputs["more"] * 2])
