@@ -1,7 +1,9 @@
 """The command line, one verb to a file. A verb imports what is slow only once it runs."""
 
+import atexit
 import sys
 import warnings
+from gc import freeze, set_threshold
 from typing import Annotated
 
 import typer
@@ -40,6 +42,9 @@ def _weightsvc(
 
 
 def main() -> None:
+    # Looking for cycles among modules and manifests, also at exit, took a fifth of a short verb's time.
+    set_threshold(20_000)
+    atexit.register(freeze)
     warnings.showwarning = lambda message, *_, **__: complain("warning", message)
     try:
         app(prog_name="weightsvc")

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from weightsvc._core.boxes import Box, Shape
-from weightsvc._core.dtypes import DTYPES, STRING, Array
+from weightsvc._core.dtypes import ITEMSIZES, STRING, Array
 from weightsvc._core.errors import LimitError
 from weightsvc._core.limits import MAX_RANK, MAX_VARIABLE_BYTES
 from weightsvc._core.selection import Overlap, Selection, overlap, size_of
@@ -34,7 +34,7 @@ class Entry:
 
     @property
     def itemsize(self) -> int:
-        return _NOMINAL_STRING_BYTES if self.dtype == STRING else DTYPES[self.dtype].itemsize
+        return _NOMINAL_STRING_BYTES if self.dtype == STRING else ITEMSIZES[self.dtype]
 
     @cached_property
     def nbytes(self) -> int | None:
@@ -69,5 +69,5 @@ def check_size(name: str, dtype: str, shape: Shape, file: object = None) -> None
     what = f"{name!r} in {file}" if file else repr(name)
     if len(shape) > MAX_RANK:
         raise LimitError(f"{what} has {len(shape)} axes; the limit is {MAX_RANK}.")
-    if math.prod(size or 1 for size in shape) * max(DTYPES[dtype].itemsize, 1) > MAX_VARIABLE_BYTES:
+    if math.prod(size or 1 for size in shape) * max(ITEMSIZES[dtype], 1) > MAX_VARIABLE_BYTES:
         raise LimitError(f"{what}, of shape {shape}, is beyond the limit of {MAX_VARIABLE_BYTES} bytes.")

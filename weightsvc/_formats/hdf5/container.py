@@ -10,7 +10,7 @@ import numpy as np
 from h5py import h5d, h5l, h5o, h5t
 
 from weightsvc._core.boxes import Shape
-from weightsvc._core.dtypes import DTYPES, OPAQUE_BFLOAT16, STRING
+from weightsvc._core.dtypes import DTYPES, ITEMSIZES, OPAQUE_BFLOAT16, STRING
 from weightsvc._core.entry import check_size
 from weightsvc._core.errors import CorruptionError, FormatError, LimitError, WeightsvcError
 from weightsvc._core.limits import MAX_SCOPE_DEPTH, MAX_VARIABLES
@@ -83,9 +83,7 @@ def scan(root: h5py.File, file: Source) -> Contents:
         if len(contents.datasets) > MAX_VARIABLES:
             raise LimitError(f"{file.path} holds more than the limit of {MAX_VARIABLES} variables.")
     # A second link to a dataset takes no more room.
-    sizes = {
-        d.offset or d.path: math.prod(d.shape) * DTYPES[d.dtype].itemsize for d in contents.datasets.values()
-    }
+    sizes = {d.offset or d.path: math.prod(d.shape) * ITEMSIZES[d.dtype] for d in contents.datasets.values()}
     check_expansion(file, sum(sizes.values()))
     return contents
 
@@ -131,9 +129,7 @@ def _dtype_name(dataset: h5d.DatasetID) -> str | None:
         return STRING
     if element in (np.dtype("V1"), OPAQUE_BFLOAT16):
         name = str(h5py.Dataset(dataset).attrs.get("dtype", "bfloat16"))
-        return (
-            name if name in DTYPES and name != STRING and DTYPES[name].itemsize == element.itemsize else None
-        )
+        return name if name in DTYPES and name != STRING and ITEMSIZES[name] == element.itemsize else None
     return element.name if element.kind in "biufc" and element.name in DTYPES else None
 
 

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from weightsvc._core.boxes import Box, Shape, tiling_fault, whole
-from weightsvc._core.dtypes import DTYPES
+from weightsvc._core.dtypes import ITEMSIZES
 from weightsvc._core.entry import check_size
 from weightsvc._core.errors import CorruptionError, FormatError, LimitError
 from weightsvc._core.limits import MAX_PARTS, MAX_VARIABLES
@@ -71,7 +71,7 @@ def _tensor(key: str, fields: Any, ours: Any, file: DataFile, start: int) -> Ten
             f"{key!r} in {file.path} has the dtype {fields['dtype']!r:.40}, which is not supported."
         )
     check_size(key, dtype, shape, file.path)
-    if end - begin != math.prod(shape) * DTYPES[dtype].itemsize:
+    if end - begin != math.prod(shape) * ITEMSIZES[dtype]:
         raise CorruptionError(
             f"{key!r} in {file.path}, {dtype} of shape {shape}, cannot take {end - begin} bytes."
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from google.protobuf.message import DecodeError
 
 from weightsvc._core.boxes import Box, Shape, describe, tiling_fault, whole
-from weightsvc._core.dtypes import DTYPES, STRING, VARIANT
+from weightsvc._core.dtypes import ITEMSIZES, STRING, VARIANT
 from weightsvc._core.entry import check_size
 from weightsvc._core.errors import CorruptionError, FormatError, LimitError
 from weightsvc._core.limits import MAX_PARTS, MAX_VARIABLES
@@ -148,7 +148,7 @@ class _Parser:
             )
         count = math.prod(shape)
         # Each string takes at least the one byte of its length.
-        fits = stored.size >= count if dtype == STRING else stored.size == count * DTYPES[dtype].itemsize
+        fits = stored.size >= count if dtype == STRING else stored.size == count * ITEMSIZES[dtype]
         if not fits and dtype != VARIANT:
             raise MalformedError(f"{key!r}, {dtype} of shape {shape}, cannot take {stored.size} bytes")
         return stored
