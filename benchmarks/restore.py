@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -26,6 +27,8 @@ ROOT = Path(SCRATCH.name)
 os.environ.update(
     WEIGHTSVC_REGISTRY=str(ROOT / "registry"), WEIGHTSVC_CACHE="off", WEIGHTSVC_ACCESS_LOG="off"
 )
+
+NET_OF_FLOOR = "the same, less making and using the variables"
 
 Values = dict[str, Array]
 
@@ -85,6 +88,11 @@ def bert(rounds: int) -> None:
         with safetensors.safe_open(ROOT / "bert.safetensors", "numpy") as file:
             return live(file.get_tensor(name) for name in values)
 
+    def through_cache(source: str) -> list[Any]:
+        with mock.patch.dict(os.environ, WEIGHTSVC_CACHE=str(ROOT / "cache")):
+            return through_initializer(source, values)()
+
+    tensors = list(map(tf.constant, values.values()))
     with serve_in_process(ROOT / "registry") as server:
         contenders = {
             "embedded": through_initializer("bert:1", values),
@@ -92,11 +100,17 @@ def bert(rounds: int) -> None:
             "HTTP": through_initializer(f"{server.url}/bert:1", values),
             "one RestoreV2": lambda: live(restore_v2(str(ROOT / "bert.ckpt"), list(values))),
             "safetensors": from_safetensors,
+            "cached": lambda: through_cache(f"{server.url}/bert:1"),
+            "floor": lambda: live(tensors),
         }
         seconds = race(contenders, equal_to(list(values.values())), rounds)
     for peer, target in {"a RestoreV2 each": 2, "one RestoreV2": 1.2, "safetensors": 1.2}.items():
         print_row("BERT-base, embedded", seconds["embedded"], peer, seconds[peer], target)
-    print_row("BERT-base, over HTTP", seconds["HTTP"], "a RestoreV2 each", seconds["a RestoreV2 each"], 1)
+    each, one, floor = seconds["a RestoreV2 each"], seconds["one RestoreV2"], seconds["floor"]
+    for peer, theirs in {"a RestoreV2 each": each, "one RestoreV2": one}.items():
+        print_row(NET_OF_FLOOR, seconds["embedded"] - floor, peer, theirs - floor, None)
+    print_row("BERT-base, over HTTP", seconds["HTTP"], "a RestoreV2 each", each, 1)
+    print_row("the same, from the download cache", seconds["cached"], "a RestoreV2 each", each, None)
 
 
 def small(rounds: int) -> None:
@@ -110,7 +124,7 @@ def small(rounds: int) -> None:
     seconds = race(contenders, equal_to(list(values.values())), rounds)
     print_row("10,000 variables of 4 KB", seconds["ours"], "a RestoreV2 each", seconds["peer"], 4)
     ours, theirs = (seconds[name] - seconds["floor"] for name in ("ours", "peer"))
-    print_row("the same, less making and using the variables", ours, "a RestoreV2 each", theirs, None)
+    print_row(NET_OF_FLOOR, ours, "a RestoreV2 each", theirs, None)
 
 
 def embedding(rounds: int) -> None:
