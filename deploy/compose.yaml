@@ -62,8 +62,12 @@ services:
       - -s3.port.iceberg=0
     environment: *s3-keys
     volumes: ["storage:/data"]
+    # It also makes the bucket, without which a replica does not start.
     healthcheck:
-      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8333/status"]
+      test: >-
+        wget -q -O /dev/null http://127.0.0.1:8333/status &&
+        { wget -q -O /dev/null http://127.0.0.1:8888/buckets/weights/ ||
+        { echo 's3.bucket.create -name weights' | weed shell -master=127.0.0.1:9333; false; }; }
       interval: 5s
       retries: 20
 

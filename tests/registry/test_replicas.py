@@ -112,6 +112,11 @@ def test_halves_of_different_registries_are_refused(shared_engines, postgres, s3
             push(**{name: "ftp://127.0.0.1/x"})
 
 
+def test_a_missing_bucket_is_named(shared_engines):
+    with pytest.raises(UnavailableError, match="its bucket does not exist"):
+        S3Blobs("s3://never-made/registry").get("weightsvc.json")
+
+
 def test_backup_and_restore(shared_engines, postgres, s3, tmp_path):
     restored = {"WEIGHTSVC_DATABASE_URL": postgres.new_database(), "WEIGHTSVC_STORAGE_URL": s3.new_storage()}
     with serve_in_thread(tmp_path, **shared_engines) as server:

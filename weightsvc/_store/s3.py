@@ -78,8 +78,9 @@ class S3Blobs:
             yield
         except (OSError, obstore.exceptions.BaseError) as error:
             cause = str(error).partition("\n")[0]
-            is_absent = isinstance(error, FileNotFoundError) and verb != "write"
-            if is_absent and "NoSuchBucket" not in str(error):
+            if "NoSuchBucket" in str(error):
+                cause = f"its bucket does not exist. Create it, or correct {STORAGE_VARIABLE}."
+            elif isinstance(error, FileNotFoundError) and verb != "write":
                 raise NotFoundError(f"Cannot {verb} {self.label}/{key}: there is no such object.") from None
             raise UnavailableError(f"Cannot {verb} {self.label}/{key}: {cause}") from None
 
