@@ -128,6 +128,11 @@ def test_a_probe_is_opt_in():
         weightsvc.save({"w": 1}, "net", probe=X)
 
 
+def test_the_command_asks_for_a_probe_before_it_needs_a_model():
+    weightsvc.save({"w": 1}, "net")
+    assert "has no probe" in run_cli("verify", "net:1", status=1).stderr
+
+
 def test_the_command_exits_with_1_on_a_difference():
     model = build(functional)
     weightsvc.save(model, "net:good", probe=X)

@@ -6,7 +6,7 @@ import typer
 
 from weightsvc._cli.options import ImportOption, JsonOption, RegistryOption
 from weightsvc._cli.output import print_json, say
-from weightsvc._cli.tensorflow import load_stored_model
+from weightsvc._cli.tensorflow import import_tensorflow_quietly, load_stored_model
 
 
 def verify(
@@ -22,10 +22,13 @@ def verify(
     from weightsvc import _sources
 
     with _sources.open(ref) as checkpoint:
-        model = load_stored_model(checkpoint, modules)
+        import_tensorflow_quietly()
+        from weightsvc._tf.probe.format import read_probe
         from weightsvc._tf.probe.verify import verify
 
-        found = verify(model, checkpoint, tolerance=tolerance)
+        # With no probe, whatever keeps the model from loading is not worth mending.
+        read_probe(checkpoint)
+        found = verify(load_stored_model(checkpoint, modules), checkpoint, tolerance=tolerance)
     if as_json:
         print_json(
             dataclasses.asdict(
