@@ -54,7 +54,7 @@ def test_every_kind_of_difference(stored):
         "moved": "2 of 3 values, largest 0.4, relative 0.1",
         "reshaped": "(2, 3) -> (3, 2)",
         "halved": "float32 -> float16, largest 0",
-        "broken": "2 of 3 values, largest 0, 1 NaN, 1 infinite",
+        "broken": "2 of 3 values, 1 NaN, 1 infinite",
         "id": "1 of 2 values, largest 1, relative 2.17e-19",
         "text": "1 of 2 values",
     }
@@ -128,3 +128,8 @@ def test_statistics_over_rest(server):
     assert (found["nan"], found["infinite"], found["min"], found["max"]) == (1, 1, -5, 7)
     assert (found["heat_map"][0], found["heat_map"][63], len(found["heat_map"])) == ([None, -5], [7, 0], 64)
     assert (nan["nan"], nan["mean"], words["status"]) == (1, None, 400)
+
+
+def test_a_variable_that_became_all_nan_has_no_largest_change():
+    change = weightsvc.diff(source_of({"w": [1.0, 2.0]}), source_of({"w": [np.nan, np.nan]})).changed["w"]
+    assert (change.largest, str(change)) == (None, "2 of 2 values, 2 NaN")

@@ -18,6 +18,7 @@ from weightsvc_api._memo import Memo, Memos
 from weightsvc_api._origins import foreign_sign
 from weightsvc_api._problems import describe, respond
 from weightsvc_api._settings import Settings
+from weightsvc_api._strictness import refuse_unread_input
 
 _CALLER, _STORE = "weightsvc.caller", "weightsvc.store"
 _EVERYTHING = Grant("admin")
@@ -165,6 +166,7 @@ def _requirement(role: Role, *, everywhere: bool) -> Callable[[Request], Awaitab
             raise AccessError(f"This concerns every model, but the token is for {grant.models!r} only.")
         if "model" in request.path_params:
             require_model(request, request.path_params["model"])
+        refuse_unread_input(request)
         request.scope[_STORE] = Store(request.app.state.engines, grant.models)
 
     return require

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import weightsvc
 from tests.api.problems import assert_problem
 
 
@@ -36,3 +37,27 @@ def test_every_error_is_a_problem_document(server):
     assert_problem(server.request("PATCH", "/v1/models"), 405, "bad_format")
     assert_problem(server.get("/v1/models/a%20b/versions"), 400, "bad_format", "cannot name a model")
     assert_problem(server.request("PUT", "/v1/models/a/tags/b", body=b"{"), 400, "bad_format", "Send JSON")
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "detail"),
+    [
+        (
+            "POST",
+            "/v1/gc?keep_last=1&dry-run=true",
+            None,
+            "'dry-run' is not known. This route takes keep_last",
+        ),
+        ("POST", "/v1/gc?keep_last=1", {"dry_run": True}, "has a body, which would not be read"),
+        ("DELETE", "/v1/models/net?dry_run=true", None, "'dry_run' is not known"),
+        ("GET", "/v1/models/net/versions/1/variables/w?row=1", None, "'row' is not known"),
+        ("GET", "/v1/models/net/versions/1/variables/w?rows=0&rows=1", None, "'rows' is given 2 times"),
+        ("GET", "/v1/models/net/versions/1?scope=w", None, "takes no query"),
+    ],
+)
+def test_what_a_route_would_not_read_is_refused(own_server, method, path, body, detail):
+    registry = weightsvc.connect(own_server.url)
+    for number in range(2):
+        registry.save({"w": [number, 7]}, "net")
+    assert_problem(own_server.request(method, path, json=body), 400, "bad_format", detail)
+    assert len(registry.versions("net")) == 2

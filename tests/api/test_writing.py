@@ -90,7 +90,8 @@ def test_if_match_makes_a_tag_compare_and_swap(own_server):
 
     def move(version, method="PUT", **headers):
         headers = {"Content-Type": "application/json", **{k.replace("_", "-"): v for k, v in headers.items()}}
-        return own_server.request(method, f"{MODEL}/tags/prod", json={"version": version}, headers=headers)
+        body = {"version": version} if method == "PUT" else None
+        return own_server.request(method, f"{MODEL}/tags/prod", json=body, headers=headers)
 
     def value():
         return own_server.get(f"{MODEL}/versions/prod/variables/w?format=json").json().get("values")

@@ -2,12 +2,16 @@
 
 import json
 import os
+import signal
 import socket
+import subprocess
 
 import pytest
 
 import weightsvc
-from tests.servers import run_cli, serve_in_process
+from tests.relay import Relay
+from tests.servers import COMMAND, run_cli, serve_in_process, serve_in_thread
+from tests.services import eventually
 from tests.tf.graphs import write_parts
 from tests.values import assert_same, counting, flip_bit
 
@@ -61,6 +65,7 @@ def test_ls_of_models_and_versions(own_server):
     [
         (["push", "missing.h5", "net"], 1, "No file, directory or checkpoint prefix 'missing.h5'"),
         (["push", "a.h5", "net:7"], 1, "cannot be a tag"),
+        (["push", "a.h5", "127.0.0.1:8470/net"], 1, "Start a server's URL with http://"),
         (["ls", "\x1b[2J"], 1, r"'\x1b[2J'"),
         (["serve", "--host", "0.0.0.0", "--port", "0"], 1, "Refusing to listen on 0.0.0.0"),
         (["serve", "--registry", "http://127.0.0.1:1"], 1, "needs a directory"),
@@ -118,3 +123,51 @@ def test_tag_rm_gc_and_check(registry_path):
     run_cli("tag", "net", "prod", "--remove")
     run_cli("rm", "net")
     assert weightsvc.connect().models() == []
+
+
+def test_a_tag_is_not_removed_from_another_version_than_the_one_named():
+    for target in ("net", "net:prod"):
+        weightsvc.save(VALUES, target)
+    assert "net:1 has no tag 'prod'" in run_cli("tag", "net:1", "prod", "--remove", status=1).stderr
+    run_cli("tag", "net:2", "prod", "--remove")
+    assert [version.tags for version in weightsvc.connect().versions("net")] == [[], []]
+
+
+def test_ls_of_a_server_under_a_prefix(registry_path):
+    weightsvc.save(VALUES, "net")
+    with serve_in_thread(registry_path, WEIGHTSVC_ROOT_PATH="/weights") as server:
+        assert words(run_cli("ls", f"{server.url}/weights").stdout)[1][0] == "net"
+        assert "No model 'other'" in run_cli("ls", f"{server.url}/weights/other", status=1).stderr
+
+
+def test_push_copies_between_registries_that_each_need_a_token(registry_path, tmp_path):
+    weightsvc.save(VALUES, "net")
+    one, two = "1" * 40, "2" * 40
+    with (
+        serve_in_thread(tmp_path / "a", WEIGHTSVC_ADMIN_TOKEN=one) as a,
+        serve_in_thread(tmp_path / "b", WEIGHTSVC_ADMIN_TOKEN=two) as b,
+    ):
+        for source, target, from_token, token in [
+            (registry_path, a.url, "", one),
+            (a.url, b.url, one, two),
+            (b.url, tmp_path / "back", two, ""),
+        ]:
+            tokens = {"WEIGHTSVC_FROM_TOKEN": from_token, "WEIGHTSVC_TOKEN": token}
+            run_cli("push", "net:1", "net", "--from", source, "--registry", target, environment=tokens)
+    assert weightsvc.connect(tmp_path / "back").open("net:1").digest == weightsvc.open("net:1").digest
+
+
+def test_a_pull_that_is_terminated_leaves_nothing(own_server, tmp_path):
+    weightsvc.save(VALUES, f"{own_server.url}/net")
+
+    def has_begun():
+        assert list(tmp_path.iterdir())
+
+    with (
+        Relay(own_server.port, delay=1) as relay,
+        subprocess.Popen([*COMMAND, "pull", f"{relay.url}/net:1", tmp_path / "out.npz"]) as process,
+    ):
+        eventually(has_begun)
+        process.terminate()
+        assert process.wait() == 128 + signal.SIGTERM
+    assert list(tmp_path.iterdir()) == []

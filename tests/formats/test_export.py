@@ -6,6 +6,8 @@ import sys
 import numpy as np
 import pytest
 import tensorflow as tf
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import weightsvc
 from tests.formats import native
@@ -138,3 +140,29 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
     for path in tmp_path.iterdir():
         path.unlink()
     assert int(peak) < 300_000
+
+
+def test_a_scope_of_safetensors_keeps_its_dots(tmp_path):
+    save_file({"model.layers.0.w": counting(2), "head.w": counting(3)}, tmp_path / "in.safetensors")
+    for source in (file := weightsvc.open(tmp_path / "in.safetensors"), weightsvc.save(file, "net")):
+        source.scope("model").export(out := tmp_path / "out.safetensors")
+        assert (list(load_file(out)), list(weightsvc.open(out))) == (["layers.0.w"], ["layers/0/w"])
+
+
+def test_metadata_that_another_tool_edited_is_read_as_edited(tmp_path):
+    weightsvc.save({"w": 1}, "net", metadata={"by": "us", "gone": "x", "step": 7}).export(
+        path := tmp_path / "m.safetensors"
+    )
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata() | {"by": "them", "new": "y"}
+    del metadata["gone"]
+    save_file(load_file(path), tmp_path / "edited.safetensors", metadata)
+    assert weightsvc.open(tmp_path / "edited.safetensors").metadata == {"by": "them", "new": "y", "step": 7}
+
+
+def test_a_file_that_is_replaced_keeps_its_permissions(tmp_path):
+    for mode in (0o600, 0o664):
+        (path := tmp_path / f"{mode}.npz").touch()
+        path.chmod(mode)
+        weightsvc.save({"w": 1}, "net").export(path)
+        assert path.stat().st_mode & 0o777 == mode

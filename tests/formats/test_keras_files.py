@@ -92,7 +92,8 @@ def test_files_without_names_take_them_from_the_config_or_the_paths(tmp_path):
         archive.extractall(tmp_path / "old")
     with h5py.File(tmp_path / "old/model.weights.h5", "r+") as file:
         file.visititems(lambda _, item: item.attrs.clear())
-    assert list(weightsvc.open(tmp_path / "old"))[::2] == ["dense/kernel", "dense_1/kernel"]
+    assert list(weightsvc.open(tmp_path / "old/model.weights.h5"))[::2] == ["dense/kernel", "dense_1/kernel"]
+    assert list(weightsvc.open(tmp_path / "old"))[::2] == ["a/kernel", "b/kernel"]
     assert list(weightsvc.open(shutil.make_archive(tmp_path / "old", "zip", tmp_path / "old")))[::2] == [
         "a/kernel",
         "b/kernel",
@@ -124,6 +125,8 @@ def test_keras_2_files(whole_model, tmp_path):
     version = weightsvc.save(weightsvc.open(tmp_path / "m.h5"), "net")
     assert {"embed/embeddings", "unscaled/beta", "inner/dense/kernel", "attention/query/bias"} < set(version)
     version.export(path := str(tmp_path / "out.h5"))
+    with pytest.raises(weightsvc.FormatError, match="Keras could not load"):
+        version.export(tmp_path / "out.weights.h5")
     loaded = tf_keras.models.load_model(path) if whole_model else zoo(tf_keras)
     loaded.load_weights(path)
     assert_weights(loaded, model.get_weights())
@@ -134,3 +137,39 @@ def test_keras_formats_are_refused_for_what_did_not_come_from_keras(tmp_path):
         with pytest.raises(weightsvc.FormatError, match="Keras could not load"):
             weightsvc.save({"w": 1}, "net").export(tmp_path / name)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_keras_shard_stands_for_all(tmp_path):
+    model = keras.Sequential([keras.Input((20,)), *(keras.layers.Dense(20) for _ in range(3))])
+    model.save_weights(index := tmp_path / "m.weights.json", max_shard_size=2000 / 2**30)
+    first, *others = sorted(tmp_path.glob("*.h5"))
+    assert len(others) == 2
+    for shard in (first, *others):
+        assert len(weightsvc.open(shard)) == 6
+    index.unlink()
+    with pytest.warns(UserWarning, match=r"m.weights.json is missing"):
+        weightsvc.open(first)
+
+
+def with_vocabulary(*words):
+    layers = [keras.layers.TextVectorization(name="words"), keras.layers.Embedding(4, 2, "ones", name="e")]
+    layers[0].adapt(list(words))
+    return keras.Sequential([keras.Input((), dtype="string"), *layers])
+
+
+def test_a_vocabulary_counts_in_a_diff_and_is_not_dropped_unnoticed(tmp_path):
+    first, second = (weightsvc.save(with_vocabulary(*words), "net") for words in ("ab", "cd"))
+    assert {name.rpartition("/")[2] for name in weightsvc.diff(first, second).changed} == {"vocabulary.txt"}
+    first.export(tmp_path / "m.keras")
+    assert repr(weightsvc.diff(first, tmp_path / "m.keras")).endswith("0 changed, 1 unchanged>")
+    with pytest.warns(UserWarning, match="lacks the model's vocabularies"):
+        first.export(tmp_path / "m.npz")
+
+
+def test_an_unzipped_model_keeps_its_config_and_vocabulary(tmp_path):
+    with_vocabulary("a", "b").save(directory := tmp_path / "unzipped", zipped=False)
+    weightsvc.open(directory).export(tmp_path / "m.keras")
+    assert keras.models.load_model(tmp_path / "m.keras").layers[0].get_vocabulary()[2:] == ["b", "a"]
+    (directory / "assets/elsewhere").symlink_to(tmp_path / "m.keras")
+    with pytest.raises(weightsvc.FormatError, match="links out of its directory"):
+        weightsvc.open(directory)

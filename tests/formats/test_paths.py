@@ -1,9 +1,13 @@
 """Paths as people give them."""
 
+import json
+import os
 import shutil
 
+import h5py
 import pytest
 import tensorflow as tf
+from safetensors.numpy import save_file
 
 import weightsvc
 from tests.formats import native
@@ -89,3 +93,45 @@ def test_a_model_hubs_cache_of_links_to_nameless_blobs(tmp_path):
     for number, file in enumerate(index.parent.iterdir()):
         file.symlink_to(shutil.move(file, tmp_path / f"blob{number}"))
     assert step_in(index) == step_in(index.parent) == 6
+
+
+@pytest.mark.parametrize("numbers", [(1, 2), (0, 1), (0, 1, 2)])
+@pytest.mark.parametrize("has_index", [False, True])
+def test_a_shard_stands_for_all_and_never_passes_for_the_whole(numbers, has_index, tmp_path):
+    shards = {f"w{n}": tmp_path / f"model-{n:05}-of-00002.safetensors" for n in numbers}
+    for key, shard in shards.items():
+        save_file({key: counting(2)}, shard)
+    if has_index:
+        index = {"weight_map": {key: shard.name for key, shard in shards.items()}}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    for source in (tmp_path, *shards.values()):
+        assert list(weightsvc.open(source)) == list(shards)
+    shards.pop("w1").unlink()
+    for source in (tmp_path, *shards.values()):
+        with pytest.raises(NotFoundError, match=r"model-00001-of-00002.safetensors.* is missing"):
+            weightsvc.open(source)
+
+
+def test_a_link_that_moves_to_a_file_of_equal_size_and_age_is_noticed(tmp_path):
+    for step in (1, 2):
+        save_file({"step": counting(1, start=step)}, tmp_path / str(step))
+        os.utime(tmp_path / str(step), (0, 0))
+    (latest := tmp_path / "latest").symlink_to("1")
+    checkpoint = weightsvc.open(latest)
+    latest.unlink()
+    latest.symlink_to("2")
+    with pytest.raises(weightsvc.CorruptionError, match="has changed since it was opened"):
+        checkpoint.read()
+
+
+def test_weights_tied_by_soft_links_are_listed_under_each_name(tmp_path):
+    with h5py.File(tmp_path / "tied.h5", "w") as file:
+        file["embed/w"] = counting(3)
+        links = {"head/w": "/embed/w", "head/again": "w", "alias": "/embed", "loop": "/loop"}
+        for name, target in links.items():
+            file[name] = h5py.SoftLink(target)
+    with pytest.warns(UserWarning, match="left out: 'alias', 'loop'"):
+        values = weightsvc.open(tmp_path / "tied.h5").read()
+    assert {name: value.tolist() for name, value in values.items()} == {
+        name: [0, 1, 2] for name in ("embed/w", "head/w", "head/again")
+    }

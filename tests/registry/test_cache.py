@@ -80,8 +80,9 @@ def test_only_a_digest_is_believed_without_the_server(relay, own_server):
         lambda file: flip_bit(file, 2_000_000),
         lambda file: file.write_bytes(b"rubbish" * 999),
         lambda file: file.write_bytes(file.read_bytes()[:99_999]),
+        lambda file: file.write_bytes(file.read_bytes().replace(b"CREATE INDEX", b"CREATE \xc9NDEX")),
     ],
-    ids=["flipped", "overwritten", "cut"],
+    ids=["flipped", "overwritten", "cut", "schema"],
 )
 def test_damage_costs_a_download_and_nothing_else(relay, cache, damage):
     bytes_to_read(relay)

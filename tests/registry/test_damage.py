@@ -12,8 +12,8 @@ TABLE = counting(2000, 256)
 PACK_HEADER_BYTES = 64
 
 
-def spoil(blobs, folder, how):
-    [key] = blobs.sizes(folder)
+def spoil(blobs, folder, how, key=None):
+    [key] = [key] if key else blobs.sizes(folder)
     data = bytearray(blobs.get(key))
     if how == "gone":
         blobs.delete(key)
@@ -35,15 +35,16 @@ def test_a_flipped_bit_fails_just_the_reads_that_touch_its_block(registry, blobs
 
 
 @pytest.mark.parametrize("how", [5000, "cut", "gone"])
-@pytest.mark.parametrize("found_by", ["a read", "check"])
+@pytest.mark.parametrize("found_by", ["a read", "check", "the push"])
 def test_pushing_the_same_weights_heals(registry, blobs, upkeep, how, found_by):
     first = registry.save({"table": TABLE}, "net")
-    spoil(blobs, "packs", how)
+    [pack] = blobs.sizes("packs")
     registry.save({"copy": TABLE, "other": counting(3)}, "tuned")
+    spoil(blobs, "packs", how, pack)
     if found_by == "check":
         assert upkeep.check().damaged == {"net:1": ["table"], "tuned:1": ["copy"]}
         upkeep.collect(None, None, False)
-    else:
+    elif found_by == "a read":
         with pytest.raises(CorruptionError):
             first["table"][4]
     registry.save({"table": TABLE}, "again")

@@ -56,3 +56,11 @@ def test_a_file_is_no_registry(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(FormatError, match="is a file"):
         weightsvc.connect(tmp_path / "file").models()
+
+
+def test_a_flipped_bit_in_the_catalogs_schema_is_named(registry_path):
+    weightsvc.save({"w": 1}, "net")
+    catalog = registry_path / "catalog.sqlite"
+    catalog.write_bytes(catalog.read_bytes().replace(b"CREATE INDEX", b"CREATE \xc9NDEX"))
+    with pytest.raises(CorruptionError, match=r"catalog .* is damaged"):
+        weightsvc.open("net:1")

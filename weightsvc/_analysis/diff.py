@@ -10,7 +10,7 @@ from blake3 import blake3
 
 from weightsvc._core.arrays import to_bytes
 from weightsvc._core.boxes import Shape
-from weightsvc._core.checkpoint import Checkpoint, Variable, digests_of, entry_of
+from weightsvc._core.checkpoint import Checkpoint, Variable, assets_of, digests_of, entry_of
 from weightsvc._core.chunking import ChunkGrid
 from weightsvc._core.dtypes import STRING, VARIANT, Array
 from weightsvc._core.limits import MIB
@@ -87,7 +87,7 @@ class Diff:
 
 
 def diff_checkpoints(a: Checkpoint, b: Checkpoint) -> Diff:
-    old, new = dict(a), dict(b)
+    old, new = dict(a) | assets_of(a), dict(b) | assets_of(b)
     plans = {name: list(_to_compare(old[name], new[name])) for name in old if name in new}
     old_values = Stream(
         [(old[name], at) for name, plan in plans.items() for at in plan if _alike(old[name], new[name])],
@@ -111,7 +111,7 @@ def diff_checkpoints(a: Checkpoint, b: Checkpoint) -> Diff:
         removed=[name for name in removed if name not in renamed],
         renamed=renamed,
         changed=changed,
-        unchanged=[name for name in plans if name not in changed],
+        unchanged=[name for name in plans if name not in changed and not entry_of(old[name]).hidden],
         reshaped=[name for name, change in changed.items() if change.old_shape != change.new_shape],
     )
 
@@ -144,7 +144,7 @@ def _joined(stream: Stream) -> Array:
 
 
 def _measure(a: Variable, b: Variable, pairs: Iterator[tuple[Array | None, Array]]) -> Change | None:
-    elements = nan = infinite = 0
+    elements = compared = nan = infinite = 0
     largest = moved = replaced = 0.0
     is_numeric = entry_of(b).dtype not in (STRING, VARIANT)
     for before, after in pairs:
@@ -158,7 +158,7 @@ def _measure(a: Variable, b: Variable, pairs: Iterator[tuple[Array | None, Array
         if before is not None:
             finite = np.isfinite(wide) & np.isfinite(_widened(before))
             changes = _distances(before[finite], after[finite])
-            largest = max(largest, float(changes.max(initial=0)))
+            largest, compared = max(largest, float(changes.max(initial=0))), compared + changes.size
             moved, replaced = (
                 math.hypot(moved, _norm(changes)),
                 math.hypot(replaced, _norm(_widened(before[finite]))),
@@ -169,6 +169,7 @@ def _measure(a: Variable, b: Variable, pairs: Iterator[tuple[Array | None, Array
     if not elements and a.dtype == b.dtype:
         return None
     relative = moved / replaced if replaced else math.nan
+    largest = math.nan if elements and not compared else largest
     # JSON has no infinity, which the difference of two huge numbers may be.
     figures = [value if is_numeric and math.isfinite(value) else None for value in (largest, relative)]
     return Change(*outline, elements, figures[0], figures[1], nan, infinite)

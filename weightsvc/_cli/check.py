@@ -16,8 +16,7 @@ def check(registry: RegistryOption = None, as_json: JsonOption = False) -> None:
     else:
         if rows:
             print_table(("VERSION", "DAMAGED VARIABLE"), rows)
-        verdict = (
-            "Push the same weights again to heal them, or restore a backup." if rows else "All is intact."
-        )
+        needed = "weights, with the same metadata," if found.unreadable else "weights again"
+        verdict = f"Push the same {needed} to heal them, or restore a backup." if rows else "All is intact."
         say(f"Checked {count_text(found.versions, 'version')}, {size_text(found.size)}. {verdict}")
     raise typer.Exit(1 if rows else 0)

@@ -7,7 +7,7 @@ import typer
 
 from weightsvc._cli.options import JsonOption, RegistryOption
 from weightsvc._cli.output import count_text, print_json, print_table, say, size_text, time_text
-from weightsvc._core.errors import NotFoundError
+from weightsvc._core.errors import AccessError, NotFoundError, WeightsvcError
 from weightsvc._core.refs import Ref, is_url, normalise_server
 
 if TYPE_CHECKING:
@@ -37,8 +37,16 @@ def ls(
     _refuse_scope(scope)
     try:
         _list_versions(_sources.backend_for(found.server), found.model, as_json)
-    except NotFoundError as error:
-        raise (error if found.server else _sources.no_such_path(what, f" {error}")) from None
+    except (NotFoundError, AccessError) as error:
+        if not found.server:
+            raise (
+                _sources.no_such_path(what, f" {error}") if isinstance(error, NotFoundError) else error
+            ) from None
+        # The last segment may be no model, but the prefix under which the server lies.
+        try:
+            _list_models(_sources.backend_for(what), as_json)
+        except WeightsvcError:
+            raise error from None
 
 
 def _refuse_scope(scope: str) -> None:

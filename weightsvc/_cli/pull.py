@@ -1,3 +1,5 @@
+import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -20,6 +22,8 @@ def pull(
     from weightsvc import _sources
     from weightsvc._formats.export import export
 
+    # Unwinding removes the half-written file.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with _sources.open(source) as checkpoint, progress_bar("Pulling") as on_progress:
         wanted = checkpoint.scope(scope)
         export(wanted, file, on_progress)

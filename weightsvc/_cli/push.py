@@ -1,15 +1,23 @@
+import os
 from typing import Annotated
 
 import typer
 
 from weightsvc._cli.options import JsonOption, RegistryOption
 from weightsvc._cli.output import count_text, print_json, progress_bar, say, size_text
+from weightsvc._core.environment import FROM_TOKEN_VARIABLE
 from weightsvc._core.refs import Ref, parse_target
 
 
 def push(
     source: Annotated[str, typer.Argument(help="A checkpoint's file or directory, or a ref.")],
     target: Annotated[str, typer.Argument(help="MODEL or MODEL:TAG, perhaps after a server's URL.")],
+    from_registry: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="DIR|URL", help=f"The registry of SOURCE. Its token is {FROM_TOKEN_VARIABLE}."
+        ),
+    ] = None,
     registry: RegistryOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -17,7 +25,11 @@ def push(
     from weightsvc import _push, _sources
 
     to = parse_target(target)
-    with _sources.open(source) as checkpoint, progress_bar("Pushing") as on_progress:
+    if from_registry is None:
+        checkpoint = _sources.open(source)
+    else:
+        checkpoint = _sources.connect(from_registry, token=os.environ.get(FROM_TOKEN_VARIABLE)).open(source)
+    with checkpoint, progress_bar("Pushing") as on_progress:
         backend = _sources.backend_for(to.server)
         version = _push.push(checkpoint, backend, to.model, to.selector, on_progress=on_progress)
     if as_json:

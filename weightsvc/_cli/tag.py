@@ -4,6 +4,7 @@ import typer
 
 from weightsvc._cli.options import RegistryOption
 from weightsvc._cli.output import say
+from weightsvc._core.errors import NotFoundError
 from weightsvc._core.refs import Ref, check_tag, parse_ref, parse_version_ref
 
 
@@ -19,6 +20,10 @@ def tag(
     found = parse_ref(ref) if remove else parse_version_ref(ref)
     backend, tagged = backend_for(found.server), Ref(found.model, check_tag(name), found.server)
     if remove:
+        if found.selector is not None and name not in backend.resolve(found.model, found.selector).tags:
+            raise NotFoundError(
+                f"{found} has no tag {name!r}. Name just the model to remove it wherever it is."
+            )
         backend.remove_tag(found.model, name)
         say(f"Removed the tag {tagged}.")
     else:

@@ -19,6 +19,8 @@ from weightsvc._core.errors import FormatError
 
 _DEFAULT_BYTES = 10 * 10**9
 _LOCK_WAIT_SECONDS = 10
+# SQLite quotes a damaged schema in its message, which Python then fails to decode.
+_SQLITE_ERRORS = (sqlite3.Error, UnicodeDecodeError)
 # What an entry takes beside its bytes.
 _OVERHEAD_BYTES = 256
 # Times of use lie apart from the bytes, or every hit would rewrite those.
@@ -72,7 +74,7 @@ class Cache:
                 if (room := self._limit - len(data) - _OVERHEAD_BYTES) < 0:
                     continue
                 connection.execute("DELETE FROM entries WHERE key = ?", (key,))
-                while connection.execute("SELECT size FROM total").fetchone()[0] > room:
+                while connection.execute("SELECT 1 FROM total WHERE size > ?", (room,)).fetchall():
                     if not connection.execute(oldest).rowcount:
                         break
                 row = key, len(data), time.time_ns(), _sum(key, data)
@@ -91,7 +93,7 @@ class Cache:
                 connection.execute("PRAGMA synchronous = OFF")
                 if not connection.execute("PRAGMA user_version").fetchone()[0]:
                     connection.executescript(_SCHEMA)
-            except (OSError, sqlite3.Error) as error:
+            except (OSError, *_SQLITE_ERRORS) as error:
                 self._give_up(error)
                 connection = stack.enter_context(
                     contextlib.closing(sqlite3.connect(":memory:", isolation_level=None))
@@ -99,11 +101,15 @@ class Cache:
                 connection.executescript(_SCHEMA)
             try:
                 yield connection
-            except sqlite3.Error as error:
+            except _SQLITE_ERRORS as error:
                 self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        code = getattr(error, "sqlite_errorname", "")
+        code = (
+            "SQLITE_CORRUPT"
+            if isinstance(error, UnicodeDecodeError)
+            else getattr(error, "sqlite_errorname", "")
+        )
         if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")):
             with contextlib.suppress(OSError):
                 self._path.unlink()

@@ -220,6 +220,13 @@ def hidden_variables(checkpoint: Checkpoint) -> list[Variable]:
     return [Variable(checkpoint, entry) for entry in checkpoint._lookup.hidden.values()]
 
 
+def assets_of(checkpoint: Checkpoint) -> dict[str, Variable]:
+    """Return the files, such as vocabularies, that a Keras model keeps beside its weights."""
+    return {
+        v.name: v for v in hidden_variables(checkpoint) if naming.relative_to(v.name, naming.ASSETS_SCOPE)
+    }
+
+
 def scope_of(checkpoint: Checkpoint) -> str:
     """Return the prefix that `Checkpoint.scope` has removed, or "" for a whole checkpoint."""
     return checkpoint._scope

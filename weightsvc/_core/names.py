@@ -16,6 +16,9 @@ FORBIDDEN_SEGMENTS = frozenset({"", ".", ".."})
 RESERVED_SCOPE = ".weightsvc"
 PROBE_SCOPE = f"{RESERVED_SCOPE}/probe"
 KERAS_SCOPE = f"{RESERVED_SCOPE}/keras"
+# The other members of a .keras archive. Its assets, such as vocabularies, decide what the model computes.
+FILES_SCOPE = f"{KERAS_SCOPE}/files"
+ASSETS_SCOPE = f"{FILES_SCOPE}/assets"
 # The JSON from which Keras rebuilds a model.
 MODEL_CONFIG = f"{KERAS_SCOPE}/model_config"
 # JSON with what an HDF5 file of Keras holds beside its datasets.

@@ -12,6 +12,7 @@ LATEST = "latest"
 _LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _DIGEST = re.compile(r"@[0-9a-f]{8,64}")
 _URL = re.compile(r"https?://", re.IGNORECASE)
+_HOST_AND_PORT = re.compile(r"[\w.-]+:[0-9]+/")
 _MODEL_AND_SELECTOR = re.compile(r"([^:@]*)(?::(.*)|(@.*))?", re.DOTALL)
 
 
@@ -87,6 +88,8 @@ def parse_ref(text: object) -> Ref:
             raise FormatError(f"{url} names no model: expected {url}/MODEL or {url}/MODEL:VERSION.")
         server, _, text = url.rpartition("/")
         server = normalise_server(server)
+    elif _HOST_AND_PORT.match(text):
+        raise FormatError(f"{text!r:.200} lacks a scheme. Start a server's URL with http:// or https://.")
     match = _MODEL_AND_SELECTOR.fullmatch(text)
     assert match is not None  # The pattern splits any text; the checks below judge the pieces.
     model, version, digest = match.groups()

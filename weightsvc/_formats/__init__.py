@@ -11,6 +11,7 @@ from weightsvc._formats import signatures
 from weightsvc._formats.files import DataFile
 from weightsvc._formats.locate import Container, Located, locate
 from weightsvc._formats.shard_index import read_shard_index
+from weightsvc._formats.shard_names import safetensors_shards, warn_of_lone_keras_shard
 from weightsvc._formats.tensorflow.paths import INDEX_SUFFIX
 
 
@@ -45,14 +46,19 @@ def _open_reader(located: Located) -> Reader:
     if container is Container.HDF5:
         from weightsvc._formats.hdf5.dialects import open_hdf5
 
+        warn_of_lone_keras_shard(path)
         return open_hdf5(path)
+    if container is Container.KERAS_DIRECTORY:
+        from weightsvc._formats.zip.keras_archive import open_keras_directory
+
+        return open_keras_directory(path)
     if container is Container.ZIP:
         from weightsvc._formats.zip.contents import open_zip
 
         return open_zip(path)
-    return _open_shards(
-        str(path), read_shard_index(path) if container is Container.SHARD_INDEX else {path: []}
-    )
+    if container is Container.SHARD_INDEX:
+        return _open_shards(str(path), read_shard_index(path))
+    return _open_shards(str(path), {shard: [] for shard in safetensors_shards(path)})
 
 
 def _open_shards(label: str, shards: dict[Path, list[str]]) -> Reader:

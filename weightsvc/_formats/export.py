@@ -2,11 +2,13 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 
-from weightsvc._core.checkpoint import Checkpoint, entry_of
+from weightsvc._core.checkpoint import Checkpoint, assets_of, entry_of
 from weightsvc._core.dtypes import VARIANT
 from weightsvc._core.errors import FormatError
+from weightsvc._core.names import abridge
 from weightsvc._core.slabs import Progress
 
 _TENSORFLOW = re.compile(r"\.(ckpt(-\d+)?|index)\Z")
@@ -41,3 +43,8 @@ def export(checkpoint: Checkpoint, to: str | os.PathLike[str], on_progress: Prog
             "checkpoint); for what came from Keras 3, also .weights.h5, .weights.json or .keras."
         )
     write(checkpoint, path, on_progress)
+    if not name.endswith(".keras") and (assets := assets_of(checkpoint)):
+        warnings.warn(
+            f"{path} lacks the model's vocabularies, which only .keras holds: {abridge(list(assets))}.",
+            stacklevel=3,
+        )

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -38,11 +39,20 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
     if taken := next((target for target in targets if target.exists() and not target.is_file()), None):
         raise FormatError(f"Cannot write {taken}: it exists, and is not a regular file.")
     try:
-        partials[0].touch()
+        replaced = {
+            partial: target for partial, target in zip(partials, targets, strict=True) if target.exists()
+        }
+        # What takes the place of a private file must never be readable by others.
+        for partial in partials:
+            partial.touch(0o600 if partial in replaced else 0o666)
         yield partials
         for partial in partials:
             with partial.open("rb") as file:
                 os.fsync(file.fileno())
+        for partial, target in replaced.items():
+            # Some file systems have no permissions to set.
+            with contextlib.suppress(OSError):
+                shutil.copymode(target, partial)
         for partial, target in zip(partials, targets, strict=True):
             partial.replace(target)
     except OSError as error:

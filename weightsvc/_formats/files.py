@@ -94,7 +94,7 @@ class OpenFile(OpenSource):
 
     def check_unchanged(self) -> None:
         now, before = os.fstat(self._descriptor), self._first_seen
-        if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+        if (now.st_ino, now.st_size, now.st_mtime_ns) != (before.st_ino, before.st_size, before.st_mtime_ns):
             raise CorruptionError(
                 f"Cannot {self.doing}: the file has changed since it was opened. Open it again."
             )

@@ -11,11 +11,13 @@ from weightsvc._core.names import abridge
 from weightsvc._formats import signatures
 from weightsvc._formats.files import DataFile
 from weightsvc._formats.shard_index import is_shard_index, read_shard_index
+from weightsvc._formats.shard_names import index_beside, safetensors_shards
 from weightsvc._formats.tensorflow import paths as tensorflow_paths
 
 # A ref or a URL that is tried as a path may fail in any of these ways.
 _NO_SUCH_PATH = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL})
 _SUFFIXES_OF_WEIGHTS = (".safetensors", ".h5", ".hdf5", ".keras", ".npz", ".bin", ".pt", ".pth", ".ckpt")
+_KERAS_NOTES = ("config.json", "metadata.json")
 _MAX_LINK_HOPS = 40
 _CANDIDATES_SHOWN = 20
 
@@ -27,6 +29,7 @@ class Container(enum.Enum):
     ZIP = enum.auto()
     SAFETENSORS = enum.auto()
     SHARD_INDEX = enum.auto()
+    KERAS_DIRECTORY = enum.auto()
 
 
 # HDF5 comes late, because its signature may lie far inside a file, and so inside any of the others.
@@ -68,7 +71,7 @@ def _locate_from_file(path: Path) -> Located:
     container = _container_of(file)
     # A table may be the index of a V2 checkpoint, or one shard among several.
     if container not in (None, Container.TENSORFLOW_V1):
-        return Located(container, path)
+        return _whole_of(container, path)
     if tensorflow_paths.is_state_file(file):
         return _of_tensorflow(tensorflow_paths.index_named_by_state(path))
     if found := _locate_bundle(path):
@@ -84,8 +87,13 @@ def _locate_in_directory(directory: Path) -> Located:
         candidates = [found for path in sorted(directory.iterdir()) if (found := _as_candidate(path))]
         indexes = [found.file for found in candidates if found.container is Container.SHARD_INDEX]
         shards = {shard for index in indexes for shard in read_shard_index(index)}
-        candidates = [found for found in dict.fromkeys(candidates) if found.file not in shards]
+        candidates = [_whole_of(*found) for found in candidates if found.file not in shards]
+        candidates = list(dict.fromkeys(candidates))
     if len(candidates) == 1:
+        if candidates[0].file.name == "model.weights.h5" and all(
+            (directory / name).is_file() for name in _KERAS_NOTES
+        ):
+            return Located(Container.KERAS_DIRECTORY, directory)
         return candidates[0]
     if candidates:
         names = abridge([str(found.file.relative_to(directory)) for found in candidates], _CANDIDATES_SHOWN)
@@ -112,6 +120,14 @@ def _as_candidate(path: Path) -> Located | None:
         return _locate_bundle(path)
     is_other_archive = container is Container.ZIP and path.suffix.lower() not in _SUFFIXES_OF_WEIGHTS
     return Located(container, path) if container and not is_other_archive else None
+
+
+def _whole_of(container: Container, path: Path) -> Located:
+    """One shard stands for all."""
+    index = index_beside(path)
+    if index and path.name in {shard.name for shard in read_shard_index(index)}:
+        return Located(Container.SHARD_INDEX, index)
+    return Located(container, safetensors_shards(path)[0] if container is Container.SAFETENSORS else path)
 
 
 def _of_tensorflow(file: Path) -> Located:

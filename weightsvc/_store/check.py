@@ -1,12 +1,15 @@
 """Verifying every byte that a version depends on."""
 
+from collections.abc import Iterable, Sequence
+from typing import Any
+
 import sqlalchemy as sa
 
 from weightsvc._core.errors import CorruptionError
 from weightsvc._core.upkeep import Checked
 from weightsvc._store import chunk_catalog
 from weightsvc._store.engines import Engines
-from weightsvc._store.inventory import VERSIONS, manifest_of, verified_chunks
+from weightsvc._store.inventory import VERSIONS, manifest_of, verified_chunks, verified_rows
 from weightsvc._store.schema import chunks, packs
 
 
@@ -17,7 +20,7 @@ def check(engines: Engines) -> Checked:
         keys = connection.scalars(sa.select(packs.c.key)).all()
     count = size = 0
     for pack in keys:
-        sizes = check_pack(engines, pack)
+        sizes = _update_marks(engines, pack, verified_chunks(engines, pack))
         count, size = count + len(sizes), size + sum(sizes)
 
     with engines.reading() as connection:
@@ -37,11 +40,21 @@ def check(engines: Engines) -> Checked:
     return report
 
 
-def check_pack(engines: Engines, pack: str) -> list[int]:
-    """Bring the marks of a pack's chunks up to date, and return their sizes."""
+def check_chunks(engines: Engines, digests: Sequence[bytes]) -> None:
+    """Bring the marks of these chunks up to date."""
+    with engines.reading() as connection:
+        rows = chunk_catalog.rows_by_pack(connection, digests)
+    for pack, in_pack in rows.items():
+        _update_marks(engines, pack, verified_rows(engines, pack, in_pack))
+
+
+def _update_marks(
+    engines: Engines, pack: str, read: Iterable[tuple[sa.Row[Any], memoryview | None]]
+) -> list[int]:
+    """Return the chunks' sizes."""
     sizes = []
     changed: dict[bool, list[bytes]] = {}
-    for row, data in verified_chunks(engines, pack):
+    for row, data in read:
         sizes.append(row.size)
         if row.damaged != (data is None):
             changed.setdefault(data is None, []).append(row.digest)

@@ -40,15 +40,18 @@ def locate(connection: sa.Connection, digests: Sequence[bytes]) -> dict[bytes, L
     }
 
 
-def mark(connection: sa.Connection, digests: Sequence[bytes], pack: str, *, damaged: bool) -> int:
-    """Return how many marks changed. Naming the pack spares a chunk that was healed or moved meanwhile."""
-    changed = 0
+def rows_by_pack(connection: sa.Connection, digests: Sequence[bytes]) -> dict[str, list[sa.Row[Any]]]:
+    rows: dict[str, list[sa.Row[Any]]] = {}
+    for row in _for_digests(connection, sa.select(chunks).where(_WANTED), digests):
+        rows.setdefault(row.pack, []).append(row)
+    return rows
+
+
+def mark(connection: sa.Connection, digests: Sequence[bytes], pack: str, *, damaged: bool) -> None:
+    """Naming the pack spares a chunk that was healed or moved meanwhile."""
     for batch in in_batches(digests):
         still_there = sa.update(chunks).where(chunks.c.digest.in_(batch), chunks.c.pack == pack)
-        changed += connection.execute(
-            still_there.where(chunks.c.damaged != damaged).values(damaged=damaged)
-        ).rowcount
-    return changed
+        connection.execute(still_there.values(damaged=damaged))
 
 
 def begin_upload(connection: sa.Connection, model: str, draft: str | None = None) -> str:

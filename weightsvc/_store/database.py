@@ -84,7 +84,8 @@ class Database(ABC):
                 for statement in opening:
                     connection.exec_driver_sql(statement)
                 yield connection
-        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+        # SQLite quotes a damaged schema in its message, which Python then fails to decode.
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError, UnicodeDecodeError) as error:
             raise self._explain(getattr(error, "orig", error)) from error
 
     @abstractmethod

@@ -1,6 +1,6 @@
 """Going through all that is stored, while others change it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -36,9 +36,16 @@ def manifest_of(engines: Engines, version: Any) -> Manifest | None:
 def verified_chunks(engines: Engines, pack: str) -> Iterator[tuple[sa.Row[Any], memoryview | None]]:
     """Yield each chunk that the catalog places in a pack, with its bytes, or with None if it is damaged."""
     with engines.reading() as connection:
-        rows = connection.execute(sa.select(chunks).filter_by(pack=pack).order_by(chunks.c.offset)).all()
+        rows = connection.execute(sa.select(chunks).filter_by(pack=pack)).all()
+    return verified_rows(engines, pack, rows)
+
+
+def verified_rows(
+    engines: Engines, pack: str, rows: Iterable[sa.Row[Any]]
+) -> Iterator[tuple[sa.Row[Any], memoryview | None]]:
+    """The same, for some of the pack's chunks."""
     batch: list[sa.Row[Any]] = []
-    for row in rows:
+    for row in sorted(rows, key=lambda row: row.offset):
         if batch and row.offset - batch[0].offset > _READ_BYTES:
             yield from _read(engines, pack, batch)
             batch = []

@@ -39,7 +39,7 @@ class Manifests:
         if digest_of(data).hex() != digest:
             raise CorruptionError(
                 f"The manifest of {label} is damaged: {key} does not match its digest. "
-                "Push the same weights again to heal it."
+                "Push the same weights, with the same metadata, to heal it."
             )
         return data
 

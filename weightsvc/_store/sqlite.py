@@ -49,7 +49,7 @@ class SqliteDatabase(Database):
             try:
                 self._watcher = self._watcher or self._connect("rw", timeout=0)
                 return int(self._watcher.execute("PRAGMA data_version").fetchall()[0][0])
-            except sqlite3.Error:
+            except (sqlite3.Error, UnicodeDecodeError):
                 return None
 
     def check_integrity(self, connection: sa.Connection) -> None:
@@ -71,7 +71,7 @@ class SqliteDatabase(Database):
 
     def _explain(self, error: BaseException) -> WeightsvcError:
         code = getattr(error, "sqlite_errorname", "")
-        if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or isinstance(error, UnicodeDecodeError):
             return CorruptionError(f"The catalog {self.label} is damaged: {error}. Restore it from a backup.")
         if code.startswith(("SQLITE_READONLY", "SQLITE_PERM")):
             return AccessError(f"Cannot change the catalog {self.label}: {error}.")

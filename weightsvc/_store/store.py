@@ -14,6 +14,7 @@ from weightsvc._core.errors import CorruptionError, NotFoundError, UnavailableEr
 from weightsvc._core.manifest import accept_manifest
 from weightsvc._core.names import suggest
 from weightsvc._store import chunk_catalog, layout, version_catalog
+from weightsvc._store.check import check_chunks
 from weightsvc._store.drafts import Drafts
 from weightsvc._store.engines import Engines
 from weightsvc._store.packs import PackEncoder
@@ -111,6 +112,8 @@ class Store:
             chunk_catalog.require_upload(connection, model, upload)
             present = chunk_catalog.find_present(connection, digests, self._visible)
         if present:
+            # The pusher may delete its own copy next, so the catalog's word is not enough.
+            check_chunks(self.engines, list(present))
             with self.engines.writing(model) as connection:
                 chunk_catalog.touch_upload(connection, model, upload)
                 present = chunk_catalog.lease(connection, upload, list(present))

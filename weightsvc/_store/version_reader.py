@@ -14,7 +14,6 @@ from weightsvc._core.read_plan import Piece, plan_pieces
 from weightsvc._core.reader import Reader, Request
 from weightsvc._core.selection import shape_of
 from weightsvc._store import chunk_catalog
-from weightsvc._store.check import check_pack
 from weightsvc._store.engines import Engines
 from weightsvc._store.fetch import DamagedPiecesError, fetch_pieces
 from weightsvc._store.manifests import Loaded
@@ -93,10 +92,7 @@ class VersionReader(Reader):
         with contextlib.suppress(WeightsvcError):
             digests = [piece.digest for piece in damage.pieces]
             with self._engines.writing() as connection:
-                is_news = chunk_catalog.mark(connection, digests, damage.pack, damaged=True)
-            # Damage seldom keeps to one chunk, and a push heals only what is marked.
-            if is_news:
-                check_pack(self._engines, damage.pack)
+                chunk_catalog.mark(connection, digests, damage.pack, damaged=True)
         return CorruptionError(
             f"{damage.pieces[0].entry.name!r} in {self.label} is damaged. {damage} "
             "Push the same weights again to heal it. `weightsvc check` finds any other damage."

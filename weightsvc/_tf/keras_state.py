@@ -14,9 +14,8 @@ from keras.src.saving import saving_lib
 
 from weightsvc._core.entry import Entry
 from weightsvc._core.memory import Values, entries_for
-from weightsvc._core.names import KERAS_LAYOUT, KERAS_SCOPE, MODEL_CONFIG, join
+from weightsvc._core.names import ASSETS_SCOPE, FILES_SCOPE, KERAS_LAYOUT, KERAS_SCOPE, MODEL_CONFIG, join
 from weightsvc._formats.hdf5 import keras3
-from weightsvc._formats.zip.keras_archive import FILES_SCOPE
 from weightsvc._tf.model import Model, ModelVariable
 from weightsvc._tf.tensors import value_of
 from weightsvc._tf.walkers.layers import layers_under
@@ -42,7 +41,7 @@ def keras_state(root: Any, model: Model) -> KerasState:
         saving_lib._save_state(root, weights, _AssetsIn(directory), "", set())
         files = filter(Path.is_file, sorted(Path(directory).rglob("*")))
         notes: dict[str, Any] = {
-            f"{FILES_SCOPE}/assets/{file.relative_to(directory)}": file.read_bytes() for file in files
+            f"{ASSETS_SCOPE}/{file.relative_to(directory)}": file.read_bytes() for file in files
         }
     notes[f"{FILES_SCOPE}/metadata.json"] = json.dumps({"keras_version": keras.__version__})
     notes[KERAS_LAYOUT] = keras3.encode_layout(weights.layers)

@@ -1,6 +1,7 @@
 """Opening an HDF5 file and listing what it holds, without ever following it to another file."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from weightsvc._core.dtypes import DTYPES, ITEMSIZES, OPAQUE_BFLOAT16, STRING
 from weightsvc._core.entry import check_size
 from weightsvc._core.errors import CorruptionError, FormatError, LimitError, WeightsvcError
 from weightsvc._core.limits import MAX_SCOPE_DEPTH, MAX_VARIABLES
-from weightsvc._core.names import join
+from weightsvc._core.names import abridge, join
 from weightsvc._formats.files import OpenSource, Source, check_expansion
 from weightsvc._formats.naming import decode
 
@@ -22,6 +23,7 @@ from weightsvc._formats.naming import decode
 _H5PY_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError, MemoryError)
 # Keras gives each variable up to a few groups of its own.
 _MAX_LINKS = 4 * MAX_VARIABLES
+_MAX_LINK_HOPS = 16
 
 
 class Dataset(NamedTuple):
@@ -58,6 +60,7 @@ def opened(source: OpenSource) -> Iterator[h5py.File]:
 def scan(root: h5py.File, file: Source) -> Contents:
     contents = Contents({}, {})
     waiting, seen = [(b"", root["/"].id)], set()
+    soft_links: dict[str, str] = {}
     while waiting:
         group_path, group = waiting.pop()
         if group in seen:
@@ -70,8 +73,8 @@ def scan(root: h5py.File, file: Source) -> Contents:
         contents.groups[decode(group_path)] = h5py.Group(group)
         for name, link_type in _links_in(group):
             path = group_path + b"/" + name if group_path else name
-            # A soft link is a second name for something that the scan meets anyway.
             if link_type == h5l.TYPE_SOFT:
+                soft_links[decode(path)] = resolve(decode(group_path), decode(group.links.get_val(name)))
                 continue
             if link_type != h5l.TYPE_HARD:
                 raise _leaves_file(decode(path), file, "is a link to another file")
@@ -80,8 +83,9 @@ def scan(root: h5py.File, file: Source) -> Contents:
                 waiting.append((path, member))
             elif isinstance(member, h5d.DatasetID):
                 contents.datasets[decode(path)] = _describe(path, member, file)
-        if len(contents.datasets) > MAX_VARIABLES:
+        if len(contents.datasets) + len(soft_links) > MAX_VARIABLES:
             raise LimitError(f"{file.path} holds more than the limit of {MAX_VARIABLES} variables.")
+    _add_soft_links(soft_links, contents.datasets, file)
     # A second link to a dataset takes no more room.
     sizes = {d.offset or d.path: math.prod(d.shape) * ITEMSIZES[d.dtype] for d in contents.datasets.values()}
     check_expansion(file, sum(sizes.values()))
@@ -92,6 +96,20 @@ def resolve(group: str, name: str) -> str:
     """Return the path that HDF5 gives to `name` within `group`."""
     path = name if name.startswith("/") else join(group, name)
     return "/".join(segment for segment in path.split("/") if segment not in ("", "."))
+
+
+def _add_soft_links(links: dict[str, str], datasets: dict[str, Dataset], file: Source) -> None:
+    """List tied weights under each of their names. HDF5 itself would follow a link anywhere."""
+    for path, target in links.items():
+        for _ in range(_MAX_LINK_HOPS):
+            target = links.get(target, target)
+        if target in datasets:
+            datasets[path] = datasets[target]
+    if others := [path for path in links if path not in datasets]:
+        warnings.warn(
+            f"{file.path} has soft links that lead to no dataset, and are left out: {abridge(others)}.",
+            stacklevel=2,
+        )
 
 
 def _links_in(group: h5py.h5g.GroupID) -> list[tuple[bytes, int]]:

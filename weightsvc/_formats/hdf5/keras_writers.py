@@ -21,12 +21,13 @@ _ATTRIBUTE_BYTES = 60_000
 
 
 def write_hdf5(checkpoint: Checkpoint, path: Path, on_progress: Progress | None) -> None:
+    if path.name.lower().endswith(".weights.h5"):
+        require_keras3(checkpoint, path)
     with replacing(path) as [partial]:
         if is_from(checkpoint, keras2.ORIGIN):
             variables = keyed(checkpoint, keras2.ORIGIN)
             write_datasets(partial, variables, on_progress, lambda root: _annotate_keras2(root, checkpoint))
-        elif is_from(checkpoint, keras3.ORIGIN) or path.name.lower().endswith(".weights.h5"):
-            require_keras3(checkpoint, path)
+        elif is_from(checkpoint, keras3.ORIGIN):
             write_keras3(checkpoint, partial, on_progress)
         else:
             write_datasets(partial, keyed(checkpoint, PLAIN_ORIGIN), on_progress, lambda root: None)

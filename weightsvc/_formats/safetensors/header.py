@@ -53,8 +53,11 @@ def read_tensors(file: DataFile) -> tuple[list[Tensor], dict[str, Any]]:
     key = METADATA_KEY
     try:
         metadata = {**(header.pop(METADATA_KEY, None) or {})}
-        ours = parse_object(metadata[OUR_KEY], what) if OUR_KEY in metadata else None
-        metadata = {**ours["metadata"]} if ours else metadata
+        ours = parse_object(metadata.pop(OUR_KEY), what) if OUR_KEY in metadata else None
+        if ours:
+            # Texts also stand where other tools see them, and may have been edited there.
+            unseen = {k: v for k, v in ours["metadata"].items() if k == OUR_KEY or not isinstance(v, str)}
+            metadata = unseen | metadata
         tensors = []
         for key, fields in header.items():
             tensors.append(_tensor(key, fields, ours, file, start))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from weightsvc._core.arrays import byte_view
-from weightsvc._core.checkpoint import Checkpoint, entry_of
+from weightsvc._core.checkpoint import Checkpoint, Variable, entry_of, scope_of
 from weightsvc._core.errors import LimitError
 from weightsvc._core.selection import select_all
 from weightsvc._core.slabs import Progress, Stream, Wanted
@@ -20,7 +20,7 @@ _MAX_HEADER_BYTES = 100_000_000
 def plan_safetensors(checkpoint: Checkpoint) -> tuple[bytes, list[Wanted]]:
     """Return the header, and the values that follow it."""
     # Widest first, so that every tensor is aligned.
-    variables = sorted(keyed(checkpoint, ORIGIN).items(), key=lambda item: -entry_of(item[1]).itemsize)
+    variables = sorted(_keyed(checkpoint).items(), key=lambda item: -entry_of(item[1]).itemsize)
     header: dict[str, Any] = {}
     ours: dict[str, Any] = {"names": {}, "parts": {}, "metadata": checkpoint.metadata}
     position = 0
@@ -43,6 +43,17 @@ def plan_safetensors(checkpoint: Checkpoint) -> tuple[bytes, list[Wanted]]:
         raise LimitError(f"The header would have {len(text)} bytes; safetensors allows {_MAX_HEADER_BYTES}.")
     wanted = [(variable, select_all(variable.shape)) for _, variable in variables]
     return len(text).to_bytes(LENGTH_BYTES, "little") + text, wanted
+
+
+def _keyed(checkpoint: Checkpoint) -> dict[str, Variable]:
+    """In a scope, keys that had dots keep them: PyTorch finds a submodule's weights by those."""
+    if not scope_of(checkpoint):
+        return keyed(checkpoint, ORIGIN)
+    variables = {
+        v.key[-len(name) :] if v.key.replace(".", "/") == entry_of(v).name else name: v
+        for name, v in checkpoint.items()
+    }
+    return variables if len(variables) == len(checkpoint) else dict(checkpoint)
 
 
 def write_safetensors(checkpoint: Checkpoint, path: Path, on_progress: Progress | None) -> None:

@@ -6,22 +6,20 @@ from pathlib import Path
 
 from weightsvc._core.checkpoint import Checkpoint, hidden_variables, label_of
 from weightsvc._core.errors import CorruptionError, FormatError
-from weightsvc._core.names import KERAS_SCOPE, MODEL_CONFIG, name_fault, relative_to
+from weightsvc._core.names import FILES_SCOPE, MODEL_CONFIG, name_fault, relative_to
 from weightsvc._core.reader import Reader
 from weightsvc._core.slabs import Progress
 from weightsvc._formats.exporting import replacing
+from weightsvc._formats.files import DataFile, Source
 from weightsvc._formats.hdf5.dialects import open_keras3
 from weightsvc._formats.hdf5.keras_writers import require_keras3, write_keras3
 from weightsvc._formats.json_text import read_header
-from weightsvc._formats.zip.members import Member
 
 WEIGHTS = "model.weights.h5"
 CONFIG = "config.json"
-# Every other member is kept under this scope.
-FILES_SCOPE = f"{KERAS_SCOPE}/files"
 
 
-def open_keras_archive(path: Path, members: Mapping[str, Member]) -> Reader:
+def open_keras_archive(path: Path, members: Mapping[str, Source]) -> Reader:
     if CONFIG not in members:
         raise CorruptionError(f"{path} holds {WEIGHTS} but no {CONFIG}. Save it again.")
     bookkeeping = {}
@@ -32,6 +30,20 @@ def open_keras_archive(path: Path, members: Mapping[str, Member]) -> Reader:
             kept_as = MODEL_CONFIG if name == CONFIG else f"{FILES_SCOPE}/{name}"
             bookkeeping[kept_as] = read_header(member, 0, member.size, str(member.path))
     return open_keras3(str(path), {members[WEIGHTS]: []}, bookkeeping)
+
+
+def open_keras_directory(directory: Path) -> Reader:
+    """Open what `model.save(directory, zipped=False)` wrote."""
+    assets = sorted(path for path in directory.glob("assets/**/*") if path.is_file())
+    paths = [*(directory / name for name in (WEIGHTS, CONFIG, "metadata.json")), *assets]
+    # Caches link every file to a blob beside the weights' own.
+    homes = directory.resolve(), paths[0].resolve().parent
+    for path in paths:
+        if not (path.resolve().is_relative_to(homes[0]) or path.resolve().parent == homes[1]):
+            raise FormatError(f"{path} links out of its directory. weightsvc does not follow that.")
+    return open_keras_archive(
+        directory, {path.relative_to(directory).as_posix(): DataFile(path) for path in paths}
+    )
 
 
 def write_keras_archive(checkpoint: Checkpoint, path: Path, on_progress: Progress | None) -> None:
