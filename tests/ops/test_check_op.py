@@ -122,3 +122,14 @@ def test_doctor():
     assert report["tensorflow"] == tf.__version__
     assert report["devices"][0]["backend"] in ("avx512", "avx2", "baseline")
     assert report["devices"][0]["faults"] == {"select_knn": None, "accumulate_knn": None}
+
+
+@pytest.mark.parametrize("function", [tf.sqrt, tf.math.log])
+def test_an_element_close_to_the_edge_of_the_domain_passes(function):
+    assert check_op(function, np.float32([1e-8, 1, 100])).differentiated == [0]
+
+
+def test_a_gradient_that_is_missing_fails_unless_the_function_is_flat():
+    with pytest.raises(AssertionError, match="no gradient, although its outputs move with input 0"):
+        check_op(square_with_gradient(lambda _: None, False), values(3))
+    assert check_op(tf.round, values(3)).differentiated == []

@@ -3,6 +3,7 @@ import ast
 import keras
 import numpy as np
 import pytest
+import tf_keras
 
 import weightsvc
 from tests.tf.models import assert_weights
@@ -82,3 +83,48 @@ def test_wrong_layouts(layouts, error, message):
     model = model_of((2,), layers.Dense(3, use_bias=False, name="fc"))
     with pytest.raises(error, match=message):
         weightsvc.restore(model, source_of({"fc/kernel": counting(3, 2)}), layouts=layouts)
+
+
+def added(*stack, library=keras):
+    model = library.Sequential([library.Input((2, 3, 4))])
+    for layer in stack:
+        model.add(layer)
+    return model
+
+
+def fc(library=keras):
+    return library.layers.Dense(5, use_bias=False, name="fc")
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: added(layers.Flatten(), fc(), layers.ReLU()),
+        lambda: added(layers.Reshape((-1,)), layers.BatchNormalization(), layers.AlphaDropout(0.1), fc()),
+        lambda: added(keras.Sequential([layers.ReLU(), layers.Flatten()]), keras.Sequential([fc()])),
+        lambda: keras.Model(x := keras.Input((2, 3, 4)), fc()(keras.ops.reshape(x, (-1, 24)) * 2)),
+        lambda: added(tf_keras.layers.Flatten(), tf_keras.Sequential([fc(tf_keras)]), library=tf_keras),
+    ],
+    ids=["add", "reshape", "nested", "ops", "tf_keras"],
+)
+def test_a_flatten_is_found_however_the_model_was_built(build):
+    with pytest.raises(MismatchError, match=r"a Flatten makes uncertain.*'c': 4"):
+        restore_fc(build())
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda: [layers.Flatten(), layers.Dense(24)],
+        lambda: [layers.Permute((3, 1, 2)), layers.Flatten()],
+        lambda: [layers.Conv2D(24, 1), layers.GlobalAveragePooling2D()],
+        lambda: [layers.Conv2D(24, (2, 3)), layers.Flatten()],
+    ],
+)
+def test_an_order_that_is_certain_is_not_refused(before):
+    assert list(restore_fc(added(*before(), fc())).reordered) == ["fc/kernel"]
+
+
+def restore_fc(model):
+    source = source_of({"weight": counting(5, 24)})
+    return weightsvc.restore(model, source, lambda name: "weight" if "fc/" in name else None, layouts="torch")

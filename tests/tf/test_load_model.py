@@ -180,3 +180,49 @@ def test_a_failed_upload_is_raised(epochs, monkeypatch):
     monkeypatch.setattr(save_version, "push", fail)
     with pytest.raises(UnavailableError, match="the disk is full"):
         fit(sequential(), epochs, callbacks=[SaveVersion("net")])
+
+
+def test_inputs_that_the_user_named_are_never_matched_by_position():
+    inputs = [keras.Input((3,), name=name) for name in ("input_ids", "input_mask")]
+    with pytest.raises(weightsvc.MismatchError, match="takes 'input_ids', 'input_mask'"):
+        predict(keras.Model(inputs, inputs[0] - inputs[1]), {"attention_mask": X, "input_ids": Y}, None)
+
+
+def test_strings_run_in_batches():
+    model = keras.Sequential([keras.Input((), dtype="string"), keras.layers.StringLookup(vocabulary=["a"])])
+    assert predict(model, {"words": np.array([b"a", b"?", b"a"], object)}, 2)["output"].tolist() == [1, 0, 1]
+
+
+def test_loss_scaling_resumes_without_the_global_policy():
+    keras.config.set_dtype_policy("mixed_float16")
+    try:
+        model = sequential()
+    finally:
+        keras.config.set_dtype_policy("float32")
+    fit(model, 6)
+    loaded = weightsvc.load_model(weightsvc.save(model, "net"))
+    assert isinstance(loaded.optimizer, keras.optimizers.LossScaleOptimizer)
+    assert fit(loaded).history == fit(model).history
+    assert_weights(loaded, model.get_weights())
+
+
+class OwnOptimizer(keras.Sequential):
+    def train_step(self, data):
+        return {"loss": tf.reduce_mean(self(data[0]))}
+
+
+def own_optimizer():
+    model = OwnOptimizer([keras.Input((3,)), keras.layers.Dense(3)])
+    model.compile()
+    return model
+
+
+@pytest.mark.parametrize("build", [sequential, own_optimizer, lambda: sequential(tf_keras)])
+def test_the_callback_saves_each_step_once_whatever_trains(build):
+    fit(build(), 3, callbacks=[SaveVersion("net", every_steps=3, every_epochs=3, best_tag=None)])
+    assert history_of("net") == [(2, 3, []), (3, 6, [])]
+
+
+def test_a_best_that_could_never_be_tagged_is_reported():
+    with pytest.warns(UserWarning, match="none had the metric 'val_loss'"):
+        fit(sequential(), callbacks=[SaveVersion("net", every_steps=2, monitor="val_loss")])

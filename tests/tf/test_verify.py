@@ -139,3 +139,54 @@ def test_the_command_exits_with_1_on_a_difference():
     weightsvc.save(model, "net:bad", probe={"head": (X, X[:, :2])})
     assert "agree, eagerly and as a graph" in run_cli("verify", "net:good").stdout
     assert json.loads(run_cli("verify", "net:bad", "--json", status=1).stdout)["first_divergence"] == "head"
+
+
+def test_attention_keeps_its_padding_mask():
+    tokens = keras.Input((6,), dtype="int32")
+    x = keras.layers.Embedding(20, 8, mask_zero=True)(tokens)
+    model = keras.Model(tokens, keras.layers.MultiHeadAttention(2, 4)(x, x))
+    assert weightsvc.verify(model, weightsvc.save(model, "net", probe=np.int32([[1, 2, 3, 0, 0, 0]]))).ok
+
+
+class Sampling(keras.layers.Layer):
+    def __init__(self):
+        super().__init__(name="sampling")
+        self.seeds = keras.random.SeedGenerator()
+
+    def call(self, x):
+        return x + keras.random.normal(keras.ops.shape(x), seed=self.seeds)
+
+
+def test_seeds_and_recurrent_states_are_replayed_and_left_as_they_were():
+    def build():
+        stack = [keras.layers.LSTM(3, stateful=True, name="lstm"), Sampling()]
+        return keras.Sequential([keras.Input(batch_shape=(2, 3, 3)), *stack])
+
+    def state(model):
+        return [variable.numpy() for variable in (*model.layers[0].states, model.layers[1].seeds.state)]
+
+    (model := build())(batch := X.reshape(2, 3, 3))
+    before = state(model), state(fresh := build())
+    weightsvc.restore(fresh, saved := weightsvc.save(model, "net", probe=batch))
+    assert weightsvc.verify(fresh, saved).ok
+    np.testing.assert_equal((state(model), state(fresh)), before)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9])
+def test_masked_logits_hide_no_error(mask):
+    layer = keras.layers.Dense(
+        4, bias_initializer=keras.initializers.Constant([0, mask, mask, mask]), name="logits"
+    )
+    model = keras.Sequential([keras.Input((3,)), layer])
+    assert weightsvc.verify(model, saved := weightsvc.save(model, "net", probe=X)).ok
+    layer.kernel.assign(layer.kernel * 1.01)
+    assert weightsvc.verify(model, saved).first_divergence == "logits"
+
+
+@pytest.mark.parametrize(
+    ("probe", "message"),
+    [(X[:0], "empty or all NaN"), (X * np.nan, "empty or all NaN"), (X.T, "does not run")],
+)
+def test_a_probe_that_could_prove_nothing_is_refused(probe, message):
+    with pytest.raises(FormatError, match=message):
+        weightsvc.save(build(functional), "net", probe=probe)

@@ -77,6 +77,12 @@ def check_op(fn: Callable[..., Any], *inputs: Any, reference: Callable[..., Any]
     for position in differentiated:
         if fault := gradient_fault(function, tensors, upstream, position, np.asarray(gradients[position])):
             faults.append(f"The gradient of input {position} {fault}.")
+    # One input may be a constant by design, such as labels. All of them are not.
+    for position, tensor in enumerate(tensors if upstream and not differentiated else ()):
+        if tensor.dtype.is_floating and gradient_fault(
+            function, tensors, upstream, position, np.zeros_like(tensor)
+        ):
+            faults.append(f"It has no gradient, although its outputs move with input {position}.")
     if faults:
         raise OpCheckError("\n".join(faults))
 

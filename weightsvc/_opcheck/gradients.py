@@ -14,6 +14,7 @@ Function = Callable[..., list[Any]]
 # Up to this many elements of an input are moved one at a time. Random directions cover the rest.
 _ELEMENTS = 48
 _DIRECTIONS = 4
+_SHORTENINGS = 10
 
 
 def backpropagate(function: Function, inputs: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
@@ -89,12 +90,15 @@ class _Differences:
 
     def slopes(self, direction: Array) -> tuple[float, float, float]:
         """Return the lowest and highest slope that the two sides allow, and the noise of rounding."""
-        sides = [
-            (self._terms((self._value + distance * direction).astype(self._value.dtype)) - self._here)
-            / distance
-            for distance in (self._distance, -self._distance)
-        ]
-        noise = 4 * self._epsilon * np.linalg.norm(self._here[np.any(sides, axis=0)]) / self._distance
+        # A small element may be moved out of the function's domain, as below 0 for a logarithm.
+        for distance in self._distance / 8.0 ** np.arange(_SHORTENINGS):
+            sides = [
+                (self._terms((self._value + move * direction).astype(self._value.dtype)) - self._here) / move
+                for move in (distance, -distance)
+            ]
+            if np.isfinite(sides).all():
+                break
+        noise = 4 * self._epsilon * np.linalg.norm(self._here[np.any(sides, axis=0)]) / distance
         # Output by output, since each may have its kink on another side.
         return float(np.min(sides, axis=0).sum()), float(np.max(sides, axis=0).sum()), float(noise)
 

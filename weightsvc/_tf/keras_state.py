@@ -18,6 +18,7 @@ from weightsvc._core.names import ASSETS_SCOPE, FILES_SCOPE, KERAS_LAYOUT, KERAS
 from weightsvc._formats.hdf5 import keras3
 from weightsvc._tf.model import Model, ModelVariable
 from weightsvc._tf.tensors import value_of
+from weightsvc._tf.walkers.kinds import derives_from
 from weightsvc._tf.walkers.layers import layers_under
 
 WHY_NO_CONFIG = f"{KERAS_SCOPE}/why_no_config"
@@ -39,10 +40,7 @@ def keras_state(root: Any, model: Model) -> KerasState:
     weights = _RecordedWeights()
     with tempfile.TemporaryDirectory() as directory:
         saving_lib._save_state(root, weights, _AssetsIn(directory), "", set())
-        files = filter(Path.is_file, sorted(Path(directory).rglob("*")))
-        notes: dict[str, Any] = {
-            f"{ASSETS_SCOPE}/{file.relative_to(directory)}": file.read_bytes() for file in files
-        }
+        notes: dict[str, Any] = dict(_assets_in(directory))
     notes[f"{FILES_SCOPE}/metadata.json"] = json.dumps({"keras_version": keras.__version__})
     notes[KERAS_LAYOUT] = keras3.encode_layout(weights.layers)
     notes |= {f"{SEEDS_SCOPE}/{number}": value_of(seed) for number, seed in enumerate(seeds_of(root))}
@@ -80,6 +78,19 @@ def _tf_keras_state(root: Any) -> Iterator[tuple[str, Any]]:
         yield WHY_NO_CONFIG, str(error)
     for number, variable in enumerate(optimizer_variables(root)):
         yield f"{STATE_SCOPE}/optimizer/{number}", value_of(variable)
+    with tempfile.TemporaryDirectory() as directory:
+        for number, layer in enumerate(lookup_layers(root)):
+            layer.save_assets(_AssetsIn(directory).make(str(number)))
+        yield from _assets_in(directory)
+
+
+def lookup_layers(root: Any) -> list[Any]:
+    return [layer for _, layer in layers_under(root) if derives_from(layer, "IndexLookup")]
+
+
+def _assets_in(directory: str) -> Iterator[tuple[str, bytes]]:
+    for file in filter(Path.is_file, sorted(Path(directory).rglob("*"))):
+        yield f"{ASSETS_SCOPE}/{file.relative_to(directory)}", file.read_bytes()
 
 
 class _RecordedWeights(saving_lib.H5IOStore):  # type: ignore[misc]

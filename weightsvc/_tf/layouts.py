@@ -12,6 +12,7 @@ from weightsvc._core.boxes import Shape
 from weightsvc._core.dtypes import Array, dtype_name
 from weightsvc._core.errors import FormatError, MismatchError
 from weightsvc._core.names import suggest
+from weightsvc._tf.flattening import flattened_channels
 from weightsvc._tf.model import Model, ModelVariable
 
 TORCH = "torch"
@@ -35,7 +36,6 @@ _TORCH_AS_IT_IS = {
     "PReLU",
     *(f"{kind}Normalization" for kind in ("Batch", "Layer", "Group", "RMS")),
 }
-_ELEMENTWISE = ("Dropout", "Activation", "ReLU", "LeakyReLU", "Identity")
 # Counters, which no Keras layer has or misses.
 TORCH_BOOKKEEPING = "num_batches_tracked"
 
@@ -81,6 +81,7 @@ class LayoutRule:
                 raise MismatchError(
                     f"The key {glob!r} of `layouts` matches no variable of {model.label}.{hint}"
                 )
+        self._model = model
         self._from_torch = [glob for glob, rule in rules.items() if rule == TORCH]
         self._patterns = {glob: _reordering(rule) for glob, rule in rules.items() if rule != TORCH}
 
@@ -91,7 +92,7 @@ class LayoutRule:
     def of(self, target: ModelVariable, name: str) -> Layout:
         """The first pattern that matches wins, over the rules for PyTorch too."""
         is_from_torch = any(fnmatch.fnmatchcase(name, glob) for glob in self._from_torch)
-        usual = _torch_layout(target, name) if is_from_torch else Layout()
+        usual = _torch_layout(target, name, self._model) if is_from_torch else Layout()
         given = next((rule for glob, rule in self._patterns.items() if fnmatch.fnmatchcase(name, glob)), None)
         return usual if given is None else Layout(usual.leaf, given)
 
@@ -108,14 +109,14 @@ def _reordering(rule: Any) -> Reordering:
     )
 
 
-def _torch_layout(target: ModelVariable, name: str) -> Layout:
+def _torch_layout(target: ModelVariable, name: str, model: Model) -> Layout:
     layer, leaf = target.owners.get(name), name.rpartition("/")[2]
     classes = {kind.__name__ for kind in type(layer).__mro__}
     pattern = next((pattern for kind, pattern in _TORCH_KERNELS.items() if kind in classes), None)
     if pattern is None or not leaf.endswith("kernel"):
         return Layout(_TORCH_LEAVES.get(leaf) if classes & _TORCH_AS_IT_IS else None)
     reordering = Reordering(pattern, {"m": target.shape[-1]} if "(i m)" in pattern else {})
-    if "Dense" in classes and (channels := _flattened_channels(layer)):
+    if "Dense" in classes and (channels := flattened_channels(layer, model)):
         rule = {name: ("o (c n) -> (n c) o", {"c": channels}), "*": TORCH}
         return Layout(
             "weight",
@@ -123,17 +124,3 @@ def _torch_layout(target: ModelVariable, name: str) -> Layout:
             f"an order that a Flatten makes uncertain; after a convolution, pass layouts={rule}",
         )
     return Layout("weight", reordering)
-
-
-def _flattened_channels(layer: Any) -> int | None:
-    """PyTorch flattens channels first. The shapes fit either way, so nothing else would notice."""
-    while len(nodes := getattr(layer, "_inbound_nodes", [])) == 1:
-        tensor = nodes[0].input_tensors
-        tensor = tensor[0] if isinstance(tensor, list) and tensor else tensor
-        before = getattr(tensor, "_keras_history", [None])[0]
-        if type(layer).__name__ == "Flatten":
-            is_mixed = sum(size != 1 for size in tensor.shape[1:]) > 1 and type(before).__name__ != "Permute"
-            return tensor.shape[1 if layer.data_format == "channels_first" else -1] if is_mixed else None
-        if type(layer := before).__name__ not in (*_ELEMENTWISE, "Flatten"):
-            break
-    return None

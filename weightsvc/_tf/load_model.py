@@ -13,14 +13,14 @@ import keras
 from weightsvc import _sources
 from weightsvc._core.checkpoint import Checkpoint, hidden_variables, label_of
 from weightsvc._core.errors import FormatError, MismatchError, UnavailableError, from_os_error
-from weightsvc._core.names import MODEL_CONFIG, relative_to
+from weightsvc._core.names import KERAS_LAYOUT, MODEL_CONFIG, relative_to
 from weightsvc._formats.exporting import is_from
-from weightsvc._formats.hdf5 import keras2
+from weightsvc._formats.hdf5 import keras2, keras3
 from weightsvc._formats.hdf5.keras_writers import write_keras3
-from weightsvc._formats.zip.keras_archive import WEIGHTS, files_beside_weights
+from weightsvc._formats.zip.keras_archive import CONFIG, WEIGHTS, files_beside_weights
 from weightsvc._tf import keras_state
 from weightsvc._tf.restore import restore
-from weightsvc._tf.walkers.layers import walk_layers
+from weightsvc._tf.walkers.layers import layers_under, untracked_variables, walk_layers
 
 
 def load_model(
@@ -72,14 +72,43 @@ def _through_files(checkpoint: Checkpoint, **options: Any) -> Any:
                 raise UnavailableError("Rebuilding a Keras 2 file safely needs Keras 3.12 or later.")
             checkpoint.export(path := Path(directory, "model.h5"))
             return keras.saving.load_model(path, **options, safe_mode=True)
-        for name, content in files_beside_weights(checkpoint):
-            Path(directory, name).parent.mkdir(parents=True, exist_ok=True)
-            Path(directory, name).write_bytes(content)
+        _unpack(checkpoint, directory)
+        _keep_loss_scaling(checkpoint, Path(directory, CONFIG))
         write_keras3(checkpoint, Path(directory, WEIGHTS), None)
         model = keras.saving.load_model(directory, **options, safe_mode=True)
     if seeds := _numbered(checkpoint, keras_state.SEEDS_SCOPE):
         _assign(keras_state.seeds_of(model), seeds, "seed generators")
+    # Those that Keras has no place for go by their names.
+    if untracked := [name for name, stored in checkpoint.items() if keras3.VARS not in stored.key.split("/")]:
+        live = {id(v): v for _, layer in layers_under(model) for _, v in untracked_variables(layer)}
+        _assign(list(live.values()), list(checkpoint.read(untracked).values()), "plain tf.Variables")
     return model
+
+
+def _unpack(checkpoint: Checkpoint, directory: str) -> None:
+    for name, content in files_beside_weights(checkpoint):
+        Path(directory, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(directory, name).write_bytes(content)
+
+
+def _keep_loss_scaling(checkpoint: Checkpoint, path: Path) -> None:
+    """The config omits the wrapper that `compile` added under a global float16 policy."""
+    if "optimizer/inner_optimizer" not in json.loads(checkpoint[KERAS_LAYOUT][...].item())["layers"]:
+        return
+    config = json.loads(path.read_bytes())
+    optimizer = (config.get("compile_config") or {}).get("optimizer")
+    if optimizer and not (isinstance(optimizer, dict) and "inner_optimizer" in optimizer["config"]):
+        inner = (
+            optimizer
+            if isinstance(optimizer, dict)
+            else keras.optimizers.serialize(keras.optimizers.get(optimizer))
+        )
+        config["compile_config"]["optimizer"] = {
+            "module": "keras.optimizers",
+            "class_name": "LossScaleOptimizer",
+            "config": {"name": "loss_scale_optimizer", "inner_optimizer": inner},
+        }
+        path.write_text(json.dumps(config))
 
 
 def _rebuild_to_overwrite(checkpoint: Checkpoint, custom_objects: Any, compile: bool) -> Any:
@@ -89,6 +118,10 @@ def _rebuild_to_overwrite(checkpoint: Checkpoint, custom_objects: Any, compile: 
     model = importlib.import_module("tf_keras").saving.deserialize_keras_object(
         config, custom_objects, safe_mode=True
     )
+    with tempfile.TemporaryDirectory(prefix="weightsvc-") as directory:
+        _unpack(checkpoint, directory)
+        for number, layer in enumerate(keras_state.lookup_layers(model)):
+            layer.load_assets(str(Path(directory, "assets", str(number))))
     # By position, since layers without a name get other numbers in every build.
     names = [variable.name for variable in walk_layers(model).variables]
     if len(names) != len(checkpoint):
@@ -97,7 +130,11 @@ def _rebuild_to_overwrite(checkpoint: Checkpoint, custom_objects: Any, compile: 
         )
     restore(model, checkpoint, dict(zip(names, checkpoint, strict=True)).get)
     if compile and len(state := _numbered(checkpoint, f"{keras_state.STATE_SCOPE}/optimizer")) > 1:
-        _assign(keras_state.optimizer_variables(model), state, "optimizer variables")
+        _assign(
+            keras_state.optimizer_variables(model),
+            state,
+            "optimizer variables (compile=False leaves them out)",
+        )
     return model
 
 

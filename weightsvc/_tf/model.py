@@ -39,3 +39,5 @@ class Model:
     variables: Sequence[ModelVariable]
     # The scopes of layers that would make variables if they were ever called.
     unbuilt: Sequence[str] = ()
+    # Every Keras layer within it, with its scope.
+    layers: Sequence[tuple[str, Any]] = ()

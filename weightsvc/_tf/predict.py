@@ -1,5 +1,6 @@
 """Running a Keras model on named arrays, for `weightsvc run`."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,15 +12,16 @@ from weightsvc._core.dtypes import Array
 from weightsvc._core.errors import MismatchError
 from weightsvc._core.names import abridge
 
+_MADE_UP = re.compile(r"(keras_tensor|input_layer|input)(_\d+)?")
+
 
 def predict(model: Any, arrays: dict[str, Array], batch_size: int | None) -> dict[str, Array]:
     """One output is called "output"; several go by their keys, or else as "output_0" and so on."""
     inputs = _arranged(model, arrays)
     try:
+        inputs = tf.nest.map_structure(tf.constant, inputs)
         outputs = (
-            model.predict(inputs, batch_size, verbose=0)
-            if batch_size
-            else model(tf.nest.map_structure(tf.constant, inputs), training=False)
+            model.predict(inputs, batch_size, verbose=0) if batch_size else model(inputs, training=False)
         )
     except (ValueError, TypeError, tf.errors.OpError) as error:
         shapes = ", ".join(f"{name} {array.dtype} {array.shape}" for name, array in arrays.items())
@@ -47,7 +49,7 @@ def _arranged(model: Any, arrays: dict[str, Array]) -> Any:
     structure = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", model.inputs))
     names = sorted(structure) if isinstance(structure, Mapping) else [tensor.name for tensor in model.inputs]
     # Names that Keras made up mean nothing to the user, and neither do NumPy's.
-    is_positional = all(name.startswith(("keras_tensor", "input_")) for name in names) or all(
+    is_positional = (all(map(_MADE_UP.fullmatch, names)) and arrays.keys().isdisjoint(names)) or all(
         name.startswith("arr_") for name in arrays
     )
     if set(arrays) == set(names):

@@ -13,11 +13,14 @@ from weightsvc._core.selection import gather, select_box
 from weightsvc._tf.casting import cast_array
 from weightsvc._tf.explain import refusal_of, report_of
 from weightsvc._tf.layouts import LayoutRule, Layouts
+from weightsvc._tf.lookups import warn_of_other_lookups
+from weightsvc._tf.model import Model
 from weightsvc._tf.plan import Match, make_plan
 from weightsvc._tf.report import Report
 from weightsvc._tf.scopes import Scope, ScopeRule
 from weightsvc._tf.tensors import to_tensor
 from weightsvc._tf.walkers import KINDS_OF_MODEL, walk
+from weightsvc._tf.walkers.kinds import derives_from, is_keras_model
 
 
 def restore(
@@ -69,19 +72,27 @@ def restore(
             )
             is_better = attempt and not attempt.missing and len(attempt.matched) > len(plan.matched)
             raise MismatchError(refusal_of(plan, other if is_better else None))
+        warn_of_other_lookups(walked, rule)
         if not dry_run:
-            _assign(plan.matched)
+            _assign(walked, plan.matched)
         return report_of(plan)
 
 
-def _assign(matches: Sequence[Match]) -> None:
+def _assign(model: Model, matches: Sequence[Match]) -> None:
     for shard, tensor in list(_read(matches)):
         shard.assign(tensor)
-    for match in matches:
-        for layer in match.target.owners.values():
-            # It computes with copies of its weights, and would go on using the old ones.
-            if any(kind.__name__ == "Normalization" for kind in type(layer).__mro__):
-                layer.finalize_state()
+    assigned = {id(shard) for match in matches for shard in match.target.shards.values()}
+    # These compute with copies of their weights, and would go on using the old ones.
+    stale = [
+        layer
+        for _, layer in model.layers
+        if derives_from(layer, "Normalization") and assigned.intersection(map(id, layer.weights))
+    ]
+    for layer in stale:
+        layer.finalize_state()
+    for _, layer in model.layers if stale else ():
+        if is_keras_model(layer):
+            layer.train_function = layer.test_function = layer.predict_function = None
 
 
 def _read(matches: Sequence[Match]) -> Iterator[tuple[Any, Any]]:

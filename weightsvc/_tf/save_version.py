@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import re
+import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Literal
@@ -62,28 +63,31 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         self._best_tag = None if best_tag is None else check_tag(best_tag)
         self._metadata = check_metadata(metadata or {})
         self._upload: Future[None] | None = None
-        self._epoch = self._step = 0
+        self._epoch = self._step = self._batches = self._earlier_batches = 0
+        self._were_monitored: set[bool] = set()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._step = int(self.model.optimizer.iterations)
+        self._step, self._were_monitored = self._steps_taken(), set()
         # A wrong address or token should show now, and not after the first epoch.
         with contextlib.suppress(NotFoundError):
             self._backend.resolve(self._target.model, "latest")
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch + 1
+        self._epoch, self._earlier_batches = epoch + 1, self._batches
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._batches = self._earlier_batches + batch + 1
         if self._upload and self._upload.done():
             self._finish_upload()
         if self._every_steps:
-            before, self._step = self._step, int(self.model.optimizer.iterations)
+            before, self._step = self._step, self._steps_taken()
+            is_saved_anyway = self._is_epoch_due() and batch + 1 >= (self.params.get("steps") or math.inf)
             # With steps_per_execution, a multiple may be passed without being met.
-            if self._step // self._every_steps > before // self._every_steps:
+            if self._step // self._every_steps > before // self._every_steps and not is_saved_anyway:
                 self._save(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self._every_epochs and self._epoch % self._every_epochs == 0:
+        if self._is_epoch_due():
             if (
                 self._best_tag
                 and self._monitor
@@ -94,6 +98,30 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_end(self, logs: Any = None) -> None:
         self._finish_upload()
+        if self._best_tag and self._monitor and self._were_monitored == {False}:
+            warnings.warn(
+                f"No version was tagged {self._best_tag!r}, since none had the metric {self._monitor!r}. "
+                "Validation metrics come only with versions that are saved by `every_epochs`.",
+                stacklevel=2,
+            )
+
+    # tf-keras asks these of every callback.
+    def _implements_train_batch_hooks(self) -> bool:
+        return True
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    _implements_predict_batch_hooks = _implements_test_batch_hooks
+
+    def _is_epoch_due(self) -> bool:
+        return self._every_epochs is not None and self._epoch % self._every_epochs == 0
+
+    def _steps_taken(self) -> int:
+        """A `train_step` with optimizers of its own, as in a GAN, never uses the model's."""
+        optimizer = self.model.optimizer
+        is_used = optimizer is not None and getattr(optimizer, "built", True)
+        return int(optimizer.iterations) if is_used else self._batches
 
     def _save(self, logs: Mapping[str, Any] | None) -> None:
         metrics = {name: _plain(value) for name, value in (logs or {}).items()}
@@ -101,8 +129,9 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
             **self._metadata,
             **metrics,
             "epoch": self._epoch,
-            "step": int(self.model.optimizer.iterations),
+            "step": self._steps_taken(),
         }
+        self._were_monitored.add(self._monitor in metrics)
         self._finish_upload()
         uploader = ThreadPoolExecutor(1, "weightsvc-save")
         self._upload = uploader.submit(self._push, snapshot(self.model), metadata)

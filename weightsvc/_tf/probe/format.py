@@ -26,6 +26,8 @@ class Call(NamedTuple):
     outputs: Any
     # The neighbours that each select_knn within it found.
     searches: list[Any]
+    # Its seeds and recurrent states as the call began.
+    state: Any = None
 
 
 class UnstorableError(Exception):

@@ -5,10 +5,12 @@ import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from weightsvc._core.errors import FormatError
 from weightsvc._tf.probe.format import Call, Encoder, UnstorableError
+from weightsvc._tf.probe.state import state_kept, state_of
 from weightsvc._tf.walkers.kinds import is_keras_layer
 from weightsvc._tf.walkers.layers import layers_under
 from weightsvc.ops._observing import observed_searches
@@ -63,32 +65,51 @@ def _record(encoder: Encoder, root: Any, batch: Any) -> list[Call]:
             searches.append(encoder.encode(indices))
         return indices, distsq
 
-    def recording(name: str, call: Any) -> Any:
+    def recording(name: str, layer: Any) -> Any:
+        call = layer.call
+
         @functools.wraps(call)
         def recorded(*arguments: Any, **keywords: Any) -> Any:
-            first_search = len(searches)
-            outputs = call(*arguments, **keywords)
+            first_search, before = len(searches), []
             # What cannot be stored or is only being traced is still covered by the layer around it.
             with contextlib.suppress(UnstorableError):
+                # Beforehand, since attention strips the masks off its inputs.
                 if tf.executing_eagerly():
-                    encoded = map(encoder.encode, (arguments, keywords, outputs))
-                    calls.append(Call(name, *encoded, searches[first_search:]))  # type: ignore[call-arg]
+                    before = list(map(encoder.encode, (arguments, keywords, state_of(layer))))
+            outputs = call(*arguments, **keywords)
+            with contextlib.suppress(UnstorableError):
+                if before:
+                    after = encoder.encode(outputs), searches[first_search:]
+                    calls.append(Call(name, before[0], before[1], *after, before[2]))
             return outputs
 
         return recorded
 
-    batch = tf.nest.map_structure(
-        lambda item: item if tf.is_tensor(item) else tf.convert_to_tensor(item), batch
-    )
-    with contextlib.ExitStack() as stack, full_precision(), observed_searches(note_search):
+    with contextlib.ExitStack() as stack, full_precision(), observed_searches(note_search), state_kept(root):
         for name, layer in {
             id(layer): (name, layer) for name, layer in reversed(list(layers_under(root)))
         }.values():
             if name:
-                stack.enter_context(_with_call(layer, recording(name, layer.call)))
-        outputs = root(batch, training=False)
-    arguments, keywords = encoder.encode((batch,)), encoder.encode({"training": False})
-    return [*calls, Call("", arguments, keywords, encoder.encode(outputs), searches)]
+                stack.enter_context(_with_call(layer, recording(name, layer)))
+        try:
+            batch = tf.nest.map_structure(
+                lambda item: item if tf.is_tensor(item) else tf.convert_to_tensor(item), batch
+            )
+            arguments, state = encoder.encode((batch,)), encoder.encode(state_of(root))
+            outputs = root(batch, training=False)
+        except (ValueError, TypeError, tf.errors.OpError) as error:
+            raise FormatError(
+                f"{root.name!r} does not run on the probe, which must be a batch of arrays: {error}"
+            ) from error
+    if not any(map(_tells_something, tf.nest.flatten(outputs, expand_composites=True))):
+        raise FormatError("The model's output for this probe is empty or all NaN, so any weights would pass.")
+    keywords = encoder.encode({"training": False})
+    return [*calls, Call("", arguments, keywords, encoder.encode(outputs), searches, state)]
+
+
+def _tells_something(output: Any) -> bool:
+    values = np.asarray(output)
+    return output is not None and bool(np.any(values == values))
 
 
 @contextlib.contextmanager

@@ -11,12 +11,14 @@ import tensorflow as tf
 
 from weightsvc import _sources
 from weightsvc._core.checkpoint import Checkpoint
+from weightsvc._core.dtypes import Array
 from weightsvc._core.errors import FormatError, WeightsvcError
 from weightsvc._core.names import suggest
 from weightsvc._core.tables import format_table
 from weightsvc._tf.probe.format import Call, decode, read_probe
 from weightsvc._tf.probe.near_ties import as_recorded
 from weightsvc._tf.probe.record import full_precision
+from weightsvc._tf.probe.state import set_state, state_kept
 from weightsvc._tf.renumbering import pair_scopes
 from weightsvc._tf.walkers.kinds import is_keras_layer
 from weightsvc._tf.walkers.layers import layers_under
@@ -85,7 +87,7 @@ def verify(
         )
     layers = dict(layers_under(model))
     checks: dict[str, LayerCheck] = {}
-    with _sources.open(source) as checkpoint, full_precision():
+    with _sources.open(source) as checkpoint, full_precision(), state_kept(model):
         calls, recorded_layers = read_probe(checkpoint)
         ours = pair_scopes(recorded_layers, layers)
         for call in calls:
@@ -123,6 +125,7 @@ def _replay(layer: Any, call: Call, checkpoint: Checkpoint, tolerance: float | N
         return tf.function(run).get_concrete_function(inputs)(inputs)
 
     for way in (run, run_as_graph):
+        set_state(layer, decode(call.state, checkpoint) or [])
         try:
             outputs = way(inputs)
         except (ValueError, TypeError, tf.errors.OpError, WeightsvcError) as error:
@@ -151,16 +154,28 @@ def _compare(outputs: Any, expected: Any, tolerance: float) -> Iterator[LayerChe
             continue
         allowed = 0 if theirs.dtype.kind in "biu" else tolerance
         ours, theirs = ours.astype(np.complex128), theirs.astype(np.complex128)
-        differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-        with np.errstate(invalid="ignore"):
-            error = float(
-                np.nan_to_num(np.abs(ours[differs] - theirs[differs]), nan=math.inf, posinf=math.inf).max(
-                    initial=0
-                )
-            )
-        scale = float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
-        relative = error / scale if scale else error
-        yield LayerCheck(relative <= allowed, error, relative)
+        masked = _masked(theirs)
+        for among in (masked, ~masked):
+            yield _measure(ours[among], theirs[among], allowed)
+
+
+def _masked(values: Array) -> Array:
+    """Find a huge negative constant, as in masked logits, beside which any error would look small."""
+    finite = np.where(np.isfinite(values), values, 0)
+    lowest = finite.real.min(initial=0)
+    masked = np.asarray(finite.real < 0.99 * lowest)
+    rest = np.abs(finite[~masked]).max(initial=0)
+    return np.asarray(masked & (lowest < -1000 and 0 < 100 * rest < -lowest))
+
+
+def _measure(ours: Array, theirs: Array, allowed: float) -> LayerCheck:
+    differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+    with np.errstate(invalid="ignore"):
+        errors = np.nan_to_num(np.abs(ours[differs] - theirs[differs]), nan=math.inf, posinf=math.inf)
+    error = float(errors.max(initial=0))
+    scale = float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
+    relative = error / scale if scale else error
+    return LayerCheck(relative <= allowed, error, relative)
 
 
 def _incomparable(fault: str) -> LayerCheck:

@@ -1,16 +1,15 @@
 """Naming the variables of a model, a module or a collection."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from weightsvc._core.errors import FormatError, MismatchError
-from weightsvc._core.names import join
 from weightsvc._tf.model import Model
 from weightsvc._tf.walkers.kinds import is_keras_layer, is_variable
 from weightsvc._tf.walkers.layers import walk_layers
+from weightsvc._tf.walkers.modules import by_attribute_path
 from weightsvc._tf.walkers.variables import Found, join_shards, own_name
 
 KINDS_OF_MODEL = "a Keras model or layer, a tf.Module, or a list or mapping of variables"
@@ -31,12 +30,16 @@ def walk(what: object) -> Model | None:
     label = (
         "the variables given" if is_collection else f"{type(what).__name__} {getattr(what, 'name', 'root')!r}"
     )
-    variables = join_shards(_in_collection(what) if is_collection else _by_attribute_path(what), label)
+    inside = [] if is_collection else list(by_attribute_path(what))
+    found = (
+        _in_collection(what) if is_collection else (Found(*pair) for pair in inside if is_variable(pair[1]))
+    )
+    variables = join_shards(found, label)
     if not variables:
         raise MismatchError(
             f"There are no variables in {label}. If it makes them at its first call, call it once."
         )
-    return Model(label, variables)
+    return Model(label, variables, layers=[pair for pair in inside if is_keras_layer(pair[1])])
 
 
 def _in_collection(what: Any) -> Iterator[Found]:
@@ -47,18 +50,3 @@ def _in_collection(what: Any) -> Iterator[Found]:
         if isinstance(what, Mapping) and not isinstance(key, str):
             raise FormatError(f"A variable name must be a string, not {type(key).__name__} {key!r}.")
         yield Found(str(key) if isinstance(what, Mapping) else own_name(variable), variable)
-
-
-def _by_attribute_path(root: Any) -> Iterator[Found]:
-    """Breadth first, as tf.train.Checkpoint names them."""
-    # Holding what was seen keeps its id from being used again.
-    waiting, seen = deque([("", root)]), {id(root): root}
-    while waiting:
-        scope, parent = waiting.popleft()
-        for attribute, child in tf.train.TrackableView.children(parent).items():
-            if is_variable(child):
-                if not (isinstance(parent, tf.train.Checkpoint) and attribute == "save_counter"):
-                    yield Found(join(scope, attribute), child)
-            elif id(child) not in seen:
-                seen[id(child)] = child
-                waiting.append((join(scope, attribute), child))

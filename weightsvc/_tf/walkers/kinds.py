@@ -31,3 +31,8 @@ def is_variable(what: object) -> bool:
 
 def shards_in(variable: Any) -> list[Any]:
     return list(variable) if isinstance(variable, ShardedVariableMixin | PartitionedVariable) else [variable]
+
+
+def derives_from(layer: object, *class_names: str) -> bool:
+    """By name, which Keras 3 and tf-keras share."""
+    return any(kind.__name__ in class_names for kind in type(layer).__mro__)

@@ -1,14 +1,17 @@
 """Naming the variables of a Keras 3 or tf-keras model by the chain of its layers' names."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from weightsvc._core.errors import FormatError, MismatchError
 from weightsvc._core.names import join
 from weightsvc._tf.model import Model
 from weightsvc._tf.walkers.kinds import AUTOMATIC_NAME
+from weightsvc._tf.walkers.modules import by_attribute_path
 from weightsvc._tf.walkers.variables import Found, container_of, join_shards, own_name
 
 _HOW_TO_BUILD = "Call it once on an input, or give it a keras.Input, so that its variables exist."
@@ -25,11 +28,11 @@ def walk_layers(root: Any) -> Model:
     found = (
         Found(join(scope, leaf), weight, layer)
         for scope, layer in layers
-        for leaf, weight in _own_weights(layer)
+        for leaf, weight in (*_own_weights(layer), *untracked_variables(layer))
     )
     if not (variables := join_shards(found, label)):
         raise MismatchError(f"{label} has no variables. If it should have, it is not built. {_HOW_TO_BUILD}")
-    return Model(label, variables, unbuilt)
+    return Model(label, variables, unbuilt, layers)
 
 
 def layers_under(layer: Any, scope: str = "", ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -68,3 +71,22 @@ def _own_weights(layer: Any) -> Iterator[tuple[str, Any]]:
             container = container_of(weight)
             position = positions.setdefault(id(weight if container is None else container), len(positions))
             yield (str(position) if AUTOMATIC_NAME.fullmatch(leaf) else leaf), weight
+
+
+def untracked_variables(layer: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the tf.Variables that a user's Keras 3 layer holds, also in modules. Keras overlooks them."""
+    if not isinstance(layer, keras.Layer) or type(layer).__module__.startswith("keras."):
+        return
+    tracked = {id(weight.value) for weight in layer.variables}
+    waiting, seen = deque(vars(layer).items()), set()
+    while waiting:
+        path, held = waiting.popleft()
+        if isinstance(held, tf.Variable):
+            if id(held) not in tracked:
+                yield path, held
+        elif isinstance(held, tf.Module):
+            waiting += (pair for pair in by_attribute_path(held, path) if isinstance(pair[1], tf.Variable))
+        elif isinstance(held, list | tuple | Mapping) and id(held) not in seen:
+            seen.add(id(held))
+            items = held.items() if isinstance(held, Mapping) else enumerate(held)
+            waiting += ((f"{path}/{key}", item) for key, item in items if isinstance(key, str | int))

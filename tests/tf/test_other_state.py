@@ -1,0 +1,92 @@
+"""What a Keras model computes with beside its tracked weights."""
+
+import keras
+import numpy as np
+import pytest
+import sonnet
+import tensorflow as tf
+import tf_keras
+
+import weightsvc
+
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
+WORDS = tf.constant(["cat", "dog", "eel"])
+
+
+def adapted(layer, data):
+    layer.adapt(data)
+    return layer
+
+
+def embedding(first, library=keras, dtype="string"):
+    stack = [first, library.layers.Embedding(9, 2, name="table")]
+    return library.Sequential([library.Input((), dtype=dtype), *stack])
+
+
+def adapted_text(flipped, library=keras):
+    words = ["cat cat dog" if flipped else "cat dog dog"]
+    return embedding(adapted(library.layers.TextVectorization(name="first"), words), library)
+
+
+def given_words(flipped):
+    words = np.array(["cat", "dog"])
+    return embedding(keras.layers.StringLookup(vocabulary=words[::-1] if flipped else words, name="first"))
+
+
+def adapted_bins(flipped):
+    layer = adapted(keras.layers.Discretization(num_bins=3, name="first"), X + flipped)
+    return embedding(layer, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    "build", [adapted_text, given_words, adapted_bins, lambda flipped: adapted_text(flipped, tf_keras)]
+)
+def test_restore_warns_of_another_vocabulary_and_only_then(build):
+    saved = weightsvc.save(build(False), "net")
+    weightsvc.restore(build(False), saved)
+    weightsvc.restore(build(True), saved, {"table": "table"})
+    with pytest.warns(UserWarning, match="boundaries of 'first.* are not among those of net:1"):
+        weightsvc.restore(build(True), saved)
+
+
+def test_tf_keras_gets_its_adapted_vocabulary_back():
+    model = adapted_text(False, tf_keras)
+    np.testing.assert_array_equal(weightsvc.load_model(weightsvc.save(model, "net"))(WORDS), model(WORDS))
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_restored_statistics_reach_a_module_and_a_predict_that_has_run(library):
+    def build(data):
+        module = tf.Module()
+        layer = adapted(library.layers.Normalization(name="scale"), data)
+        module.model = library.Sequential([library.Input((3,)), layer])
+        module.model.predict(X, verbose=0)
+        return module
+
+    trained = build(X * 5 + 3)
+    for pick in (lambda module: module, lambda module: module.model):
+        weightsvc.restore(pick(fresh := build(X)), weightsvc.save(pick(trained), "net"))
+        np.testing.assert_allclose(fresh.model.predict(X, verbose=0), trained.model(X), rtol=1e-5)
+
+
+class Mixed(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.dense, self.linear = keras.layers.Dense(3, name="dense"), sonnet.Linear(3, with_bias=False)
+        self.linear(X)
+        self.scales = [tf.Variable(tf.random.normal([3]))]
+        self.shift = tf.Variable(tf.random.normal([3]))
+
+    def call(self, x):
+        return self.linear(self.dense(x)) * self.scales[0] + self.shift
+
+
+def test_plain_variables_and_modules_in_a_keras_3_model_are_kept():
+    (model := Mixed())(X)
+    saved = weightsvc.save(model, "net")
+    assert set(saved) == {"dense/kernel", "dense/bias", "linear/w", "scales/0", "shift"}
+    (fresh := Mixed())(X)
+    weightsvc.restore(fresh, saved)
+    for other in (fresh, weightsvc.load_model(saved, custom_objects={"Mixed": Mixed})):
+        np.testing.assert_array_equal(other(X), model(X))
