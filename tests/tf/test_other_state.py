@@ -90,3 +90,9 @@ def test_plain_variables_and_modules_in_a_keras_3_model_are_kept():
     weightsvc.restore(fresh, saved)
     for other in (fresh, weightsvc.load_model(saved, custom_objects={"Mixed": Mixed})):
         np.testing.assert_array_equal(other(X), model(X))
+
+
+def test_a_model_with_lora_loads():
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, lora_rank=1)])
+    model.layers[0].lora_kernel_b.assign(np.ones((1, 3)))
+    np.testing.assert_allclose(weightsvc.load_model(weightsvc.save(model, "net"))(X), model(X), rtol=1e-5)

@@ -19,11 +19,13 @@ from weightsvc._formats.hdf5 import keras3
 from weightsvc._tf.model import Model, ModelVariable
 from weightsvc._tf.tensors import value_of
 from weightsvc._tf.walkers.kinds import derives_from
-from weightsvc._tf.walkers.layers import layers_under
+from weightsvc._tf.walkers.layers import layers_under, untracked_variables
 
 WHY_NO_CONFIG = f"{KERAS_SCOPE}/why_no_config"
 SEEDS_SCOPE = f"{KERAS_SCOPE}/seeds"
 STATE_SCOPE = f"{KERAS_SCOPE}/state"
+# The names of the plain tf.Variables, for which Keras's loader has no place.
+UNTRACKED = f"{KERAS_SCOPE}/untracked"
 TF_KERAS_CONFIG = f"{KERAS_SCOPE}/tf_keras_config"
 
 
@@ -49,8 +51,10 @@ def keras_state(root: Any, model: Model) -> KerasState:
     except (NotImplementedError, TypeError, ValueError) as error:
         notes[WHY_NO_CONFIG] = str(error)
 
-    hidden, keys = entries_for(notes, hidden=True), {}
     named = {id(shard): variable for variable in model.variables for shard in variable.shards.values()}
+    if untracked := untracked_of(root):
+        notes[UNTRACKED] = json.dumps([named[id(variable)].name for variable in untracked])
+    hidden, keys = entries_for(notes, hidden=True), {}
     for key, value in weights.values.items():
         if id(value) in named and named[id(value)] not in keys:
             keys[named[id(value)]] = key
@@ -64,6 +68,10 @@ def keras_state(root: Any, model: Model) -> KerasState:
 def seeds_of(root: Any) -> list[Any]:
     """Keras does not save these, but without them dropout would not go on as it would have."""
     return [generator.state for _, layer in layers_under(root) for generator in layer._seed_generators]
+
+
+def untracked_of(root: Any) -> list[Any]:
+    return [variable for _, layer in layers_under(root) for _, variable in untracked_variables(layer)]
 
 
 def optimizer_variables(root: Any) -> list[Any]:

@@ -15,12 +15,12 @@ from weightsvc._core.checkpoint import Checkpoint, hidden_variables, label_of
 from weightsvc._core.errors import FormatError, MismatchError, UnavailableError, from_os_error
 from weightsvc._core.names import KERAS_LAYOUT, MODEL_CONFIG, relative_to
 from weightsvc._formats.exporting import is_from
-from weightsvc._formats.hdf5 import keras2, keras3
+from weightsvc._formats.hdf5 import keras2
 from weightsvc._formats.hdf5.keras_writers import write_keras3
 from weightsvc._formats.zip.keras_archive import CONFIG, WEIGHTS, files_beside_weights
 from weightsvc._tf import keras_state
 from weightsvc._tf.restore import restore
-from weightsvc._tf.walkers.layers import layers_under, untracked_variables, walk_layers
+from weightsvc._tf.walkers.layers import walk_layers
 
 
 def load_model(
@@ -78,10 +78,11 @@ def _through_files(checkpoint: Checkpoint, **options: Any) -> Any:
         model = keras.saving.load_model(directory, **options, safe_mode=True)
     if seeds := _numbered(checkpoint, keras_state.SEEDS_SCOPE):
         _assign(keras_state.seeds_of(model), seeds, "seed generators")
-    # Those that Keras has no place for go by their names.
-    if untracked := [name for name, stored in checkpoint.items() if keras3.VARS not in stored.key.split("/")]:
-        live = {id(v): v for _, layer in layers_under(model) for _, v in untracked_variables(layer)}
-        _assign(list(live.values()), list(checkpoint.read(untracked).values()), "plain tf.Variables")
+    if keras_state.UNTRACKED in checkpoint:
+        names = json.loads(checkpoint[keras_state.UNTRACKED][...].item())
+        _assign(
+            keras_state.untracked_of(model), [checkpoint[name][...] for name in names], "plain tf.Variables"
+        )
     return model
 
 
