@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from weightsvc._core.arrays import to_bytes
 from weightsvc._core.backend import Backend, Version
+from weightsvc._core.batching import batches
 from weightsvc._core.boxes import Box, whole
 from weightsvc._core.checkpoint import (
     Checkpoint,
@@ -94,7 +95,7 @@ def _transfer(
     offered: set[bytes] = set()
     with ThreadPoolExecutor(1, "weightsvc-push") as sender:
         sending: Future[None] | None = None
-        for batch in _batches(runs):
+        for batch in batches(runs, lambda run: run.nominal_bytes, _BATCH_BYTES, _BATCH_RUNS):
             fresh = {chunk.digest: chunk for chunk in _read_chunks(batch) if chunk.digest not in offered}
             offered.update(fresh)
             if sending:
@@ -126,19 +127,6 @@ def _plan_runs(variable: Variable, parts: Sequence[Box], digests: Sequence[list[
             axes = zip(part.offset, *box, strict=True)
             selection = tuple(range(origin + start, origin + start + size) for origin, start, size in axes)
             yield _Run(variable, selection, grid.max_elements, of_part)
-
-
-def _batches(runs: Sequence[_Run]) -> Iterator[list[_Run]]:
-    batch: list[_Run] = []
-    size = 0
-    for run in runs:
-        if batch and (size + run.nominal_bytes > _BATCH_BYTES or len(batch) == _BATCH_RUNS):
-            yield batch
-            batch, size = [], 0
-        batch.append(run)
-        size += run.nominal_bytes
-    if batch:
-        yield batch
 
 
 def _read_chunks(batch: Sequence[_Run]) -> Iterator[Chunk]:

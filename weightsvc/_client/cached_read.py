@@ -1,13 +1,13 @@
 """Reading a version on a server through the disk cache."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from weightsvc._client.batch_read import RemoteReader
 from weightsvc._client.cache import Cache
 from weightsvc._core.arrays import allocate, strings_from_bytes, to_bytes
+from weightsvc._core.batching import batches
 from weightsvc._core.chunking import digest_of
 from weightsvc._core.dtypes import STRING, Array
 from weightsvc._core.errors import CorruptionError
@@ -42,7 +42,9 @@ class CachedReader(Reader):
         for position, data in self._cache.get(list(map(self._key, pieces))) if pieces else ():
             _fill(absent.pop(position), data)
         self._remote.fill(gathered + [(_request_for(piece), piece.out) for piece in absent.values()])
-        for batch in _batches(list(absent.values())):
+        for batch in batches(
+            absent.values(), lambda piece: piece.out.size * piece.entry.itemsize, _WRITE_BYTES
+        ):
             self._cache.put([self._entry_for(piece) for piece in batch])
         return results
 
@@ -85,15 +87,3 @@ def _fill(piece: Piece, data: bytes) -> None:
         piece.out[...] = strings_from_bytes(data, piece.out.shape)
     else:
         piece.out[...] = np.frombuffer(data, piece.out.dtype).reshape(piece.out.shape)
-
-
-def _batches(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
-    batch: list[Piece] = []
-    size = 0
-    for piece in pieces:
-        batch.append(piece)
-        if (size := size + math.prod(piece.out.shape) * piece.entry.itemsize) >= _WRITE_BYTES:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from weightsvc._core.batching import batches
 from weightsvc._core.checkpoint import Variable, entry_of, read_selections
 from weightsvc._core.dtypes import Array
 from weightsvc._core.limits import MIB
@@ -22,21 +23,20 @@ class Share(NamedTuple):
     variable: Variable
     selection: Selection
 
+    @property
+    def nominal_bytes(self) -> int:
+        return size_of(self.selection) * entry_of(self.variable).itemsize
+
 
 def plan_slabs(wanted: Iterable[Wanted], max_bytes: int) -> Iterator[list[Share]]:
     """Empty selections have no share."""
-    slab: list[Share] = []
-    size = 0
-    for number, (variable, selection) in enumerate(wanted):
-        itemsize = entry_of(variable).itemsize or 1
-        for share in split(selection, max_bytes // itemsize) if size_of(selection) else ():
-            if slab and (size + size_of(share) * itemsize > max_bytes or len(slab) == _SLAB_ITEMS):
-                yield slab
-                slab, size = [], 0
-            slab.append(Share(number, variable, share))
-            size += size_of(share) * itemsize
-    if slab:
-        yield slab
+    shares = (
+        Share(number, variable, share)
+        for number, (variable, selection) in enumerate(wanted)
+        if size_of(selection)
+        for share in split(selection, max_bytes // (entry_of(variable).itemsize or 1))
+    )
+    return batches(shares, lambda share: share.nominal_bytes, max_bytes, _SLAB_ITEMS)
 
 
 def read_slab(slab: list[Share]) -> list[Array]:
@@ -67,7 +67,7 @@ class Stream:
         done, total = 0, sum(size_of(where) * entry_of(variable).itemsize for variable, where in wanted)
         for slab in plan_slabs(wanted, max_bytes):
             arrays = read_slab(slab)
-            done += sum(size_of(share.selection) * entry_of(share.variable).itemsize for share in slab)
+            done += sum(share.nominal_bytes for share in slab)
             if on_progress:
                 on_progress(done, total)
             arrays.reverse()

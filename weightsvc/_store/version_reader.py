@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from weightsvc._core.arrays import allocate
+from weightsvc._core.batching import batches
 from weightsvc._core.dtypes import Array
 from weightsvc._core.entry import Entry
 from weightsvc._core.errors import CorruptionError, NotFoundError, WeightsvcError
@@ -103,12 +104,4 @@ def _jobs(pieces: Sequence[Piece], locations: Mapping[bytes, Location]) -> Itera
     """Group pieces by pack, in the order in which they lie there."""
     located = sorted(((piece, locations[piece.digest]) for piece in pieces), key=lambda pair: pair[1])
     for _, in_pack in itertools.groupby(located, key=lambda pair: pair[1].pack):
-        job: _Job = []
-        size = 0
-        for piece, location in in_pack:
-            if job and size + location.size > _JOB_BYTES:
-                yield job
-                job, size = [], 0
-            job.append((piece, location))
-            size += location.size
-        yield job
+        yield from batches(in_pack, lambda pair: pair[1].size, _JOB_BYTES)

@@ -14,6 +14,7 @@ from weightsvc._core.errors import FormatError, MismatchError
 from weightsvc._core.names import suggest
 from weightsvc._tf.flattening import flattened_channels
 from weightsvc._tf.model import Model, ModelVariable
+from weightsvc._tf.walkers.kinds import derives_from
 
 TORCH = "torch"
 Layouts = str | Mapping[str, str | tuple[str, Mapping[str, int]]] | None
@@ -111,12 +112,11 @@ def _reordering(rule: Any) -> Reordering:
 
 def _torch_layout(target: ModelVariable, name: str, model: Model) -> Layout:
     layer, leaf = target.owners.get(name), name.rpartition("/")[2]
-    classes = {kind.__name__ for kind in type(layer).__mro__}
-    pattern = next((pattern for kind, pattern in _TORCH_KERNELS.items() if kind in classes), None)
+    pattern = next((pattern for kind, pattern in _TORCH_KERNELS.items() if derives_from(layer, kind)), None)
     if pattern is None or not leaf.endswith("kernel"):
-        return Layout(_TORCH_LEAVES.get(leaf) if classes & _TORCH_AS_IT_IS else None)
+        return Layout(_TORCH_LEAVES.get(leaf) if derives_from(layer, *_TORCH_AS_IT_IS) else None)
     reordering = Reordering(pattern, {"m": target.shape[-1]} if "(i m)" in pattern else {})
-    if "Dense" in classes and (channels := flattened_channels(layer, model)):
+    if derives_from(layer, "Dense") and (channels := flattened_channels(layer, model)):
         rule = {name: ("o (c n) -> (n c) o", {"c": channels}), "*": TORCH}
         return Layout(
             "weight",

@@ -13,10 +13,10 @@ import keras
 from weightsvc import _sources
 from weightsvc._core.checkpoint import Checkpoint, hidden_variables, label_of
 from weightsvc._core.errors import FormatError, MismatchError, UnavailableError, from_os_error
-from weightsvc._core.names import KERAS_LAYOUT, MODEL_CONFIG, relative_to
+from weightsvc._core.names import MODEL_CONFIG, relative_to
 from weightsvc._formats.exporting import is_from
 from weightsvc._formats.hdf5 import keras2
-from weightsvc._formats.hdf5.keras_writers import write_keras3
+from weightsvc._formats.hdf5.keras_writers import layout_of, write_keras3
 from weightsvc._formats.zip.keras_archive import CONFIG, WEIGHTS, files_beside_weights
 from weightsvc._tf import keras_state
 from weightsvc._tf.restore import restore
@@ -94,7 +94,7 @@ def _unpack(checkpoint: Checkpoint, directory: str) -> None:
 
 def _keep_loss_scaling(checkpoint: Checkpoint, path: Path) -> None:
     """The config omits the wrapper that `compile` added under a global float16 policy."""
-    if "optimizer/inner_optimizer" not in json.loads(checkpoint[KERAS_LAYOUT][...].item())["layers"]:
+    if "optimizer/inner_optimizer" not in layout_of(checkpoint)["layers"]:
         return
     config = json.loads(path.read_bytes())
     optimizer = (config.get("compile_config") or {}).get("optimizer")

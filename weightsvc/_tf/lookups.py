@@ -20,8 +20,8 @@ def warn_of_other_lookups(model: Model, rule: ScopeRule) -> None:
     live = [
         (scope, kind, spellings)
         for scope, layer in model.layers
-        for kind, spellings in _held_by(layer)
         if not rule.locates_scopes or rule.locate(scope)
+        for kind, spellings in _held_by(layer)
     ]
     stored = [found for source in rule.sources for found in _stored_in(source)] if live else []
     differing = [

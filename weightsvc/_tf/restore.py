@@ -81,8 +81,12 @@ def restore(
 def _assign(model: Model, matches: Sequence[Match]) -> None:
     for shard, tensor in list(_read(matches)):
         shard.assign(tensor)
+    _refresh_normalizations(model, matches)
+
+
+def _refresh_normalizations(model: Model, matches: Sequence[Match]) -> None:
+    """These compute with copies of their weights, and so do the functions that were traced from them."""
     assigned = {id(shard) for match in matches for shard in match.target.shards.values()}
-    # These compute with copies of their weights, and would go on using the old ones.
     stale = [
         layer
         for _, layer in model.layers

@@ -12,7 +12,6 @@ from weightsvc._core.backend import Version
 from weightsvc._core.checkpoint import Checkpoint, entry_of
 from weightsvc._core.errors import FormatError
 from weightsvc._core.refs import check_model, check_tag
-from weightsvc._core.selection import size_of
 from weightsvc._core.slabs import Wanted, plan_slabs, read_slab
 from weightsvc._formats import signatures
 from weightsvc._formats.files import DataFile
@@ -85,7 +84,7 @@ def _read(header: bytes, wanted: Sequence[Wanted], first: int, end: int) -> Iter
     lead: Slab = [header[first:end]] if first < len(header) else []
     position = len(header)
     for slab in plan_slabs(wanted, SLAB_BYTES):
-        sizes = (size_of(share.selection) * entry_of(share.variable).itemsize for share in slab)
+        sizes = (share.nominal_bytes for share in slab)
         *starts, position = itertools.accumulate(sizes, initial=position)
         if starts[0] >= end:
             break

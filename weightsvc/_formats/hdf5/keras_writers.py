@@ -57,7 +57,7 @@ def require_keras3(checkpoint: Checkpoint, path: Path) -> None:
 
 def write_keras3(checkpoint: Checkpoint, path: Path, on_progress: Progress | None) -> None:
     def annotate(root: h5py.File) -> None:
-        for layer, name in _layout(checkpoint)["layers"].items():
+        for layer, name in layout_of(checkpoint)["layers"].items():
             group = root.require_group(join(layer, keras3.VARS))
             if name is not None:
                 group.attrs["name"] = name
@@ -73,12 +73,12 @@ def _keras3_variables(checkpoint: Checkpoint) -> dict[str, Variable]:
     return keyed(checkpoint, keras3.ORIGIN) | state
 
 
-def _layout(checkpoint: Checkpoint) -> Any:
+def layout_of(checkpoint: Checkpoint) -> Any:
     return json.loads(checkpoint[KERAS_LAYOUT][...].item())
 
 
 def _annotate_keras2(root: h5py.File, checkpoint: Checkpoint) -> None:
-    layout = _layout(checkpoint)
+    layout = layout_of(checkpoint)
     weights_root = root.require_group("/" + layout["root"])
     _write_names(weights_root, "layer_names", layout["layer_names"])
     for group, names in layout["weight_names"].items():
