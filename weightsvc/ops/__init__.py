@@ -2,7 +2,7 @@
 
 from weightsvc._base import needs_tensorflow as _needs_tensorflow  # noqa: F401
 from weightsvc.ops._accumulate import accumulate_knn
-from weightsvc.ops._backend import backend
+from weightsvc.ops._backend import backend, using
 from weightsvc.ops._condensation_loss import condensation_loss
 from weightsvc.ops._condense import condense
 from weightsvc.ops._gather import gather_knn
@@ -17,4 +17,5 @@ __all__ = [
     "gather_knn",
     "push_knn",
     "select_knn",
+    "using",
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightsvc.ops import _arguments, _backend, _compiled, _ragged, _twins
+from weightsvc.ops import _arguments, _backend, _compiled, _dense, _ragged, _twins
 
 
 @_arguments.unconverted
@@ -16,8 +16,8 @@ def accumulate_knn(
     Args:
         weights: Floats, [Q, K]. They multiply the features as they are.
         features: Floats of the same type, [V, F].
-        indices: Rows of `features`, [Q, K]. A negative index is padding. All three may be RaggedTensors
-            instead, as in `select_knn`.
+        indices: Rows of `features`, [Q, K]. A negative index is padding. All three may be batches
+            instead, dense or ragged, as in `select_knn`.
         mean_and_max: False for the mean alone.
         backend: "tensorflow" to use stock ops only.
 
@@ -37,6 +37,13 @@ def accumulate_knn(
         )
         with tf.control_dependencies([_ragged.require_same_events(weights, "weights", indices, "indices")]):
             return indices.with_values(accumulate_knn(*rows, mean_and_max=mean_and_max, backend=backend))
+    features = _arguments.dense(features, "features")
+    if _dense.is_batch(features):
+        points, indices = _dense.Batch(features, "features"), _arguments.dense(indices, "indices")
+        queries, rows_of_indices = points.neighbourhoods(indices)
+        weights = _arguments.floats(weights, "weights", indices.shape, dtype_hint=features.dtype)
+        rows = queries.rows_of(weights, "weights"), points.rows(), rows_of_indices
+        return queries.batch_of(accumulate_knn(*rows, mean_and_max=mean_and_max, backend=backend))
     return accumulate_with_columns(weights, features, indices, mean_and_max=mean_and_max, backend=backend)[0]
 
 

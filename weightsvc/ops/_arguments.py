@@ -10,6 +10,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _FLOATS = (tf.float32, tf.float64, tf.float16, tf.bfloat16)
 _INTEGERS = (tf.int32, tf.int64)
+_ALL_INTEGERS = (*_INTEGERS, tf.int8, tf.int16, tf.uint8, tf.uint16, tf.uint32, tf.uint64)
 
 
 def unconverted(function: _Function) -> _Function:
@@ -22,22 +23,22 @@ def refuse(message: str) -> NoReturn:
     raise tf.errors.InvalidArgumentError(None, None, message)
 
 
-def _dense(value: Any, name: str, dtype_hint: tf.DType | None = None) -> tf.Tensor:
+def dense(value: Any, name: str, dtype_hint: tf.DType | None = None) -> tf.Tensor:
     if value is None or isinstance(value, tf.RaggedTensor | tf.SparseTensor):
         refuse(f"{name} must be a dense tensor or an array, but is {type(value).__name__}")
     return tf.convert_to_tensor(value, dtype_hint=dtype_hint)
 
 
 def floats(value: Any, name: str, shape: Shape, dtype_hint: tf.DType | None = None) -> tf.Tensor:
-    return _checked(_dense(value, name, dtype_hint), name, _FLOATS, shape)
+    return _checked(dense(value, name, dtype_hint), name, _FLOATS, shape)
 
 
 def integers(value: Any, name: str, shape: Shape) -> tf.Tensor:
-    return _checked(_dense(value, name), name, _INTEGERS, shape)
+    return _checked(dense(value, name), name, _INTEGERS, shape)
 
 
 def numbers(value: Any, name: str, shape: Shape, dtype_hint: tf.DType | None = None) -> tf.Tensor:
-    return _checked(_dense(value, name, dtype_hint), name, _FLOATS + _INTEGERS, shape)
+    return _checked(dense(value, name, dtype_hint), name, _FLOATS + _INTEGERS, shape)
 
 
 def coordinates(value: Any) -> tf.Tensor:
@@ -66,9 +67,18 @@ def for_each_point(value: Any, name: str, coords: tf.Tensor) -> tf.Tensor:
 
 
 def row_splits(value: Any, points: tf.Tensor, name: str = "row_splits") -> tf.Tensor:
+    """Return row splits of any integer type as int64. Without any, all points are one event."""
     if value is None:
         return tf.stack([0, tf.shape(points, tf.int64)[0]])
-    return tf.cast(integers(as_vector(value), name, [None]), tf.int64)
+    return as_int64(_checked(as_vector(value), name, _ALL_INTEGERS, [None]))
+
+
+def as_int64(values: tf.Tensor) -> tf.Tensor:
+    """Cast to int64. A uint64 that is too large becomes the largest int64, and does not wrap around."""
+    wide = tf.cast(values, tf.int64)
+    if values.dtype == tf.uint64:
+        return tf.where(wide < 0, tf.constant(tf.int64.max, tf.int64), wide)
+    return wide
 
 
 def neighbourhoods(

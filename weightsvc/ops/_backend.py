@@ -1,24 +1,30 @@
 """The one place that chooses between the compiled ops and their TensorFlow twins."""
 
+import contextlib
 import functools
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Literal, NamedTuple
 
 import tensorflow as tf
 
 from weightsvc._base.errors import FormatError, UnavailableError
 from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._frameworks.tensorflow.private import in_xla
+from weightsvc._frameworks.tensorflow.private import in_xla, trace_by
 from weightsvc.ops import _compiled
 
 Choice = Literal["tensorflow"] | None
+
+# What the innermost `using` block of this thread has chosen.
+_chosen: ContextVar[Choice] = ContextVar("backend", default=None)
 
 _ONNX_EXPORTERS = ("tf2onnx.", keras_private.ONNX_EXPORTER)
 _UNDER_XLA = (
     "XLA cannot compile weightsvc's kernels, so under jit_compile=True the graph ops run on stock TensorFlow "
     "ops: same results, but many times slower, and a search takes quadratic time. Turn jit_compile off, or "
-    'pass backend="tensorflow" to accept that.'
+    'accept that with backend="tensorflow" or weightsvc.ops.using("tensorflow").'
 )
 
 
@@ -38,9 +44,36 @@ def backend(device: str | None = None) -> str:
             would be placed here.
     """
     place = _current_device() if device is None else _parse(device)
-    if why_not_compiled(place):
+    if _chosen.get() == "tensorflow" or why_not_compiled(place):
         return "tensorflow"
     return "cuda" if place.kind == "GPU" else _compiled.library().simd_level()
+
+
+@contextlib.contextmanager
+def using(backend: Choice) -> Iterator[None]:
+    """Set the back end of every op that this thread traces or runs in the block, layers' ops included.
+
+    A tf.function that was traced outside the block, such as the one behind a model's `predict`, is traced
+    again inside it, and goes back to its first trace afterwards. A concrete function and a loaded SavedModel
+    cannot be traced again, so they keep the ops that they have.
+
+    Args:
+        backend: "tensorflow" to use stock ops only, or None for the fastest available. An op or a layer that
+            was itself given `backend="tensorflow"` uses stock ops either way.
+    """
+    check_choice(backend)
+    _tell_tensorflow()
+    token = _chosen.set(backend)
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+@functools.cache
+def _tell_tensorflow() -> None:
+    """This waits for the first block, so that a program without one runs on an unchanged TensorFlow."""
+    trace_by(_chosen)
 
 
 def check_choice(choice: Choice) -> None:
@@ -52,7 +85,7 @@ def runs_compiled(choice: Choice, *, on_host: bool = False) -> bool:
     """Decide for one call, and warn if the twins run although nobody asked for them."""
     check_choice(choice)
     _refuse_onnx()
-    if choice == "tensorflow":
+    if "tensorflow" in (choice, _chosen.get()):
         return False
     if in_xla():
         warnings.warn(_UNDER_XLA, RuntimeWarning, stacklevel=2)
@@ -69,7 +102,8 @@ def _refuse_onnx() -> None:
         if any(module.startswith(_ONNX_EXPORTERS) for module in callers):
             raise UnavailableError(
                 "weightsvc's graph ops cannot be exported to ONNX, which has no operators for them. Export a "
-                'SavedModel: with backend="tensorflow" it holds only stock ops, and runs without weightsvc.'
+                'SavedModel: inside `with weightsvc.ops.using("tensorflow")` it holds only stock ops, '
+                "and runs without weightsvc."
             )
 
 

@@ -3,6 +3,7 @@
 import tensorflow as tf
 
 from weightsvc._frameworks.tensorflow.private import in_xla
+from weightsvc.ops._indices import on_device, shape_of
 
 
 def require(condition: tf.Tensor, message: str, *seen: tf.Tensor) -> tf.Tensor:
@@ -31,6 +32,33 @@ def require_rows(values: tf.Tensor, name: str, points: tf.Tensor) -> tf.Tensor:
     return require(
         tf.equal(rows, tf.shape(points)[0]), f"{name} must have one entry for each point, but has", rows
     )
+
+
+def with_points_of(
+    other: tf.Tensor, other_name: str, values: tf.Tensor, name: str, *, axes: int
+) -> tf.Tensor:
+    """Return `values` once its first `axes` axes are known to be those of `other`.
+
+    A reshape alone would take any tensor of the right size, such as a transposed one.
+    """
+    static = other.shape[:axes]
+    if static.is_fully_defined() and values.shape[:axes] == static:
+        return values
+    expected = shape_of(other)[:axes]
+
+    def checked(wide: tf.Tensor) -> tf.Tensor:
+        if in_xla():
+            # XLA drops assertions, but it refuses to join tensors whose other axes differ.
+            empty_shape = tf.concat([expected, tf.shape(wide)[axes:-1], [0]], 0)
+            return tf.concat([wide, tf.zeros(empty_shape, wide.dtype)], -1)
+        seen = tf.shape(wide)[:axes]
+        message = f"{name} must have the leading axes of {other_name}. Their extents are"
+        with tf.control_dependencies([require(tf.reduce_all(seen == expected), message, seen, expected)]):
+            return tf.identity(wide)
+
+    result = on_device(checked, values)
+    result.set_shape(values.shape)
+    return result
 
 
 def require_row_splits(row_splits: tf.Tensor, points: tf.Tensor, name: str = "row_splits") -> tf.Tensor:

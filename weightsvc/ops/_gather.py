@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightsvc.ops import _arguments, _checks, _indices, _ragged
+from weightsvc.ops import _arguments, _checks, _dense, _indices, _ragged
 
 
 @_arguments.unconverted
@@ -13,8 +13,8 @@ def gather_knn(features: Any, indices: Any, fill: Any = 0) -> Any:
 
     Args:
         features: Numbers, [V, F].
-        indices: Rows of `features`, [Q, K]. A negative index is padding. Both may be RaggedTensors instead,
-            as in `select_knn`.
+        indices: Rows of `features`, [Q, K]. A negative index is padding. Both may be batches instead,
+            dense or ragged, as in `select_knn`.
         fill: The number that stands at padding.
 
     Raises:
@@ -26,6 +26,11 @@ def gather_knn(features: Any, indices: Any, fill: Any = 0) -> Any:
             _ragged.rows_of(features, "features"), _ragged.indices_into(features, indices), fill
         )
         return indices.with_values(rows)
+    features = _arguments.dense(features, "features")
+    if _dense.is_batch(features):
+        points = _dense.Batch(features, "features")
+        queries, indices = points.neighbourhoods(indices)
+        return queries.batch_of(gather_knn(points.rows(), indices, fill))
     features = _arguments.numbers(features, "features", [None, None])
     indices = _indices.widened(_arguments.integers(indices, "indices", [None, None]))
     fill = _arguments.numbers(fill, "fill", [], features.dtype)

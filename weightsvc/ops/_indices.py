@@ -18,6 +18,11 @@ def on_device(change: Callable[[tf.Tensor], tf.Tensor], values: tf.Tensor) -> tf
     return tf.cast(change(widened(values)), tf.int32) if values.dtype == tf.int32 else change(values)
 
 
+def shape_of(values: tf.Tensor) -> tf.Tensor:
+    """Return `tf.shape(values)`, for values of any type."""
+    return tf.shape(widened(values) if values.dtype == tf.int32 else values)
+
+
 def after_a_column_of_zeros(wide: tf.Tensor) -> tf.Tensor:
     """tf.pad has no GPU kernel for int64."""
     return tf.concat([tf.zeros([tf.shape(wide)[0], 1], wide.dtype), wide], 1)

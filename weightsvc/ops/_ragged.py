@@ -48,7 +48,7 @@ def require_same_events(
     ours, theirs = (tf.cast(each.row_splits, tf.int64) for each in (batch, other))
     shared = tf.minimum(tf.size(ours), tf.size(theirs))
     return _checks.require(
-        tf.reduce_all(tf.equal(ours[:shared], theirs[:shared])),
+        tf.equal(tf.size(ours), tf.size(theirs)) & tf.reduce_all(tf.equal(ours[:shared], theirs[:shared])),
         f"{name} must have the row splits of {other_name}",
     )
 

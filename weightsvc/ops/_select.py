@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from weightsvc._frameworks.tensorflow import observing
-from weightsvc.ops import _arguments, _backend, _compiled, _ragged, _twins
+from weightsvc.ops import _arguments, _backend, _compiled, _dense, _ragged, _twins
 
 
 @_arguments.unconverted
@@ -24,8 +24,9 @@ def select_knn(
     """Find each point's nearest neighbours, exactly.
 
     Args:
-        coords: Finite floats, [V, D]. Or a RaggedTensor, [events, (V), D]: then `queries` and `direction`
-            are ragged too, as are the results, whose indices count from the start of their event.
+        coords: Finite floats, [V, D]. Or a batch, which is a dense [B, V, D] or a RaggedTensor,
+            [B, (V), D], and needs no row splits. Then `queries`, `direction` and the results are batches of
+            the same kind, and indices count from the start of their event.
         k: The length of a row of the result. Without `queries`, it counts the point itself.
         row_splits: Where each event starts, and then V. Neighbours never cross events. By default
             all points are one event.
@@ -49,6 +50,13 @@ def select_knn(
         if row_splits is not None or query_splits is not None:
             _arguments.refuse("row_splits and query_splits must be left out, since coords is a RaggedTensor")
         return _select_in_ragged(coords, k, queries, direction, max_radius=max_radius, backend=backend)
+    coords = _arguments.dense(coords, "coords")
+    if _dense.is_batch(coords):
+        if row_splits is not None or query_splits is not None:
+            _arguments.refuse(
+                "row_splits and query_splits must be left out, since coords is a batch [B, V, D]"
+            )
+        return _select_in_dense(coords, k, queries, direction, max_radius=max_radius, backend=backend)
     coords = _arguments.coordinates(coords)
     k = _arguments.integers(k, "k", [])
     static_k = tf.get_static_value(k)
@@ -97,6 +105,22 @@ def _select_in_ragged(
     indices, distsq = select_knn(_ragged.rows_of(coords, "coords"), k, coords.row_splits, **options)
     origins = coords if queries is None else queries
     return _ragged.indices_within(coords, origins, indices), origins.with_values(distsq)
+
+
+def _select_in_dense(
+    coords: tf.Tensor, k: Any, queries: Any, direction: Any, **options: Any
+) -> tuple[tf.Tensor, tf.Tensor]:
+    points = origins = _dense.Batch(coords, "coords")
+    events, size, width = coords.shape
+    if queries is not None:
+        queries = _arguments.floats(queries, "queries", [events, None, width], dtype_hint=coords.dtype)
+        origins = points.of_queries(queries, "queries")
+        options |= {"queries": origins.rows(), "query_splits": origins.row_splits}
+    if direction is not None:
+        direction = _arguments.integers(direction, "direction", [events, size])
+        options["direction"] = points.rows_of(tf.cast(direction, tf.int64)[:, :, None], "direction")[:, 0]
+    indices, distsq = select_knn(points.rows(), k, points.row_splits, **options)
+    return origins.batch_of(points.indices_within(origins, indices)), origins.batch_of(distsq)
 
 
 def _direction(direction: Any, coords: tf.Tensor) -> tf.Tensor:

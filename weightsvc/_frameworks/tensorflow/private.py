@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 import wrapt
+from tensorflow.python.distribute import mirrored_run
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
+from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import importer, op_def_registry
 from tensorflow.python.ops.gen_resource_variable_ops import assign_variable_op
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
@@ -57,6 +60,31 @@ def rewrite_imported_graphs(rewrite: Callable[[Any], Any]) -> None:
         "_ProcessGraphDefParam",
         lambda process, _, arguments, keywords: rewrite(process(*arguments, **keywords)),
     )
+
+
+def trace_by(setting: ContextVar[Any]) -> None:
+    """From now on, treat a setting as TensorFlow treats its own context, whenever it is not None.
+
+    Each tf.function keeps a separate trace for each value, and the threads in which a distribution strategy
+    runs its replicas inherit the value.
+    """
+
+    def make_context(make: Callable[..., Any], _: None, arguments: Any, keywords: Any) -> Any:
+        key, value = make(*arguments, **keywords), setting.get()
+        return key if value is None else type(key)((key.context, value), key.scope_type)
+
+    def make_thread(initialize: Callable[..., None], thread: Any, arguments: Any, keywords: Any) -> None:
+        initialize(*arguments, **keywords)
+        replica, value = thread.main_fn, setting.get()
+
+        def run_with_setting(*arguments: Any, **keywords: Any) -> Any:
+            setting.set(value)
+            return replica(*arguments, **keywords)
+
+        thread.main_fn = run_with_setting
+
+    wrapt.wrap_function_wrapper(function_context, "make_function_context", make_context)
+    wrapt.wrap_function_wrapper(mirrored_run, "_MirroredReplicaThread.__init__", make_thread)
 
 
 def optimize_graph(config: Any, meta_graph: Any) -> Any:

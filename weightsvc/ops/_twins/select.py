@@ -129,7 +129,9 @@ class _Search:
             fn_output_signature=(tf.int64, self.dtype),
             parallel_iterations=1,
         )
-        indices, scores = (tf.reshape(block, [-1, self.k])[: self.rows] for block in blocks)
+        # XLA holds a size that it learns only at run time as int32, and cannot reshape or slice to another.
+        rows, k = tf.cast(self.rows, tf.int32), tf.cast(self.k, tf.int32)
+        indices, scores = (tf.reshape(block, [-1, k])[:rows] for block in blocks)
         found = scores >= self.dtype.min
         distsq = tf.where(tf.equal(scores, self.dtype.min), self._constant(math.inf), -scores)
         return tf.where(found, indices, -1), tf.where(found & (scores < 0), distsq, self._constant(0))
