@@ -9,9 +9,12 @@ import tensorflow as tf
 
 import weightsvc
 from tests.gnn.hgcalml_files import HgcalmlFile, output
+from tests.gnn.serving import serve_without_weightsvc
 from tests.servers import run_cli
 from tests.shared_data import shared_path
 from weightsvc import FormatError, MismatchError
+from weightsvc._frameworks.keras.event_batches import Events
+from weightsvc._frameworks.keras.predict import predict
 
 X = np.float32([[1], [0.25], [2], [3], [0]])
 SPLITS = np.array([[0], [2], [5]])
@@ -85,6 +88,71 @@ def test_bad_input_is_named(tmp_path, inputs, error, message):
 def test_predict_keeps_events_whole(tmp_path):
     model = load(tmp_path, *filtering()[:2])
     np.testing.assert_array_equal(model.predict(EVENTS, batch_size=2)["y"], model(EVENTS)["y"])
+
+
+def dataset_of(batches):
+    specs = {name: tf.TensorSpec([None, *array.shape[1:]], array.dtype) for name, array in batches[0].items()}
+    return tf.data.Dataset.from_generator(lambda: iter(batches), output_signature=specs)
+
+
+def reducing(return_backscatter):
+    """Returns every kind of integer that HGCalML's layers make."""
+    file = HgcalmlFile()
+    x, splits = file.input("x", [1]), file.input("x_rowsplits", [1], "int64")
+    truth, rs = file.input("truth", [1], "int32"), file.layer("CastRowSplits", "rs", splits)
+    kept = file.layer("NoiseFilter", "filter", [x, rs], threshold=0.2, return_backscatter=True)
+    few = file.layer("SelectFromIndices", "few", [kept, x, truth])
+    knn = file.layer("KNN", "knn", [few, output(kept, 1)], K=3)
+    nearest = output(file.layer("SortAndSelectNeighbours", "sort", [output(knn, 1), knn], K=2), 1)
+    groups = file.layer(
+        "NeighbourGroups",
+        "groups",
+        [few, nearest, output(kept, 1)],
+        {"1/Variable": 0.5},
+        return_backscatter=return_backscatter,
+    )
+    return file, {
+        "row_splits": splits,
+        "cast": rs,
+        "truth": output(few, 1),
+        "others": file.layer("RemoveSelfRef", "others", nearest),
+        "of_seeds": file.layer("SelectFromIndices", "of_seeds", [output(groups, 1), knn]),
+        **{f"filter_{number}": output(kept, number) for number in range(4)},
+        **{f"groups_{number}": output(groups, number) for number in range(4 + return_backscatter)},
+    }
+
+
+@pytest.mark.parametrize("return_backscatter", [False, True])
+def test_batches_are_joined_as_if_they_had_been_one(tmp_path, return_backscatter):
+    model = load(tmp_path, *reducing(return_backscatter))
+    arrays = {
+        "x": np.random.default_rng(0).random((20, 1), "f4"),
+        "x_rowsplits": np.c_[[0, 6, 6, 9, 15, 20]],
+        "truth": np.int32(np.c_[0:20] % 4),
+    }
+    dataset = dataset_of(list(Events(arrays).batches(2)))
+    whole = {name: value.numpy() for name, value in model(arrays).items()}
+    for joined in (model.predict(dataset, verbose=0), predict(model, arrays, 2)):
+        assert joined.keys() == whole.keys()
+        for name, expected in whole.items():
+            np.testing.assert_array_equal(joined[name], expected, err_msg=name, strict=True)
+
+
+def test_predict_takes_generators_targets_steps_and_callbacks(tmp_path):
+    model, seen = load(tmp_path, *filtering()[:2]), []
+    callback = keras.callbacks.LambdaCallback(on_predict_batch_end=lambda batch, logs: seen.append(batch))
+    found = model.predict(((EVENTS, X) for _ in range(9)), steps=2, callbacks=[callback])
+    assert found["row_splits"][:, 0].tolist() == [0, 2, 5, 7, 10]
+    assert seen == [0, 1]
+
+
+def test_unsigned_inputs_are_taken_and_do_not_wrap_around(tmp_path):
+    file, outputs, few_truth = filtering()
+    model = load(tmp_path, file, {**outputs, "t": few_truth})
+    inputs = {"x": X, "x_rowsplits": np.uint64(SPLITS), "truth": np.uint32(range(5))}
+    assert model(inputs)["t"].numpy().tolist() == [[0], [2], [3]]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="int32 cannot hold"):
+        model({**inputs, "truth": np.full(5, 2**32 - 1, "uint32")})
 
 
 def test_what_could_not_be_loaded_as_asked_is_refused(tmp_path):
@@ -290,6 +358,23 @@ def test_dec13_survives_save_load_and_verify(dec13, recorded):
         again(events_of(recorded))["pred_beta"], dec13(events_of(recorded))["pred_beta"]
     )
     assert weightsvc.verify(again, version).ok
+
+
+@pytest.mark.slow
+def test_dec13_predicts_a_dataset(dec13, recorded):
+    outputs = dec13.predict(dataset_of(list(Events(events_of(recorded)).batches(1))), verbose=0)
+    assert outputs["row_splits"].ravel().tolist() == [0, 420, 800]
+    assert_as_recorded(outputs, recorded)
+
+
+@pytest.mark.slow
+def test_dec13_is_served_without_weightsvc(dec13, recorded, tmp_path):
+    events = events_of(recorded)
+    dec13.predict(events)
+    specs = {name: tf.TensorSpec([None, array.shape[1]], array.dtype, name) for name, array in events.items()}
+    with weightsvc.ops.using("tensorflow"):
+        dec13.export(tmp_path / "served", input_signature=[specs], verbose=False)
+    assert_as_recorded(serve_without_weightsvc(tmp_path / "served", events), recorded)
 
 
 def test_dec13_from_its_file_to_showers(recorded, server, tmp_path):

@@ -145,6 +145,14 @@ def test_our_layers(layers, form, choice):
     )
 
 
+def test_dense_batches():
+    def run(coords, features):
+        indices, distsq = ops.select_knn(coords, 5, queries=coords)
+        return ops.gather_knn(features, indices), ops.accumulate_knn(distsq, features, indices)
+
+    assert trips(run, COORDS[None], X[None]) == []
+
+
 def test_every_layer_of_hgcalml_has_a_case():
     assert {*catalog._OURS, *catalog._GRAPH_LAYERS} <= {case[0] for case in CASES} | {
         "MultiBackScatterOrGather"

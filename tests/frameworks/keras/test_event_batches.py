@@ -1,9 +1,11 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from weightsvc import MismatchError
 from weightsvc._frameworks.keras.event_batches import Events
+from weightsvc._frameworks.keras.joining import JoinedRun
 from weightsvc._frameworks.keras.predict import predict
 from weightsvc.layers import GravNet
 
@@ -34,9 +36,62 @@ def test_without_row_splits_a_batch_counts_rows():
     assert seen == [(8, 20), (16, 20), (20, 20)]
 
 
+def with_outputs(make):
+    """Return a network whose outputs are `make(x, indices)`."""
+    graph = network(return_graph=True)
+    return keras.Model(graph.inputs, make(graph.inputs[0], graph.outputs[2]))
+
+
+def nested():
+    inner = network(return_graph=True)
+    inputs = [keras.Input((3,), name="x"), keras.Input((), dtype="int32", name="rs")]
+    return keras.Model(inputs, inner(inputs))
+
+
+@pytest.mark.parametrize(
+    "make_model",
+    [
+        lambda: network(return_graph=True),
+        lambda: with_outputs(lambda x, indices: {"z": indices[:, 1:], "a": keras.ops.cast(indices, "int64")}),
+        nested,
+    ],
+    ids=["returned", "sliced", "nested"],
+)
+def test_indices_count_through_all_events(make_model):
+    model, arrays = make_model(), {"x": X, "rs": SPLITS}
+    whole, batched = predict(model, arrays, None), predict(model, arrays, 2)
+    assert list(batched) == list(whole)
+    for name, expected in whole.items():
+        assert (batched[name].shape, batched[name].dtype) == (expected.shape, expected.dtype)
+        np.testing.assert_allclose(batched[name], expected, atol=1e-6)
+
+
+def test_what_other_code_computes_from_indices_is_refused():
+    with pytest.raises(MismatchError, match="'output' cannot be joined, because it is computed from indices"):
+        predict(with_outputs(lambda x, indices: indices + 1), {"x": X, "rs": SPLITS}, 2)
+
+
 def test_outputs_that_may_be_indices_are_named():
-    with pytest.warns(UserWarning, match="If 'output_2' holds indices of hits"):
-        predict(network(return_graph=True), {"x": X, "rs": SPLITS}, 2)
+    model = with_outputs(lambda x, indices: [indices, keras.ops.argmax(x, 1)])
+    with pytest.warns(UserWarning, match="If 'output_1' holds indices of hits"):
+        predict(model, {"x": X, "rs": SPLITS}, 2)
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_a_model_runs_without_tf32(size):
+    seen = []
+
+    class Watching(keras.layers.Layer):
+        def call(self, x):
+            seen.append(tf.config.experimental.tensor_float_32_execution_enabled())
+            return x
+
+    model = keras.Sequential([keras.Input((3,)), Watching()])
+    tf.config.experimental.enable_tensor_float_32_execution(True)
+    seen.clear()
+    predict(model, {"x": X}, size)
+    assert set(seen) == {False}
+    assert tf.config.experimental.tensor_float_32_execution_enabled()
 
 
 def test_each_input_is_cut_by_its_own_splits_and_joined_again():
@@ -53,7 +108,10 @@ def test_each_input_is_cut_by_its_own_splits_and_joined_again():
     batches = list(events.batches(2))
     assert [len(batches[1][name]) for name in ("x", "other", "tracks", "pileup")] == [9, 2, 3, 2]
     assert batches[1]["x_rowsplits"].tolist() == [[0], [3], [9]]
-    np.testing.assert_equal(events.join(batches, 2), arrays)
+    run = JoinedRun(keras.layers.Identity(), lambda batch: batch)
+    for batch in batches:
+        run.add(batch, [batch[name].reshape(-1) for name in events.splits])
+    np.testing.assert_equal(run.joined(), arrays)
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,29 @@
-"""Cutting inputs that hold row splits into batches of whole events, and joining the results."""
+"""Cutting inputs that hold row splits into batches of whole events."""
 
 import re
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import MismatchError
-from weightsvc._base.names import abridge
 
 _NAMED_AS_SPLITS = re.compile(r"_?row_?splits\Z", re.IGNORECASE)
 
 
-def _rises_from_zero(array: Array) -> bool:
+def rises_from_zero(array: Array) -> bool:
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not 0 < array.size == len(array):
         return False
     values = array.reshape(-1)
     return bool(values[0] == 0 and np.all(values[1:] >= values[:-1]))
+
+
+def row_splits_among(arrays: Mapping[str, Array]) -> list[Array]:
+    """Return the row splits of one batch. Values are asked only if no name tells."""
+    named = {name: array for name, array in arrays.items() if _NAMED_AS_SPLITS.search(name)}
+    if named:
+        return [array.reshape(-1) for array in named.values()]
+    return list(Events(arrays).splits.values())
 
 
 class Events:
@@ -30,10 +36,10 @@ class Events:
             name: array.reshape(-1)
             for name, array in arrays.items()
             if _NAMED_AS_SPLITS.search(name)
-            or (_rises_from_zero(array) and array.flat[-1] in lengths - {len(array)})
+            or (rises_from_zero(array) and array.flat[-1] in lengths - {len(array)})
         }
         for name in self.splits:
-            if not _rises_from_zero(arrays[name]):
+            if not rises_from_zero(arrays[name]):
                 raise MismatchError(
                     f"{name!r} must hold integers that rise from 0, to say where events start."
                 )
@@ -44,7 +50,7 @@ class Events:
 
     def batches(self, size: int) -> Iterator[dict[str, Array]]:
         cuts = {name: self._cuts_of(name) for name in self._arrays if name not in self.splits}
-        for first in self.starts(size):
+        for first in range(0, max(self.count, 1), size):
             last = min(first + size, self.count)
             yield {
                 name: array[first : last + 1] - array[first]
@@ -52,32 +58,6 @@ class Events:
                 else array[cuts[name][first] : cuts[name][last]]
                 for name, array in self._arrays.items()
             }
-
-    def starts(self, size: int) -> range:
-        return range(0, max(self.count, 1), size)
-
-    def join(self, results: Sequence[Mapping[str, Array]], size: int) -> dict[str, Array]:
-        counts = [min(size, self.count - first) for first in self.starts(size)]
-        joined, maybe_indices = {}, []
-        for name in results[0]:
-            pieces = [result[name] for result in results]
-            if all(_rises_from_zero(p) and len(p) == n + 1 for p, n in zip(pieces, counts, strict=True)):
-                sizes = np.concatenate([pieces[0][:1], *(np.diff(piece, axis=0) for piece in pieces)])
-                joined[name] = sizes.cumsum(axis=0, dtype=sizes.dtype)
-            elif pieces[0].ndim == 0 or len({piece.shape[1:] for piece in pieces}) > 1:
-                raise MismatchError(
-                    f"The batches of the output {name!r} cannot be joined. Run without --batch-size."
-                )
-            else:
-                joined[name] = np.concatenate(pieces)
-                maybe_indices += [name] if joined[name].dtype.kind in "iu" else []
-        if maybe_indices:
-            warnings.warn(
-                f"If {abridge(maybe_indices)} holds indices of hits, they count from the start of their "
-                "batch. Without --batch-size they count through all events.",
-                stacklevel=2,
-            )
-        return joined
 
     def _cuts_of(self, name: str) -> Array:
         """Return where each event starts in an input that has a row for each hit, or one for each event."""

@@ -1,8 +1,9 @@
 """Running a Keras model on named arrays, for `weightsvc run`."""
 
+import contextlib
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -13,9 +14,9 @@ from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.streaming import Progress
 from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow
+from weightsvc._frameworks.keras.backends import backend_of
 from weightsvc._frameworks.keras.event_batches import Events
-from weightsvc._frameworks.values import value_of
+from weightsvc._frameworks.keras.joining import JoinedRun, named_arrays
 
 _MADE_UP = re.compile(r"(keras_tensor|input_layer|input)(_\d+)?")
 
@@ -30,48 +31,50 @@ def predict(
     if hasattr(model, "_accepted_inputs") and not _are_unnamed(arrays):
         # What the model would ignore must not stand in the way of cutting batches.
         arrays = {name: array for name, array in arrays.items() if name in model._accepted_inputs} or arrays
-    events = Events(arrays) if batch_size else None
-    if not (batch_size and events and events.splits):
-        return _run(model, arrays, batch_size, on_progress)
-    results = []
-    on_progress(0, events.count)
-    for batch in events.batches(batch_size):
-        results.append(_run(model, batch, None, on_progress))
-        on_progress(min(len(results) * batch_size, events.count), events.count)
-    return events.join(results, batch_size) if len(results) > 1 else results[0]
-
-
-def _run(
-    model: Any, arrays: dict[str, Array], batch_size: int | None, on_progress: Progress
-) -> dict[str, Array]:
-    """One output is called "output"; several go by their keys, or else as "output_0" and so on."""
-    inputs, backend = _arranged(model, arrays), backend_of(model)
-    try:
-        inputs = backend.as_inputs(inputs)
-        if batch_size:
-            rows = len(backend.flatten(inputs)[0])
-            library = keras if isinstance(model, keras.Model) else sys.modules["tf_keras"]
-            callback = library.callbacks.LambdaCallback(
-                on_predict_batch_end=lambda batch, logs: on_progress(
-                    min((batch + 1) * batch_size, rows), rows
-                )
-            )
-            outputs = model.predict(inputs, batch_size, verbose=0, callbacks=[callback])
+    # As in `verify`: with TF32, a GPU would find other neighbours than a CPU.
+    with backend_of(model).full_precision():
+        events = Events(arrays) if batch_size else None
+        if batch_size and events and events.splits:
+            outputs = _run_by_events(model, events, batch_size, on_progress)
         else:
-            outputs = model(inputs, training=False)
-    except backend.errors as error:
+            outputs = _run(model, arrays, batch_size, on_progress)
+        values = named_arrays(model, outputs)
+    # An .npz has no bfloat16.
+    return {name: x.astype(np.float32) if x.dtype.name == "bfloat16" else x for name, x in values.items()}
+
+
+def _run_by_events(model: Any, events: Events, batch_size: int, on_progress: Progress) -> Any:
+    run, backend = JoinedRun(model, lambda inputs: model(inputs, training=False)), backend_of(model)
+    on_progress(0, events.count)
+    for number, batch in enumerate(events.batches(batch_size), 1):
+        inputs = _arranged(model, batch)
+        with _errors_explained(model, batch):
+            run.add(backend.as_inputs(inputs), [batch[name].reshape(-1) for name in events.splits])
+        on_progress(min(number * batch_size, events.count), events.count)
+    return run.joined()
+
+
+def _run(model: Any, arrays: dict[str, Array], batch_size: int | None, on_progress: Progress) -> Any:
+    inputs, backend = _arranged(model, arrays), backend_of(model)
+    with _errors_explained(model, arrays):
+        inputs = backend.as_inputs(inputs)
+        if not batch_size:
+            return model(inputs, training=False)
+        rows = len(backend.flatten(inputs)[0])
+        library = keras if isinstance(model, keras.Model) else sys.modules["tf_keras"]
+        callback = library.callbacks.LambdaCallback(
+            on_predict_batch_end=lambda batch, logs: on_progress(min((batch + 1) * batch_size, rows), rows)
+        )
+        return model.predict(inputs, batch_size, verbose=0, callbacks=[callback])
+
+
+@contextlib.contextmanager
+def _errors_explained(model: Any, arrays: dict[str, Array]) -> Iterator[None]:
+    try:
+        yield
+    except backend_of(model).errors as error:
         shapes = ", ".join(f"{name} {array.dtype} {array.shape}" for name, array in arrays.items())
         raise MismatchError(f"{model.name!r} does not run on {shapes}: {error}") from error
-    flat = backend.flatten(outputs)
-    if isinstance(outputs, Mapping) and len(outputs) == len(flat):
-        named = dict(outputs)
-    else:
-        named = {
-            "output" if len(flat) == 1 else f"output_{number}": tensor for number, tensor in enumerate(flat)
-        }
-    # An .npz has no bfloat16.
-    values = {name: np.asarray(x) if is_on_tensorflow(model) else value_of(x) for name, x in named.items()}
-    return {name: x.astype(np.float32) if x.dtype.name == "bfloat16" else x for name, x in values.items()}
 
 
 def _are_unnamed(arrays: dict[str, Array]) -> bool:

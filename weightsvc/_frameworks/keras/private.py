@@ -5,6 +5,7 @@ tests/frameworks/test_private.py says which one has moved.
 
 import json
 import re
+import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import FrameType
@@ -15,6 +16,7 @@ import numpy as np
 from keras.src.backend.common import masking
 from keras.src.legacy.saving import json_utils, saving_options, saving_utils
 from keras.src.saving import saving_lib, serialization_lib
+from keras.src.trainers import data_adapters
 
 from weightsvc._base.names import join
 from weightsvc._frameworks.values import value_of
@@ -26,6 +28,8 @@ _LOADERS = re.compile(
     r"keras/src/.*saving/(saving_lib\.py:(_load_model_from_(fileobj|dir)|load_model)"
     r"|.*(legacy_h5_format|hdf5_format)\.py:load_model_from_hdf5|legacy/saved_model/load\.py:load)\Z"
 )
+# Functions that build a model again from a config or from another model, with or without its weights.
+_REBUILDERS = ("deserialize_keras_object", "from_config", "clone_model")
 
 
 def sublayers_of(layer: Any) -> list[Any]:
@@ -127,6 +131,24 @@ def inputs_behind(tensor: Any) -> list[Any]:
     return list(filter(is_symbolic, keras.tree.flatten(layer._inbound_nodes[node].input_tensors)))
 
 
+def arguments_behind(tensor: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the arguments and the keywords of the call that gave a symbolic tensor of Keras 3."""
+    layer, node, _ = tensor._keras_history
+    arguments = layer._inbound_nodes[node].arguments
+    return arguments.args, arguments.kwargs
+
+
+def outputs_beside(tensor: Any) -> list[Any]:
+    """Return all outputs of the call that gave a symbolic tensor, flat."""
+    layer, node, _ = tensor._keras_history
+    return list(keras.tree.flatten(layer._inbound_nodes[node].output_tensors))
+
+
+def output_number_of(tensor: Any) -> int:
+    """Return the place of a symbolic tensor among the flat outputs of its call."""
+    return int(tensor._keras_history[2])
+
+
 def symbolic_inputs_of(layer: Any) -> list[Any]:
     """Return the symbolic tensors of all its calls."""
     return list(
@@ -139,6 +161,11 @@ def nested_inputs_of(model: Any) -> Any:
     return getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", model.inputs))
 
 
+def nested_outputs_of(model: Any) -> Any:
+    """Return the symbolic outputs of a functional model of Keras 3, as it nests them."""
+    return getattr(model, "_outputs_struct", model.outputs)
+
+
 def declared_shape_of(variable: Any) -> tuple[int, ...] | None:
     """Return the shape of a Keras 3 variable that is still being made, if it has one by now."""
     return getattr(variable, "_shape", None)
@@ -146,6 +173,24 @@ def declared_shape_of(variable: Any) -> tuple[int, ...] | None:
 
 def is_loader(file: str, function: str) -> bool:
     return _LOADERS.search(f"{file}:{function}") is not None
+
+
+def is_rebuilding_model() -> bool:
+    """Whether the caller runs inside the loading or the cloning of a model."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name in _REBUILDERS:
+            # A model's class may have a `from_config` of its own. That of any other class builds afresh.
+            owner = frame.f_locals.get("cls")
+            is_of_a_layer = isinstance(owner, type) and issubclass(owner, keras.Layer)
+            if is_of_a_layer or frame.f_globals.get("__name__", "").startswith("keras."):
+                return True
+    return False
+
+
+def batches_in(data: Any) -> tuple[Iterator[Any], int | None]:
+    """Return the batches of a dataset or a generator as `predict` reads them, and their number if known."""
+    adapter = data_adapters.get_data_adapter(data)
+    return iter(adapter.get_tf_dataset()), adapter.num_batches
 
 
 def is_deferred_initialization(file: str, function: str) -> bool:

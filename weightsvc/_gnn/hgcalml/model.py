@@ -1,14 +1,19 @@
 """DictModel: a Functional model that runs on as many of its inputs as it is given."""
 
+import itertools
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.names import abridge
+from weightsvc._frameworks.keras import private as keras_private
+from weightsvc._frameworks.keras.event_batches import row_splits_among
+from weightsvc._frameworks.keras.joining import JoinedRun
 from weightsvc._gnn.hgcalml.wiring import Wiring
 from weightsvc._gnn.layers.on_tensorflow import on_tensorflow, require_tensorflow_backend
 
@@ -46,14 +51,47 @@ class DictModel(keras.Model):  # type: ignore[misc]
         lacking = self._wiring.lacking(given)
         if lacking:
             self._name_missing(lacking, given)
-        tensors = {name: self._converted(name, given[name]) for name in self._wiring.inputs if name in given}
-        return self._wiring.run(tensors, without=lacking)
+        return self._wiring.run(self._tensors_of(given), without=lacking)
 
-    def predict(self, x: Any, *arguments: Any, **keywords: Any) -> Any:
-        """Arrays go in as one batch: Keras would cut hits and row splits alike."""
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        """Return the outputs for arrays, or for a dataset or generator whose batches hold whole events.
+
+        Arrays go in as one batch, because Keras would cut hits and row splits alike. The outputs of several
+        batches are joined as if they had been one: row splits and indices count through all events.
+        """
         if isinstance(x, Mapping | list | tuple):
             return self.predict_on_batch(x)
-        return super().predict(x, *arguments, **keywords)
+        if hasattr(x, "shape"):
+            return super().predict(x, batch_size, verbose, steps, callbacks)
+        batches, count = keras_private.batches_in(x)
+        if not isinstance(callbacks, keras.callbacks.CallbackList):
+            callbacks = keras.callbacks.CallbackList(
+                callbacks,
+                add_progbar=verbose != 0,
+                verbose=verbose,
+                epochs=1,
+                steps=steps or count,
+                model=self,
+            )
+        run, self.stop_predicting = JoinedRun(self, self.predict_on_batch), False
+        callbacks.on_predict_begin()
+        for step, batch in enumerate(itertools.islice(batches, steps)):
+            callbacks.on_predict_batch_begin(step)
+            inputs, _, _ = keras.utils.unpack_x_y_sample_weight(batch)
+            given = self._by_name(inputs)
+            arrays = {name: np.asarray(given[name]) for name in self._wiring.inputs if name in given}
+            callbacks.on_predict_batch_end(step, {"outputs": run.add(inputs, row_splits_among(arrays))})
+            if self.stop_predicting:
+                break
+        callbacks.on_predict_end()
+        return run.joined()
 
     def save(self, filepath: Any, *arguments: Any, **keywords: Any) -> Any:
         if str(filepath).endswith((".h5", ".hdf5")):
@@ -70,6 +108,14 @@ class DictModel(keras.Model):  # type: ignore[misc]
         if not config["trainable"]:
             model.trainable = False
         return model
+
+    def _values_inside(self, tensors: list[Any], inputs: Any) -> Any:
+        """Compute symbolic tensors of this model that it does not return. `JoinedRun` asks for them."""
+        names = [self._wiring.name_of(tensor) for tensor in tensors]
+        return self._wiring.compute(names, self._tensors_of(self._by_name(inputs)))
+
+    def _tensors_of(self, given: Mapping[str, Any]) -> dict[str, tf.Tensor]:
+        return {name: self._converted(name, given[name]) for name in self._wiring.inputs if name in given}
 
     def _by_name(self, inputs: Any) -> dict[str, Any]:
         if not isinstance(inputs, Mapping):
@@ -102,6 +148,9 @@ class DictModel(keras.Model):  # type: ignore[misc]
         tensor = tf.cast(given, spec["dtype"])
         if tensor.dtype.is_integer and given.dtype != tensor.dtype:
             is_kept = tf.reduce_all(tf.cast(tensor, given.dtype) == given)
+            if given.dtype.is_unsigned:
+                # A value that has wrapped around to a negative one would wrap back, too.
+                is_kept &= tf.reduce_all(tf.cast(tensor, tf.int64) >= 0)
             tf.debugging.Assert(is_kept, [f"{name!r} has values that {spec['dtype']} cannot hold."])
         if tensor.shape.rank == len(shape) - 1 and shape[-1] == 1:
             tensor = tensor[..., None]

@@ -11,6 +11,7 @@ import tensorflow as tf
 from weightsvc._base.errors import ConflictError, FormatError
 from weightsvc._frameworks.tensorflow import private as tf_private
 from weightsvc._gnn.hgcalml.old_graphs import takes_distances
+from weightsvc._gnn.precision import turn_tf32_off
 from weightsvc.ops import _backend, _compiled
 
 _ACCUMULATIONS = ("AccumulateKnn", "AccumulateKnnGrad")
@@ -25,7 +26,7 @@ def register_ops(*, exp_distances: bool | None = None) -> list[str]:
     """Let TensorFlow load and run graphs that were saved with HGCalML's own ops.
 
     This registers SelectKnn, AccumulateKnn and their gradient ops, and returns the names that it
-    added: an op that is present already is left as it is.
+    added: an op that is present already is left as it is. Like the layers, it turns TF32 off.
 
     Args:
         exp_distances: True if AccumulateKnn applies exp(-d) to its first input, as it did before February
@@ -40,6 +41,7 @@ def register_ops(*, exp_distances: bool | None = None) -> list[str]:
     if exp_distances not in (None, True, False):
         raise FormatError(f"exp_distances is {exp_distances!r:.80}. Pass True, False or None.")
     library = _compiled.library()
+    turn_tf32_off()
     gpus = [_backend.Device("GPU", number) for number in range(_backend.gpu_count())]
     also_on_gpu = not any(map(_backend.why_not_compiled, gpus))
     with _lock:

@@ -49,6 +49,7 @@ class Wiring:
         self.replaced = sorted(replaced)
         # Names of tensors, nested as the model returns them.
         self.outputs = outputs
+        self._names: dict[int, str] = {}
         self._inputs_behind = {_call_of(tensor_name(name, 0, 0)): {name} for name in inputs}
         for call in calls:
             behind = (self._inputs_behind[_call_of(tensor)] for tensor in tf.nest.flatten(self._needed(call)))
@@ -69,6 +70,7 @@ class Wiring:
                     f"weightsvc cannot call the {type(self.layers[call.layer]).__name__} {call.layer!r} on "
                     f"{call.arguments}. It may be a variant that weightsvc does not implement. {error}"
                 ) from error
+        self._names = {id(tensor): name for name, tensor in tensors.items()}
         used = set(tf.nest.flatten([self.outputs, [call.arguments for call in self.calls]]))
         # Keras refuses an input that leads nowhere.
         connected = {name: tensor for name, tensor in inputs.items() if tensor_name(name, 0, 0) in used}
@@ -90,8 +92,16 @@ class Wiring:
         return {key for key, tensors in self._tensors_by_output().items() if not inputs.issuperset(tensors)}
 
     def run(self, inputs: Mapping[str, Any], without: Collection[str]) -> Any:
-        """Call only the layers that the outputs need, and let go of each tensor after its last use."""
+        """Compute the model's outputs, apart from those named in `without`."""
         outputs = {k: v for k, v in self.outputs.items() if k not in without} if without else self.outputs
+        return self.compute(outputs, inputs)
+
+    def name_of(self, symbolic: Any) -> str:
+        """Return the name of a symbolic tensor that `connect` has made."""
+        return self._names[id(symbolic)]
+
+    def compute(self, outputs: Any, inputs: Mapping[str, Any]) -> Any:
+        """Call only the layers that the named tensors need, and let go of each tensor after its last use."""
         uses = Counter(tf.nest.flatten(outputs))
         calls, wanted = [], set(map(_call_of, uses))
         for call in reversed(self.calls):

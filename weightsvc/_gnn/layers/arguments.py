@@ -35,6 +35,12 @@ def points_shape(layer_name: str, input_shape: Any) -> tuple[int | None, ...]:
     )
 
 
+def points_and_splits(inputs: Any) -> tuple[Any, Any]:
+    """Return x and its row splits. A batch has none."""
+    x, row_splits = inputs if isinstance(inputs, list | tuple) else (inputs, None)
+    return x, row_splits
+
+
 def shapes_of(inputs: Any) -> Any:
     return [tuple(item.shape) for item in inputs] if isinstance(inputs, list | tuple) else tuple(inputs.shape)
 

@@ -1,6 +1,5 @@
 """EdgeConv."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,10 +7,19 @@ import keras
 import tensorflow as tf
 
 from weightsvc._base.errors import FormatError, MismatchError
-from weightsvc._gnn.layers.arguments import points_shape, positive, positives, shapes_of, spec_like
+from weightsvc._gnn.layers.arguments import (
+    points_and_splits,
+    points_shape,
+    positive,
+    positives,
+    shapes_of,
+    spec_like,
+)
 from weightsvc._gnn.layers.batches import batch_of
+from weightsvc._gnn.layers.masks import first_mask, mask_for, symbolic_mask_for, with_mask
 from weightsvc._gnn.layers.on_tensorflow import on_tensorflow
-from weightsvc.ops import _ragged, gather_knn, select_knn
+from weightsvc._gnn.precision import turn_tf32_off
+from weightsvc.ops import gather_knn, select_knn
 from weightsvc.ops._backend import Choice, check_choice
 from weightsvc.ops._indices import widened
 
@@ -25,7 +33,7 @@ class EdgeConv(keras.layers.Layer):  # type: ignore[misc]
     The block of ParticleNet (Qu and Gouskos, 2020). Call it on `[x, row_splits]`, or on a padded or ragged
     batch, as GravNet. Neighbours are sought in the keyword argument `coords`, which is laid out like `x`, or
     else in `x`. An edge is `[x_i, x_j - x_i]`, and a neighbour that a small event lacks counts as `x_j = 0`.
-    The result is `relu(pooled + shortcut(x))`.
+    The result is `relu(pooled + shortcut(x))`. Masks work as in GravNet, and one on `coords` counts too.
 
     Its weights belong to the sublayers `dense_0`, `norm_0`, `dense_1`..., and to `shortcut` and
     `shortcut_norm` if the result is not as wide as `x`.
@@ -51,6 +59,7 @@ class EdgeConv(keras.layers.Layer):  # type: ignore[misc]
         # Half types have too few digits to tell near points apart, so `coords` must keep its type.
         super().__init__(**{"autocast": False, **kwargs})
         check_choice(backend)
+        turn_tf32_off()
         if pooling not in tuple(_POOLINGS):
             raise FormatError(f'pooling is {pooling!r:.80}. Pass "mean" or "max".')
         self.n_neighbours, self.units = positive("n_neighbours", n_neighbours), positives("units", units)
@@ -89,16 +98,12 @@ class EdgeConv(keras.layers.Layer):  # type: ignore[misc]
         coords_mask: Any = None,
     ) -> Any:
         self._check_shapes(inputs, coords)
-        x, row_splits = inputs if isinstance(inputs, list | tuple) else (inputs, None)
-        given = keras.tree.flatten([mask, inputs_mask, coords_mask])
-        masks = [tf.cast(each, tf.bool) for each in given if each is not None]
-        batch = batch_of(x, functools.reduce(tf.logical_and, masks) if masks else None, row_splits)
-        if isinstance(x, tf.RaggedTensor) and isinstance(coords, tf.RaggedTensor):
-            with tf.control_dependencies([_ragged.require_same_events(coords, "coords", x, "x")]):
-                coords = tf.identity(coords)
-        x = batch.flatten(x)
+        x, row_splits = points_and_splits(inputs)
+        mask = mask_for(self.name, [x] if coords is None else [x, coords], mask, inputs_mask, coords_mask)
+        batch = batch_of(x, mask, row_splits)
+        x = batch.flatten(x, "x")
         indices, _ = select_knn(
-            tf.stop_gradient(x if coords is None else batch.flatten(coords)),
+            tf.stop_gradient(x if coords is None else batch.flatten(coords, "coords")),
             self.n_neighbours + 1,
             batch.row_splits,
             direction=batch.direction,
@@ -117,17 +122,25 @@ class EdgeConv(keras.layers.Layer):  # type: ignore[misc]
             x = self.shortcut_norm(
                 self.shortcut(x), training=training, mask=None if kept is None else kept[:, 0]
             )
-        return batch.unflatten(tf.nn.relu(_POOLINGS[self.pooling](edges, 1) + x))
+        return with_mask(batch.unflatten(tf.nn.relu(_POOLINGS[self.pooling](edges, 1) + x)), mask)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return None if isinstance(inputs, list | tuple) else previous_mask
+        return first_mask(previous_mask)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return (*points_shape(self.name, input_shape)[:-1], self.units[-1])
 
-    def compute_output_spec(self, inputs: Any, coords: Any = None, **_: Any) -> Any:
+    def compute_output_spec(
+        self, inputs: Any, coords: Any = None, training: bool | None = None, *masks: Any, **named_masks: Any
+    ) -> Any:
         self._check_shapes(inputs, coords)
-        return spec_like(inputs, self.compute_output_shape(shapes_of(inputs)), self.compute_dtype)
+        x, _ = points_and_splits(inputs)
+        mask = symbolic_mask_for(
+            self.name, [x] if coords is None else [x, coords], *masks, *named_masks.values()
+        )
+        return with_mask(
+            spec_like(inputs, self.compute_output_shape(shapes_of(inputs)), self.compute_dtype), mask
+        )
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -6,10 +6,13 @@ import keras
 import tensorflow as tf
 
 from weightsvc._base.errors import MismatchError
-from weightsvc._gnn.layers.arguments import points_shape, positive, shapes_of, spec_like
+from weightsvc._frameworks.keras.integer_outputs import PLAIN, Meaning, indices_into
+from weightsvc._gnn.layers.arguments import points_and_splits, points_shape, positive, shapes_of, spec_like
 from weightsvc._gnn.layers.batches import batch_of
+from weightsvc._gnn.layers.masks import first_mask, mask_for, symbolic_mask_for, with_mask
 from weightsvc._gnn.layers.messages import collect_messages
 from weightsvc._gnn.layers.on_tensorflow import on_tensorflow
+from weightsvc._gnn.precision import turn_tf32_off
 from weightsvc.ops import select_knn
 from weightsvc.ops._backend import Choice, check_choice
 from weightsvc.ops._indices import widened
@@ -30,7 +33,10 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
     The layer of Qasim, Kieseler, Iiyama and Pierini (2019), as HGCalML computes it. Call it on
     `[x, row_splits]`: `x` is [V, F], the points of all events, and `row_splits` holds where each event
     starts, and then V. The result is [V, n_filters]. Or call it on a batch [B, V, F], which is either a
-    RaggedTensor or padded, with a Keras mask. The result is then a batch too, and zero where masked.
+    RaggedTensor or padded. The result is then a batch too.
+
+    A mask has the shape of `x` without its last axis. It comes with `x`, or as the argument `mask`. Masked
+    points are nobody's neighbours, and their results are zero.
 
     Its weights belong to three Dense sublayers: `features`, `coordinates` (no bias) and `output`.
 
@@ -58,6 +64,7 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
         super().__init__(**{"autocast": False, **kwargs})
         self.supports_masking = True
         check_choice(backend)
+        turn_tf32_off()
         self.n_neighbours = positive("n_neighbours", n_neighbours)
         self.n_dimensions = positive("n_dimensions", n_dimensions)
         self.n_filters = positive("n_filters", n_filters)
@@ -87,9 +94,10 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
     @on_tensorflow
     def call(self, inputs: Any, mask: Any = None) -> Any:
         points_shape(self.name, shapes_of(inputs))
-        x, row_splits = inputs if isinstance(inputs, list | tuple) else (inputs, None)
+        x, row_splits = points_and_splits(inputs)
+        mask = mask_for(self.name, [x], mask)
         batch = batch_of(x, mask, row_splits)
-        x = batch.flatten(x)
+        x = batch.flatten(x, "x")
         coordinates = self.coordinates_dense(x)
         indices, distsq = select_knn(
             coordinates,
@@ -104,11 +112,12 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
         )
         result = batch.unflatten(self.output_dense(tf.concat([messages, x], axis=1)))
         if not self.return_graph:
-            return result
-        return result, batch.unflatten(coordinates), batch.unflatten_indices(indices), batch.unflatten(distsq)
+            return with_mask(result, mask)
+        graph = batch.unflatten(coordinates), batch.unflatten_indices(indices), batch.unflatten(distsq)
+        return with_mask((result, *graph), mask)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        mask = None if isinstance(inputs, list | tuple) else previous_mask
+        mask = first_mask(previous_mask)
         return (mask,) * 4 if self.return_graph and mask is not None else mask
 
     def compute_output_shape(self, input_shape: Any) -> Any:
@@ -118,10 +127,16 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
 
     def compute_output_spec(self, inputs: Any, mask: Any = None) -> Any:
         shapes = self.compute_output_shape(shapes_of(inputs))
+        mask = symbolic_mask_for(self.name, [points_and_splits(inputs)[0]], mask)
         if not self.return_graph:
-            return spec_like(inputs, shapes, self.compute_dtype)
+            return with_mask(spec_like(inputs, shapes, self.compute_dtype), mask)
         dtypes = (self.compute_dtype, self.variable_dtype, "int32", self.variable_dtype)
-        return tuple(spec_like(inputs, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
+        specs = tuple(spec_like(inputs, shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True))
+        return with_mask(specs, mask)
+
+    def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
+        """Say what the integer output holds. In a batch, indices do not depend on the other events."""
+        return indices_into(outputs[number]) if len(outputs[number].shape) == 2 else PLAIN
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -9,6 +9,7 @@ import tensorflow as tf
 from weightsvc._base.errors import MismatchError
 from weightsvc._gnn.layers.arguments import positives, shapes_of, spec_like
 from weightsvc._gnn.layers.batches import batch_of
+from weightsvc._gnn.layers.masks import first_mask, mask_for, symbolic_mask_for, with_mask
 from weightsvc._gnn.layers.messages import collect_messages
 from weightsvc._gnn.layers.on_tensorflow import on_tensorflow
 from weightsvc.ops._backend import Choice, check_choice
@@ -19,7 +20,8 @@ class DistanceWeightedMessagePassing(keras.layers.Layer):  # type: ignore[misc]
     """Passes further rounds of messages over the graph that a GravNet has found.
 
     Call it on `[x, indices, distsq]`, the last two from `GravNet(return_graph=True)` or `select_knn`. The
-    result holds every round's messages and then `x`: its width is `2 * sum(units) + F`.
+    result holds every round's messages and then `x`: its width is `2 * sum(units) + F`. Masks work as in
+    GravNet: a masked point sends no messages, even where `indices` lists it.
 
     Its weights belong to the Dense sublayers `features_0`, `features_1` and so on.
 
@@ -52,22 +54,24 @@ class DistanceWeightedMessagePassing(keras.layers.Layer):  # type: ignore[misc]
     def call(self, inputs: Any, mask: Any = None) -> Any:
         self._x_shape(shapes_of(inputs))
         x, indices, distsq = inputs
-        batch = batch_of(x, self.compute_mask(inputs, mask))
-        indices, distsq = batch.flatten_indices(indices), batch.flatten(distsq)
-        outputs = [tf.cast(batch.flatten(x), self.compute_dtype)]
+        mask = mask_for(self.name, inputs, mask)
+        batch = batch_of(x, mask)
+        indices, distsq = batch.flatten_indices(indices), batch.flatten(distsq, "distsq")
+        outputs = [tf.cast(batch.flatten(x, "x"), self.compute_dtype)]
         for dense in self.rounds:
             outputs.append(collect_messages(dense(outputs[-1]), indices, distsq, self.backend))
-        return batch.unflatten(tf.concat([*outputs[1:], outputs[0]], axis=1))
+        return with_mask(batch.unflatten(tf.concat([*outputs[1:], outputs[0]], axis=1)), mask)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return next((mask for mask in keras.tree.flatten(previous_mask) if mask is not None), None)
+        return first_mask(previous_mask)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         *points, width = self._x_shape(input_shape)
         return (*points, None if width is None else 2 * sum(self.units) + width)
 
     def compute_output_spec(self, inputs: Any, mask: Any = None) -> Any:
-        return spec_like(inputs, self.compute_output_shape(shapes_of(inputs)), self.compute_dtype)
+        spec = spec_like(inputs, self.compute_output_shape(shapes_of(inputs)), self.compute_dtype)
+        return with_mask(spec, symbolic_mask_for(self.name, inputs, mask))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "units": list(self.units), "backend": self.backend}

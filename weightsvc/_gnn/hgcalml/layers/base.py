@@ -5,7 +5,9 @@ from typing import Any, ClassVar
 
 import keras
 
+from weightsvc._frameworks.keras.integer_outputs import Meaning, same_as
 from weightsvc._gnn.layers.on_tensorflow import on_tensorflow
+from weightsvc._gnn.precision import turn_tf32_off
 
 
 class HgcalmlLayer(keras.layers.Layer):  # type: ignore[misc]
@@ -23,6 +25,7 @@ class HgcalmlLayer(keras.layers.Layer):  # type: ignore[misc]
     def __init__(self, **keywords: Any) -> None:
         settings = {name: keywords.pop(name, default) for name, default in self.SETTINGS.items()}
         super().__init__(**keywords)
+        turn_tf32_off()
         self.supports_jit = False
         for name, value in settings.items():
             setattr(self, name, value)
@@ -38,6 +41,10 @@ class HgcalmlLayer(keras.layers.Layer):  # type: ignore[misc]
     @on_tensorflow
     def call(self, inputs: Any) -> Any:
         return self.apply(*inputs) if isinstance(inputs, list | tuple) else self.apply(inputs)
+
+    def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
+        """Say what an integer output holds, so that batches can be joined. Most layers only move values."""
+        return same_as(inputs[0])
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **{name: getattr(self, name) for name in self.SETTINGS}}

@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
+from weightsvc._frameworks.keras.integer_outputs import ROW_SPLITS, Meaning
 from weightsvc._gnn.hgcalml.layers.base import HgcalmlLayer
-from weightsvc.ops import _checks
+from weightsvc.ops import _arguments, _checks
 from weightsvc.ops._events import event_of_each
 from weightsvc.ops._indices import on_device
 
@@ -25,8 +26,13 @@ class StopGradient(HgcalmlLayer):
 
 class CastRowSplits(HgcalmlLayer):
     def apply(self, row_splits: Any) -> Any:
+        if row_splits.dtype.is_integer:
+            row_splits = _arguments.as_int64(row_splits)
         # Saturating, or a large int64 could wrap around to a valid value.
         return tf.saturate_cast(row_splits[:, 0], tf.int32)
+
+    def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
+        return ROW_SPLITS
 
 
 class SelectFeatures(HgcalmlLayer):
@@ -127,6 +133,7 @@ class CreateTruthSpectatorWeights(HgcalmlLayer):
 
 class RaggedGlobalExchange(HgcalmlLayer):
     def apply(self, x: Any, row_splits: Any) -> Any:
+        row_splits = _arguments.row_splits(row_splits, x)
         with tf.control_dependencies([_checks.require_row_splits(row_splits, x)]):
             events = event_of_each(x, row_splits)
         reductions = (

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from weightsvc import ops
+from weightsvc._frameworks.keras.integer_outputs import Meaning, indices_into, same_as
 from weightsvc._gnn.hgcalml.layers.base import HgcalmlLayer
 from weightsvc._gnn.layers.messages import weights_for
 from weightsvc.ops._indices import after_a_column_of_zeros, padded_with_first_column, widened
@@ -33,6 +34,9 @@ class KNN(HgcalmlLayer):
             return ops.select_knn(coords, self.K + 1, row_splits, max_radius=radius)
         indices, distsq = ops.select_knn(coords, self.K + 1, row_splits)
         return padded_with_first_column(indices), distsq
+
+    def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
+        return indices_into(outputs[0])
 
 
 class RecalcDistances(HgcalmlLayer):
@@ -60,6 +64,9 @@ class SortAndSelectNeighbours(HgcalmlLayer):
             )
         return distsq, tf.cast(indices, dtype)
 
+    def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
+        return same_as(inputs[1])
+
 
 class EdgeCreator(HgcalmlLayer):
     SETTINGS: ClassVar = {"addself": False}
@@ -77,6 +84,9 @@ class EdgeSelector(HgcalmlLayer):
         wide = widened(indices)
         others = tf.where(score[:, :, 0] < self.threshold, widened(-1), wide[:, 1:])
         return tf.cast(tf.concat([wide[:, :1], others], 1), indices.dtype)
+
+    def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
+        return same_as(inputs[1])
 
 
 class GroupScoreFromEdgeScores(HgcalmlLayer):

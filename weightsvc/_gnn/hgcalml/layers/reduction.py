@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
+from weightsvc._frameworks.keras.integer_outputs import COUNT, ROW_SPLITS, Meaning, indices_into, same_as
 from weightsvc._gnn.hgcalml.layers.base import HgcalmlLayer
-from weightsvc.ops import _checks
+from weightsvc.ops import _arguments, _checks
 from weightsvc.ops._local_group import local_group
 
 
@@ -33,6 +34,11 @@ class NeighbourGroups(HgcalmlLayer):
         back = [tf.shape(score)[0], seeds] if self.return_backscatter else found.groups[:, None]
         return found.members, seeds, back, found.row_splits
 
+    def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
+        of_hits, of_groups = indices_into(outputs[0]), indices_into(outputs[1])
+        back = [COUNT, of_hits] if self.return_backscatter else [of_groups]
+        return [of_hits, of_hits, *back, ROW_SPLITS][number]
+
 
 class NoiseFilter(HgcalmlLayer):
     SETTINGS: ClassVar = {"threshold": ..., "return_backscatter": ...}
@@ -42,17 +48,25 @@ class NoiseFilter(HgcalmlLayer):
         return [] if settings["return_backscatter"] else ["return_backscatter"]
 
     def apply(self, score: Any, row_splits: Any) -> Any:
+        row_splits = _arguments.row_splits(row_splits, score)
         with tf.control_dependencies([_checks.require_row_splits(row_splits, score)]):
             is_kept = score[:, 0] > self.threshold
         kept = tf.cast(tf.where(is_kept), tf.int32)
         kept_before = tf.pad(tf.cumsum(tf.cast(is_kept, tf.int32)), [[1, 0]])
         return kept, tf.gather(kept_before, row_splits), [tf.shape(score)[0], tf.identity(kept)]
 
+    def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
+        of_hits = indices_into(inputs[0])
+        return [of_hits, ROW_SPLITS, COUNT, of_hits][number]
+
 
 class SelectFromIndices(HgcalmlLayer):
     def apply(self, selection: Any, *values: Any) -> Any:
         selected = [tf.gather(x, selection[:, 0]) for x in values]
         return selected[0] if len(selected) == 1 else selected
+
+    def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
+        return same_as(inputs[number + 1])
 
 
 class MultiBackScatterOrGather(HgcalmlLayer):

@@ -1,0 +1,109 @@
+"""Finding the one mask of a layer's points, among those that it is given and those that its inputs carry."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from weightsvc._base.errors import MismatchError
+from weightsvc._frameworks.keras import private as keras_private
+from weightsvc._gnn.layers.lost_masks import refuse_lost_mask
+from weightsvc.ops import _checks, _ragged
+
+
+def mask_for(layer_name: str, inputs: Sequence[Any], *given: Any) -> Any:
+    """Return which points count: booleans of the shape of x without its last axis, or None for all points.
+
+    Args:
+        layer_name: The name of the layer, for errors.
+        inputs: The layer's inputs that have a row for each point, with x first.
+        given: The layer's mask arguments. A point counts if every one of their masks keeps it. If they hold
+            no mask, those that `inputs` carry are used.
+    """
+    x = inputs[0]
+    masks = []
+    for mask in _masks_among(inputs, given):
+        _check_static_shape(layer_name, mask, x)
+        masks.append(_fitted(mask, x))
+    return functools.reduce(tf.logical_and, masks) if masks else None
+
+
+def symbolic_mask_for(layer_name: str, inputs: Sequence[Any], *given: Any) -> Any:
+    """As `mask_for`, while a model is being built. It also refuses inputs whose mask was lost on the way."""
+    masks = _masks_among(inputs, given)
+    # A stored model must load whatever its masks are, and goes on computing what it was trained to.
+    if not keras_private.is_rebuilding_model():
+        for mask in masks:
+            _check_static_shape(layer_name, mask, inputs[0])
+        carried = [keras_private.mask_of(tensor) for tensor in inputs]
+        if all(any(mask is other for other in carried) for mask in masks):
+            refuse_lost_mask(layer_name, inputs)
+    fitting = [_without_last_axis(mask, inputs[0]) for mask in masks if _fits(mask, inputs[0])]
+    return functools.reduce(keras.ops.logical_and, fitting) if fitting else None
+
+
+def with_mask(outputs: Any, mask: Any) -> Any:
+    """Attach the mask to every output. Keras's `compute_mask` would see only that of the first argument."""
+    if mask is not None:
+        for output in outputs if isinstance(outputs, tuple) else [outputs]:
+            keras_private.set_mask(output, mask)
+    return outputs
+
+
+def first_mask(argument: Any) -> Any:
+    """Return the mask of x, for `compute_mask`, which wrappers such as TimeDistributed call themselves."""
+    return next(iter(_masks_in(argument)), None)
+
+
+def _masks_among(inputs: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+    found = [mask for argument in given for mask in _masks_in(argument)]
+    found = found or [keras_private.mask_of(tensor) for tensor in inputs]
+    return list({id(mask): mask for mask in found if mask is not None}.values())
+
+
+def _masks_in(argument: Any) -> list[Any]:
+    """For a list of inputs, Keras passes a list of masks. A user may also write one mask as a list."""
+    items = argument if isinstance(argument, list | tuple) else [argument]
+    if all(item is None or hasattr(item, "shape") for item in items):
+        return [item for item in items if item is not None]
+    return [tf.convert_to_tensor(argument)]
+
+
+def _is_ragged(tensor: Any) -> bool:
+    return isinstance(tensor, tf.RaggedTensor) or getattr(tensor, "ragged", False)
+
+
+def _fits(mask: Any, x: Any) -> bool:
+    # Keras does not always mark the symbolic mask of a ragged tensor as ragged.
+    if not keras.backend.is_keras_tensor(mask) and _is_ragged(mask) != _is_ragged(x):
+        return False
+    points = tuple(x.shape[:-1])
+    return any(tf.TensorShape(mask.shape).is_compatible_with(shape) for shape in (points, (*points, 1)))
+
+
+def _check_static_shape(layer_name: str, mask: Any, x: Any) -> None:
+    if not _fits(mask, x):
+        wanted, seen = ("ragged " if _is_ragged(tensor) else "" for tensor in (x, mask))
+        raise MismatchError(
+            f"{layer_name} needs a {wanted}mask with one entry for each point of x, {tuple(x.shape[:-1])}, "
+            f"but got a {seen}mask of shape {tuple(mask.shape)}."
+        )
+
+
+def _without_last_axis(mask: Any, x: Any) -> Any:
+    return keras.ops.squeeze(mask, -1) if len(mask.shape) == len(x.shape) else mask
+
+
+def _fitted(mask: Any, x: Any) -> Any:
+    """Return a mask as booleans. Its shape is checked as it runs, before it is broadcast against another."""
+    mask = tf.cast(mask, tf.bool)
+    if isinstance(mask, tf.RaggedTensor):
+        with tf.control_dependencies([_ragged.require_same_events(mask, "mask", x, "x")]):
+            return x.with_values(tf.reshape(mask.flat_values, [-1]))
+    axes = x.shape.rank - 1
+    if mask.shape.rank is None:
+        mask = tf.ensure_shape(mask, [None] * axes)
+    column = mask if mask.shape.rank > axes else mask[..., None]
+    return tf.squeeze(_checks.with_points_of(x, "x", column, "mask", axes=axes), -1)
