@@ -1,6 +1,7 @@
 # Every target makes the virtual environment first, if it is missing or out of date.
 MAKEFLAGS += --no-print-directory
 PYTHON ?= python3
+DEVICE ?= cuda
 VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find ops -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -31,7 +32,7 @@ format: $(INSTALLED)
 
 install: $(INSTALLED)
 
-install-test: $(INSTALLED)
+install-test: $(INSTALLED) build/frameworks
 	PATH="$(abspath $(BIN)):$$PATH" bash .ci/installs
 
 oldest-test: $(INSTALLED)
@@ -50,7 +51,9 @@ slow-test: $(INSTALLED) build/frameworks
 
 build/frameworks: | $(VENV)/.dependencies
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --target $@ \
-	  torch==2.13.0 transformers==5.27.1 jax==0.10.2 flax==0.12.8 orbax-checkpoint==0.12.13 gguf==0.19.0
+	  torch==2.13.0 transformers==5.27.1 jax==0.10.2 flax==0.12.8 orbax-checkpoint==0.12.13 gguf==0.19.0 \
+	  torch_geometric==2.8.1
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $@/older torch_geometric==2.7.0
 
 # The CPU kernels, and the CUDA kernels on an emulated GPU, under ASan and UBSan.
 kernel-check: $(VENV)/.dependencies
@@ -59,15 +62,18 @@ kernel-check: $(VENV)/.dependencies
 	$(BIN)/cmake --build build/sanitized --parallel 4 --target host_check
 	build/sanitized/check/host_check
 
-# These two need CMake and nvcc, but no virtual environment and no network.
+# It needs only CMake, nvcc, and a PYTHON with NumPy and PyTorch. With DEVICE=cpu it needs no card.
 gpu-check: gpu-build
-	build/gpu/check/gpu_check
-	$(PYTHON) ops/check/torch_peer.py
+	$(if $(filter cpu,$(DEVICE)),,build/gpu/weightsvc_self_test 0)
+	PYTHONPATH=build/gpu/site:examples:$$PYTHONPATH $(PYTHON) ops/check/gpu_check.py --device $(DEVICE)
 
 gpu-build: export PATH := $(PATH):$(abspath $(BIN))
 gpu-build:
-	env cmake -S ops -B build/gpu -DWEIGHTSVC_CUDA=ON -DCMAKE_BUILD_TYPE=Release --log-level=WARNING
-	env cmake --build build/gpu --parallel 4 --target gpu_check
+	env cmake -S ops -B build/gpu -DWEIGHTSVC_CUDA=ON -DWEIGHTSVC_TENSORFLOW=OFF -DCMAKE_BUILD_TYPE=Release \
+	  --log-level=WARNING
+	env cmake --build build/gpu --parallel $$(nproc)
+	rm -rf build/gpu/site && mkdir build/gpu/site && cp -r weightsvc build/gpu/site
+	env cmake --install build/gpu --prefix build/gpu/site
 
 openapi: $(INSTALLED)
 	registry=$$(mktemp -d) && WEIGHTSVC_REGISTRY=$$registry $(BIN)/python -c \

@@ -1,7 +1,10 @@
 cmake_minimum_required(VERSION 3.20)
 project(weightsvc_ops LANGUAGES NONE)
 
-# Without the library the package still works: the ops run on their TensorFlow twins, and warn once.
+option(WEIGHTSVC_TENSORFLOW "Also build the binding for TensorFlow" ON)
+set(package_folder weightsvc/_kernels)
+
+# Without the libraries the package still works: the ops run on their twins of stock ops, and warn once.
 include(CheckLanguage)
 check_language(CXX)
 if(NOT CMAKE_CXX_COMPILER OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -46,11 +49,21 @@ if(WEIGHTSVC_CUDA OR (WEIGHTSVC_CUDA STREQUAL "" AND CMAKE_CUDA_COMPILER))
 endif()
 
 add_subdirectory(runtime/cpu)
-add_subdirectory(bindings/tensorflow)
+
+# What a library needs that Python loads. It shows only its own C functions, so that the two bindings can share
+# a process. It is never unloaded, because the pool's threads run its code until the process ends.
+add_library(weightsvc_loadable INTERFACE)
+target_link_options(weightsvc_loadable INTERFACE
+  LINKER:--version-script=${PROJECT_SOURCE_DIR}/bindings/exports.map LINKER:-z,nodelete)
+
+add_subdirectory(bindings/c)
+if(WEIGHTSVC_TENSORFLOW)
+  add_subdirectory(bindings/tensorflow)
+endif()
 add_subdirectory(check EXCLUDE_FROM_ALL)
 
 if(TARGET weightsvc_cuda)
   add_executable(weightsvc_self_test check/self_test.cc)
   target_link_libraries(weightsvc_self_test PRIVATE weightsvc_cpu weightsvc_cuda)
-  install(TARGETS weightsvc_self_test RUNTIME DESTINATION weightsvc/ops)
+  install(TARGETS weightsvc_self_test RUNTIME DESTINATION ${package_folder})
 endif()

@@ -35,6 +35,12 @@ def test_the_two_projects_have_the_same_packages():
     assert linked == [(ROOT / name).resolve() for name in FULL["tool"]["scikit-build"]["wheel"]["packages"]]
 
 
+def test_the_two_projects_build_the_same_kernels():
+    full, lite = FULL["tool"]["scikit-build"]["cmake"], LITE["tool"]["scikit-build"]["cmake"]
+    assert lite == full | {"define": {"WEIGHTSVC_TENSORFLOW": False}}
+    assert (ROOT / "lite" / lite["source-dir"]).resolve() == (ROOT / full["source-dir"]).resolve()
+
+
 def test_all_has_every_extra_but_gpu_and_dev():
     extras = FULL["project"]["optional-dependencies"]
     assert extras["all"] == [f"weightsvc[{','.join(sorted(set(extras) - {'all', 'gpu', 'dev'}))}]"]

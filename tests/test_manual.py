@@ -8,14 +8,21 @@ from pathlib import Path
 
 import pytest
 
+import weightsvc
 from tests import services
 from tests.servers import serve_in_process
 from tests.shared_data import shared_path
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TORCH_PAGE = ROOT / "docs" / "torch-ops.md"
 WITH_PYTORCH = [ROOT / "examples" / name for name in ("gpt2_there_and_back.py", "resnet18_from_pytorch.py")]
 PARTICLENET = ROOT / "examples" / "particlenet.py"
+# Examples that need PyTorch, and their authors' weights. Each has a folder of its name in the test data.
+TORCH_NETWORKS = {
+    ROOT / "examples" / "jetnet_particlenet.py": "pnet_state_dict.pt",
+    ROOT / "examples" / "dgcnn_s3dis.py": "model_6.t7",
+}
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -38,7 +45,9 @@ def run(script, directory, *arguments):
 
 @pytest.mark.manual
 @pytest.mark.parametrize(
-    "example", sorted({*ROOT.glob("examples/*.py")} - {*WITH_PYTORCH, PARTICLENET}), ids=lambda p: p.stem
+    "example",
+    sorted({*ROOT.glob("examples/*.py")} - {*WITH_PYTORCH, *TORCH_NETWORKS, PARTICLENET}),
+    ids=lambda p: p.stem,
 )
 def test_example(example, tmp_path, registry_path):
     assert run(example, tmp_path)
@@ -52,14 +61,28 @@ def test_particlenet_gives_the_reference_logits(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("example", TORCH_NETWORKS, ids=lambda path: path.stem)
+def test_a_network_in_pytorch_gives_the_reference_logits(example, server, tmp_path):
+    folder = shared_path(f"gnn/{example.stem}")
+    weights, version = folder / TORCH_NETWORKS[example], f"{server.url}/{example.stem}:prod"
+    weightsvc.save(weightsvc.open(weights), version)
+    for source in (weights, version):
+        assert float(run(example, tmp_path, source, folder / "reference.npz").split()[-1]) < 1e-4
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("example", WITH_PYTORCH, ids=lambda path: path.stem)
 def test_example_with_a_published_model(example, tmp_path):
     assert "differ by" in run(example, tmp_path)
 
 
-@pytest.mark.manual
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda p: p.stem
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=pytest.mark.slow if page == TORCH_PAGE else pytest.mark.manual)
+        for page in PAGES
+        if BLOCK.search(page.read_text())
+    ],
 )
 def test_snippets(page, tmp_path, registry_path):
     services.program("curl")

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import weightsvc
 
 SNAPSHOT = Path(__file__).with_name("public_names.txt")
@@ -35,16 +37,35 @@ def describe(name, value):
         yield name
 
 
-def public_surface():
-    submodules = [info.name for info in pkgutil.iter_modules(weightsvc.__path__) if info.name[0] != "_"]
-    for module_name in ["weightsvc", *(f"weightsvc.{name}" for name in sorted(submodules)), "weightsvc_api"]:
+def surface_of(*module_names):
+    for module_name in module_names:
         module = importlib.import_module(module_name)
         for name in module.__all__:
             yield from describe(f"{module_name}.{name}", getattr(module, name))
 
 
+def public_surface():
+    names = {info.name for info in pkgutil.iter_modules(weightsvc.__path__) if info.name[0] != "_"}
+    submodules = [f"weightsvc.{name}" for name in sorted(names - {"torch"})]
+    return list(surface_of("weightsvc", *submodules, "weightsvc_api"))
+
+
+def torch_surface():
+    return list(surface_of("weightsvc.torch", "weightsvc.torch.cluster", "weightsvc.torch.ops"))
+
+
+def snapshot(of_torch):
+    lines = SNAPSHOT.read_text().splitlines()
+    return [line for line in lines if line.startswith("weightsvc.torch.") == of_torch]
+
+
 def test_public_names_and_signatures_match_the_snapshot():
-    assert list(public_surface()) == SNAPSHOT.read_text().splitlines()
+    assert public_surface() == snapshot(of_torch=False)
+
+
+@pytest.mark.slow
+def test_those_for_pytorch_match_it_too():
+    assert torch_surface() == snapshot(of_torch=True)
 
 
 def test_importing_the_package_loads_nothing_heavy():
@@ -59,4 +80,4 @@ def test_no_error_is_one_that_tensorflow_swallows():
 
 
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in public_surface()))
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in public_surface() + torch_surface()))

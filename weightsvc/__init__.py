@@ -20,6 +20,7 @@ from weightsvc._base.errors import (
 
 if TYPE_CHECKING:
     from weightsvc import callbacks, hgcalml, layers, ops, testing
+    from weightsvc import torch as torch
     from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
     from weightsvc._checkpoint.diff import Diff
     from weightsvc._frameworks.initializer.initializer import restore_initializer
@@ -70,7 +71,8 @@ __all__ = [
     "verify",
 ]
 
-_SUBMODULES = {"callbacks", "hgcalml", "layers", "ops", "testing"}
+# `torch` is not in __all__, where `from weightsvc import *` would let it hide PyTorch.
+_SUBMODULES = {"callbacks", "hgcalml", "layers", "ops", "testing", "torch"}
 _DEFINED_IN = {
     "Checkpoint": "_checkpoint.checkpoint",
     "Diff": "_checkpoint.diff",

@@ -175,6 +175,8 @@ inline std::vector<Recipe> recipes_for_each_path() {
       {"no features", {40}, 2, 3, 0},
       {"ragged", {1, 0, 2, 31, 32, 33, 63, 64, 65, 500, 0}, 4, 40, 67},
       {"around the switch", {2048, 2049, 10, 3100}, 3, 16, 16, Cloud::kClustered},
+      {"the most shared memory, in float", {150, 2100}, 3, 81, 3},
+      {"the most shared memory, in double", {150, 2100}, 3, 54, 3},
       {"long rows", {150, 2100}, 3, 200, 3},
       {"rows longer than the event", {5, 1100}, 2, 1200, 2},
       {"identical", {300, 2500}, 3, 20, 8, Cloud::kIdentical},
@@ -199,6 +201,16 @@ inline std::vector<Recipe> recipes_for_each_path() {
        true,
        {3, 70, 0, 130, 0}},
       {"queries, ties, directions", {300, 2500}, 3, 20, 5, Cloud::kLattice, 1, true, true, {500, 65}},
+      {"queries, the most shared memory",
+       {150, 2100},
+       3,
+       80,
+       3,
+       Cloud::kUniform,
+       kNoLimit,
+       false,
+       true,
+       {70, 70}},
       {"queries, long rows", {150, 2100}, 9, 200, 3, Cloud::kUniform, kNoLimit, false, false, {10, 70}},
       {"queries, too wide for a tile", {0, 40}, 2100, 1, 3, Cloud::kUniform, kNoLimit, false, true, {2, 3}},
       {"queries, no points", {0}, 2, 3, 4, Cloud::kUniform, kNoLimit, false, true, {5}},
@@ -206,8 +218,8 @@ inline std::vector<Recipe> recipes_for_each_path() {
   };
 }
 
-inline std::vector<Recipe> small_recipes() {
-  std::vector<Recipe> recipes = recipes_for_each_path();
+inline std::vector<Recipe> random_recipes() {
+  std::vector<Recipe> recipes;
   std::mt19937 random(0);
   const auto up_to = [&](int highest) { return static_cast<int64_t>(random() % (highest + 1)); };
   for (int i = 0; i < 24; ++i) {

@@ -63,6 +63,11 @@ class Verdict {
                const std::vector<Output>& expected) {
     for (size_t i = 0; i < seen.size(); ++i) {
       const std::vector<double>&a = seen[i].values, &b = expected[i].values;
+      if (!count(a.size() == b.size())) {
+        std::printf("FAILED %s: %s has %zu values, not %zu\n", what.c_str(), seen[i].name, a.size(),
+                    b.size());
+        continue;
+      }
       double scale = 1;
       for (const double value : b) scale = std::max(scale, std::abs(value));
       const auto [x, y] = std::mismatch(a.begin(), a.end(), b.begin(), [&](double x, double y) {

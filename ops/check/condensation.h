@@ -44,13 +44,16 @@ Output output_of(const char* name, const std::vector<T>& values) {
 }
 
 template <typename T>
-T distsq_between(const Inputs<T>& in, int64_t a, int64_t b) {
+T distsq_between(const T* a, const T* b, int64_t dims) {
   T distsq = 0;
-  for (int64_t axis = 0; axis < in.recipe.dims; ++axis) {
-    const T gap = in.coords[a * in.recipe.dims + axis] - in.coords[b * in.recipe.dims + axis];
-    distsq += gap * gap;
-  }
+  for (int64_t axis = 0; axis < dims; ++axis) distsq += (a[axis] - b[axis]) * (a[axis] - b[axis]);
   return distsq;
+}
+
+template <typename T>
+T distsq_between(const Inputs<T>& in, int64_t a, int64_t b) {
+  const int64_t dims = in.recipe.dims;
+  return distsq_between(&in.coords[a * dims], &in.coords[b * dims], dims);
 }
 
 // push_knn, and the repulsion of all points by each other.

@@ -8,6 +8,8 @@ namespace weightsvc::binding {
 const bool kRegistered = (AllOps::define_ops(), AllOps::register_kernels<check::Emulator>("CPU"), true);
 
 // Of the calling thread, on which TensorFlow runs eager ops.
-extern "C" int64_t weightsvc_emulated_fences() { return check::EmulatedGpu::fences; }
+extern "C" int64_t weightsvc_emulated_waits() {
+  return check::EmulatedGpu::fences + check::EmulatedGpu::stream_waits;
+}
 
 }  // namespace weightsvc::binding

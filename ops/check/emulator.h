@@ -5,15 +5,17 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
+#include <map>
 #include <stdexcept>
 #include <utility>
 #include <vector>
 
 #include "accumulate_knn/cuda.h"
 #include "push_knn/cuda.h"
+#include "radius_search/cuda.h"
 #include "repulsion/cuda.h"
 #include "runtime/cuda/machine.h"
+#include "sample_farthest/cuda.h"
 #include "select_knn/cuda.h"
 
 namespace weightsvc::check {
@@ -35,35 +37,40 @@ struct EmulatedBlock {
 };
 
 struct EmulatedGpu {
-  // How often the host has waited for it.
-  static inline thread_local int64_t fences = 0;
-  // TensorFlow's kernels may be using what it has just handed out.
+  // How often the host has waited for the whole device, and how often for one stream.
+  static inline thread_local int64_t fences = 0, stream_waits = 0;
+  // How many kernels, sorts and copies each stream has been given.
+  static inline thread_local std::map<Stream, int64_t> work_on;
+  // The most shared memory that a block has asked for.
+  static inline thread_local size_t most_shared_bytes = 0;
+  // A caller whose stream is not known may still be using what it has just handed out.
   static inline thread_local bool may_be_busy = false;
 
-  static void fence() {
+  void fence() const {
     ++fences;
     may_be_busy = false;
   }
 
-  static void copy_in(void* to, const void* from, size_t bytes) {
-    require_fence();
-    std::memcpy(to, from, bytes);
+  void copy_in(void* to, const void* from, size_t bytes) const {
+    begin_work();
+    std::copy_n(static_cast<const char*>(from), bytes, static_cast<char*>(to));
   }
 
-  static void copy_out(void* to, const void* from, size_t bytes) {
-    ++fences;
-    std::memcpy(to, from, bytes);
+  void copy_out(void* to, const void* from, size_t bytes) const {
+    copy_in(to, from, bytes);
+    ++stream_waits;
   }
 
   template <typename Kernel>
-  static void for_each(int64_t count, const Kernel& kernel) {
-    require_fence();
+  void for_each(int64_t count, const Kernel& kernel) const {
+    begin_work();
     for (int64_t i = count - 1; i >= 0; --i) kernel(i);
   }
 
   template <int kThreads, typename Kernel>
-  static void for_each_block(int64_t count, size_t shared_bytes, const Kernel& kernel) {
-    require_fence();
+  void for_each_block(int64_t count, size_t shared_bytes, const Kernel& kernel) const {
+    begin_work();
+    most_shared_bytes = std::max(most_shared_bytes, shared_bytes);
     if (shared_bytes > cuda::kMaxSharedBytes) throw std::runtime_error("too much shared memory");
     for (int64_t index = count - 1; index >= 0; --index) {
       std::vector<char> shared(shared_bytes, kRubbish);
@@ -75,8 +82,8 @@ struct EmulatedGpu {
 
   static size_t sort_bytes(const cuda::Pairs& pairs, int, int) { return pairs.count * sizeof(SortEntry); }
 
-  static void sort(const cuda::Pairs& pairs, int first_bit, int end_bit, void* space, size_t) {
-    require_fence();
+  void sort(const cuda::Pairs& pairs, int first_bit, int end_bit, void* space, size_t) const {
+    begin_work();
     auto* order = static_cast<SortEntry*>(space);
     for (int64_t i = 0; i < pairs.count; ++i) {
       order[i] = {pairs.keys[i] << (64 - end_bit) >> (64 - end_bit) >> first_bit, i};
@@ -88,20 +95,25 @@ struct EmulatedGpu {
     }
   }
 
+  Stream stream;
+
  private:
-  static void require_fence() {
+  void begin_work() const {
+    ++work_on[stream];
     if (may_be_busy) throw std::runtime_error("fresh memory was used before a fence");
   }
 };
 
 struct Emulator : cuda::DeviceOn<EmulatedGpu> {
-  explicit Emulator(Allocate allocate)
-      : DeviceOn([allocate = std::move(allocate)](size_t bytes) {
-          char* memory = static_cast<char*>(allocate(bytes));
-          std::fill_n(memory, bytes, kRubbish);
-          EmulatedGpu::may_be_busy = true;
-          return memory;
-        }) {}
+  explicit Emulator(Allocate allocate, std::optional<Stream> callers_stream = {})
+      : DeviceOn(
+            [allocate = std::move(allocate), callers_stream](size_t bytes) {
+              char* memory = static_cast<char*>(allocate(bytes));
+              std::fill_n(memory, bytes, kRubbish);
+              EmulatedGpu::may_be_busy = !callers_stream;
+              return memory;
+            },
+            callers_stream) {}
 };
 
 }  // namespace weightsvc::check

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "accumulate_knn/cpu.h"
+#include "check/clusters.h"
 #include "check/compare.h"
 #include "check/condensation.h"
 #include "hgcalml/steps.h"
@@ -35,6 +36,8 @@ void compare_with_cpu(Verdict& verdict, const Recipe& recipe) {
                   outputs_of<cpu::Device, HostMemory, Index>(in));
   verdict.compare(recipe.name, parallel_outputs_of<Device, Memory, Index>(few),
                   parallel_outputs_of<cpu::Device, HostMemory, Index>(few));
+  verdict.compare(recipe.name, cluster_outputs_of<Device, Memory>(in),
+                  cluster_outputs_of<cpu::Device, HostMemory>(in));
 }
 
 template <typename Device, typename Memory>

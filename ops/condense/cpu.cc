@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/cpu/ranking.h"
+#include "runtime/cpu/rounding.h"
 #include "runtime/cpu/thread_pool.h"
 #include "runtime/cpu/tree_builder.h"
 #include "runtime/validation.h"
@@ -91,8 +92,7 @@ void condense_event(const Condense<T>& problem, int64_t event, TreeBuilder<T>& b
   const int64_t begin = problem.row_splits[event], end = problem.row_splits[event + 1];
   const auto candidates = by_falling_score(begin, end, problem.beta, problem.min_beta);
   if (candidates.empty()) return;
-  const auto all = [](int64_t) { return true; };
-  Claims<T> claims(problem, builder.build(problem.coords, problem.dims, begin, end, all, threads));
+  Claims<T> claims(problem, builder.build(problem.coords, problem.dims, begin, end, threads));
   for (const auto& candidate : candidates) {
     if (problem.centres[candidate.row] == kPadding) claims.claim_around(candidate.row);
   }
@@ -112,6 +112,7 @@ void solve(Device, const Condense<T>& problem) {
     }
   }
 
+  const StandardRounding rounding;
   std::fill_n(problem.centres, problem.points, kPadding);
   const int threads = threads_for(kCyclesPerPoint * problem.points);
   std::vector<TreeBuilder<T>> builders(threads);

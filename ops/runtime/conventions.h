@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "runtime/portable.h"
 
@@ -15,5 +16,8 @@ constexpr int32_t kPadding = -1;
 
 // Lends a device scratch memory of its own kind, aligned for any type, until the op ends.
 using Allocate = std::function<void*(size_t bytes)>;
+
+// A cudaStream_t, for code that does not include CUDA's headers. Null is the default stream.
+using Stream = void*;
 
 }  // namespace weightsvc

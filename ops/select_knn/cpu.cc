@@ -5,8 +5,9 @@
 #include <vector>
 
 #include "runtime/cpu/buffer.h"
+#include "runtime/cpu/events.h"
 #include "runtime/cpu/pages.h"
-#include "runtime/cpu/thread_pool.h"
+#include "runtime/cpu/rounding.h"
 #include "runtime/cpu/tree_builder.h"
 #include "runtime/validation.h"
 #include "select_knn/cpu.h"
@@ -15,8 +16,6 @@ namespace weightsvc::cpu {
 namespace {
 
 constexpr double kCyclesPerQuery = 1000;
-constexpr int kTasksPerThread = 4;  // enough to even out tasks of unequal cost
-constexpr int64_t kMaxLeavesPerTask = 32;
 
 // One thread's memory.
 template <typename T>
@@ -53,7 +52,7 @@ void search_event(const SearchLoops<T>& loops, const SelectKnn<T>& problem, int6
       problem.coords, problem.dims, problem.row_splits[event], problem.row_splits[event + 1],
       [&](int64_t row) { return plays(is_neighbour, row); }, threads);
   KdTree<T> queries = neighbours;
-  if (problem.direction != nullptr || problem.has_queries()) {
+  if (problem.direction != nullptr || !problem.searches_from_its_points_in(event)) {
     const Queries<T> rows = problem.rows();
     const int64_t begin = rows.row_splits[event], end = rows.row_splits[event + 1];
     const auto searches = [&](int64_t row) {
@@ -65,10 +64,7 @@ void search_event(const SearchLoops<T>& loops, const SelectKnn<T>& problem, int6
     queries = workspaces->query_tree.build(rows.coords, problem.dims, begin, end, searches, threads);
   }
 
-  const int64_t leaves = queries.root.leaves;
-  const int64_t grain =
-      std::clamp<int64_t>(threads == 1 ? leaves : leaves / (kTasksPerThread * threads), 1, kMaxLeavesPerTask);
-  parallel_for(threads, leaves, grain, [&](int64_t first, int64_t last, int worker) {
+  for_each_run_of_leaves(threads, queries.root.leaves, [&](int64_t first, int64_t last, int worker) {
     const SearchSpace<T> space = workspaces[worker].search_space(std::min(problem.k, neighbours.size));
     T guess = std::numeric_limits<T>::infinity();
     for (int64_t leaf = first; leaf < last; ++leaf) {
@@ -80,36 +76,29 @@ void search_event(const SearchLoops<T>& loops, const SelectKnn<T>& problem, int6
 }  // namespace
 
 template <typename T>
-void solve(Device, const SelectKnn<T>& problem) {
+void check_search(const SelectKnn<T>& problem) {
   check_row_splits(problem.row_splits, problem.events, problem.points);
   check_finite("coords", problem.coords, problem.points, problem.dims);
+  if (!problem.has_queries()) return;
+  const Queries<T>& queries = problem.queries;
+  check_row_splits(queries.row_splits, problem.events, queries.count, "query_splits", "queries");
+  check_finite("queries", queries.coords, queries.count, problem.dims);
+}
+
+template <typename T>
+void solve(Device, const SelectKnn<T>& problem) {
+  check_search(problem);
   const Queries<T> rows = problem.rows();
-  if (problem.has_queries()) {
-    check_row_splits(rows.row_splits, problem.events, rows.count, "query_splits", "queries");
-    check_finite("queries", rows.coords, rows.count, problem.dims);
-  }
   expect_to_fill(problem.indices, rows.count * problem.k);
   expect_to_fill(problem.distsq, rows.count * problem.k);
+  const StandardRounding rounding;
   const auto loops = active<SearchLoops<T>>();
-  const int64_t largest = std::max(problem.points, rows.count);
-  const int threads = threads_for(kCyclesPerQuery * largest);
+  const int threads = threads_for(kCyclesPerQuery * std::max(problem.points, rows.count));
   std::vector<Workspace<T>> workspaces(threads);
-
-  // A small event stays on one thread, and in its cache. A large one is shared by all threads.
-  const int64_t small_size = std::max<int64_t>(largest / (kTasksPerThread * threads), kLeafSize);
-  std::vector<int64_t> small_events;
-  for (int64_t event = 0; event < problem.events; ++event) {
-    const int64_t size = rows.row_splits[event + 1] - rows.row_splits[event];
-    if (size == 0) continue;
-    if (std::max(size, problem.row_splits[event + 1] - problem.row_splits[event]) > small_size) {
-      search_event(loops, problem, event, threads, workspaces.data());
-    } else {
-      small_events.push_back(event);
-    }
-  }
-  parallel_for(threads, small_events.size(), 1, [&](int64_t i, int64_t, int worker) {
-    search_event(loops, problem, small_events[i], 1, &workspaces[worker]);
-  });
+  for_each_event(threads, problem.events, problem.row_splits, rows.row_splits,
+                 [&](int64_t event, int its_threads, int first_worker) {
+                   search_event(loops, problem, event, its_threads, &workspaces[first_worker]);
+                 });
 }
 
 template <typename T>
@@ -123,6 +112,8 @@ void sort_long_list(const T* distsq, const Id<T>* ids, int64_t count, T* sorted_
   }
 }
 
+template void check_search(const SelectKnn<float>&);
+template void check_search(const SelectKnn<double>&);
 template void solve(Device, const SelectKnn<float>&);
 template void solve(Device, const SelectKnn<double>&);
 template void sort_long_list(const float*, const Id<float>*, int64_t, float*, Id<float>*);

@@ -6,6 +6,10 @@
 
 namespace weightsvc::cpu {
 
+// Refuses row splits that do not fit, and coordinates that are not finite.
+template <typename T>
+void check_search(const SelectKnn<T>& problem);
+
 template <typename T>
 void solve(Device, const SelectKnn<T>& problem);
 

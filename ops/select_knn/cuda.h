@@ -27,6 +27,7 @@ struct SearchJobs {
       const Subtree root{static_cast<int32_t>(trees.size()),
                          static_cast<int32_t>(divide_up(end - begin, kLeafSize))};
       if (!is_small) trees.insert(trees.end(), root.leaves, {root, begin, end - begin});
+      if (!is_small && !problem.searches_from_its_points_in(event)) has_queries_outside_trees = true;
       for (int64_t first = query_splits[event]; first < query_splits[event + 1]; first += kQueriesPerBlock) {
         const QueryRange queries{
             static_cast<int32_t>(first),
@@ -39,10 +40,11 @@ struct SearchJobs {
   std::vector<BruteForceJob> brute_force;
   std::vector<Tree> trees;  // one for each leaf
   std::vector<TreeJob> in_trees;
+  bool has_queries_outside_trees = false;
 };
 
 template <typename Machine, typename T>
-void solve(Machine& machine, const SelectKnn<T>& problem) {
+void plan_search(Machine& machine, const Search<T>& problem) {
   check_row_splits(problem.row_splits, problem.events, problem.points);
   check_finite(machine, "coords", problem.coords, problem.points, problem.dims);
   if (problem.has_queries()) {
@@ -61,12 +63,17 @@ void solve(Machine& machine, const SelectKnn<T>& problem) {
   if (jobs.in_trees.empty()) return;
   const int64_t slots = jobs.trees.size() * kLeafSize;
   const SearchForest<T> search{problem, build_forest(machine, problem, jobs.trees), slots};
-  if (problem.has_queries()) {
+  if (jobs.has_queries_outside_trees) {
     machine.for_each_block(jobs.in_trees.size(), heaps,
                            SearchForestForQueries<T>{search, machine.upload(jobs.in_trees)});
   } else {
     machine.for_each_block(divide_up(slots, kQueriesPerBlock), heaps, search);
   }
+}
+
+template <typename Machine, typename T>
+void solve(Machine& machine, const SelectKnn<T>& problem) {
+  plan_search(machine, Search<T>{problem});
 }
 
 // Each distance pulls on both of its ends. This sums the pulls on the start of each row's edges.

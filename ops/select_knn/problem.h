@@ -34,6 +34,13 @@ struct SelectKnn {
     return has_queries() ? queries : Queries<T>{points, coords, row_splits};
   }
 
+  // Whether an event's rows are its points, even if those were also given as queries.
+  bool searches_from_its_points_in(int64_t event) const {
+    const Queries<T> from = rows();
+    return from.coords == coords && from.row_splits[event] == row_splits[event] &&
+           from.row_splits[event + 1] == row_splits[event + 1];
+  }
+
   int64_t points;
   int64_t dims;
   int64_t events;

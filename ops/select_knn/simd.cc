@@ -2,11 +2,7 @@
 //
 // At a node the vector lanes are the queries, each tested against the node's box with its own bound.
 // At a leaf the lanes are the leaf's points, scanned for each query that got that far.
-//
-// Distances to boxes and to points are summed in the same order, with no fused multiply-add. Rounding
-// is monotonic, so a box is never farther than a point inside it, and pruning is exact. For the same
-// reason every SIMD level gives the same bits.
-#include "runtime/cpu/vector.h"
+#include "runtime/cpu/distances.h"
 #include "select_knn/candidates.h"
 #include "select_knn/cpu.h"
 
@@ -55,9 +51,6 @@ class LeafSearch {
   static constexpr int kRowsAhead = 2;
   // Between a guess that often fails and one that prunes little.
   static constexpr T kMargin = 1.1;
-  // Vectors are summed in groups that fit in the registers.
-  static constexpr int kGroup = kLeafSize / kLanes<T> < 8 ? kLeafSize / kLanes<T> : 8;
-  static constexpr int kGroupSlots = kGroup * kLanes<T>;
 
   // The queries' box, whose centre decides which child of a node is visited first.
   static const T* find_guide(const KdTree<T>& queries, int32_t leaf) {
@@ -98,17 +91,10 @@ class LeafSearch {
   LeafMask queries_that_reach(int32_t node) const {
     const T* box = tree_.boxes + node * dims() * 2;
     LeafMask inside = 0, touching = 0;
-    for (int first = 0; first < kLeafSize; first += kGroupSlots) {
-      Vector<T> distsq[kGroup] = {};
-      for (int64_t axis = 0; axis < dims(); ++axis) {
-        const Vector<T> low = broadcast(box[2 * axis]), high = broadcast(box[2 * axis + 1]);
-        for (int i = 0; i < kGroup; ++i) {
-          const Vector<T> position = load(queries_ + axis * kLeafSize + first + i * kLanes<T>);
-          const Vector<T> gap = min(max(position, low), high) - position;
-          distsq[i] += gap * gap;
-        }
-      }
-      for (int i = 0; i < kGroup; ++i) {
+    for (int first = 0; first < kLeafSize; first += kGroupSlots<T>) {
+      Vector<T> distsq[kGroup<T>];
+      distsq_to_box(queries_ + first, box, dims(), distsq);
+      for (int i = 0; i < kGroup<T>; ++i) {
         const int slot = first + i * kLanes<T>;
         inside |= less(distsq[i], load(bounds_ + slot)) << slot;
         touching |= less_equal(distsq[i], load(bounds_ + slot)) << slot;
@@ -142,7 +128,7 @@ class LeafSearch {
       const int query = lowest_bit(interested);
       Candidates<T> list = {space.distsq + query * space.stride, space.ids + query * space.stride,
                             counts_[query]};
-      for (int first = 0; first < kLeafSize; first += kGroupSlots) {
+      for (int first = 0; first < kLeafSize; first += kGroupSlots<T>) {
         collect(queries + query, points + first, ids + first, dims, bounds_[query], list);
       }
       counts_[query] = list.count;
@@ -151,22 +137,13 @@ class LeafSearch {
     for (; crowded != 0; crowded &= crowded - 1) tighten(lowest_bit(crowded));
   }
 
-  // Appends those of kGroupSlots points that are within `bound` of a query.
+  // Appends those of kGroupSlots<T> points that are within `bound` of a query.
   static void collect(const T* query, const T* points, const Id<T>* ids, int64_t dims, T bound,
                       Candidates<T>& list) {
-    Vector<T> distsq[kGroup];
-    for (int i = 0; i < kGroup; ++i) {
-      const Vector<T> gap = broadcast(query[0]) - load(points + i * kLanes<T>);
-      distsq[i] = gap * gap;
-    }
-    for (int64_t at = kLeafSize; at < dims * kLeafSize; at += kLeafSize) {
-      for (int i = 0; i < kGroup; ++i) {
-        const Vector<T> gap = broadcast(query[at]) - load(points + at + i * kLanes<T>);
-        distsq[i] += gap * gap;
-      }
-    }
+    Vector<T> distsq[kGroup<T>];
+    distsq_to_point(points, query, dims, distsq);
     if constexpr (kVectorBytes > 16) {
-      for (int i = 0; i < kGroup; ++i) {
+      for (int i = 0; i < kGroup<T>; ++i) {
         const LaneMask within = less_equal(distsq[i], broadcast(bound));
         store_selected(list.distsq + list.count, distsq[i], within);
         store_selected(list.ids + list.count, load(ids + i * kLanes<T>), within);
@@ -174,9 +151,9 @@ class LeafSearch {
       }
     } else {
       // With no instruction that packs lanes, it is cheaper to pick out the few that passed.
-      T values[kGroupSlots];
+      T values[kGroupSlots<T>];
       LeafMask within = 0;
-      for (int i = 0; i < kGroup; ++i) {
+      for (int i = 0; i < kGroup<T>; ++i) {
         store(values + i * kLanes<T>, distsq[i]);
         within |= less_equal(distsq[i], broadcast(bound)) << (i * kLanes<T>);
       }
@@ -272,17 +249,12 @@ class LeafSearch {
   int64_t counts_[kLeafSize] = {};
 };
 
-// Up to kDims dimensions, the loops over them are unrolled.
-template <typename T, int kDims = sizeof(T) == sizeof(float) ? 4 : 0>
+template <typename T>
 T search_leaf(const SelectKnn<T>& problem, const KdTree<T>& queries, int32_t leaf,
               const KdTree<T>& neighbours, const SearchSpace<T>& space, T guess) {
-  if constexpr (kDims == 0) {
-    return LeafSearch<T, 0>(problem, queries, leaf, neighbours, space).run(guess);
-  } else if (problem.dims == kDims) {
-    return LeafSearch<T, kDims>(problem, queries, leaf, neighbours, space).run(guess);
-  } else {
-    return search_leaf<T, kDims - 1>(problem, queries, leaf, neighbours, space, guess);
-  }
+  return with_dims<T>(problem.dims, [&](auto dims) {
+    return LeafSearch<T, dims.kDims>(problem, queries, leaf, neighbours, space).run(guess);
+  });
 }
 
 }  // namespace

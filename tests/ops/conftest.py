@@ -1,27 +1,44 @@
 import pytest
 import tensorflow as tf
 
-from weightsvc import ops
+import weightsvc.ops
+from tests.ops import bindings
+from tests.ops.devices import TORCH_BACKENDS, cap_simd_level, torch_device
+
+TENSORFLOW_BACKENDS = ["avx512", "avx2", "baseline", "cuda", "tensorflow"]
 
 
-@pytest.fixture(params=["avx512", "avx2", "baseline", "cuda", "tensorflow"])
-def backend(request, monkeypatch):
-    """Make each back end in turn the one that runs, and give the `backend` argument that goes with it."""
-    if request.param == "tensorflow":
-        yield "tensorflow"
-        return
-    device = "GPU:0" if request.param == "cuda" else "CPU:0"
-    if request.param == "cuda" and not tf.config.list_physical_devices("GPU"):
+def tensorflow_device(name, monkeypatch):
+    """Return the device on which a back end runs, or skip the test if it cannot."""
+    if name == "tensorflow":
+        return None
+    if name != "cuda":
+        cap_simd_level(name, monkeypatch)
+    elif not tf.config.list_physical_devices("GPU"):
         pytest.skip("there is no GPU")
-    if request.param != "cuda":
-        monkeypatch.setenv("WEIGHTSVC_SIMD", request.param)
-        if not cpu_has(request.param):
-            pytest.skip(f"this CPU lacks {request.param}")
-    assert ops.backend(device) == request.param
-    with tf.device(device):
-        yield None
+    device = "GPU:0" if name == "cuda" else "CPU:0"
+    assert weightsvc.ops.backend(device) == name
+    return device
 
 
-def cpu_has(level):
-    with open("/proc/cpuinfo") as cpuinfo:  # noqa: PTH123
-        return level == "baseline" or {"avx512": "avx512dq"}.get(level, level) in cpuinfo.read().split()
+@pytest.fixture(params=TENSORFLOW_BACKENDS)
+def backend(request, monkeypatch):
+    """Make each of TensorFlow's back ends in turn the one that runs, and give its `backend` argument."""
+    with tf.device(tensorflow_device(request.param, monkeypatch)):
+        yield "tensorflow" if request.param == "tensorflow" else None
+
+
+@pytest.fixture(
+    params=[
+        *(f"tf-{name}" for name in TENSORFLOW_BACKENDS),
+        *(pytest.param(f"pt-{name}", marks=pytest.mark.slow) for name in TORCH_BACKENDS),
+    ]
+)
+def ops(request, monkeypatch):
+    """The ops of each framework, on each of its back ends."""
+    framework, name = request.param.split("-")
+    twins = name if name in ("tensorflow", "torch") else None
+    if framework == "tf":
+        return bindings.TensorFlow(twins, tensorflow_device(name, monkeypatch))
+    device = torch_device(name, monkeypatch)
+    return bindings.PyTorch(twins, device)

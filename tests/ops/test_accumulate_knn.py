@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -6,6 +7,8 @@ from hypothesis import strategies as st
 
 from tests.ops import oracle
 from weightsvc.ops import accumulate_knn
+
+SOURCES = ["weights", "features"]
 
 
 def inputs(points=30, k=5, width=7, dtype=np.float32):
@@ -43,44 +46,47 @@ def assert_as_the_oracle(results, arrays, grad_out):
     dtype=st.sampled_from([np.float32, np.float64]),
     index_dtype=st.sampled_from([np.int32, np.int64]),
 )
-def test_it_equals_brute_force(backend, points, k, width, mean_and_max, dtype, index_dtype):
+def test_it_equals_brute_force(ops, points, k, width, mean_and_max, dtype, index_dtype):
     weights, features, indices = inputs(points, k, width, dtype)
     arrays = weights, features, indices.astype(index_dtype)
     grad_out = np.random.default_rng(0).normal(size=(points, width * (1 + mean_and_max)))
-    results = with_gradients(*arrays, grad_out, mean_and_max=mean_and_max, backend=backend)
+    results = ops.with_gradients("accumulate_knn", SOURCES, grad_out, *arrays, mean_and_max=mean_and_max)
     assert_as_the_oracle(results, arrays, grad_out)
 
 
 @pytest.mark.parametrize(("rows", "points"), [(0, 4), (3, 0), (9, 140), (140, 9)])
-def test_there_may_be_more_or_fewer_rows_than_points(backend, rows, points):
+def test_there_may_be_more_or_fewer_rows_than_points(ops, rows, points):
     weights, features = inputs(rows)[0], inputs(points)[1]
     arrays = weights, features, np.random.default_rng(0).integers(-3, points, (rows, 5))
     grad_out = np.random.default_rng(0).normal(size=(rows, 14))
-    assert_as_the_oracle(with_gradients(*arrays, grad_out, backend=backend), arrays, grad_out)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="indices must be below"):
-        accumulate_knn(np.float32([[1]] * 200), features, [[points]] * 200, backend=backend)
+    assert_as_the_oracle(ops.with_gradients("accumulate_knn", SOURCES, grad_out, *arrays), arrays, grad_out)
+    with pytest.raises(ops.error, match="indices must be below"):
+        ops.accumulate_knn(np.float32([[1]] * 200), features, [[points]] * 200)
 
 
-def test_padding_counts_in_the_mean_but_not_in_the_max(backend):
-    out = accumulate_knn(
-        [[np.nan, 2.0], [1.0, 1.0]], [[-3.0], [np.inf]], [[-1, 0], [-1, -7]], backend=backend
-    )
-    assert out.numpy().tolist() == [[-3, -6], [0, 0]]
+def test_padding_counts_in_the_mean_but_not_in_the_max(ops):
+    out = ops.accumulate_knn([[np.nan, 2.0], [1.0, 1.0]], [[-3.0], [np.inf]], [[-1, 0], [-1, -7]])
+    assert out.tolist() == [[-3, -6], [0, 0]]
 
 
-def test_a_nan_shows_in_the_max(backend):
-    out = accumulate_knn(np.ones((2, 2)), np.array([[np.nan], [1]]), [[0, 1], [1, 0]], backend=backend)
+def test_a_nan_shows_in_the_max(ops):
+    out = ops.accumulate_knn(np.ones((2, 2)), np.array([[np.nan], [1]]), [[0, 1], [1, 0]])
     assert np.isnan(out).all()
 
 
-@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
-def test_half_types_are_summed_in_float32(backend, dtype):
-    ones = tf.ones((2, 300), dtype)
-    results = with_gradients(
-        ones, 300 * ones[:, :1], tf.zeros((2, 300), tf.int32), np.ones((2, 2)), backend=backend
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_types_are_summed_in_float32(ops, dtype):
+    ones = np.ones((2, 300), dtype)
+    results = ops.with_gradients(
+        "accumulate_knn",
+        SOURCES,
+        np.ones((2, 2)),
+        ones,
+        np.full((2, 1), 300, dtype),
+        np.zeros((2, 300), np.int32),
     )
     assert [result.dtype for result in results] == [dtype] * 3
-    assert results[0].numpy().tolist() == [[300, 300], [300, 300]]
+    assert results[0].tolist() == [[300, 300], [300, 300]]
 
 
 @pytest.mark.parametrize(("jit_compile", "choice"), [(False, None), (True, "tensorflow")])
@@ -93,28 +99,33 @@ def test_unknown_shapes(jit_compile, choice):
     assert_as_the_oracle(function(*inputs(), grad_out), inputs(), grad_out)
 
 
+BAD_INPUTS = [
+    (2, np.full((30, 5), 30), "indices must be below the number of points"),
+    (2, np.full((30, 5), 2**32), "indices must be below the number of points"),
+    (2, np.zeros((29, 5), int), "weights must have"),
+    (0, np.zeros((30, 4), np.float32), "weights must have"),
+]
+
+
 @pytest.mark.parametrize(
     ("position", "value", "message"),
-    [
-        (2, np.full((30, 5), 30), "indices must be below the number of points"),
-        (2, np.full((30, 5), 2**32), "indices must be below the number of points"),
-        (2, np.zeros((29, 5), int), "weights must have"),
-        (0, np.zeros((30, 4), np.float32), "weights must have"),
-    ],
+    [*BAD_INPUTS, (0, np.zeros((30, 5), np.float64), "weights must be float32 like features")],
 )
+def test_bad_input_is_named(ops, position, value, message):
+    arrays = list(inputs())
+    arrays[position] = value
+    with pytest.raises(ops.error, match=message):
+        ops.accumulate_knn(*arrays)
+
+
+@pytest.mark.parametrize(("position", "value", "message"), BAD_INPUTS)
 @pytest.mark.parametrize("shapes_are_known", [True, False])
-def test_bad_input_is_named(backend, position, value, message, shapes_are_known):
+def test_bad_input_is_named_in_a_graph(backend, position, value, message, shapes_are_known):
     arrays = list(inputs())
     arrays[position] = value
     specs = [tf.TensorSpec(array.shape if shapes_are_known else None, array.dtype) for array in arrays]
     with pytest.raises(tf.errors.InvalidArgumentError, match=message):
         tf.function(lambda w, f, i: accumulate_knn(w, f, i, backend=backend), specs)(*arrays)
-
-
-def test_mixed_types_are_refused():
-    weights, features, indices = inputs()
-    with pytest.raises(tf.errors.InvalidArgumentError, match="weights must be float32 like features"):
-        accumulate_knn(tf.cast(weights, tf.float64), features, indices)
 
 
 def test_under_xla_an_index_out_of_range_gives_nan():

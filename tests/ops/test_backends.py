@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import weightsvc
 from tests.ops import every_kernel
+from tests.ops.devices import emulated_library
 from tests.ops.test_accumulate_knn import with_gradients
 from tests.ops.test_select_knn import with_gradient
 from weightsvc.ops import _backend, _compiled, backend, condense, select_knn
@@ -31,6 +32,24 @@ def test_results_are_the_same_bits_on_any_number_of_threads(monkeypatch):
             ]
 
     assert run(1) == run(2) == run(7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dims", [3, 64])
+@pytest.mark.parametrize("has_denormal_distances", [False, True])
+def test_both_frameworks_find_the_same_neighbours(dtype, dims, has_denormal_distances):
+    torch = pytest.importorskip("torch")
+    # Tenths tie on paper, and nearly tie once they are rounded.
+    coords = dtype(np.random.default_rng(0).integers(0, 9, (3000, dims)) / 10)
+    if has_denormal_distances:
+        coords *= np.sqrt(np.finfo(dtype).smallest_normal) / 16
+    arguments = 17, [0, 130, 3000]
+    indices, distsq = select_knn(coords, *arguments)
+    for choice in (None, "torch"):
+        found = weightsvc.torch.ops.select_knn(torch.from_numpy(coords), *arguments, backend=choice)
+        np.testing.assert_array_equal(found[0], indices)
+        np.testing.assert_array_equal(found[1], distsq)
 
 
 def test_wrong_settings_are_named(monkeypatch):
@@ -103,20 +122,16 @@ def test_sequential_ops_run_on_the_host_whatever_the_gpu_can_do(pretended_gpu, m
 
 @pytest.mark.slow
 def test_tensorflow_drives_the_cuda_kernels_on_the_emulated_gpu(tmp_path):
-    cmake = Path(sys.executable).with_name("cmake")
-    build = ROOT / "build" / "emulated"
-    subprocess.run([cmake, "-S", ROOT / "ops", "-B", build, "-DWEIGHTSVC_CUDA=OFF"], check=True)
-    subprocess.run([cmake, "--build", build, "--target", "emulated_ops"], check=True)
     # In a process of its own, where it stands in for the real library.
     code = f"""
 import ctypes, numpy, tensorflow
 from tests.ops.every_kernel import run_every_kernel
-library = {str(build / "check" / "libemulated_ops.so")!r}
+library = {str(emulated_library("emulated_ops"))!r}
 numpy.savez({str(tmp_path / "results")!r}, **run_every_kernel(tensorflow.load_op_library(library)))
-print(ctypes.CDLL(library).weightsvc_emulated_fences())
+print(ctypes.CDLL(library).weightsvc_emulated_waits())
 """
-    fences = int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
-    assert fences == 2 * every_kernel.OPS
+    waits = int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT))
+    assert waits == 2 * every_kernel.OPS
     with np.load(tmp_path / "results.npz") as emulated:
         for name, expected in every_kernel.run_every_kernel(_compiled.library().ops).items():
             np.testing.assert_allclose(emulated[name], expected, rtol=1e-5, atol=1e-6, err_msg=name)

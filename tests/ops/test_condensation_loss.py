@@ -25,6 +25,14 @@ def with_gradients(loss, coords, beta, objects, splits, **options):
     return [*losses, *map(tf.convert_to_tensor, tape.gradient(total, sources, unconnected_gradients="zero"))]
 
 
+def with_gradients_from(ops, coords, beta, objects, splits, **options):
+    weights = np.arange(1, len(splits))
+    arguments = coords, beta, objects, splits
+    return ops.with_gradients(
+        "condensation_loss", ["coords", "beta"], (weights, -2 * weights), *arguments, **options
+    )
+
+
 def assert_close(found, expected, tolerance):
     for seen, wanted in zip(found, map(np.asarray, expected), strict=True):
         assert seen.shape == wanted.shape
@@ -39,7 +47,7 @@ def assert_close(found, expected, tolerance):
     on_lattice=st.booleans(),
     dtype=st.sampled_from([np.float32, np.float64]),
 )
-def test_it_equals_the_dense_form(backend, sizes, dims, numbers, on_lattice, dtype):
+def test_it_equals_the_dense_form(ops, sizes, dims, numbers, on_lattice, dtype):
     random, hits, splits = np.random.default_rng([*sizes, dims]), sum(sizes), np.cumsum([0, *sizes])
     coords, beta = random.random((hits, dims)) * 2 / dims**0.5, random.uniform(0.01, 0.99, hits)
     if on_lattice:
@@ -47,7 +55,7 @@ def test_it_equals_the_dense_form(backend, sizes, dims, numbers, on_lattice, dty
         coords, beta = np.round(coords * 2) / 2, np.floor(beta * 4) / 4
     inputs = dtype(coords), dtype(beta), random.choice(numbers, hits), splits
     options = {"q_min": 0.3, "noise_weight": 0.7}
-    found = with_gradients(condensation_loss, *inputs, **options, backend=backend)
+    found = with_gradients_from(ops, *inputs, **options)
     assert all(result.dtype == dtype for result in found)
     assert_close(
         found,
@@ -56,10 +64,10 @@ def test_it_equals_the_dense_form(backend, sizes, dims, numbers, on_lattice, dty
     )
 
 
-def test_a_case_worked_by_hand(backend):
+def test_a_case_worked_by_hand(ops):
     # Charges 1 and 4 in one object, a quarter apart, and noise of charge 1 at a half from the centre.
     beta = np.tanh([1.0, 2.0, 1.0])
-    found = condensation_loss(np.array([[0.25], [0], [-0.5]]), beta, [7, 7, -1], q_min=0, backend=backend)
+    found = ops.condensation_loss(np.array([[0.25], [0], [-0.5]]), beta, [7, 7, -1], q_min=0)
     np.testing.assert_allclose(found, [[(4 * 0.25**2 + 4 * 0.5) / 3], [1 - beta[1] + beta[2]]])
 
 
@@ -71,7 +79,7 @@ def test_gradients_and_shapes(backend):
     assert report.differentiated == [0, 1]
 
 
-def test_float32_keeps_its_digits_over_many_hits():
+def test_float32_keeps_its_digits_over_many_hits(ops):
     random = np.random.default_rng(0)
     inputs = (
         np.float32(random.random((100_000, 2))),
@@ -79,7 +87,7 @@ def test_float32_keeps_its_digits_over_many_hits():
         random.integers(-1, 4, 100_000),
     )
     expected = with_gradients(oracle.condensation_loss, *inputs, [0, 100_000])
-    assert_close(with_gradients(condensation_loss, *inputs, None), expected, 1e-5)
+    assert_close(with_gradients_from(ops, *inputs, [0, 100_000]), expected, 1e-5)
 
 
 def test_as_many_objects_as_hits_need_no_matrix():
@@ -107,10 +115,8 @@ def test_unknown_shapes(jit_compile, choice):
             function(COORDS, BETA[1:], OBJECTS, SPLITS)
 
 
-def test_a_saturated_sigmoid_gives_finite_results(backend):
-    found = with_gradients(
-        condensation_loss, np.float32(COORDS), np.float32(BETA > 0.5), OBJECTS, SPLITS, backend=backend
-    )
+def test_a_saturated_sigmoid_gives_finite_results(ops):
+    found = with_gradients_from(ops, np.float32(COORDS), np.float32(BETA > 0.5), OBJECTS, SPLITS)
     assert all(np.isfinite(result).all() for result in found)
 
 
@@ -124,23 +130,28 @@ def test_second_derivatives_are_refused():
         outer.gradient(gradient, coords)
 
 
-@pytest.mark.parametrize(
-    ("bad", "message"),
-    [
-        ({"coords": COORDS * np.nan}, "coords must be finite"),
-        *(({"beta": beta}, "beta must lie from 0 to 1") for beta in (BETA + 1, -BETA, BETA * np.nan)),
-        ({"objects": BETA}, "objects must be int32 or int64"),
-        ({"objects": OBJECTS[1:]}, r"objects must have shape \[30\]"),
-        ({"row_splits": [0, 40, 30]}, "row_splits must rise"),
-        ({"q_min": -1}, "q_min must be finite and at least 0"),
-        ({"noise_weight": np.inf}, "noise_weight must be finite"),
-    ],
-)
-def test_bad_input_is_named(bad, message):
+BAD_INPUTS = [
+    ({"coords": COORDS * np.nan}, "coords must be finite"),
+    *(({"beta": beta}, "beta must lie from 0 to 1") for beta in (BETA + 1, -BETA, BETA * np.nan)),
+    ({"objects": BETA}, "objects must be int32 or int64"),
+    ({"objects": OBJECTS[1:]}, r"objects must have shape \[30\]"),
+    ({"row_splits": [0, 40, 30]}, "row_splits must rise"),
+    ({"q_min": -1}, "q_min must be finite and at least 0"),
+    ({"noise_weight": np.inf}, "noise_weight must be finite"),
+]
+
+
+@pytest.mark.parametrize(("bad", "message"), BAD_INPUTS)
+def test_bad_input_is_named(ops, bad, message):
+    with pytest.raises(ops.error, match=message):
+        ops.condensation_loss(**{"coords": COORDS, "beta": BETA, "objects": OBJECTS} | bad)
+
+
+@pytest.mark.parametrize(("bad", "message"), BAD_INPUTS)
+def test_bad_input_is_named_in_a_graph(bad, message):
     arguments = {
         name: tf.constant(value)
         for name, value in {"coords": COORDS, "beta": BETA, "objects": OBJECTS}.items()
     } | bad
-    for loss in (condensation_loss, tf.function(condensation_loss)):
-        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-            loss(**arguments)
+    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
+        tf.function(condensation_loss)(**arguments)

@@ -30,7 +30,7 @@ INDICES = oracle.select_knn(COORDS, 4, SPLITS)[0]
     scaled=st.booleans(),
     dtype=st.sampled_from([np.float32, np.float64, np.float16]),
 )
-def test_condense_equals_brute_force(backend, sizes, dims, spread, radius, min_beta, scaled, dtype):
+def test_condense_equals_brute_force(ops, sizes, dims, spread, radius, min_beta, scaled, dtype):
     random, hits, splits = np.random.default_rng([*sizes, dims]), sum(sizes), np.cumsum([0, *sizes])
     coords, beta = (
         (random.integers(0, n, shape) / 8).astype(dtype) for n, shape in ((spread, (hits, dims)), (9, hits))
@@ -42,17 +42,17 @@ def test_condense_equals_brute_force(backend, sizes, dims, spread, radius, min_b
     }
     expected = oracle.condense(coords, beta, splits, **options)
     np.testing.assert_array_equal(
-        condense(coords, beta, splits, **options, backend=backend), expected, strict=True
+        ops.condense(coords, beta, splits, **options), ops.index_type(expected), strict=True
     )
 
 
-def test_a_large_event_of_real_numbers(backend):
+def test_a_large_event_of_real_numbers(ops):
     random = np.random.default_rng(1)
     coords, beta, scale = random.normal(size=(5000, 3)), random.random(5000), random.random(5000) + 0.5
     options = {"radius": 0.8, "min_beta": 0.5, "scale": scale}
     expected = oracle.condense(coords, beta, [0, 5000], **options)
     assert len(set(expected)) > 100
-    np.testing.assert_array_equal(condense(coords, beta, **options, backend=backend), expected)
+    np.testing.assert_array_equal(ops.condense(coords, beta, **options), expected)
 
 
 def test_columns_are_taken_as_vectors_and_shapes_are_inferred(backend):
@@ -68,9 +68,9 @@ def test_columns_are_taken_as_vectors_and_shapes_are_inferred(backend):
         np.testing.assert_array_equal(traced(COORDS, BETA[:, None], SPLITS[:, None]), expected)
 
 
-def test_a_centre_takes_itself_whatever_its_reach(backend):
-    found = condense([[0.0], [1.0]], [0.5, 0.4], radius=np.inf, min_beta=0, scale=[0.0, 0.0], backend=backend)
-    assert found.numpy().tolist() == [0, 1]
+def test_a_centre_takes_itself_whatever_its_reach(ops):
+    found = ops.condense([[0.0], [1.0]], [0.5, 0.4], radius=np.inf, min_beta=0, scale=[0.0, 0.0])
+    assert found.tolist() == [0, 1]
 
 
 def test_condense_under_xla():
@@ -97,9 +97,9 @@ def test_condense_under_xla():
         ({"min_beta": np.nan}, "min_beta must be a number"),
     ],
 )
-def test_condense_names_bad_input(backend, bad, message):
-    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-        condense(**{"coords": COORDS, "beta": BETA, "radius": 1, "min_beta": 0.1, **bad}, backend=backend)
+def test_condense_names_bad_input(ops, bad, message):
+    with pytest.raises(ops.error, match=message):
+        ops.condense(**{"coords": COORDS, "beta": BETA, "radius": 1, "min_beta": 0.1, **bad})
 
 
 def test_build_condensates_marks_hits_and_counts_centres():

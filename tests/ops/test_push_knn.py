@@ -23,18 +23,17 @@ INPUTS = RANDOM.normal(size=(20, 3)), RANDOM.normal(size=(20, 5)), RANDOM.intege
     dtype=st.sampled_from([np.float32, np.float64, np.float16]),
     index_type=st.sampled_from([np.int32, np.int64]),
 )
-def test_it_equals_brute_force(backend, points, k, width, dtype, index_type):
+def test_it_equals_brute_force(ops, points, k, width, dtype, index_type):
     random = np.random.default_rng([points, k, width])
     weights, features, grad = (dtype(random.integers(-3, 4, (points, n))) for n in (k, width, width))
     indices = index_type(random.integers(-3, max(points, 1), (points, k)))
-    sources = [tf.constant(weights), tf.constant(features)]
-    with tf.GradientTape() as tape:
-        tape.watch(sources)
-        out = push_knn(*sources, indices, backend=backend)
+    out, *gradients = ops.with_gradients(
+        "push_knn", ["weights", "features"], grad, weights, features, indices
+    )
     np.testing.assert_array_equal(out, dtype(oracle.push_knn(weights, features, indices)), strict=True)
     pulled = np.float64(grad[np.maximum(indices, 0)]) * (indices >= 0)[:, :, None]
     expected = np.einsum("vkf,vf->vk", pulled, features), np.einsum("vkf,vk->vf", pulled, weights)
-    for seen, wanted in zip(tape.gradient(out, sources, tf.constant(grad)), expected, strict=True):
+    for seen, wanted in zip(gradients, expected, strict=True):
         np.testing.assert_allclose(seen, wanted, atol=1e-4)
 
 
@@ -43,9 +42,9 @@ def test_gradients_and_shapes(backend):
     assert report.differentiated == [0, 1]
 
 
-def test_padding_pushes_nothing_even_if_it_is_nan(backend):
-    out = push_knn([[np.nan], [2.0]], [[np.nan], [3.0]], [[-1], [0]], backend=backend)
-    assert out.numpy().tolist() == [[6], [0]]
+def test_padding_pushes_nothing_even_if_it_is_nan(ops):
+    out = ops.push_knn([[np.nan], [2.0]], [[np.nan], [3.0]], [[-1], [0]])
+    assert out.tolist() == [[6], [0]]
 
 
 def test_under_xla_and_by_hgcalmls_name():
@@ -63,7 +62,7 @@ def test_under_xla_and_by_hgcalmls_name():
         ({"features": INPUTS[2]}, "features must be float32"),
     ],
 )
-def test_bad_input_is_named(backend, bad, message):
+def test_bad_input_is_named(ops, bad, message):
     arguments = dict(zip(("weights", "features", "indices"), INPUTS, strict=True))
-    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-        push_knn(**arguments | bad, backend=backend)
+    with pytest.raises(ops.error, match=message):
+        ops.push_knn(**arguments | bad)

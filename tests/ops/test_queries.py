@@ -42,7 +42,7 @@ def expected_gradients(coords, queries, grad, indices):
     directed=st.booleans(),
     dtype=st.sampled_from([np.float32, np.float64]),
 )
-def test_queries_equal_brute_force(backend, sizes, dims, k, spread, max_radius, directed, dtype):
+def test_queries_equal_brute_force(ops, sizes, dims, k, spread, max_radius, directed, dtype):
     random, (splits, query_splits) = np.random.default_rng(dims), np.cumsum([(0, 0), *sizes], axis=0).T
     coords, queries = (
         (random.integers(0, spread, (each[-1], dims)) / 8).astype(dtype) for each in (splits, query_splits)
@@ -52,8 +52,16 @@ def test_queries_equal_brute_force(backend, sizes, dims, k, spread, max_radius, 
         "direction": random.integers(-1, 5, len(coords)) if directed else None,
     }
     grad = random.integers(-4, 4, (len(queries), k))
-    seen = with_gradients(
-        coords, queries, grad, k, splits, query_splits=query_splits, **options, backend=backend
+    seen = ops.with_gradients(
+        "select_knn",
+        ["coords", "queries"],
+        grad,
+        coords,
+        k,
+        splits,
+        queries=queries,
+        query_splits=query_splits,
+        **options,
     )
     indices, distsq = oracle.query_knn(coords, k, splits, queries, query_splits, **options)
     for ours, expected in zip(
@@ -83,7 +91,7 @@ def test_unknown_shapes(jit_compile, choice):
     [
         ({"queries": QUERIES + np.float32([0, np.nan, 0])}, "queries must be finite"),
         ({"queries": QUERIES[:, :2]}, r"queries must have shape \[\?, 3\]"),
-        ({"queries": tf.cast(QUERIES, tf.float64)}, "queries must be float32 like coords"),
+        ({"queries": np.float64(QUERIES)}, "queries must be float32 like coords"),
         ({"query_splits": [0, 2, 4, 8]}, "query_splits must"),
         ({"query_splits": [0, 9]}, "query_splits must have"),
         ({"query_splits": None}, "must be given together"),
@@ -91,34 +99,85 @@ def test_unknown_shapes(jit_compile, choice):
         ({"queries": None}, "query_splits must come with queries"),
     ],
 )
-def test_bad_queries_are_named(backend, bad, message):
+def test_bad_queries_are_named(ops, bad, message):
     good = {"row_splits": SPLITS, "queries": QUERIES, "query_splits": QUERY_SPLITS}
-    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-        select_knn(COORDS, 3, **good | bad, backend=backend)
+    with pytest.raises(ops.error, match=message):
+        ops.select_knn(COORDS, 3, **good | bad)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int32", "int64"])
-def test_gather_fills_the_padding(dtype):
+def test_gather_fills_the_padding(ops, dtype):
     features = np.arange(100).reshape(50, 2).astype(dtype)
-    seen = gather_knn(features, np.where(INDICES < 0, -7, INDICES), -1)
+    seen = ops.gather_knn(features, np.where(INDICES < 0, -7, INDICES), -1)
     np.testing.assert_array_equal(seen, oracle.gather_knn(features, INDICES, -1), strict=True)
-    assert gather_knn(features[:0], [[-1]]).numpy().tolist() == [[[0, 0]]]
+    assert ops.gather_knn(features[:0], [[-1]]).tolist() == [[[0, 0]]]
 
 
-def test_the_gradient_of_gather_is_dense_and_skips_the_padding():
+def test_the_gradient_of_gather_skips_the_padding(ops):
+    _, gradient = ops.with_gradients(
+        "gather_knn", ["features"], np.ones((9, 5, 2)), np.zeros((50, 2)), INDICES, np.nan
+    )
+    counts = np.bincount(INDICES[INDICES >= 0], minlength=50)
+    np.testing.assert_array_equal(gradient, np.c_[counts, counts])
+
+
+def test_the_gradient_of_gather_is_dense():
     with tf.GradientTape() as tape:
         tape.watch(features := tf.zeros((50, 2)))
-        gathered = gather_knn(features, INDICES, np.nan)
-    counts = np.bincount(INDICES[INDICES >= 0], minlength=50)
-    np.testing.assert_array_equal(tape.gradient(gathered, features), np.c_[counts, counts])
+        gathered = gather_knn(features, INDICES)
+    assert isinstance(tape.gradient(gathered, features), tf.Tensor)
 
 
-def test_gather_refuses_what_it_cannot_give():
-    with pytest.raises(tf.errors.InvalidArgumentError, match="indices must be below"):
-        gather_knn(COORDS, [[50]])
-    with pytest.raises(tf.errors.InvalidArgumentError, match="fill must be an integer"):
-        gather_knn([[1]], [[0]], 0.5)
+def test_gather_refuses_what_it_cannot_give(ops):
+    with pytest.raises(ops.error, match="indices must be below"):
+        ops.gather_knn(COORDS, [[50]])
+    with pytest.raises(ops.error, match="fill must be an integer"):
+        ops.gather_knn([[1]], [[0]], 0.5)
+
+
+def test_under_xla_gather_gives_nan_for_a_bad_index():
     assert np.isnan(tf.function(gather_knn, jit_compile=True)(COORDS, tf.constant([[0, 50]]))).all()
+
+
+@pytest.mark.parametrize("shape", [(3, 7), (1, 2), (0, 4), (2, 0)])
+@pytest.mark.parametrize("with_queries", [False, True])
+def test_a_dense_batch_is_its_events_side_by_side(ops, shape, with_queries):
+    random, (events, points) = np.random.default_rng(shape), shape
+    coords, queries = (random.integers(0, 9, (events, count, 2)) / 8 for count in (points, 3))
+    direction = random.integers(0, 6, shape)
+    options = {"direction": direction, "queries": queries if with_queries else None}
+    indices, distsq = ops.select_knn(coords, 4, **options)
+    gathered, pooled = ops.gather_knn(coords, indices, 5), ops.accumulate_knn(distsq, coords, indices)
+    rows = 3 if with_queries else points
+    assert (indices.shape, gathered.shape, pooled.shape) == (
+        (events, rows, 4),
+        (events, rows, 4, 2),
+        (events, rows, 4),
+    )
+    for event, own in enumerate(coords):
+        if with_queries:
+            found, far = oracle.query_knn(own, 4, [0, points], queries[event], [0, 3], None, direction[event])
+        else:
+            found, far = oracle.select_knn(own, 4, direction=direction[event])
+        np.testing.assert_array_equal(indices[event], found)
+        np.testing.assert_array_equal(distsq[event], far)
+        np.testing.assert_array_equal(gathered[event], oracle.gather_knn(own, found, 5))
+        np.testing.assert_allclose(pooled[event], oracle.accumulate_knn(far, own, found))
+
+
+def test_dense_batches_that_do_not_fit_are_named(ops):
+    coords, indices = np.zeros((2, 3, 1)), np.zeros((2, 3, 1), int)
+    beyond_its_event = indices + np.array([[[3]], [[0]]])
+    for call, message in (
+        (lambda: ops.select_knn(coords, 2, [0, 3, 6]), "must be left out"),
+        (lambda: ops.select_knn(coords, 2, queries=coords[:1]), "queries must have"),
+        (lambda: ops.select_knn(coords, 2, direction=np.zeros((3, 2), int)), "direction must have"),
+        (lambda: ops.gather_knn(coords, beyond_its_event), "indices must be below"),
+        (lambda: ops.accumulate_knn(coords, coords, beyond_its_event), "indices must be below"),
+        (lambda: ops.accumulate_knn(coords.reshape(3, 2, 1), coords, indices), "weights must have"),
+    ):
+        with pytest.raises(ops.error, match=message):
+            call()
 
 
 def ragged(rows, splits):

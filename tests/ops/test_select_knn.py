@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -28,39 +29,41 @@ def with_gradient(coords, grad_distsq, *arguments, **options):
     directed=st.booleans(),
     dtype=st.sampled_from([np.float32, np.float64]),
 )
-def test_it_equals_brute_force(backend, sizes, dims, k, spread, max_radius, directed, dtype):
+def test_it_equals_brute_force(ops, sizes, dims, k, spread, max_radius, directed, dtype):
     # Eighths add up without rounding, so ties are ties in every precision.
     random, points = np.random.default_rng([*sizes, dims]), sum(sizes)
     coords = (random.integers(0, spread, (points, dims)) / 8).astype(dtype)
     row_splits, grad = np.cumsum([0, *sizes]), random.integers(-4, 4, (points, k))
     options = {"max_radius": max_radius, "direction": random.integers(-1, 5, points) if directed else None}
-    indices, distsq, gradient = with_gradient(coords, grad, k, row_splits, **options, backend=backend)
+    indices, distsq, gradient = ops.with_gradients(
+        "select_knn", ["coords"], grad, coords, k, row_splits, **options
+    )
     expected = oracle.select_knn(coords, k, row_splits, **options)
-    np.testing.assert_array_equal(indices, expected[0], strict=True)
+    np.testing.assert_array_equal(indices, ops.index_type(expected[0]), strict=True)
     np.testing.assert_array_equal(distsq, expected[1].astype(dtype), strict=True)
     np.testing.assert_array_equal(gradient, oracle.select_knn_gradient(coords, expected[0], grad))
 
 
-def test_a_large_event_of_real_numbers(backend):
+def test_a_large_event_of_real_numbers(ops):
     coords = np.random.default_rng(0).normal(size=(2500, 4))
-    for seen, expected in zip(
-        select_knn(coords, 20, backend=backend), oracle.select_knn(coords, 20), strict=True
-    ):
+    for seen, expected in zip(ops.select_knn(coords, 20), oracle.select_knn(coords, 20), strict=True):
         np.testing.assert_allclose(seen, expected, rtol=1e-12)
 
 
-@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
-def test_half_types_are_searched_in_float32(backend, dtype):
-    indices, distsq, gradient = with_gradient(tf.cast(COORDS, dtype), np.ones((50, 5)), 5, backend=backend)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_types_are_searched_in_float32(ops, dtype):
+    indices, distsq, gradient = ops.with_gradients(
+        "select_knn", ["coords"], np.ones((50, 5)), COORDS.astype(dtype), 5
+    )
     expected = oracle.select_knn(COORDS, 5)
     assert distsq.dtype == gradient.dtype == dtype
     np.testing.assert_array_equal(indices, expected[0])
-    np.testing.assert_array_equal(distsq, tf.cast(expected[1], dtype))
+    np.testing.assert_array_equal(distsq, expected[1].astype(dtype))
 
 
-def test_distances_that_overflow_still_find_neighbours(backend):
-    indices, distsq = select_knn(np.float32([[0], [3e38], [-3e38]]), 3, backend=backend)
-    assert indices.numpy().tolist() == [[0, 1, 2], [1, 0, 2], [2, 0, 1]]
+def test_distances_that_overflow_still_find_neighbours(ops):
+    indices, distsq = ops.select_knn(np.float32([[0], [3e38], [-3e38]]), 3)
+    assert indices.tolist() == [[0, 1, 2], [1, 0, 2], [2, 0, 1]]
     assert np.isinf(distsq[:, 1:]).all()
 
 
@@ -110,9 +113,9 @@ BAD_VALUES = [
         ({"direction": [1, 2]}, r"direction must have shape \[50\]"),
     ],
 )
-def test_bad_input_is_named(backend, bad, message):
-    with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-        select_knn(**{"coords": COORDS, "k": 3, **bad}, backend=backend)
+def test_bad_input_is_named(ops, bad, message):
+    with pytest.raises(ops.error, match=message):
+        ops.select_knn(**{"coords": COORDS, "k": 3, **bad})
 
 
 def test_a_k_that_is_computed_is_checked_when_it_is_known(backend):

@@ -6,7 +6,8 @@ import sys
 import pytest
 import tensorflow as tf
 
-from weightsvc.ops import _compiled, _self_test, select_knn
+from weightsvc._kernels import self_test
+from weightsvc.ops import _compiled, select_knn
 
 
 @pytest.fixture
@@ -30,10 +31,10 @@ def runs(path):
 
 
 def test_each_kind_of_card_is_tried_once_for_each_build(program):
-    assert [_self_test.find_fault(program("true")) for _ in range(2)] == [None, None]
+    assert [self_test.find_fault(program("true")) for _ in range(2)] == [None, None]
     assert runs(program("true")) == ["1", "2"]
-    assert _self_test.find_fault(program("true", "T4 H100")) is None
-    assert _self_test.find_fault(path := program("true # another build", "T4")) is None
+    assert self_test.find_fault(program("true", "T4 H100")) is None
+    assert self_test.find_fault(path := program("true # another build", "T4")) is None
     assert runs(path) == ["1", "2", "1", "0"]
 
 
@@ -42,7 +43,7 @@ def test_each_kind_of_card_is_tried_once_for_each_build(program):
 )
 def test_a_failure_is_named_and_remembered(program, test, said):
     path = program(f'[ "$1" = 2 ] || exit 0; {test}')
-    first, again = (_self_test.find_fault(path) for _ in range(2))
+    first, again = (self_test.find_fault(path) for _ in range(2))
     assert "self-test on T4" in first
     assert said in first
     assert said in again
@@ -53,14 +54,14 @@ def test_a_failure_is_named_and_remembered(program, test, said):
 @pytest.mark.parametrize("test", ["echo out of memory; exit 2", "kill -KILL $$"])
 def test_a_test_that_could_not_end_is_tried_again(program, test):
     path = program(test, "T4")
-    assert all("could not run" in _self_test.find_fault(path) for _ in range(2))
+    assert all("could not run" in self_test.find_fault(path) for _ in range(2))
     assert runs(path) == ["0", "0"]
-    assert "could not run" in _self_test.find_fault(path.with_name("absent"))
+    assert "could not run" in self_test.find_fault(path.with_name("absent"))
 
 
 @pytest.mark.skipif(not _compiled.library().has_cuda, reason="built without CUDA")
 def test_the_real_program_is_installed_and_content():
-    assert _self_test.find_fault(_compiled.library().self_test) is None
+    assert self_test.find_fault(_compiled.library().self_test) is None
 
 
 @pytest.mark.slow

@@ -7,5 +7,5 @@ from weightsvc._base.errors import MissingPackageError
 if not all(map(importlib.util.find_spec, ("tensorflow", "keras"))):
     raise MissingPackageError(
         "This needs TensorFlow and Keras, which weightsvc-lite leaves out. Add them with `pip install "
-        "tensorflow`. For the compiled KNN kernels too, uninstall weightsvc-lite and install weightsvc."
+        "tensorflow`. For its compiled KNN ops too, uninstall weightsvc-lite and install weightsvc."
     )

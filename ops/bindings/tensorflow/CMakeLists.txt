@@ -5,14 +5,11 @@ add_library(tensorflow_framework SHARED ${CMAKE_CURRENT_BINARY_DIR}/stand_in.cc)
 set_target_properties(tensorflow_framework PROPERTIES SOVERSION 2)
 
 add_library(weightsvc_binding STATIC context.cc)
-target_link_libraries(weightsvc_binding PUBLIC tensorflow_framework)
-target_link_options(weightsvc_binding INTERFACE
-  LINKER:--no-as-needed
-  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
-  LINKER:-z,nodelete) # the pool's threads run its code until the process ends
+target_link_libraries(weightsvc_binding PUBLIC tensorflow_framework weightsvc_loadable weightsvc_cpu)
+target_link_options(weightsvc_binding INTERFACE LINKER:--no-as-needed)
 
 add_library(weightsvc_ops MODULE library.cc)
 target_link_libraries(weightsvc_ops PRIVATE weightsvc_binding weightsvc_cpu $<TARGET_NAME_IF_EXISTS:weightsvc_cuda>)
 set_target_properties(weightsvc_ops PROPERTIES SKIP_BUILD_RPATH ON)
 
-install(TARGETS weightsvc_ops LIBRARY DESTINATION weightsvc/ops)
+install(TARGETS weightsvc_ops LIBRARY DESTINATION ${package_folder})

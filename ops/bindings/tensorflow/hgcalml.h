@@ -26,20 +26,20 @@ class HgcalmlSelectKnn {
     }
   }
 
-  void compute(Context& context) const {
-    const Input coords = context.input(0, "coords", {kAny, kAny});
-    const Input row_splits = context.input(1, "row_splits", {kAny});
-    check_search(coords, k_);
+  void compute(Call& call) const {
+    const Input coords = coordinates(call, 0);
+    const Input row_splits = call.input(1, "row_splits", {kAny});
+    op::check_k(k_);
     const std::vector<int64_t> splits(row_splits.data<int32_t>(),
                                       row_splits.data<int32_t>() + row_splits.dim(0));
     const float max_distsq =
         max_radius_ > 0 ? max_radius_ * max_radius_ : std::numeric_limits<float>::infinity();
     const int64_t points = coords.dim(0);
-    const Device device = context.device<Device>();
-    int32_t* indices = context.output<int32_t>(0, points, k_);
+    const Device device = call.device<Device>();
+    int32_t* indices = call.output<int32_t>(0, points, k_);
     device.plan(SelectKnn<float>{points, coords.dim(1), row_splits.dim(0) - 1, k_, max_distsq,
-                                 coords.data<float>(), splits.data(), direction(context, device, points),
-                                 indices, context.output<float>(1, points, k_)});
+                                 coords.data<float>(), splits.data(), direction(call, device, points),
+                                 indices, call.output<float>(1, points, k_)});
     if (pads_with_own_index_) device.apply(PadWithOwnIndex{points * k_, k_, indices});
     device.finish();
   }
@@ -47,11 +47,10 @@ class HgcalmlSelectKnn {
  private:
   static constexpr int64_t kAccumulate = 1, kScatter = 2, kAnd = 20;
 
-  const int32_t* direction(Context& context, const Device& device, int64_t points) const {
+  const int32_t* direction(Call& call, const Device& device, int64_t points) const {
     if (mask_mode_ % 10 == 0) return nullptr;
     MaskToDirection step{points, kOnlyHasNeighbours, kOnlyIsNeighbour,
-                         context.input(2, "mask", {points, 1}).data<int32_t>(),
-                         context.scratch<int32_t>(points)};
+                         call.input(2, "mask", {points, 1}).data<int32_t>(), call.scratch<int32_t>(points)};
     if (mask_mode_ > kAnd) {
       step.if_flagged = kBoth;
       step.otherwise = kIsolated;
@@ -78,10 +77,10 @@ class FirstInput {
       : exp_distances_(attribute(TF_OpKernelConstruction_GetAttrInt64, construction, "exp_distances")) {}
 
   template <typename Device>
-  const float* as_weights(Context& context, const Device& device, const Neighbourhoods& in) const {
+  const float* as_weights(Call& call, const Device& device, const op::Neighbourhoods& in) const {
     if (exp_distances_ < 0 ? !exp_distances_by_default : !exp_distances_) return in.weights.data<float>();
     const DistancesToWeights step{in.points * in.k, in.weights.data<float>(),
-                                  context.scratch<float>(in.points * in.k)};
+                                  call.scratch<float>(in.points * in.k)};
     device.apply(step);
     return step.weights;
   }
@@ -90,7 +89,7 @@ class FirstInput {
   int64_t exp_distances_;
 };
 
-inline AccumulateKnn<float, int32_t> accumulation(const Neighbourhoods& in, const float* weights,
+inline AccumulateKnn<float, int32_t> accumulation(const op::Neighbourhoods& in, const float* weights,
                                                   bool mean_and_max, float* out, int32_t* max_columns) {
   return {in.rows,
           in.points,
@@ -105,20 +104,20 @@ inline AccumulateKnn<float, int32_t> accumulation(const Neighbourhoods& in, cons
 }
 
 template <typename Device>
-struct HgcalmlAccumulateKnn : AccumulateAttributes, FirstInput {
+struct HgcalmlAccumulateKnn : MeanAndMax, FirstInput {
   explicit HgcalmlAccumulateKnn(TF_OpKernelConstruction* construction)
-      : AccumulateAttributes(construction), FirstInput(construction) {
+      : MeanAndMax(construction), FirstInput(construction) {
     const int64_t moments = attribute(TF_OpKernelConstruction_GetAttrInt64, construction, "n_moments");
     if (moments != 0) refuse("n_moments must be 0, but is ", moments);
   }
 
-  void compute(Context& context) const {
-    const Neighbourhoods in(context, 0);
-    const int64_t rows = mean_and_max ? in.points : 0, width = max_width(in.width);
-    int32_t* winners = context.output<int32_t>(1, rows, width);
-    const Device device = context.device<Device>();
-    device.plan(accumulation(in, as_weights(context, device, in), mean_and_max,
-                             context.output<float>(0, in.points, out_width(in.width)), winners));
+  void compute(Call& call) const {
+    const op::Neighbourhoods in(call, 0);
+    const int64_t rows = mean_and_max ? in.points : 0, width = in.max_width(mean_and_max);
+    int32_t* winners = call.output<int32_t>(1, rows, width);
+    const Device device = call.device<Device>();
+    device.plan(accumulation(in, as_weights(call, device, in), mean_and_max,
+                             call.output<float>(0, in.points, in.out_width(mean_and_max)), winners));
     device.apply(ColumnsToVertices{rows * width, width, in.k, in.indices.data<int32_t>(), winners});
     device.finish();
   }
@@ -128,26 +127,24 @@ template <typename Device>
 struct HgcalmlAccumulateKnnGrad : FirstInput {
   using FirstInput::FirstInput;
 
-  void compute(Context& context) const {
-    const Neighbourhoods in(context, 1);
-    const bool mean_and_max =
-        context.input(0, "grad_from_out_features", {in.points, kAny}).dim(1) != in.width;
-    const Input grad_out =
-        context.input(0, "grad_from_out_features", {in.points, (mean_and_max ? 2 : 1) * in.width});
-    const Device device = context.device<Device>();
-    const float* weights = as_weights(context, device, in);
-    float* grad_first = context.output<float>(0, in.points, in.k);
+  void compute(Call& call) const {
+    const op::Neighbourhoods in(call, 1);
+    const bool mean_and_max = call.input(0, "grad_from_out_features", {in.points, kAny}).dim(1) != in.width;
+    const Input grad_out = call.input(0, "grad_from_out_features", {in.points, in.out_width(mean_and_max)});
+    const Device device = call.device<Device>();
+    const float* weights = as_weights(call, device, in);
+    float* grad_first = call.output<float>(0, in.points, in.k);
     int32_t* max_columns = nullptr;
     if (mean_and_max) {
       // The op is told which vertex won, but a row may list a vertex twice. So find the columns again.
-      max_columns = context.scratch<int32_t>(in.points * in.width);
+      max_columns = call.scratch<int32_t>(in.points * in.width);
       device.plan(
-          accumulation(in, weights, true, context.scratch<float>(2 * in.points * in.width), max_columns));
+          accumulation(in, weights, true, call.scratch<float>(2 * in.points * in.width), max_columns));
     }
     device.plan(AccumulateKnnGrad<float, int32_t>{in.rows, in.points, in.k, in.width, mean_and_max,
                                                   grad_out.data<float>(), weights, in.features.data<float>(),
                                                   in.indices.data<int32_t>(), max_columns, grad_first,
-                                                  context.output<float>(1, in.points, in.width)});
+                                                  call.output<float>(1, in.points, in.width)});
     if (weights != in.weights.data<float>())
       device.apply(GradientOfDistances{in.points * in.k, weights, grad_first});
     device.finish();
@@ -189,7 +186,7 @@ template <typename Device>
 void register_hgcalml_kernel(const char* op, const char* device_type) {
   const std::string_view name = op;
   if (name == "SelectKnn") register_kernel<HgcalmlSelectKnn<Device>>(op, device_type, {"row_splits"});
-  if (name == "SelectKnnGrad") register_kernel<SelectKnnGradKernel<Device, 3, 1>>(op, device_type);
+  if (name == "SelectKnnGrad") register_kernel<Plain<op::select_knn_grad<Device, 3, 1>>>(op, device_type);
   if (name == "AccumulateKnn") register_kernel<HgcalmlAccumulateKnn<Device>>(op, device_type);
   if (name == "AccumulateKnnGrad") register_kernel<HgcalmlAccumulateKnnGrad<Device>>(op, device_type);
 }

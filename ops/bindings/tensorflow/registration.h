@@ -90,11 +90,15 @@ Value attribute(void (*get)(TF_OpKernelConstruction*, const char*, Value*, TF_St
   return value;
 }
 
-struct NoAttributes {
-  explicit NoAttributes(TF_OpKernelConstruction*) {}
+// The Kernel of an op that has no attributes.
+template <void (*kOp)(Call&)>
+struct Plain {
+  explicit Plain(TF_OpKernelConstruction*) {}
+
+  void compute(Call& call) const { kOp(call); }
 };
 
-// A Kernel's `compute` turns tensors into a problem, and hands that to a device. It may read only
+// A Kernel's `compute` turns a call into a problem, and hands that to a device. It may read only
 // `host_inputs` itself. `device_type` is TensorFlow's name for the device: "CPU" or "GPU".
 template <typename Kernel>
 void register_kernel(const char* op, const char* device_type,

@@ -2,7 +2,7 @@ add_compile_options(-fvisibility=hidden)
 
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/*/cpu*.cc)
 file(GLOB inner_loops CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/*/simd.cc)
-add_library(weightsvc_cpu STATIC dispatch.cc graph.cc thread_pool.cc ${kernels})
+add_library(weightsvc_cpu STATIC ../call.cc dispatch.cc graph.cc thread_pool.cc ${kernels})
 target_link_libraries(weightsvc_cpu PUBLIC Threads::Threads)
 
 function(add_simd_level level)

@@ -9,7 +9,7 @@ namespace weightsvc::cpu {
 // Results do not depend on the number of threads, and any number of calls may run at once.
 struct Device {
   // Its scratch space comes from the heap.
-  explicit Device(const Allocate& = {}) {}
+  explicit Device(const Allocate& = {}, std::optional<Stream> = {}) {}
 
   // The op's cpu.h declares `solve`.
   template <typename Problem>

@@ -1,4 +1,4 @@
-// A process-wide thread pool. TensorFlow's C API does not lend its own.
+// A process-wide thread pool. No framework lends its own through a C interface.
 #pragma once
 
 #include <cstdint>

@@ -29,6 +29,11 @@ class TreeBuilder {
     return tree;
   }
 
+  // The tree of all rows in [begin, end).
+  KdTree<T> build(const T* coords, int64_t dims, int64_t begin, int64_t end, int threads) {
+    return build(coords, dims, begin, end, [](int64_t) { return true; }, threads);
+  }
+
  private:
   static constexpr double kCyclesToBuildPerPoint = 50;
 

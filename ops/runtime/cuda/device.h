@@ -8,12 +8,15 @@
 
 namespace weightsvc::cuda {
 
-// Runs under the rules of cpu::Device. TensorFlow's C API does not reveal its stream, so `finish` waits for
-// all earlier work on the GPU, and returns when its own is done. machine.h defines what is only declared.
+// Runs under the rules of cpu::Device. machine.h defines what is only declared.
+//
+// Given the caller's stream, it queues its work there, and waits for that stream only to read a check's
+// verdict or a size. Without one, `finish` waits for all earlier work on the GPU, and then for its own.
 template <typename Hardware>
 class DeviceOn {
  public:
-  explicit DeviceOn(Allocate allocate) : schedule_(std::make_shared<Schedule>(std::move(allocate))) {}
+  explicit DeviceOn(Allocate allocate, std::optional<Stream> callers_stream = {})
+      : schedule_(std::make_shared<Schedule>(std::move(allocate), callers_stream)) {}
 
   template <typename Problem>
   void run(const Problem& problem) const {
@@ -36,5 +39,8 @@ class DeviceOn {
 // The calling thread's current GPU. A CUDA error throws std::runtime_error.
 struct Gpu;
 using Device = DeviceOn<Gpu>;
+
+// Makes a card the calling thread's current GPU.
+void make_current(int card);
 
 }  // namespace weightsvc::cuda

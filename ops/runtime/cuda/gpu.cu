@@ -7,14 +7,15 @@ namespace weightsvc::cuda {
 namespace {
 
 // Without `space`, it only sets `bytes`.
-void radix_sort(const Pairs& pairs, int first_bit, int end_bit, void* space, size_t& bytes) {
+void radix_sort(const Pairs& pairs, int first_bit, int end_bit, void* space, size_t& bytes,
+                cudaStream_t stream) {
   cub::DoubleBuffer<uint64_t> keys(pairs.keys, pairs.spare_keys);
   cub::DoubleBuffer<int32_t> values(pairs.values, pairs.spare_values);
-  check(cub::DeviceRadixSort::SortPairs(space, bytes, keys, values, pairs.count, first_bit, end_bit));
+  check(cub::DeviceRadixSort::SortPairs(space, bytes, keys, values, pairs.count, first_bit, end_bit, stream));
   // Where the result ends up depends on the number of passes, but later kernels were planned already.
   const auto move = [&](auto* to, const auto* from) {
     if (space == nullptr || from == to) return;
-    check(cudaMemcpyAsync(to, from, pairs.count * sizeof *to, cudaMemcpyDeviceToDevice));
+    check(cudaMemcpyAsync(to, from, pairs.count * sizeof *to, cudaMemcpyDeviceToDevice, stream));
   };
   move(pairs.spare_keys, keys.Current());
   move(pairs.spare_values, values.Current());
@@ -22,15 +23,17 @@ void radix_sort(const Pairs& pairs, int first_bit, int end_bit, void* space, siz
 
 }  // namespace
 
-size_t Gpu::sort_bytes(const Pairs& pairs, int first_bit, int end_bit) {
+size_t Gpu::sort_bytes(const Pairs& pairs, int first_bit, int end_bit) const {
   size_t bytes = 0;
-  radix_sort(pairs, first_bit, end_bit, nullptr, bytes);
+  radix_sort(pairs, first_bit, end_bit, nullptr, bytes, stream);
   return bytes;
 }
 
-void Gpu::sort(const Pairs& pairs, int first_bit, int end_bit, void* space, size_t bytes) {
-  radix_sort(pairs, first_bit, end_bit, space, bytes);
+void Gpu::sort(const Pairs& pairs, int first_bit, int end_bit, void* space, size_t bytes) const {
+  radix_sort(pairs, first_bit, end_bit, space, bytes, stream);
 }
+
+void make_current(int card) { check(cudaSetDevice(card)); }
 
 template void Device::finish() const;
 

@@ -47,35 +47,41 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t index = blockIdx.x; index < count; index += gridDim.x) kernel(GpuBlock{index, shared});
 }
 
-// Everything goes to the default stream, and so runs in turn.
+// Everything goes to one stream, and so runs in turn.
 struct Gpu {
-  static void fence() { check(cudaDeviceSynchronize()); }
+  explicit Gpu(Stream stream) : stream(static_cast<cudaStream_t>(stream)) {}
 
-  static void copy_in(void* to, const void* from, size_t bytes) {
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice));
+  void fence() const { check(cudaDeviceSynchronize()); }
+
+  // CUDA has taken its copy of pageable memory when this returns, so the caller may free `from`.
+  void copy_in(void* to, const void* from, size_t bytes) const {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream));
   }
 
-  static void copy_out(void* to, const void* from, size_t bytes) {
-    check(cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToHost));
+  void copy_out(void* to, const void* from, size_t bytes) const {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream));
+    check(cudaStreamSynchronize(stream));
   }
 
   template <typename Kernel>
-  static void for_each(int64_t count, const Kernel& kernel) {
+  void for_each(int64_t count, const Kernel& kernel) const {
     constexpr int kThreads = 256;
     if (count == 0) return;
-    run_threads<<<grid_of(divide_up(count, kThreads)), kThreads>>>(count, kernel);
+    run_threads<<<grid_of(divide_up(count, kThreads)), kThreads, 0, stream>>>(count, kernel);
     check(cudaGetLastError());
   }
 
   template <int kThreads, typename Kernel>
-  static void for_each_block(int64_t count, size_t shared_bytes, const Kernel& kernel) {
+  void for_each_block(int64_t count, size_t shared_bytes, const Kernel& kernel) const {
     if (count == 0) return;
-    run_blocks<kThreads><<<grid_of(count), kThreads, shared_bytes>>>(count, kernel);
+    run_blocks<kThreads><<<grid_of(count), kThreads, shared_bytes, stream>>>(count, kernel);
     check(cudaGetLastError());
   }
 
-  static size_t sort_bytes(const Pairs& pairs, int first_bit, int end_bit);
-  static void sort(const Pairs& pairs, int first_bit, int end_bit, void* space, size_t bytes);
+  size_t sort_bytes(const Pairs& pairs, int first_bit, int end_bit) const;
+  void sort(const Pairs& pairs, int first_bit, int end_bit, void* space, size_t bytes) const;
+
+  cudaStream_t stream;
 
  private:
   static unsigned grid_of(int64_t blocks) { return std::min<int64_t>(blocks, INT32_MAX); }

@@ -1,4 +1,5 @@
-// All that one op does on a GPU, held back until its memory is allocated. So it costs two fences.
+// All that one op does on a GPU, held back until its memory is allocated. Where the caller's stream is not
+// known, one wait for the whole device then makes all of that memory safe to use.
 #pragma once
 
 #include <utility>
@@ -14,9 +15,11 @@ constexpr Fault kNoFault = ~Fault{0};
 constexpr int kPositionBits = 56;
 
 struct Schedule {
-  explicit Schedule(Allocate allocate) : allocate(std::move(allocate)) {}
+  Schedule(Allocate allocate, std::optional<Stream> callers_stream)
+      : allocate(std::move(allocate)), callers_stream(callers_stream) {}
 
   Allocate allocate;
+  std::optional<Stream> callers_stream;
   Fault* fault = nullptr;  // on the device, if there are checks
   std::vector<std::function<void()>> uploads, launches;
   std::vector<std::function<void(int64_t position)>> refusals;  // one for each check; it throws

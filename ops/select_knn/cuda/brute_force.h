@@ -20,7 +20,7 @@ struct BruteForce {
   static size_t bytes_per_point(int64_t dims) { return dims * sizeof(T) + sizeof(int32_t); }
   static int points_per_tile(int64_t dims) { return static_cast<int>(kMaxTileBytes / bytes_per_point(dims)); }
 
-  SelectKnn<T> problem;
+  Search<T> problem;
   const BruteForceJob* jobs;  // one for each block
   int tile_size;
 

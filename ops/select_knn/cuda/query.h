@@ -9,6 +9,15 @@ namespace weightsvc::cuda {
 constexpr int kQueriesPerBlock = 64;
 constexpr size_t kMaxHeapBytes = 40 * 1024;
 
+// A search, with the two rules that radius_search adds to those of select_knn.
+template <typename T>
+struct Search : SelectKnn<T> {
+  // Every point within max_distsq counts as lying at distance 0.
+  bool ranks_by_index = false;
+  // No row holds its own index, even among queries.
+  bool skips_own_index = false;
+};
+
 template <typename T>
 struct Candidate {
   T distsq;
@@ -41,9 +50,10 @@ WEIGHTSVC_ANYWHERE size_t heap_bytes(const SelectKnn<T>& problem) {
 template <typename T>
 class Query {
  public:
-  WEIGHTSVC_KERNEL void start(const SelectKnn<T>& problem, int32_t row, char* shared, int thread) {
+  WEIGHTSVC_KERNEL void start(const Search<T>& problem, int32_t row, char* shared, int thread) {
     row_ = row;
-    own_id_ = problem.has_queries() ? kPadding : row;
+    own_id_ = problem.has_queries() && !problem.skips_own_index ? kPadding : row;
+    tied_up_to_ = problem.ranks_by_index ? problem.max_distsq : 0;
     dims_ = static_cast<int32_t>(problem.dims);
     point_ = problem.rows().coords + row * problem.dims;
     WEIGHTSVC_UNROLL
@@ -108,7 +118,8 @@ class Query {
  private:
   static constexpr int kAxesInRegisters = 8;
 
-  // In the order of the axes, as on the CPU, so that both find the same ties.
+  // In the order of the axes, as on the CPU, so that both find the same ties. Distances that
+  // count as equal come back as 0.
   template <typename Gap>
   WEIGHTSVC_KERNEL T sum_of_squares(Gap gap_along) const {
     T sum = 0;
@@ -118,7 +129,7 @@ class Query {
       if (axis < dims_) add(gap_along(axis, near_axes_[axis]));
     }
     for (int axis = kAxesInRegisters; axis < dims_; ++axis) add(gap_along(axis, point_[axis]));
-    return sum;
+    return sum <= tied_up_to_ ? 0 : sum;
   }
 
   WEIGHTSVC_KERNEL Candidate<T> get(int32_t place) const {
@@ -160,6 +171,7 @@ class Query {
   T* distsq_;
   int32_t* ids_;
   Candidate<T> bound_;
+  T tied_up_to_;
   int32_t row_, own_id_, dims_, size_, capacity_, stride_;
   bool searches_;
 };

@@ -11,7 +11,7 @@ struct SearchForest {
   static constexpr int kThreads = kQueriesPerBlock;
   static constexpr int kMaxDepth = 32;
 
-  SelectKnn<T> problem;
+  Search<T> problem;
   Forest<T> forest;
   int64_t slots;
 

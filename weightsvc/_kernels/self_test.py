@@ -1,15 +1,14 @@
-"""Trying the CUDA kernels on each kind of card before TensorFlow learns of them.
+"""Trying the CUDA kernels on each kind of card before a framework uses them.
 
 ops/check/self_test.cc does that in a process of its own, since an illegal access spoils a CUDA context.
 """
 
 import contextlib
+import hashlib
+import os
 import signal
 import subprocess
 from pathlib import Path
-
-from platformdirs import user_state_path
-from xxhash import xxh3_128_hexdigest
 
 PROGRAM = "weightsvc_self_test"
 _PATIENCE_SECONDS = 300
@@ -33,18 +32,14 @@ def find_fault(program: Path) -> str | None:
                 advice = ". CUDA_VISIBLE_DEVICES can hide that card" if len(cards) > 1 else ""
                 return f"The CUDA kernels failed their self-test on {card}: {fault}{advice}"
     except _UndecidedError as error:
-        return (
-            f"The self-test of the CUDA kernels could not run: {error}. "
-            "Run `weightsvc doctor` once while the card is free"
-        )
+        return f"The self-test of the CUDA kernels could not run: {error}. The next process will try again"
     return None
 
 
 def _fault_on(program: Path, card: str, number: int) -> str:
     """The verdict is kept for this build, card and driver."""
-    record = (
-        user_state_path("weightsvc") / "self-tests" / xxh3_128_hexdigest(program.read_bytes() + card.encode())
-    )
+    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state").expanduser()
+    record = state / "weightsvc/self-tests" / hashlib.sha256(program.read_bytes() + card.encode()).hexdigest()
     with contextlib.suppress(OSError):
         # One that is being written has no end yet.
         if (verdict := record.read_text("utf-8", "replace")).endswith("\n"):

@@ -1,0 +1,149 @@
+"""Checks of what is known about an argument before any value is read: its type, its shape and its device.
+
+torch.compile traces this code, and cannot trace a union of types. So `isinstance` gets tuples.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from weightsvc._base.errors import WeightsvcError
+
+Shape = Sequence[int | None]
+
+INT32_MAX = 2**31 - 1
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_SIGNED = (torch.int32, torch.int64, torch.int8, torch.int16)
+INTEGERS = (*_SIGNED, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+
+
+class ArgumentError(WeightsvcError, RuntimeError, ValueError):
+    """An op got a bad argument. PyTorch's own ops raise RuntimeError then, and torch_cluster ValueError."""
+
+
+def refuse(message: str) -> NoReturn:
+    raise ArgumentError(message)
+
+
+def floats(value: Any, name: str, shape: Shape, beside: Tensor | None = None) -> Tensor:
+    tensor = as_tensor(value, name, beside, None if beside is None else beside.dtype)
+    return checked(tensor, name, FLOATS, shape, beside)
+
+
+def integers(value: Any, name: str, shape: Shape, beside: Tensor | None = None) -> Tensor:
+    return checked(value, name, _SIGNED[:2], shape, beside)
+
+
+def checked(
+    value: Any, name: str, dtypes: Sequence[torch.dtype], shape: Shape, beside: Tensor | None = None
+) -> Tensor:
+    """Return `value` as a tensor. None in `shape` is any extent. It must lie on the device of `beside`."""
+    tensor = as_tensor(value, name, beside)
+    if tensor.dtype not in dtypes:
+        refuse(f"{name} must be {' or '.join(map(_type_name, dtypes))}, but is {_type_name(tensor.dtype)}")
+    fits = tensor.dim() == len(shape) and all(
+        expected is None or extent == expected for extent, expected in zip(tensor.shape, shape, strict=True)
+    )
+    if not fits:
+        refuse(f"{name} must have shape {_describe(shape)}, but has shape {_describe(tensor.shape)}")
+    if beside is not None and tensor.device != beside.device:
+        refuse(f"{name} must be on {beside.device} like the other arguments, but is on {tensor.device}")
+    return tensor
+
+
+def as_tensor(
+    value: Any, name: str, beside: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
+    """Return a tensor as it is, and copy an array or a list to the device of `beside`.
+
+    Python's own numbers, alone or in lists, get `dtype`. PyTorch would round floats to float32.
+    """
+    if isinstance(value, Tensor):
+        if value.layout != torch.strided or value.is_nested:
+            refuse(f"{name} must be a dense tensor, but is sparse or nested")
+        return value
+    if isinstance(value, (np.ndarray, np.generic)):
+        # It is copied, since PyTorch takes neither read-only arrays nor reversed ones.
+        value, dtype = np.array(value), None
+    try:
+        return torch.as_tensor(value, dtype=dtype, device=None if beside is None else beside.device)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        refuse(f"{name} must be a tensor, an array or a list of numbers: {error}")
+
+
+def as_vector(value: Any, name: str, beside: Tensor | None = None) -> Tensor:
+    """Take [N, 1] for [N]. That is how a Linear layer gives a value for each point."""
+    tensor = as_tensor(value, name, beside)
+    return tensor[:, 0] if tensor.dim() == 2 and tensor.shape[1] == 1 else tensor
+
+
+def scalar(value: Any, name: str, like: Tensor) -> Tensor:
+    """Return a number, or a tensor of one on any device, with the type and the device of `like`."""
+    return checked(as_tensor(value, name, like, like.dtype), name, FLOATS + INTEGERS, []).to(like)
+
+
+def coordinates(value: Any) -> Tensor:
+    coords = floats(value, "coords", [None, None])
+    if coords.shape[1] == 0:
+        refuse("coords must have at least one column, but has none")
+    return coords
+
+
+def for_each_point(value: Any, name: str, coords: Tensor) -> Tensor:
+    """Return floats of any type as a vector of the type of `coords`."""
+    vector = as_vector(as_tensor(value, name, coords, coords.dtype), name)
+    return floats(vector, name, coords.shape[:1], coords).to(coords.dtype)
+
+
+def row_splits(value: Any, points: Tensor, name: str = "row_splits") -> Tensor:
+    """Return row splits as int64, on whatever device they are. The kernels read them on the host."""
+    if value is None:
+        return even_splits(1, points.shape[0])
+    return checked(as_vector(value, name), name, INTEGERS, [None]).long()
+
+
+def even_splits(events: int, size: int) -> Tensor:
+    return torch.arange(events + 1, device="cpu") * size
+
+
+def count(value: Any, name: str) -> int:
+    """Return a whole number from 1 to INT32_MAX."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        value = int(checked(value, name, INTEGERS, []))
+    if not 1 <= value <= INT32_MAX:
+        refuse(f"{name} must be from 1 to {INT32_MAX}, but is {value}")
+    return value  # type: ignore[no-any-return]
+
+
+def number(value: Any, name: str) -> float:
+    if isinstance(value, (float, int)):
+        return float(value)
+    return float(checked(value, name, FLOATS + INTEGERS, []).detach())
+
+
+def common_type(first: Tensor, first_name: str, second: Tensor, second_name: str) -> torch.dtype:
+    """Return the type of a result. Autocast mixes types by design, and then it is float32 or wider."""
+    if torch.amp.is_autocast_available(first.device.type) and torch.is_autocast_enabled(first.device.type):
+        return torch.promote_types(widened_type(first.dtype), second.dtype)
+    if second.dtype != first.dtype:
+        refuse(
+            f"{second_name} must be {_type_name(first.dtype)} like {first_name}, "
+            f"but is {_type_name(second.dtype)}"
+        )
+    return first.dtype
+
+
+def widened_type(dtype: torch.dtype) -> torch.dtype:
+    """Half types are computed in float32, and only the result is rounded."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _describe(shape: Shape) -> str:
+    return f"[{', '.join('?' if extent is None else str(extent) for extent in shape)}]"

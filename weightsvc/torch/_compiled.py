@@ -1,0 +1,137 @@
+"""Calls the C interface of the kernels, ops/bindings/c/weightsvc.h, on PyTorch's tensors."""
+
+import ctypes
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from weightsvc._base.errors import UnavailableError
+from weightsvc._kernels.library import KernelLibrary, find
+from weightsvc.torch._arguments import refuse
+
+# What a kernel reads on its device is a tensor. What it reads on the host is an array or a number.
+Input = Tensor | np.ndarray[Any, Any] | int | float
+
+# The constants of weightsvc.h.
+_TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
+_BAD_ARGUMENT, _OUT_OF_MEMORY = 1, 2
+_MAX_RANK, _CPU, _SCRATCH = 2, -1, -1
+
+
+class _Array(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("type", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("shape", ctypes.c_int64 * _MAX_RANK),
+    )
+
+
+_Allocate = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_int32, ctypes.POINTER(_Array))
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("inputs", ctypes.POINTER(_Array)),
+        ("input_count", ctypes.c_int32),
+        ("threads", ctypes.c_int32),
+        ("device", ctypes.c_int32),
+        ("stream", ctypes.c_void_p),
+        ("allocate", _Allocate),
+        ("context", ctypes.py_object),
+    )
+
+
+@dataclass
+class _Allocations:
+    """The tensors that one call has asked for."""
+
+    device: torch.device
+    outputs: dict[int, Tensor] = field(default_factory=dict)
+    scratch: list[Tensor] = field(default_factory=list)
+    # An exception cannot pass through C, so it waits here.
+    error: BaseException | None = None
+
+
+@_Allocate
+def _allocate(allocations: _Allocations, output: int, pointer: Any) -> None:
+    try:
+        array = pointer.contents
+        tensor = torch.empty(array.shape[: array.rank], dtype=_TYPES[array.type], device=allocations.device)
+        if output == _SCRATCH:
+            allocations.scratch.append(tensor)
+        else:
+            allocations.outputs[output] = tensor
+        array.data = tensor.data_ptr()
+    except BaseException as error:
+        allocations.error = error
+
+
+class Place(NamedTuple):
+    """Where a kernel runs, in the terms of weightsvc.h."""
+
+    device: int
+    stream: int
+    # It gives the thread its current card back, which the library changes.
+    guard: AbstractContextManager[Any]
+
+
+def place_of(device: torch.device) -> Place:
+    if device.type == "cpu":
+        return Place(_CPU, 0, nullcontext())
+    return Place(device.index, torch.cuda.current_stream(device).cuda_stream, torch.cuda.device(device))
+
+
+class Library(KernelLibrary):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.functions.weightsvc_last_error.restype = ctypes.c_char_p
+
+    def run(self, op: str, device: torch.device, inputs: tuple[Input, ...]) -> tuple[Tensor, ...]:
+        """Return the outputs of an op. They and its scratch memory come from PyTorch's allocator."""
+        dense = [_dense(each, device) for each in inputs]
+        arrays = (_Array * len(dense))(*map(_array_of, dense))
+        allocations, place = _Allocations(device), place_of(device)
+        threads = torch.get_num_threads()
+        call = _Call(arrays, len(arrays), threads, place.device, place.stream, _allocate, allocations)
+        self.apply_simd_cap()
+        with place.guard:
+            status = self.functions.weightsvc_run(op.encode(), ctypes.byref(call))
+        if allocations.error is not None:
+            raise allocations.error
+        if status:
+            message = self.functions.weightsvc_last_error().decode()
+            if status == _BAD_ARGUMENT:
+                refuse(message)
+            raise (torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError)(message)
+        return tuple(tensor for _, tensor in sorted(allocations.outputs.items()))
+
+
+def _dense(value: Input, device: torch.device) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.from_numpy(np.array(value, np.int64 if isinstance(value, int) else None))
+    if value.device != device:
+        refuse(f"All tensors must be on {device}, but one is on {value.device}")
+    return value.contiguous()
+
+
+def _array_of(tensor: Tensor) -> _Array:
+    """Describe a tensor. The library refuses a type or a rank that it does not take, by the input's name."""
+    type_number = _TYPES.index(tensor.dtype) if tensor.dtype in _TYPES else len(_TYPES)
+    return _Array(tensor.data_ptr(), type_number, tensor.dim(), tuple(tensor.shape[:_MAX_RANK]))
+
+
+def _load() -> Library | UnavailableError:
+    try:
+        return Library(find("libweightsvc_kernels.so"))
+    except UnavailableError as reason:
+        return reason
+
+
+# The library, or the reason why there is none.
+LIBRARY = _load()
