@@ -63,7 +63,6 @@ std::vector<Output> cluster_outputs_of(const Inputs<T>& in, std::optional<Stream
   const Output within_radius = exact_output("edges within the radius", memory.get(edges, 2 * edge_count));
 
   search.indices = memory.put(std::vector<int32_t>(in.rows * k));
-  search.distsq = memory.put(std::vector<T>(in.rows * k));
   device.plan(search);
   device.run(ListNeighbours{in.rows, k, search.indices, out});
 

@@ -55,7 +55,6 @@ void knn_edges(Call& call) {
     const EdgeList out = edge_list(call);
     const int64_t rows = search.queries.count;
     search.indices = call.scratch<int32_t>(rows * search.k);
-    search.distsq = call.scratch<T>(rows * search.k);
     const Device device = call.device<Device>();
     device.plan(search);
     device.run(ListNeighbours{rows, search.k, search.indices, out});

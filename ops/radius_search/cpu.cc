@@ -25,7 +25,7 @@ class Workspace {
     const int64_t wanted = problem.search.k;
     const int64_t crowded = wanted + std::max<int64_t>(wanted / 2, kLeafSize);
     // An odd number of cache lines spreads the lists over the cache's sets.
-    const int64_t stride = (((crowded + kLeafSize) / kMaxLanes + 2) | 1) * kMaxLanes;
+    const int64_t stride = (((crowded + 2 * kLeafSize) / kMaxLanes + 1) | 1) * kMaxLanes;
     return {problem.search.max_distsq,
             problem.out.skips_own_index,
             wanted,

@@ -16,7 +16,7 @@ struct RadiusLists {
   bool skips_own_index;
   int64_t wanted;   // how many of the lowest ids a query keeps
   int64_t crowded;  // a list that reaches this length is cut down to the wanted ones
-  int64_t stride;   // at least crowded + kLeafSize + kMaxLanes
+  int64_t stride;   // at least crowded + 2 * kLeafSize
   Id<T>* ids;       // [kLeafSize, stride]
   int64_t counts[kLeafSize];
 };
@@ -31,7 +31,7 @@ struct RadiusLoops {
                       RadiusLists<T>& lists);
 };
 
-// Moves the `wanted` lowest ids to the front, in order. For lists too long for the vector sort.
+// Moves the `wanted` lowest ids to the front, in order. For lists too long for the sorting network.
 template <typename E>
 void sort_lowest_ids(E* ids, int64_t count, int64_t wanted);
 

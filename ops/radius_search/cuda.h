@@ -12,7 +12,6 @@ void solve(Machine& machine, const RadiusSearch<T>& problem) {
   Search<T> search{problem.search, /*ranks_by_index=*/true, problem.out.skips_own_index};
   const int64_t rows = search.queries.count;
   search.indices = machine.template allocate<int32_t>(rows * search.k);
-  search.distsq = machine.template allocate<T>(rows * search.k);
   plan_search(machine, search);
   solve(machine, ListNeighbours{rows, search.k, search.indices, problem.out});
 }

@@ -4,27 +4,11 @@
 // holds every point costs little more than a small one.
 #include "radius_search/cpu.h"
 #include "runtime/cpu/distances.h"
+#include "runtime/cpu/sorting_network.h"
 
 namespace weightsvc::cpu {
 namespace WEIGHTSVC_LEVEL {
 namespace {
-
-// Sorts distinct ids in place: the place of each is the number of lower ones. The array has room for a
-// vector beyond them.
-template <typename E>
-void sort_ids(E* ids, int64_t count, int64_t wanted) {
-  constexpr int kLongest = 32 * kLanes<E>;
-  if (count > kLongest) return sort_lowest_ids(ids, count, wanted);
-  E unsorted[kLongest], places[kLongest];
-  for (int64_t first = 0; first < count; first += kLanes<E>) {
-    const Vector<E> lanes = load(ids + first);
-    Vector<E> lower{};
-    for (int64_t i = 0; i < count; ++i) lower = broadcast(ids[i]) < lanes ? lower + 1 : lower;
-    store(unsorted + first, lanes);
-    store(places + first, lower);
-  }
-  for (int64_t i = 0; i < count; ++i) ids[places[i]] = unsorted[i];
-}
 
 // kDims is 0 where the number of dimensions is known only at run time.
 template <typename T, int kDims>
@@ -104,8 +88,14 @@ class LeafSearch {
   }
 
   void keep_lowest(int query) {
-    sort_ids(lists_.ids + query * lists_.stride, lists_.counts[query], lists_.wanted);
-    lists_.counts[query] = min(lists_.counts[query], lists_.wanted);
+    Id<T>* ids = lists_.ids + query * lists_.stride;
+    const int64_t count = lists_.counts[query];
+    if (count <= kNetworkSize) {
+      sort_by_network(ids, static_cast<int>(count));
+    } else {
+      sort_lowest_ids(ids, count, lists_.wanted);
+    }
+    lists_.counts[query] = min(count, lists_.wanted);
   }
 
   const KdTree<T> tree_;

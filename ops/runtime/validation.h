@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <sstream>
 #include <stdexcept>
 
@@ -24,6 +25,12 @@ template <typename... Pieces>
 template <typename T>
 void check_finite(const char* name, const T* values, int64_t rows, int64_t columns) {
   const T* end = values + rows * columns;
+  // This loop has no early exit, so that the compiler can vectorise it.
+  int has_bad_value = 0;
+  for (const T* value = values; value < end; ++value) {
+    has_bad_value |= !(std::abs(*value) <= std::numeric_limits<T>::max());
+  }
+  if (!has_bad_value) return;
   const T* bad = std::find_if(values, end, [](T value) { return !std::isfinite(value); });
   if (bad != end) refuse_not_finite(name, (bad - values) / columns, (bad - values) % columns, *bad);
 }

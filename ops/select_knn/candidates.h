@@ -1,13 +1,13 @@
-// Top-k without a heap. Candidates pile up unsorted, are thinned out now and then, and are sorted
-// once. Both steps count smaller values with vector comparisons, so they have no branch to mispredict.
+// Top-k without a heap. Candidates pile up unsorted, are thinned out now and then, and are sorted once. Both
+// steps use vector comparisons, so they have few branches to mispredict.
 #pragma once
 
-#include "runtime/cpu/vector.h"
+#include "runtime/cpu/sorting_network.h"
 #include "select_knn/cpu.h"
 
 namespace weightsvc::cpu::WEIGHTSVC_LEVEL {
 
-// Both arrays have room for kMaxLanes entries beyond `count`.
+// Both arrays have room for 2 * kMaxLanes entries beyond `count`.
 template <typename T>
 struct Candidates {
   T* distsq;
@@ -99,9 +99,39 @@ void place_ties(Candidates<T> list, const Id<T>* ranks, T* sorted_distsq, Id<T>*
   }
 }
 
-// Sorts by distance, then id. A candidate's place is the number of nearer ones.
+// Writes the `wanted` nearest in order, unless two are too close to tell apart this way. Then it returns
+// false.
+//
+// The bits of a distance order as an integer's do. Its lowest ones give way to the candidate's position in
+// the list, so that the network has only one array to sort.
 template <typename T>
-void sort(Candidates<T> list, T* sorted_distsq, Id<T>* sorted_ids) {
+bool sort_distinct(Candidates<T> list, int64_t wanted, T* sorted_distsq, Id<T>* sorted_ids) {
+  constexpr Id<T> kPositionBits = kNetworkSize - 1;
+  Id<T> keys[kNetworkSize + kLanes<T>];
+  for (int first = 0; first < list.count; first += kLanes<T>) {
+    const auto bits = (Vector<Id<T>>)load(list.distsq + first);
+    store(keys + first, (bits & ~kPositionBits) | (lane_numbers<Id<T>>() + first));
+  }
+  sort_by_network(keys, static_cast<int>(list.count));
+  const auto count = static_cast<int>(list.count);
+  const auto pairs = static_cast<Id<T>>(min(wanted, list.count - 1));
+  LaneMask too_close = 0;
+  for (int first = 0; first < min(wanted, list.count); first += kLanes<T>) {
+    const Vector<Id<T>> own = load(keys + first), next = load(keys + first + 1);
+    const Vector<Id<T>> positions = min(own & kPositionBits, broadcast<Id<T>>(count - 1));
+    store(sorted_distsq + first, look_up(list.distsq, count, positions));
+    store(sorted_ids + first, look_up(list.ids, count, positions));
+    const auto is_close = ((own ^ next) <= kPositionBits) & (lane_numbers<Id<T>>() < pairs - first);
+    too_close |= less(is_close ? Vector<T>{} : broadcast(T{1}), broadcast(T{1}));
+  }
+  return too_close == 0;
+}
+
+// Sorts at least the `wanted` nearest by distance, then id. Where the network cannot, a candidate's place is
+// the number of nearer ones.
+template <typename T>
+void sort(Candidates<T> list, int64_t wanted, T* sorted_distsq, Id<T>* sorted_ids) {
+  if (list.count <= kNetworkSize && sort_distinct(list, wanted, sorted_distsq, sorted_ids)) return;
   if (list.count > kLongestVectorSort<T>) {
     return sort_long_list(list.distsq, list.ids, list.count, sorted_distsq, sorted_ids);
   }

@@ -44,7 +44,7 @@ struct SearchJobs {
 };
 
 template <typename Machine, typename T>
-void plan_search(Machine& machine, const Search<T>& problem) {
+void plan_search(Machine& machine, Search<T> problem) {
   check_row_splits(problem.row_splits, problem.events, problem.points);
   check_finite(machine, "coords", problem.coords, problem.points, problem.dims);
   if (problem.has_queries()) {
@@ -53,6 +53,9 @@ void plan_search(Machine& machine, const Search<T>& problem) {
     check_finite(machine, "queries", queries.coords, queries.count, problem.dims);
   }
 
+  // A row's heap may lie in its outputs, so the distances need memory even if they are not wanted.
+  if (problem.distsq == nullptr)
+    problem.distsq = machine.template allocate<T>(problem.rows().count * problem.k);
   const int tile_size = BruteForce<T>::points_per_tile(problem.dims);
   const SearchJobs jobs(problem, tile_size > 0);
   const size_t heaps = heap_bytes(problem);

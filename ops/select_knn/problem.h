@@ -50,7 +50,7 @@ struct SelectKnn {
   const int64_t* row_splits;  // [events + 1], always in host memory
   const int32_t* direction;   // [points], or null
   int32_t* indices;           // out: [rows, k]
-  T* distsq;                  // out: [rows, k]
+  T* distsq;                  // out: [rows, k]; null if it is not wanted
   Queries<T> queries = {};
 };
 

@@ -3,8 +3,10 @@
 // At a node the vector lanes are the queries, each tested against the node's box with its own bound.
 // At a leaf the lanes are the leaf's points, scanned for each query that got that far.
 #include "runtime/cpu/distances.h"
+#include "select_knn/all_pairs.h"
 #include "select_knn/candidates.h"
 #include "select_knn/cpu.h"
+#include "select_knn/rows.h"
 
 namespace weightsvc::cpu {
 namespace WEIGHTSVC_LEVEL {
@@ -25,7 +27,7 @@ class LeafSearch {
         guide_(find_guide(queries, leaf)) {}
 
   // The queries for which the guess was too small are searched again without it.
-  T run(T guess) {
+  LeafReport<T> run(T guess) {
     const LeafMask all = ~LeafMask{0} >> (kLeafSize - query_count_);
     search(all, min(guess, problem_.max_distsq));
     if (guess < problem_.max_distsq) {
@@ -36,15 +38,15 @@ class LeafSearch {
     }
     T farthest = 0;
     for (int query = 0; query < min<int64_t>(kRowsAhead, query_count_); ++query)
-      prefetch_row(query_ids_[query]);
+      prefetch_row(problem_, query_ids_[query]);
     for (int query = 0; query < query_count_; ++query) {
-      if (query + kRowsAhead < query_count_) prefetch_row(query_ids_[query + kRowsAhead]);
+      if (query + kRowsAhead < query_count_) prefetch_row(problem_, query_ids_[query + kRowsAhead]);
       const Candidates<T> nearest = sorted_nearest(query);
-      write_row(query_ids_[query], nearest);
       farthest =
           max(farthest, nearest.count < space_.wanted ? kInfinity<T> : nearest.distsq[nearest.count - 1]);
+      write_row(problem_, query_ids_[query], nearest);
     }
-    return farthest * kMargin;
+    return {farthest * kMargin, scans_};
   }
 
  private:
@@ -123,6 +125,7 @@ class LeafSearch {
     }
     const SearchSpace<T> space = space_;
 
+    scans_ += count_bits(interested);
     LeafMask crowded = 0;
     for (; interested != 0; interested &= interested - 1) {
       const int query = lowest_bit(interested);
@@ -185,54 +188,16 @@ class LeafSearch {
   Candidates<T> sorted(Candidates<T> list) const {
     T* distsq = space_.distsq + kLeafSize * space_.stride;
     Id<T>* ids = space_.ids + kLeafSize * space_.stride;
-    sort(list, distsq, ids);
+    sort(list, space_.wanted, distsq, ids);
     return {distsq, ids, min(list.count, space_.wanted)};
   }
 
   Candidates<T> sorted_nearest(int query) const {
-    // Thinning costs about as much as sorting one more vector's worth of candidates.
+    // Up to this length, sorting the surplus costs less than thinning it out.
+    const int64_t longest_unthinned = max<int64_t>(space_.wanted + 16, 4 * kLanes<T>);
     Candidates<T> list = list_of(query);
-    if (list.count > space_.wanted + max(kLanes<T>, 8)) thin_out(list, space_.wanted);
+    if (list.count > longest_unthinned) thin_out(list, space_.wanted);
     return sorted(list);
-  }
-
-  // A leaf's rows lie anywhere in the output, so each one misses the cache.
-  void prefetch_row(int64_t row) const {
-    for (int64_t column = 0; column < problem_.k; column += kCacheLineBytes / sizeof(T)) {
-      __builtin_prefetch(problem_.indices + row * problem_.k + column, /*write=*/1);
-      __builtin_prefetch(problem_.distsq + row * problem_.k + column, /*write=*/1);
-    }
-  }
-
-  // Among its own kind a point comes first, whether the search ranked it first, behind its duplicates, or not
-  // at all.
-  void write_row(int64_t row, Candidates<T> nearest) const {
-    const int64_t k = problem_.k;
-    int32_t* __restrict indices = problem_.indices + row * k;
-    T* __restrict distsq = problem_.distsq + row * k;
-    int64_t column = 0;
-    if (problem_.queries.row_splits == nullptr && (nearest.count == 0 || nearest.ids[0] != row)) {
-      indices[0] = static_cast<int32_t>(row);
-      distsq[0] = 0;
-      for (column = 1; column < k && column <= nearest.count && nearest.ids[column - 1] != row; ++column) {
-        indices[column] = static_cast<int32_t>(nearest.ids[column - 1]);
-        distsq[column] = nearest.distsq[column - 1];
-      }
-    }
-    if constexpr (sizeof(T) == sizeof(int32_t)) {
-      for (int lanes; (lanes = min<int64_t>(kLanes<T>, nearest.count - column)) > 0; column += lanes) {
-        store_first(indices + column, load(nearest.ids + column), lanes);
-        store_first(distsq + column, load(nearest.distsq + column), lanes);
-      }
-    }
-    for (; column < nearest.count; ++column) {
-      indices[column] = static_cast<int32_t>(nearest.ids[column]);
-      distsq[column] = nearest.distsq[column];
-    }
-    for (; column < k; ++column) {
-      indices[column] = kPadding;
-      distsq[column] = 0;
-    }
   }
 
   const SelectKnn<T> problem_;
@@ -247,11 +212,12 @@ class LeafSearch {
   alignas(kVectorBytes) T bounds_[kLeafSize];
   int32_t last_tie_ids_[kLeafSize];
   int64_t counts_[kLeafSize] = {};
+  int64_t scans_ = 0;
 };
 
 template <typename T>
-T search_leaf(const SelectKnn<T>& problem, const KdTree<T>& queries, int32_t leaf,
-              const KdTree<T>& neighbours, const SearchSpace<T>& space, T guess) {
+LeafReport<T> search_leaf(const SelectKnn<T>& problem, const KdTree<T>& queries, int32_t leaf,
+                          const KdTree<T>& neighbours, const SearchSpace<T>& space, T guess) {
   return with_dims<T>(problem.dims, [&](auto dims) {
     return LeafSearch<T, dims.kDims>(problem, queries, leaf, neighbours, space).run(guess);
   });
@@ -263,7 +229,8 @@ T search_leaf(const SelectKnn<T>& problem, const KdTree<T>& queries, int32_t lea
 template <typename T>
 template <Level>
 SearchLoops<T> SearchLoops<T>::at() {
-  return {WEIGHTSVC_LEVEL::search_leaf<T>};
+  return {WEIGHTSVC_LEVEL::search_leaf<T>, WEIGHTSVC_LEVEL::measure_pairs<T>,
+          WEIGHTSVC_LEVEL::choose_from_pairs<T>};
 }
 
 template SearchLoops<float> SearchLoops<float>::at<Level::WEIGHTSVC_LEVEL>();

@@ -40,6 +40,7 @@ class _Call(ctypes.Structure):
         ("inputs", ctypes.POINTER(_Array)),
         ("input_count", ctypes.c_int32),
         ("threads", ctypes.c_int32),
+        ("run_on_team", ctypes.c_void_p),
         ("device", ctypes.c_int32),
         ("stream", ctypes.c_void_p),
         ("allocate", _Allocate),
@@ -91,6 +92,9 @@ class Library(KernelLibrary):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.functions.weightsvc_last_error.restype = ctypes.c_char_p
+        # The entry point of the OpenMP runtime that PyTorch is linked to, if it is linked to one.
+        parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+        self._run_on_team = ctypes.cast(parallel, ctypes.c_void_p)
 
     def run(self, op: str, device: torch.device, inputs: tuple[Input, ...]) -> tuple[Tensor, ...]:
         """Return the outputs of an op. They and its scratch memory come from PyTorch's allocator."""
@@ -98,7 +102,7 @@ class Library(KernelLibrary):
         arrays = (_Array * len(dense))(*map(_array_of, dense))
         allocations, place = _Allocations(device), place_of(device)
         threads = torch.get_num_threads()
-        call = _Call(arrays, len(arrays), threads, place.device, place.stream, _allocate, allocations)
+        call = _Call(arrays, len(arrays), threads, self._run_on_team, place.device, place.stream, _allocate, allocations)
         self.apply_simd_cap()
         with place.guard:
             status = self.functions.weightsvc_run(op.encode(), ctypes.byref(call))

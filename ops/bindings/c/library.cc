@@ -53,6 +53,7 @@ int32_t weightsvc_run(const char* op, const weightsvc_call* given) {
     CallFromC call(*given);
     if (given->device == WEIGHTSVC_CPU) {
       cpu::set_thread_limit(given->threads);
+      cpu::borrow_team(given->run_on_team);
       c::run_on<cpu::Device>(op, call);
     } else {
       c::run_on_card(given->device, op, call);

@@ -47,6 +47,9 @@ typedef struct {
   int32_t input_count;
   // How many threads a kernel on the CPU may use. Zero means one for each CPU.
   int32_t threads;
+  // The GOMP_parallel of the caller's OpenMP, whose threads are then used. With null, the library has its
+  // own.
+  void (*run_on_team)(void (*task)(void* data), void* data, unsigned threads, unsigned flags);
   // WEIGHTSVC_CPU, or the number of a CUDA card, which becomes the thread's current one.
   int32_t device;
   // On a card, the cudaStream_t for all of the work. The call waits for no other, and may return before the

@@ -21,14 +21,16 @@ constexpr double kMinCyclesPerThread = 100'000;
 // One call of parallel_for. It lives on its caller's stack.
 class Job {
  public:
-  Job(int64_t count, int64_t grain, const RangeTask& task) : count_(count), grain_(grain), task_(task) {
+  Job(int threads, int64_t count, int64_t grain, const RangeTask& task)
+      : threads_(threads), count_(count), grain_(grain), task_(task) {
     std::fegetenv(&float_environment_);
   }
 
   void work(int worker) noexcept {
-    // TensorFlow flushes denormals on its threads. Helpers must round as the caller does, or a result
-    // would depend on which thread computed it.
-    if (worker != 0) std::fesetenv(&float_environment_);
+    // Helpers must round as the caller does, or a result would depend on which thread computed it.
+    std::fenv_t own_environment;
+    std::fegetenv(&own_environment);
+    std::fesetenv(&float_environment_);
     try {
       for (int64_t begin; (begin = next_.fetch_add(grain_)) < count_;) {
         task_(begin, std::min(begin + grain_, count_), worker);
@@ -37,6 +39,13 @@ class Job {
       next_ = count_;
       if (!failed_.exchange(true)) error_ = std::current_exception();
     }
+    std::fesetenv(&own_environment);
+  }
+
+  // What each thread of a team runs.
+  static void join(void* data) {
+    Job& job = *static_cast<Job*>(data);
+    if (const int worker = job.team_size_++; worker < job.threads_) job.work(worker);
   }
 
   void rethrow() const {
@@ -49,11 +58,13 @@ class Job {
   std::condition_variable helpers_left;
 
  private:
+  const int threads_;
   const int64_t count_;
   const int64_t grain_;
   const RangeTask& task_;
   std::fenv_t float_environment_;
   std::atomic<int64_t> next_{0};
+  std::atomic<int> team_size_{0};
   std::atomic<bool> failed_{false};
   std::exception_ptr error_;
 };
@@ -109,10 +120,17 @@ class Pool {
   int size_ = 0;
 };
 
+thread_local RunOnTeam borrowed_team = nullptr;
+// OpenMP's threads do not survive a fork, and a child that calls on them waits for ever.
+bool is_forked_child = false;
+
 // Never destroyed, because its threads outlive static destructors. A forked child inherits none of
 // the threads and perhaps a locked mutex, so it abandons that pool for a new one.
 Pool* pool = [] {
-  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  pthread_atfork(nullptr, nullptr, [] {
+    pool = new Pool;
+    is_forked_child = true;
+  });
   return new Pool;
 }();
 
@@ -133,6 +151,8 @@ int thread_limit() {
 
 void set_thread_limit(int threads) { requested_threads = threads; }
 
+void borrow_team(RunOnTeam team) { borrowed_team = team; }
+
 int threads_for(double cycles) {
   const double worthwhile = cycles / kMinCyclesPerThread;
   return worthwhile < 2 ? 1 : static_cast<int>(std::min<double>(worthwhile, thread_limit()));
@@ -145,8 +165,13 @@ void parallel_for(int threads, int64_t count, int64_t grain, const RangeTask& ta
     for (int64_t begin = 0; begin < count; begin += grain) task(begin, std::min(begin + grain, count), 0);
     return;
   }
-  Job job(count, grain, task);
-  pool->run(job, helpers);
+  Job job(helpers + 1, count, grain, task);
+  if (borrowed_team != nullptr && !is_forked_child) {
+    // The whole team, since OpenMP ends the threads that a smaller one leaves out.
+    borrowed_team(Job::join, &job, 0, 0);
+  } else {
+    pool->run(job, helpers);
+  }
   job.rethrow();
 }
 

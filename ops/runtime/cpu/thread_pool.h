@@ -1,4 +1,4 @@
-// A process-wide thread pool. No framework lends its own through a C interface.
+// Threads for the kernels: the caller's, if it lends them, and otherwise those of a process-wide pool.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,14 @@ int thread_limit();
 
 // Zero, the default, means one for each CPU that the process may run on.
 void set_thread_limit(int threads);
+
+// Runs task(data) on `threads` threads at once, or with 0 on the usual number, and waits for them. This is
+// the signature of GOMP_parallel, which OpenMP's runtimes export.
+using RunOnTeam = void (*)(void (*task)(void* data), void* data, unsigned threads, unsigned flags);
+
+// Makes the calling thread's kernels run on a team, or with null on the pool. OpenMP's idle threads spin for
+// milliseconds, so a pool beside them would get only half of each core.
+void borrow_team(RunOnTeam team);
 
 // How many threads repay their waking, for work of roughly `cycles` CPU cycles.
 int threads_for(double cycles);

@@ -270,6 +270,23 @@ void store_first(T* to, Vector<T> vector, int count) {
 #endif
 #endif
 
+// The entries of a table at some positions, which lie below `count`. It may read two vectors beyond those.
+template <typename T, typename Positions>
+Vector<T> look_up(const T* table, [[maybe_unused]] int count, Positions positions) {
+  Vector<T> entries{};
+#if defined(__AVX512F__)
+  for (int first = 0; first < count; first += 2 * kLanes<T>) {
+    const auto low = (__m512i)load(table + first), high = (__m512i)load(table + first + kLanes<T>);
+    const auto found = sizeof(T) == 4 ? _mm512_permutex2var_epi32(low, (__m512i)positions, high)
+                                      : _mm512_permutex2var_epi64(low, (__m512i)positions, high);
+    entries = positions >= first ? (Vector<T>)found : entries;
+  }
+#else
+  for (int lane = 0; lane < kLanes<T>; ++lane) entries[lane] = table[positions[lane]];
+#endif
+  return entries;
+}
+
 // The number of lanes in a mask. Plain x86-64 has no instruction for it, but only four lanes.
 inline int count_lanes(LaneMask mask) {
   if constexpr (kVectorBytes > 16) return count_bits(mask);
