@@ -161,7 +161,7 @@ struct Pipeline {
 
   Memory memory;
   SelectKnn<T> select;
-  SelectKnnGrad<T> select_grad;
+  SelectKnnGrad<T> select_grad{};
   AccumulateKnn<T, Index> accumulate;
   AccumulateKnnGrad<T, Index> accumulate_grad;
 };

@@ -1,4 +1,4 @@
-// The program that weightsvc.ops runs before it trusts a GPU. An illegal access spoils a CUDA context for
+// The program that both bindings run before they trust a GPU. An illegal access spoils a CUDA context for
 // good, so this has a process of its own.
 //
 //   self_test        lists the cards, a line for each

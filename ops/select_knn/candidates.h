@@ -21,6 +21,10 @@ constexpr int kCountingUnroll = 4;
 template <typename T>
 constexpr int kSamples = kLanes<T> < 8 ? 8 : kLanes<T>;
 
+// With fewer lanes, counting sorts a list faster than the network does.
+template <typename T>
+constexpr bool kSortsByNetwork = kLanes<T> >= 8;
+
 template <typename T>
 constexpr int kLongestVectorSort = 64 * kLanes<T>;
 
@@ -131,7 +135,9 @@ bool sort_distinct(Candidates<T> list, int64_t wanted, T* sorted_distsq, Id<T>* 
 // the number of nearer ones.
 template <typename T>
 void sort(Candidates<T> list, int64_t wanted, T* sorted_distsq, Id<T>* sorted_ids) {
-  if (list.count <= kNetworkSize && sort_distinct(list, wanted, sorted_distsq, sorted_ids)) return;
+  if (kSortsByNetwork<T> && list.count <= kNetworkSize &&
+      sort_distinct(list, wanted, sorted_distsq, sorted_ids))
+    return;
   if (list.count > kLongestVectorSort<T>) {
     return sort_long_list(list.distsq, list.ids, list.count, sorted_distsq, sorted_ids);
   }

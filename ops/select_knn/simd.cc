@@ -194,7 +194,8 @@ class LeafSearch {
 
   Candidates<T> sorted_nearest(int query) const {
     // Up to this length, sorting the surplus costs less than thinning it out.
-    const int64_t longest_unthinned = max<int64_t>(space_.wanted + 16, 4 * kLanes<T>);
+    const int64_t longest_unthinned =
+        kSortsByNetwork<T> ? max<int64_t>(space_.wanted + 16, 4 * kLanes<T>) : space_.wanted + 8;
     Candidates<T> list = list_of(query);
     if (list.count > longest_unthinned) thin_out(list, space_.wanted);
     return sorted(list);

@@ -176,6 +176,22 @@ def test_forked_workers_run_the_kernels_after_the_parent_has():
     assert [torch.equal(edges, expected) for edges in loader] == [True] * 4
 
 
+def test_a_forked_process_may_import_the_ops_after_its_parent_has_used_threads():
+    code = """
+import multiprocessing, torch
+torch.set_num_threads(2)
+x = torch.ones(10**6).cumsum(0).sqrt()[:20_000]
+
+def count_edges():
+    from weightsvc.torch import cluster
+    return cluster.knn_graph(x, 2).shape[1]
+
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.apply_async(count_edges).get(120) == 40_000
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_threads_may_call_at_once():
     expected = results(EveryOp(), *inputs((3000,)))
     with ThreadPoolExecutor(4) as pool:
@@ -193,12 +209,15 @@ assert imported - sys.stdlib_module_names <= {"weightsvc", "torch"}
 
 def threads_started_with(limit):
     torch.set_num_threads(limit)
-    torch.ones(10**6).sin()
     before = len(os.listdir("/proc/self/task"))
     cluster.knn_graph(x, 8)
     return len(os.listdir("/proc/self/task")) - before
 
-assert [threads_started_with(limit) for limit in (1, 3)] == [0, 2]
+# The threads that the kernels start are the ones that PyTorch then finds.
+assert threads_started_with(1) == 0 < threads_started_with(3)
+before = os.listdir("/proc/self/task")
+torch.ones(10**6).sin()
+assert os.listdir("/proc/self/task") == before
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

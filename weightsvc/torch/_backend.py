@@ -21,11 +21,11 @@ def backend(device: str | torch.device | None = None) -> str:
     Args:
         device: Such as "cpu" or "cuda:1". By default, the one on which a new tensor would be made.
     """
-    device = torch.get_default_device() if device is None else torch.device(device)
-    library = _library_for(device)
+    place = torch.get_default_device() if device is None else torch.device(device)
+    library = _library_for(place)
     if isinstance(library, str):
         return "torch"
-    if device.type == "cuda":
+    if place.type == "cuda":
         return "cuda"
     library.apply_simd_cap()
     return library.simd_level()
@@ -37,9 +37,9 @@ def asks_for_twins(choice: Choice) -> bool:
     return choice == "torch"
 
 
-def run(op: str, *inputs: _compiled.Input, on_twins: bool = False) -> tuple[Tensor, ...]:
-    """Run an op of ops/bindings/c/weightsvc.h on the device of its first input, which is a tensor."""
-    device = inputs[0].device  # type: ignore[union-attr]
+def run(op: str, first: Tensor, *others: _compiled.Input, on_twins: bool = False) -> tuple[Tensor, ...]:
+    """Run an op of ops/bindings/c/weightsvc.h on the device of its first input."""
+    device, inputs = first.device, (first, *others)
     if not on_twins:
         library = _library_for(device)
         if not isinstance(library, str):

@@ -1,10 +1,11 @@
 """Calls the C interface of the kernels, ops/bindings/c/weightsvc.h, on PyTorch's tensors."""
 
 import ctypes
+import multiprocessing
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from weightsvc._kernels.library import KernelLibrary, find
 from weightsvc.torch._arguments import refuse
 
 # What a kernel reads on its device is a tensor. What it reads on the host is an array or a number.
-Input = Tensor | np.ndarray[Any, Any] | int | float
+Input: TypeAlias = Tensor | np.ndarray[Any, Any] | int | float
 
 # The constants of weightsvc.h.
 _TYPES = (torch.float32, torch.float64, torch.int32, torch.int64)
@@ -59,7 +60,6 @@ class _Allocations:
     error: BaseException | None = None
 
 
-@_Allocate
 def _allocate(allocations: _Allocations, output: int, pointer: Any) -> None:
     try:
         array = pointer.contents
@@ -71,6 +71,9 @@ def _allocate(allocations: _Allocations, output: int, pointer: Any) -> None:
         array.data = tensor.data_ptr()
     except BaseException as error:
         allocations.error = error
+
+
+_ALLOCATE = _Allocate(_allocate)
 
 
 class Place(NamedTuple):
@@ -88,13 +91,20 @@ def place_of(device: torch.device) -> Place:
     return Place(device.index, torch.cuda.current_stream(device).cuda_stream, torch.cuda.device(device))
 
 
+def _openmp_of_torch() -> ctypes.c_void_p | None:
+    """Return the function that runs work on PyTorch's threads, or None if the kernels must use their own."""
+    # OpenMP's threads do not survive a fork. The library notices only those that come after it is loaded.
+    if multiprocessing.parent_process() is not None:
+        return None
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return None if function is None else ctypes.cast(function, ctypes.c_void_p)
+
+
 class Library(KernelLibrary):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.functions.weightsvc_last_error.restype = ctypes.c_char_p
-        # The entry point of the OpenMP runtime that PyTorch is linked to, if it is linked to one.
-        parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-        self._run_on_team = ctypes.cast(parallel, ctypes.c_void_p)
+        self._run_on_team = _openmp_of_torch()
 
     def run(self, op: str, device: torch.device, inputs: tuple[Input, ...]) -> tuple[Tensor, ...]:
         """Return the outputs of an op. They and its scratch memory come from PyTorch's allocator."""
@@ -102,7 +112,16 @@ class Library(KernelLibrary):
         arrays = (_Array * len(dense))(*map(_array_of, dense))
         allocations, place = _Allocations(device), place_of(device)
         threads = torch.get_num_threads()
-        call = _Call(arrays, len(arrays), threads, self._run_on_team, place.device, place.stream, _allocate, allocations)
+        call = _Call(
+            arrays,
+            len(arrays),
+            threads,
+            self._run_on_team,
+            place.device,
+            place.stream,
+            _ALLOCATE,
+            allocations,
+        )
         self.apply_simd_cap()
         with place.guard:
             status = self.functions.weightsvc_run(op.encode(), ctypes.byref(call))
