@@ -146,6 +146,13 @@ def test_predict_takes_generators_targets_steps_and_callbacks(tmp_path):
     assert seen == [0, 1]
 
 
+@pytest.mark.parametrize("steps", [None, -1])
+def test_predict_runs_a_generator_of_bare_inputs_to_its_end(tmp_path, steps):
+    model = load(tmp_path, *filtering()[:2])
+    found = model.predict((EVENTS for _ in range(2)), steps=steps, verbose=0)
+    assert found["row_splits"][:, 0].tolist() == [0, 2, 5, 7, 10]
+
+
 def test_unsigned_inputs_are_taken_and_do_not_wrap_around(tmp_path):
     file, outputs, few_truth = filtering()
     model = load(tmp_path, file, {**outputs, "t": few_truth})

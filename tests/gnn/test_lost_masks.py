@@ -51,6 +51,7 @@ LOSSES = {
     "concatenation": (lambda raw, x: layers.Dense(4)(layers.Concatenate()([x, raw])), "Concatenate"),
     "after a graph layer": (lambda raw, x: EdgeConv(2, 4)(raw, coords=x) + 1, "Add"),
     "in a model": (lambda raw, x: nested(Doubling())(x), "Sequential"),
+    "in the model that made it": (lambda raw, x: nested(layers.Masking(), Doubling())(raw), "Doubling"),
     "after a model": (lambda raw, x: nested(layers.Masking(), layers.Dense(4))(raw) * 1.0, "Multiply"),
 }
 
@@ -84,12 +85,20 @@ def with_passed_mask(raw, x):
     return layers.BatchNormalization()(x * 1.0, mask=mask)
 
 
+def with_mask_passed_to_a_model(raw, x):
+    inner = keras.Input((None, 4))
+    model = keras.Model(inner, layers.Add()([layers.Masking()(inner), inner]))
+    return model(raw, mask=keras.ops.any(keras.ops.not_equal(raw, 0), axis=-1))
+
+
 KEEPS = {
     "dense": lambda raw, x: layers.Dense(4)(x),
     "block": lambda raw, x: Block()(x),
     "model": lambda raw, x: nested(layers.Dense(4))(x),
+    "masked again in a model": lambda raw, x: nested(layers.Masking(), Doubling(), layers.Masking())(raw),
     "masked again": lambda raw, x: layers.Masking()(x * 1.0),
     "passed further up": with_passed_mask,
+    "passed to a model": with_mask_passed_to_a_model,
     "sum": lambda raw, x: layers.Add()([x, Block()(x)]),
     "concatenation": lambda raw, x: layers.Concatenate()([x, layers.Dense(2)(x)]),
     "masked coordinates": lambda raw, x: EdgeConv(2, 4)(x * 1.0, coords=x),

@@ -4,7 +4,9 @@ import pytest
 import tensorflow as tf
 
 from weightsvc import MismatchError
+from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.event_batches import Events
+from weightsvc._frameworks.keras.integer_outputs import FROM_INDICES, meaning_of
 from weightsvc._frameworks.keras.joining import JoinedRun
 from weightsvc._frameworks.keras.predict import predict
 from weightsvc.layers import GravNet
@@ -54,8 +56,10 @@ def nested():
         lambda: network(return_graph=True),
         lambda: with_outputs(lambda x, indices: {"z": indices[:, 1:], "a": keras.ops.cast(indices, "int64")}),
         nested,
+        # The event of three points has padding, which this cast turns into a large number.
+        lambda: with_outputs(lambda x, indices: keras.ops.cast(indices, "uint32")),
     ],
-    ids=["returned", "sliced", "nested"],
+    ids=["returned", "sliced", "nested", "unsigned"],
 )
 def test_indices_count_through_all_events(make_model):
     model, arrays = make_model(), {"x": X, "rs": SPLITS}
@@ -69,6 +73,34 @@ def test_indices_count_through_all_events(make_model):
 def test_what_other_code_computes_from_indices_is_refused():
     with pytest.raises(MismatchError, match="'output' cannot be joined, because it is computed from indices"):
         predict(with_outputs(lambda x, indices: indices + 1), {"x": X, "rs": SPLITS}, 2)
+
+
+@pytest.mark.parametrize("is_beside_features", [False, True])
+def test_indices_that_were_cast_to_floats_are_refused(is_beside_features):
+    def as_floats(x, indices):
+        floats = keras.ops.cast(indices, "float32")
+        return keras.ops.concatenate([x, floats], 1)[:, 1:] if is_beside_features else floats
+
+    with pytest.raises(MismatchError, match="'output' cannot be joined, because it is computed from indices"):
+        predict(with_outputs(as_floats), {"x": X, "rs": SPLITS}, 2)
+
+
+def test_floats_that_were_gathered_by_indices_are_joined():
+    model = with_outputs(lambda x, indices: keras.ops.take(x, indices[:, 0], axis=0)[:, 1:])
+    np.testing.assert_array_equal(predict(model, {"x": X, "rs": SPLITS}, 2)["output"], X[:, 1:])
+
+
+def test_a_tensor_that_many_paths_reach_is_examined_once(monkeypatch):
+    def doubled(x, indices):
+        for _ in range(10):
+            indices = indices + indices
+        return indices
+
+    output, examined = with_outputs(doubled).outputs[0], []
+    inputs_behind = keras_private.inputs_behind
+    monkeypatch.setattr(keras_private, "inputs_behind", lambda x: examined.append(x) or inputs_behind(x))
+    assert meaning_of(output) == FROM_INDICES
+    assert len(examined) == 11
 
 
 def test_outputs_that_may_be_indices_are_named():

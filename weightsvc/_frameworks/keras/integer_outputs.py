@@ -4,6 +4,7 @@ A layer that makes or moves row splits or indices says so in `meaning_of_output(
 gets the flat symbolic tensors of one call, and returns the Meaning of `outputs[number]`.
 """
 
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -46,26 +47,56 @@ def same_as(tensor: Any) -> Meaning:
 
 def meaning_of(tensor: Any) -> Meaning:
     """Return what a symbolic tensor of Keras 3 holds."""
-    if not keras.backend.is_int_dtype(tensor.dtype):
-        return PLAIN
+    # Many paths may lead to one tensor, as in a network with skip connections.
+    known: dict[int, Meaning] = {}
+
+    def look_up(tensor: Any) -> Meaning:
+        if id(tensor) not in known:
+            examine = _of_integers if _holds_integers(tensor) else _of_other_values
+            known[id(tensor)] = examine(tensor, look_up)
+        return known[id(tensor)]
+
+    return look_up(tensor)
+
+
+def _of_integers(tensor: Any, look_up: Callable[[Any], Meaning]) -> Meaning:
     maker, number = keras_private.maker_of(tensor), keras_private.output_number_of(tensor)
     inputs = keras_private.inputs_behind(tensor)
     if not inputs:
         return GIVEN
     if hasattr(maker, "meaning_of_output"):
         meaning: Meaning = maker.meaning_of_output(number, inputs, keras_private.outputs_beside(tensor))
-        return meaning_of(meaning.tensor) if meaning.kind == "same" else meaning
+        return look_up(meaning.tensor) if meaning.kind == "same" else meaning
     if isinstance(maker, keras.Model) and getattr(maker, "outputs", None):
-        inner = meaning_of(maker.outputs[number])
+        inner = look_up(maker.outputs[number])
         if inner.kind == "indices":
             # The tensors inside a nested model are out of reach, unless it returns them.
             return indices_into(tensor) if inner.tensor is maker.outputs[number] else FROM_INDICES
         if inner.kind in ("row splits", "count", "from indices"):
             return inner
-    first, *others = meanings = [meaning_of(source) for source in inputs]
+    first, *others = meanings = [look_up(source) for source in inputs]
     is_alike = all(other.kind == first.kind and other.tensor is first.tensor for other in others)
-    if is_alike and type(maker).__module__.startswith("keras.") and type(maker).__name__ in _MOVE_VALUES:
+    if is_alike and _only_moves_values(maker):
         return first
     if any(meaning.kind in ("indices", "from indices") for meaning in meanings):
         return FROM_INDICES
     return UNKNOWN
+
+
+def _of_other_values(tensor: Any, look_up: Callable[[Any], Meaning]) -> Meaning:
+    """Floats and booleans are plain, unless they hold indices or row splits that were cast to floats."""
+    if tensor.dtype == "bool" or not _only_moves_values(keras_private.maker_of(tensor)):
+        return PLAIN
+    for source in keras_private.inputs_behind(tensor):
+        kinds = ("indices", "row splits") if _holds_integers(source) else ("from indices",)
+        if look_up(source).kind in kinds:
+            return FROM_INDICES
+    return PLAIN
+
+
+def _holds_integers(tensor: Any) -> bool:
+    return bool(keras.backend.is_int_dtype(tensor.dtype))
+
+
+def _only_moves_values(maker: Any) -> bool:
+    return type(maker).__module__.startswith("keras.") and type(maker).__name__ in _MOVE_VALUES

@@ -150,7 +150,10 @@ def _joined_indices(pieces: list[Array], rows: list[int]) -> Array:
     """Shift the indices of each batch by the rows of the batches before it. Padding stays as it is."""
     shifted, start = [], 0
     for piece, count in zip(pieces, rows, strict=True):
-        shifted.append(np.where(piece < 0, piece, piece.astype(np.int64) + start))
+        wide = piece.astype(np.int64)
+        # A cast to an unsigned type has turned the padding of -1 into that type's largest number.
+        is_padding = (wide < 0) | (wide >= count)
+        shifted.append(np.where(is_padding, wide, wide + start))
         start += count
     fits = start <= np.iinfo(pieces[0].dtype).max
     return np.concatenate(shifted).astype(pieces[0].dtype if fits else np.int64)

@@ -189,6 +189,9 @@ def is_rebuilding_model() -> bool:
 
 def batches_in(data: Any) -> tuple[Iterator[Any], int | None]:
     """Return the batches of a dataset or a generator as `predict` reads them, and their number if known."""
+    if isinstance(data, Iterator):
+        # Keras takes bare inputs from a dataset, but only tuples from a generator.
+        data = (batch if isinstance(batch, tuple) else (batch,) for batch in data)
     adapter = data_adapters.get_data_adapter(data)
     return iter(adapter.get_tf_dataset()), adapter.num_batches
 

@@ -70,6 +70,9 @@ class DictModel(keras.Model):  # type: ignore[misc]
             return self.predict_on_batch(x)
         if hasattr(x, "shape"):
             return super().predict(x, batch_size, verbose, steps, callbacks)
+        if steps == -1:
+            # Keras's other way to say "all batches".
+            steps = None
         batches, count = keras_private.batches_in(x)
         if not isinstance(callbacks, keras.callbacks.CallbackList):
             callbacks = keras.callbacks.CallbackList(

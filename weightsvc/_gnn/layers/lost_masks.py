@@ -42,11 +42,7 @@ class _State(NamedTuple):
 def refuse_lost_mask(layer_name: str, inputs: Sequence[Any]) -> None:
     """Raise if none of these symbolic inputs is masked, although their points were masked further up."""
     axes = len(inputs[0].shape) - 1
-    symbolic = list(filter(keras_private.is_symbolic, inputs))
-    known: dict[int, _State] = {}
-    for tensor in _ancestors_in_order(symbolic, axes):
-        known[id(tensor)] = _state_of(tensor, known, axes)
-    states = [known[id(tensor)] for tensor in symbolic]
+    states = _states_of(list(filter(keras_private.is_symbolic, inputs)), axes)
     losses = [state.lost_at for state in states if state.lost_at is not None]
     if losses and not any(state.is_masked for state in states):
         raise MismatchError(
@@ -55,6 +51,18 @@ def refuse_lost_mask(layer_name: str, inputs: Sequence[Any]) -> None:
             "merges masks only if every input has one. Pass the mask yourself, as in "
             "layer(x, mask=mask) with mask = keras.ops.any(keras.ops.not_equal(padded_input, 0), axis=-1)."
         )
+
+
+def _states_of(tensors: list[Any], axes: int) -> list[_State]:
+    """Follow the masks from the model's inputs down to these tensors.
+
+    Here and below, `axes` is the number of leading axes that lay out the points: 1 for [V, F], and 2 for a
+    batch [B, V, F].
+    """
+    known: dict[int, _State] = {}
+    for tensor in _ancestors_in_order(tensors, axes):
+        known[id(tensor)] = _state_of(tensor, known, axes)
+    return [known[id(tensor)] for tensor in tensors]
 
 
 def _ancestors_in_order(tensors: list[Any], axes: int) -> list[Any]:
@@ -110,11 +118,18 @@ def _picks_one_point(tensor: Any, axes: int) -> bool:
 
 
 def _state_of(tensor: Any, known: dict[int, _State], axes: int) -> _State:
+    """Return the state of one tensor. `known` has those of its sources, by their ids."""
     maker, mask = keras_private.maker_of(tensor), keras_private.mask_of(tensor)
     sources = _sources_of_points(tensor, axes)
     is_masked = [known[id(source)].is_masked for source in sources]
     lost = [source for source in sources if known[id(source)].lost_at is not None]
     earlier_loss = known[id(lost[0])].lost_at if lost else None
+
+    if not any(is_masked) and isinstance(maker, keras.Model) and getattr(maker, "outputs", None):
+        # A nested model may both make a mask and lose it, and the outer graph shows neither.
+        [inner] = _states_of([maker.outputs[keras_private.output_number_of(tensor)]], axes)
+        if inner.lost_at is not None and not _is_given_mask(tensor):
+            return inner
 
     if mask is None:
         has_mask = (any(is_masked) or _makes_masks(maker)) and _has_mask_when_run(tensor, known, axes)
@@ -128,6 +143,12 @@ def _state_of(tensor: Any, known: dict[int, _State], axes: int) -> _State:
     if any(mask is not None and mask is keras_private.mask_of(source) for source in lost):
         return _State(True, earlier_loss)
     return _State(True)
+
+
+def _is_given_mask(tensor: Any) -> bool:
+    """Whether the call that made the tensor had a `mask=`."""
+    _, keywords = keras_private.arguments_behind(tensor)
+    return any(mask is not None for mask in keras.tree.flatten(keywords.get("mask")))
 
 
 def _takes_mask(maker: Any) -> bool:
