@@ -22,7 +22,7 @@ CLASSES = "ceiling floor wall beam column window door table chair sofa bookcase 
 
 
 class DGCNN(nn.Module):
-    """Its attributes have the names that the file uses. That holds each batch norm under two of them."""
+    """Its attributes have the file's names. The file has each batch norm twice, so this class does too."""
 
     def __init__(self):
         super().__init__()

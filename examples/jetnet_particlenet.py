@@ -38,7 +38,7 @@ class EdgeNetwork(nn.Module):
 
 
 class ParticleNet(nn.Module):
-    """Its attributes have the names that the file uses. That holds each edge network under two of them."""
+    """Its attributes have the file's names. The file has each edge network twice, so this class does too."""
 
     def __init__(self):
         super().__init__()

@@ -134,6 +134,10 @@ def kernel_checks(device: torch.device) -> Iterator[Check]:
     yield check(
         "condensation_loss", lambda *hits: ops.condensation_loss(*hits, splits), x, 0.9 * beta, objects
     )
+    # Reading a batch waits for the stream, so only a call without one shows a kernel that starts too early.
+    yield check("knn_graph, one event", lambda x: cluster.knn_graph(x, 8), x)
+    yield check("radius_graph, one event", lambda x: cluster.radius_graph(x, 0.05), x)
+    yield check("fps, one event", lambda x: cluster.fps(x, None, 0.01, False), x)
     for name, cloud in (("", x), (", with ties", lattice / 8)):
         yield check(f"knn{name}", lambda x, batch: cluster.knn(x, 1 - x, 16, batch, batch), cloud, batch)
         yield check(f"knn_graph{name}", lambda x, batch: cluster.knn_graph(x, 40, batch), cloud, batch)

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "runtime/cpu/pages.h"
 #include "runtime/cpu/thread_pool.h"
 
 namespace weightsvc::cpu {
@@ -43,8 +42,8 @@ void write_edges(const std::vector<Neighbours>& of_each_query, const EdgeList& o
   std::vector<int64_t> first_edges(rows + 1);
   for (int64_t row = 0; row < rows; ++row) first_edges[row + 1] = first_edges[row] + of_each_query[row].count;
   const int64_t count = first_edges.back();
+  // It asks for no huge pages. In a virtual machine, fresh ones can cost more than the whole search.
   int64_t* edges = out.allocate(count);
-  expect_to_fill(edges, 2 * count);
   int64_t* queries = edges + out.query_row * count;
   int64_t* neighbours = edges + (1 - out.query_row) * count;
   // Each thread fills one stretch, so that no two wait for the same fresh page.

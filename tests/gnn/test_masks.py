@@ -61,6 +61,19 @@ def test_other_ways_to_write_a_mask(make, mask):
     assert_masked(layer([SPOILT, SPLITS], mask=mask), layer([X[KEPT], KEPT_SPLITS]))
 
 
+@each_layer
+def test_a_padded_batch_may_have_a_flat_mask(make):
+    layer, x = make(), keras.Input((None, 4))
+    flat = keras.ops.reshape(keras.ops.any(keras.ops.not_equal(x, 0), -1), [-1])
+    model = keras.Model(x, layer(x, mask=flat))
+    assert_masked(model(laid_out(X * KEPT[:, None], "padded")), layer([X[KEPT], KEPT_SPLITS]))
+    traced = tf.function(
+        lambda x, mask: layer(x, mask=mask), [tf.TensorSpec([None, None, 4]), tf.TensorSpec([None], bool)]
+    )
+    with pytest.raises(tf.errors.InvalidArgumentError, match="mask must have an entry for each point"):
+        traced(laid_out(X, "padded"), KEPT[:8])
+
+
 @pytest.mark.parametrize("is_explicit", [False, True])
 def test_a_mask_travels_through_a_model_on_row_splits(is_explicit):
     inputs = [keras.Input((4,)), keras.Input((), dtype="int32")]
@@ -120,7 +133,7 @@ def test_edge_conv_passes_on_both_of_two_masks():
 
 WRONG = [
     ("padded", KEPT.reshape(8, 3)),
-    ("padded", KEPT),
+    ("padded", KEPT[:8]),
     ("padded", KEPT[None, :8]),
     ("concatenated", KEPT[:23]),
     ("concatenated", KEPT[:1]),

@@ -38,6 +38,12 @@ def test_each_kind_of_card_is_tried_once_for_each_build(program):
     assert runs(path) == ["1", "2", "1", "0"]
 
 
+def test_one_card_can_be_tried_alone(program):
+    path = program('[ "$1" = 0 ] || exit 2')
+    assert self_test.find_fault(path, 0) is None
+    assert runs(path) == ["0"]
+
+
 @pytest.mark.parametrize(
     ("test", "said"), [("echo FAILED lattice; exit 1", "FAILED lattice"), ("kill -SEGV $$", "status -11")]
 )

@@ -128,8 +128,9 @@ def test_points_may_be_a_vector_integers_a_view_or_of_mixed_types():
     assert cluster.fps(line.view(3, 1, 1).float(), ratio=1, random_start=False).tolist() == [0, 1, 2]
 
 
-def test_event_numbers_may_be_huge():
-    batch = torch.tensor([5, 5, 2**60, 2**60])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_event_numbers_may_be_huge(dtype):
+    batch = torch.tensor([5, 5, 2**60, 2**60], dtype=dtype)
     assert cluster.knn_graph(torch.zeros(4, 1), 3, batch).tolist() == [[1, 0, 3, 2], [0, 1, 2, 3]]
 
 
@@ -152,14 +153,14 @@ SPOILT = X.index_fill(0, torch.tensor([2]), torch.nan)
         ("knn", (X, X[:, :1], 1), r"^y must have shape \[\?, 2\]"),
         ("knn", (X[None], X, 1), "^x must have shape"),
         ("knn", (X[:, :0], X[:, :0], 1), "^x must have at least one column"),
-        ("knn", (X > 0, X, 1), "^x must be float32"),
+        ("knn", (X > 0, X, 1), "^x must be floats or integers"),
         ("knn", (X, X, 0), "^k must be at least 1"),
         ("knn", (X, X, 1.5), "argument 'k'"),
         ("knn", (X, X, 1, BATCH), "^batch_y must be given"),
         ("knn", (X, X, 1, BATCH, BATCH[1:]), r"^batch_y must have shape \[4\]"),
         ("knn", (X, X, 1, BATCH.flip(0), BATCH), "^batch_x must be sorted"),
         ("knn", (X, X, 1, BATCH - 1, BATCH), "^batch_x must not be negative"),
-        ("knn", (X, X, 1, BATCH.float(), BATCH), "^batch_x must be int32"),
+        ("knn", (X, X, 1, BATCH / 2, BATCH), "^batch_x must hold whole numbers"),
         ("knn", (X, X, 1, BATCH, BATCH, False, 1, 1), "^batch_size must be above"),
         ("knn_graph", (X, -1), "^k must be at least 1"),
         ("knn_graph", (X, 1, None, False, "up"), "^flow must be"),
@@ -168,6 +169,7 @@ SPOILT = X.index_fill(0, torch.tensor([2]), torch.nan)
         ("radius", (X, X, -1.0), "^r must be at least 0"),
         ("radius_graph", (X, np.nan), "^r must be at least 0"),
         ("radius_graph", (X, 1.0, None, False, 0), "^max_num_neighbors must be at least 1"),
+        ("fps", (X, None, [0.5, 0.5]), "^ratio must have shape"),
         ("fps", (SPOILT,), "^src must be finite"),
         *(("fps", (X, None, ratio), "^ratio must lie above 0") for ratio in (0.0, 1.5, np.nan)),
         ("fps", (X, BATCH + 1, torch.ones(2)), "^ratio must have one value or one for each event"),

@@ -1,7 +1,10 @@
 """The ops within PyTorch's machinery. tests/ops checks their values, together with TensorFlow's."""
 
+import contextlib
+import gc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -84,6 +87,13 @@ def test_operators_that_a_compiler_leaves_out_of_its_graphs_run_as_they_are():
     assert_close(results(torch.compile(EveryOp(), backend="eager"), *inputs()), results(EveryOp(), *inputs()))
 
 
+def test_the_loss_of_a_single_event_compiles():
+    arguments = torch.rand(50, 3), torch.rand(50), torch.arange(50) % 3
+    assert_close(
+        torch.compile(ops.condensation_loss, fullgraph=True)(*arguments), ops.condensation_loss(*arguments)
+    )
+
+
 def test_compiled_samples_start_anew_each_time():
     twice = torch.compile(lambda x: (cluster.fps(x), cluster.fps(x)), fullgraph=True, backend="aot_eager")
     torch.manual_seed(0)
@@ -141,6 +151,7 @@ def test_under_autocast_types_mix_and_float32_is_searched():
         rounded = linear(x)
         indices, distsq = ops.select_knn(rounded, 7, splits)
         pooled = ops.accumulate_knn(torch.exp(-distsq), rounded, indices)
+        assert ops.gather_knn(x.half(), indices).dtype == torch.float16
         whole = results(EveryOp(), x, splits, batch)
     assert (rounded.dtype, distsq.dtype, pooled.dtype) == (torch.bfloat16, torch.float32, torch.float32)
     assert_close((indices, distsq), ops.select_knn(rounded.float(), 7, splits), rtol=0, atol=0)
@@ -160,6 +171,15 @@ def test_inference_mode_and_the_meta_device():
     with torch.inference_mode():
         assert_close(EveryOp()(*inputs()), expected)
     assert ops.select_knn(torch.empty(2, 9, 3, device="meta"), 4)[0].shape == (2, 9, 4)
+    x, splits, batch = inputs()
+    with torch.device("meta"):
+        assert_close(ops.select_knn(x, 7, splits.numpy())[0], ops.select_knn(x, 7, splits)[0])
+    for call in (
+        lambda: ops.select_knn(x, 3, splits.to("meta")),
+        lambda: cluster.nearest(x, x, batch.to("meta")),
+    ):
+        with pytest.raises(RuntimeError, match="No argument may be on the meta device"):
+            call()
 
 
 def edges_of_a_large_cloud(_):
@@ -225,6 +245,41 @@ assert os.listdir("/proc/self/task") == before
 def test_an_allocation_that_fails_raises_torchs_own_error():
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         ops.select_knn(torch.zeros(2**20, 1), 2**31 - 1)
+
+
+def test_a_failed_call_frees_its_tensors_at_once(monkeypatch):
+    empty, made = torch.empty, []
+
+    def failing_the_second_time(*arguments, **options):
+        if made:
+            raise torch.OutOfMemoryError
+        tensor = empty(*arguments, **options)
+        made.append(weakref.ref(tensor))
+        return tensor
+
+    monkeypatch.setattr(torch, "empty", failing_the_second_time)
+    gc.disable()
+    try:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            cluster.knn_graph(torch.zeros(4, 1), 1)
+        assert made[0]() is None
+    finally:
+        gc.enable()
+
+
+def test_an_interrupt_during_a_search_is_raised():
+    code = """
+import signal, torch
+from weightsvc.torch import cluster
+x = torch.rand(6000, 48)
+cluster.knn_graph(x[:10], 1)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_REAL, 0.02)
+while True:
+    cluster.knn_graph(x, 16)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=300)
+    assert done.stderr.splitlines()[-1] == "KeyboardInterrupt"
 
 
 def test_the_library_checks_a_call_that_goes_around_the_public_functions():

@@ -49,11 +49,6 @@ class KernelLibrary:
         self.has_cuda = bool(self.functions.weightsvc_has_cuda())
         self.self_test = path.with_name(self_test.PROGRAM)
 
-    @functools.cached_property
-    def gpu_fault(self) -> str | None:
-        """Why the CUDA kernels, if there are any, must not be used. Finding out may take some seconds."""
-        return self_test.find_fault(self.self_test) if self.has_cuda else None
-
     def apply_simd_cap(self) -> None:
         """Pass on WEIGHTSVC_SIMD, which users may well set after the import."""
         cap = os.environ.get("WEIGHTSVC_SIMD") or "avx512"

@@ -20,13 +20,15 @@ class _UndecidedError(Exception):
     pass
 
 
-def find_fault(program: Path) -> str | None:
-    """Return why the kernels must not be used, if there is a reason."""
+def find_fault(program: Path, only_number: int | None = None) -> str | None:
+    """Return why the kernels must not be used, if there is a reason. By default all cards count."""
     try:
         status, listing = _run(program)
         if status:
             return f"The CUDA kernels cannot start: {_summary(status, listing)}"
-        cards = {card: number for number, card in enumerate(listing.splitlines())}
+        cards = {
+            card: number for number, card in enumerate(listing.splitlines()) if only_number in (None, number)
+        }
         for card, number in cards.items():
             if fault := _fault_on(program, card, number):
                 advice = ". CUDA_VISIBLE_DEVICES can hide that card" if len(cards) > 1 else ""

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from weightsvc._base.distribution import installed_name
 from weightsvc._base.errors import UnavailableError
+from weightsvc._kernels import self_test
 from weightsvc._kernels.library import KernelLibrary, find
 
 
@@ -26,6 +27,7 @@ class Library(KernelLibrary):
         self.functions.weightsvc_register_gpu_kernels.restype = ctypes.c_char_p
         if reason := self.functions.weightsvc_registration_error():
             raise UnavailableError(f"TensorFlow refused the ops in {path}: {reason.decode()}")
+        self.gpu_fault = self_test.find_fault(self.self_test) if self.has_cuda else None
         # Without GPU kernels, TensorFlow runs the ops of a saved graph on the CPU.
         if self.gpu_fault:
             warnings.warn(

@@ -43,7 +43,7 @@ def checked(
     """Return `value` as a tensor. None in `shape` is any extent. It must lie on the device of `beside`."""
     tensor = as_tensor(value, name, beside)
     if tensor.dtype not in dtypes:
-        refuse(f"{name} must be {' or '.join(map(_type_name, dtypes))}, but is {_type_name(tensor.dtype)}")
+        refuse(f"{name} must be {_describe_types(dtypes)}, but is {_type_name(tensor.dtype)}")
     fits = tensor.dim() == len(shape) and all(
         expected is None or extent == expected for extent, expected in zip(tensor.shape, shape, strict=True)
     )
@@ -99,10 +99,11 @@ def for_each_point(value: Any, name: str, coords: Tensor) -> Tensor:
 
 
 def row_splits(value: Any, points: Tensor, name: str = "row_splits") -> Tensor:
-    """Return row splits as int64, on whatever device they are. The kernels read them on the host."""
+    """Return row splits as int64. A tensor stays on its device, though the kernels read them on the host."""
     if value is None:
         return even_splits(1, points.shape[0])
-    return checked(as_vector(value, name), name, INTEGERS, [None]).long()
+    on_host = torch.empty(0, device="cpu")
+    return checked(as_vector(value, name, on_host), name, INTEGERS, [None]).long()
 
 
 def even_splits(events: int, size: int) -> Tensor:
@@ -126,7 +127,7 @@ def number(value: Any, name: str) -> float:
 
 def common_type(first: Tensor, first_name: str, second: Tensor, second_name: str) -> torch.dtype:
     """Return the type of a result. Autocast mixes types by design, and then it is float32 or wider."""
-    if torch.amp.is_autocast_available(first.device.type) and torch.is_autocast_enabled(first.device.type):
+    if not first.is_meta and torch.is_autocast_enabled(first.device.type):
         return torch.promote_types(widened_type(first.dtype), second.dtype)
     if second.dtype != first.dtype:
         refuse(
@@ -143,6 +144,12 @@ def widened_type(dtype: torch.dtype) -> torch.dtype:
 
 def _type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _describe_types(dtypes: Sequence[torch.dtype]) -> str:
+    if set(INTEGERS) <= set(dtypes):
+        return "floats or integers" if torch.float32 in dtypes else "integers"
+    return " or ".join(map(_type_name, dtypes))
 
 
 def _describe(shape: Shape) -> str:

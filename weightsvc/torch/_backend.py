@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from weightsvc._base.errors import UnavailableError
+from weightsvc._kernels import self_test
 from weightsvc._kernels.library import built_without_cuda
 from weightsvc.torch import _compiled, _twins
 from weightsvc.torch._arguments import refuse
@@ -62,7 +63,11 @@ def _library_for(device: torch.device) -> _compiled.Library | str:
         return built_without_cuda()
     if not torch.cuda.is_available():
         return "PyTorch sees no GPU"
-    return library.gpu_fault or library
+    card = torch.cuda.current_device() if device.index is None else device.index
+    return _fault_on_card(library.self_test, card) or library
+
+
+_fault_on_card = functools.cache(self_test.find_fault)
 
 
 @functools.cache

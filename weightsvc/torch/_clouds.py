@@ -44,7 +44,10 @@ def from_batch(
     points = _coordinates(points, name)
     if batch is None:
         return _one_event(points, name, batch_name)
-    batch = _arguments.checked(batch, batch_name, _arguments.INTEGERS, points.shape[:1]).long()
+    batch = _arguments.checked(batch, batch_name, _arguments.FLOATS + _arguments.INTEGERS, points.shape[:1])
+    if batch.is_floating_point():
+        _checks.require(batch == batch.long(), batch, batch_name, "hold whole numbers")
+    batch = batch.long()
     events, sizes = (each.cpu().numpy() for each in torch.unique_consecutive(batch, return_counts=True))
     if (events[1:] < events[:-1]).any():
         refuse(f"{batch_name} must be sorted, but is not")

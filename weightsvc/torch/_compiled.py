@@ -2,9 +2,11 @@
 
 import ctypes
 import multiprocessing
+from collections.abc import Generator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import GeneratorType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -33,7 +35,13 @@ class _Array(ctypes.Structure):
     )
 
 
-_Allocate = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_int32, ctypes.POINTER(_Array))
+class _Request(ctypes.Structure):
+    _fields_ = (("output", ctypes.c_int32), ("array", _Array))
+
+
+_Allocate = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.POINTER(_Request))
+# A call's context is the generator of _Allocations.serve, and each request is sent into it.
+_SEND_TO_CONTEXT = _Allocate(GeneratorType.send)
 
 
 class _Call(ctypes.Structure):
@@ -57,23 +65,32 @@ class _Allocations:
     outputs: dict[int, Tensor] = field(default_factory=dict)
     scratch: list[Tensor] = field(default_factory=list)
     # An exception cannot pass through C, so it waits here.
-    error: BaseException | None = None
+    errors: list[BaseException] = field(default_factory=list)
 
+    def serve(self) -> Generator[None, Any, None]:
+        """Answer each request that is sent in, until one fails.
 
-def _allocate(allocations: _Allocations, output: int, pointer: Any) -> None:
-    try:
-        array = pointer.contents
-        tensor = torch.empty(array.shape[: array.rank], dtype=_TYPES[array.type], device=allocations.device)
-        if output == _SCRATCH:
-            allocations.scratch.append(tensor)
+        Python raises a pending KeyboardInterrupt as soon as the library calls back. A generator resumes
+        inside its `try` and catches that, where a function would lose it on its first line.
+        """
+        try:
+            while True:
+                self._answer((yield).contents)
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            self.errors.append(error)
+        while True:
+            yield
+
+    def _answer(self, request: _Request) -> None:
+        array = request.array
+        tensor = torch.empty(array.shape[: array.rank], dtype=_TYPES[array.type], device=self.device)
+        if request.output == _SCRATCH:
+            self.scratch.append(tensor)
         else:
-            allocations.outputs[output] = tensor
+            self.outputs[request.output] = tensor
         array.data = tensor.data_ptr()
-    except BaseException as error:
-        allocations.error = error
-
-
-_ALLOCATE = _Allocate(_allocate)
 
 
 class Place(NamedTuple):
@@ -81,7 +98,7 @@ class Place(NamedTuple):
 
     device: int
     stream: int
-    # It gives the thread its current card back, which the library changes.
+    # The library changes which card is the thread's current one. Leaving this context changes it back.
     guard: AbstractContextManager[Any]
 
 
@@ -111,22 +128,16 @@ class Library(KernelLibrary):
         dense = [_dense(each, device) for each in inputs]
         arrays = (_Array * len(dense))(*map(_array_of, dense))
         allocations, place = _Allocations(device), place_of(device)
-        threads = torch.get_num_threads()
-        call = _Call(
-            arrays,
-            len(arrays),
-            threads,
-            self._run_on_team,
-            place.device,
-            place.stream,
-            _ALLOCATE,
-            allocations,
-        )
+        allocator = allocations.serve()
+        next(allocator)
+        threads = torch.get_num_threads(), self._run_on_team
+        call = _Call(arrays, len(arrays), *threads, place.device, place.stream, _SEND_TO_CONTEXT, allocator)
         self.apply_simd_cap()
         with place.guard:
             status = self.functions.weightsvc_run(op.encode(), ctypes.byref(call))
-        if allocations.error is not None:
-            raise allocations.error
+        if allocations.errors:
+            # Taken out of the list, or a cycle of references would keep the tensors alive after it.
+            raise allocations.errors.pop()
         if status:
             message = self.functions.weightsvc_last_error().decode()
             if status == _BAD_ARGUMENT:

@@ -72,9 +72,11 @@ def condensation_loss(
 
     def mean(values: Tensor, among: Tensor) -> Tensor:
         """Return each event's mean. float32 would lose half its digits in a sum over 100,000 hits."""
-        zeros = coords.new_zeros(splits.shape[0] - 1, dtype=torch.float64)
+        # It has a spare place, since Inductor cannot compile an index_add into a single one.
+        zeros = coords.new_zeros(splits.shape[0], dtype=torch.float64)
         total = zeros.index_add(0, event_of_hit, torch.where(among, values, 0).double())
-        return (total / zeros.index_add(0, event_of_hit, among.double()).clamp(min=1)).to(coords.dtype)
+        count = zeros.index_add(0, event_of_hit, among.double())
+        return (total / count.clamp(min=1))[:-1].to(coords.dtype)
 
     of_potentials = mean(charges * (attraction + repulsion), torch.ones_like(is_noise))
     of_beta = mean(1 - beta, (own_centre == rows) & ~is_noise) + noise_weight * mean(beta, is_noise)

@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 
+from weightsvc.torch._arguments import refuse
+
 Function = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("weightsvc", "DEF")
@@ -29,13 +31,24 @@ def operator(outputs_like: Function, backward: Function | None = None) -> Callab
         # Where torch.compile leaves an operator out of its graph, it would otherwise trace into the function.
         _LIBRARY.impl(name, torch.compiler.disable(function), "CompositeExplicitAutograd")
         op: Function = getattr(torch.ops.weightsvc, name).default
-        torch.library.register_fake(op, outputs_like, lib=_LIBRARY)
+        torch.library.register_fake(op, _refusing_meta_among_real(outputs_like), lib=_LIBRARY)
         if backward is None:
             _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
             return op
         return _differentiable(op, backward)
 
     return register
+
+
+def _refusing_meta_among_real(outputs_like: Function) -> Function:
+    """With any argument on the meta device PyTorch skips the kernel, which leaves real outputs unwritten."""
+
+    def checked(first: torch.Tensor, *others: Any) -> Any:
+        if not first.is_meta and any(isinstance(each, torch.Tensor) and each.is_meta for each in others):
+            refuse(f"No argument may be on the meta device, since the points are on {first.device}")
+        return outputs_like(first, *others)
+
+    return checked
 
 
 def no_second_derivatives(*_: Any) -> NoReturn:

@@ -11,8 +11,8 @@ import sys
 import torch
 from torch import Tensor
 
-# This also registers the operators that are called below.
-from weightsvc.torch import _install
+# Importing _install also registers the operators that are called below.
+from weightsvc.torch import _arguments, _install
 
 __all__ = ["fps", "install", "knn", "knn_graph", "nearest", "radius", "radius_graph"]
 
@@ -118,6 +118,8 @@ def fps(
     elif ratio is None:
         ratios = torch.full((), 0.5, device="cpu")
     else:
+        if not torch.jit.is_scripting():
+            ratio = _arguments.number(ratio, "ratio")
         ratios = torch.ones((), dtype=torch.float64, device="cpu") * ratio
     splits: Tensor | None = None
     if isinstance(ptr, Tensor):

@@ -136,7 +136,9 @@ def gather_knn(features: Tensor, indices: Tensor, fill: float | Tensor = 0) -> T
         _arguments.refuse("fill must be an integer like features")
     filler = _arguments.scalar(fill, "fill", features)
     rows = _operators.rows_of_batch(indices, features.shape[-2])
-    table = torch.cat([filler.expand(1, features.shape[-1]), features.flatten(0, -2)])
+    # Padding leads to a first row that holds the filler.
+    table = torch.nn.functional.pad(features.flatten(0, -2), (0, 0, 1, 0))
+    table[0] = filler
     return table.index_select(0, rows.flatten() + 1).view(*indices.shape, features.shape[-1])
 
 

@@ -29,9 +29,11 @@ class CallFromC final : public Call {
   }
 
   void* allocate_output(int index, Type type, const Shape& shape) override {
-    weightsvc_array array{nullptr, static_cast<int32_t>(type), static_cast<int32_t>(shape.size()), {}};
+    weightsvc_request request{index,
+                              {nullptr, static_cast<int32_t>(type), static_cast<int32_t>(shape.size()), {}}};
+    weightsvc_array& array = request.array;
     std::copy(shape.begin(), shape.end(), array.shape);
-    call_.allocate(call_.context, index, &array);
+    call_.allocate(call_.context, &request);
     const bool is_empty = std::count(shape.begin(), shape.end(), 0) > 0;
     if (array.data == nullptr && !is_empty) throw std::bad_alloc();
     return array.data;

@@ -5,22 +5,23 @@
 // whatever the device. Flags and integers without axes are int64, and other such numbers float64. Each op's
 // problem.h has the shapes.
 //
-//   select_knn           coords, [k], [row_splits], [max_radius], direction       -> indices, distsq
-//   query_knn            the same, and then queries, [query_splits]               -> indices, distsq
-//   select_knn_grad      grad_distsq, coords, indices                             -> grad_coords
-//   query_knn_grad       grad_distsq, coords, queries, indices                    -> grad_coords,
-//   grad_queries accumulate_knn       weights, features, indices, [mean_and_max]               -> out,
-//   max_columns accumulate_knn_grad  grad_out, weights, features, indices, max_columns,
-//                        [mean_and_max]                                           -> grad_weights,
-//                        grad_features
-//   push_knn             weights, features, indices                               -> out
+// clang-format off
+//   select_knn           coords, [k], [row_splits], [max_radius], direction    -> indices, distsq
+//   query_knn            the same, and then queries, [query_splits]            -> indices, distsq
+//   select_knn_grad      grad_distsq, coords, indices                          -> grad_coords
+//   query_knn_grad       grad_distsq, coords, queries, indices                 -> grad_coords, grad_queries
+//   accumulate_knn       weights, features, indices, [mean_and_max]            -> out, max_columns
+//   accumulate_knn_grad  grad_out, weights, features, indices, max_columns,
+//                        [mean_and_max]                                        -> grad_weights, grad_features
+//   push_knn             weights, features, indices                            -> out
 //   repulsion            targets, target_labels, [target_splits], sources,
-//                        source_labels, [source_splits], charges                  -> potentials, slopes
-//   condense             coords, beta, scale, row_splits, radius, min_beta        -> centres; on the CPU only
+//                        source_labels, [source_splits], charges               -> potentials, slopes
+//   condense             coords, beta, scale, row_splits, radius, min_beta     -> centres; on the CPU only
 //   knn_edges            coords, [row_splits], queries, [query_splits], [k],
-//                        [skips_own_index], [query_row]                           -> edges
-//   radius_edges         the same, and then [radius]                              -> edges
-//   sample_farthest      coords, [row_splits], [sample_splits], [first_picks]     -> picks
+//                        [skips_own_index], [query_row]                        -> edges
+//   radius_edges         the same, and then [radius]                           -> edges
+//   sample_farthest      coords, [row_splits], [sample_splits], [first_picks]  -> picks
+// clang-format on
 #pragma once
 
 #include <stdbool.h>
@@ -42,6 +43,16 @@ typedef struct {
   int64_t shape[WEIGHTSVC_MAX_RANK];
 } weightsvc_array;
 
+// The library's request for memory on the device.
+typedef struct {
+  // The number of an output, or WEIGHTSVC_SCRATCH for memory that may be used again, on the call's stream,
+  // once the call has returned.
+  int32_t output;
+  // Its type and shape are given. The caller sets its `data`, aligned to 16 bytes, or leaves that null to
+  // make the call fail.
+  weightsvc_array array;
+} weightsvc_request;
+
 typedef struct {
   const weightsvc_array* inputs;
   int32_t input_count;
@@ -55,10 +66,7 @@ typedef struct {
   // On a card, the cudaStream_t for all of the work. The call waits for no other, and may return before the
   // work is done.
   void* stream;
-  // Sets the `data` of an array whose type and shape are given, to memory on the device that is aligned to
-  // 16 bytes. If it leaves that null, the call fails. `output` is the number of an output, or
-  // WEIGHTSVC_SCRATCH for memory that may be used again, on that stream, once the call has returned.
-  void (*allocate)(void* context, int32_t output, weightsvc_array* array);
+  void (*allocate)(void* context, weightsvc_request* request);
   void* context;
 } weightsvc_call;
 

@@ -83,8 +83,16 @@ def _fits(mask: Any, x: Any) -> bool:
     return any(tf.TensorShape(mask.shape).is_compatible_with(shape) for shape in (points, (*points, 1)))
 
 
+def _is_flat(mask: Any, x: Any) -> bool:
+    """Whether a padded batch [B, V, F] has a mask of [B * V], which can be read in only one way."""
+    if _is_ragged(x) or _is_ragged(mask) or len(x.shape) != 3:
+        return False
+    shape = tf.TensorShape(mask.shape)
+    return shape.rank == 1 and bool(shape.is_compatible_with([tf.TensorShape(x.shape[:2]).num_elements()]))
+
+
 def _check_static_shape(layer_name: str, mask: Any, x: Any) -> None:
-    if not _fits(mask, x):
+    if not _fits(mask, x) and not _is_flat(mask, x):
         wanted, seen = ("ragged " if _is_ragged(tensor) else "" for tensor in (x, mask))
         raise MismatchError(
             f"{layer_name} needs a {wanted}mask with one entry for each point of x, {tuple(x.shape[:-1])}, "
@@ -102,6 +110,13 @@ def _fitted(mask: Any, x: Any) -> Any:
     if isinstance(mask, tf.RaggedTensor):
         with tf.control_dependencies([_ragged.require_same_events(mask, "mask", x, "x")]):
             return x.with_values(tf.reshape(mask.flat_values, [-1]))
+    if _is_flat(mask, x):
+        points = tf.shape(x)[:2]
+        has_all = tf.equal(tf.size(mask), tf.reduce_prod(points))
+        with tf.control_dependencies(
+            [_checks.require(has_all, "mask must have an entry for each point of x")]
+        ):
+            mask = tf.reshape(mask, points)
     axes = x.shape.rank - 1
     if mask.shape.rank is None:
         mask = tf.ensure_shape(mask, [None] * axes)
