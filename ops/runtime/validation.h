@@ -21,16 +21,20 @@ template <typename... Pieces>
   refuse(name, " must be finite, but ", name, "[", row, ", ", column, "] is ", value);
 }
 
-// For values in host memory.
+// For values in host memory. The loop has no early exit, so that the compiler can vectorise it.
+template <typename T>
+bool are_finite(const T* begin, const T* end) {
+  int has_bad_value = 0;
+  for (const T* value = begin; value < end; ++value) {
+    has_bad_value |= !(std::abs(*value) <= std::numeric_limits<T>::max());
+  }
+  return !has_bad_value;
+}
+
 template <typename T>
 void check_finite(const char* name, const T* values, int64_t rows, int64_t columns) {
   const T* end = values + rows * columns;
-  // This loop has no early exit, so that the compiler can vectorise it.
-  int has_bad_value = 0;
-  for (const T* value = values; value < end; ++value) {
-    has_bad_value |= !(std::abs(*value) <= std::numeric_limits<T>::max());
-  }
-  if (!has_bad_value) return;
+  if (are_finite(values, end)) return;
   const T* bad = std::find_if(values, end, [](T value) { return !std::isfinite(value); });
   if (bad != end) refuse_not_finite(name, (bad - values) / columns, (bad - values) % columns, *bad);
 }

@@ -1,6 +1,7 @@
 // select_knn: builds a kd-tree for each event, then searches it one leaf of queries at a time. A small event
 // in which a tree prunes little gets a table of all distances instead.
 #include <algorithm>
+#include <atomic>
 #include <limits>
 #include <utility>
 #include <vector>
@@ -123,16 +124,28 @@ void search_event(const SearchLoops<T>& loops, const SelectKnn<T>& problem, int6
                          });
 }
 
+// With many dimensions, this pass would be a good part of a search on one thread.
+template <typename T>
+void check_finite_on_all_threads(const char* name, const T* values, int64_t rows, int64_t dims) {
+  constexpr int64_t kValuesPerTask = 1 << 16;
+  std::atomic<bool> has_bad_value{false};
+  parallel_for(threads_for(rows * dims), rows * dims, kValuesPerTask, [&](int64_t begin, int64_t end, int) {
+    if (!are_finite(values + begin, values + end)) has_bad_value = true;
+  });
+  if (has_bad_value) check_finite(name, values, rows, dims);
+}
+
 }  // namespace
 
 template <typename T>
 void check_search(const SelectKnn<T>& problem) {
   check_row_splits(problem.row_splits, problem.events, problem.points);
-  check_finite("coords", problem.coords, problem.points, problem.dims);
+  check_finite_on_all_threads("coords", problem.coords, problem.points, problem.dims);
   if (!problem.has_queries()) return;
   const Queries<T>& queries = problem.queries;
   check_row_splits(queries.row_splits, problem.events, queries.count, "query_splits", "queries");
-  check_finite("queries", queries.coords, queries.count, problem.dims);
+  if (queries.coords == problem.coords && queries.count == problem.points) return;
+  check_finite_on_all_threads("queries", queries.coords, queries.count, problem.dims);
 }
 
 template <typename T>
