@@ -2,7 +2,8 @@ cmake_minimum_required(VERSION 3.20)
 project(weightsvc_ops LANGUAGES NONE)
 
 option(WEIGHTSVC_TENSORFLOW "Also build the binding for TensorFlow" ON)
-set(package_folder weightsvc/_kernels)
+# It is no Python package, so that tools which import every module do not take the libraries for modules.
+set(package_folder weightsvc/_kernels/compiled)
 
 # Without the libraries the package still works: the ops run on their twins of stock ops, and warn once.
 include(CheckLanguage)

@@ -13,13 +13,13 @@ from weightsvc._kernels import self_test
 
 def find(file_name: str) -> Path:
     """Return the path of a compiled file, or raise an UnavailableError that says how to get it."""
-    beside_this_file = Path(__file__).with_name(file_name)
+    beside_this_file = Path(__file__).with_name("compiled") / file_name
     if beside_this_file.exists():
         return beside_this_file
     # An editable install leaves the sources where they are, and puts only compiled files in site-packages.
     name = installed_name()
     for distribution in metadata.distributions(name=name):
-        installed = Path(str(distribution.locate_file(f"weightsvc/_kernels/{file_name}")))
+        installed = Path(str(distribution.locate_file(f"weightsvc/_kernels/compiled/{file_name}")))
         if installed.exists():
             return installed
     raise UnavailableError(

@@ -113,7 +113,7 @@ def even_splits(events: int, size: int) -> Tensor:
 def count(value: Any, name: str) -> int:
     """Return a whole number from 1 to INT32_MAX."""
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
-        value = int(checked(value, name, INTEGERS, []))
+        value = int(integers(value, name, []))
     if not 1 <= value <= INT32_MAX:
         refuse(f"{name} must be from 1 to {INT32_MAX}, but is {value}")
     return value  # type: ignore[no-any-return]
