@@ -12,7 +12,7 @@ from transformers import BertConfig, BertModel
 
 import weightsvc
 from benchmarks.race import peak_memory_of, print_header, print_row, race, run_parts
-from weightsvc._registry.remote import manifests
+from weightsvc._registry.client import manifests
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="weightsvc-benchmark-")
 FILE = Path(SCRATCH.name, "bert.safetensors")

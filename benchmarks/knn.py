@@ -15,8 +15,8 @@ from pykdtree.kdtree import KDTree
 from scipy.spatial import cKDTree
 
 from benchmarks.race import peak_memory_of, print_header, print_row, race, run_parts
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.threads import usable_cores
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc.layers import GravNet
 from weightsvc.ops import accumulate_knn, backend, select_knn
 

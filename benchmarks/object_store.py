@@ -18,9 +18,9 @@ from benchmarks.race import print_header, print_row, race, run_parts
 from benchmarks.weights import bert_base, noise
 from tests import services
 from tests.relay import Relay
-from weightsvc._registry.embedded.packs.s3 import S3Blobs
-from weightsvc._registry.embedded.persistence import Persistence
-from weightsvc._registry.embedded.store import Store
+from weightsvc._store.persistence import Persistence
+from weightsvc._store.s3 import S3Blobs
+from weightsvc._store.store import Store
 
 
 @contextlib.contextmanager

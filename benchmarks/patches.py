@@ -16,7 +16,7 @@ from benchmarks.race import print_header, race, run_parts
 from benchmarks.weights import noise
 from tests.relay import Relay
 from tests.servers import serve_in_process
-from weightsvc._arrays.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="weightsvc-benchmark-")
 os.environ.update(WEIGHTSVC_CACHE="off", WEIGHTSVC_ACCESS_LOG="off")

@@ -18,10 +18,10 @@ import weightsvc
 from benchmarks.race import peak_memory_of, print_header, print_row, race, run_parts
 from benchmarks.weights import bert_base, many_small, noise
 from tests.servers import serve_in_process
-from weightsvc._arrays.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.initializer import pins
 from weightsvc._frameworks.tensorflow.tensors import to_tensor
-from weightsvc._registry.remote import manifests
+from weightsvc._registry.client import manifests
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="weightsvc-benchmark-")
 ROOT = Path(SCRATCH.name)

@@ -21,7 +21,7 @@ from benchmarks.weights import bert_base, many_small, noise
 from tests.relay import Relay
 from tests.servers import Server, free_ports, serve_in_process
 from tests.services import eventually
-from weightsvc._registry.remote import manifests
+from weightsvc._registry.client import manifests
 
 bare = FastAPI()
 _FOUR_KB = bytes(4096)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array
 
 _random = np.random.default_rng(0)
 

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import services
 from tests.servers import serve_in_thread
-from weightsvc._registry.remote import transport
+from weightsvc._registry.client import transport
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for name in [name for name in os.environ if name.startswith(("WEIGHTSVC_", "AWS_", "AZURE_", "GOOGLE_"))]:

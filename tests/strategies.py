@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from weightsvc._arrays.boxes import Box, whole
+from weightsvc._checkpoint.boxes import Box, whole
 
 
 @st.composite

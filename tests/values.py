@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import DTYPES
+from weightsvc._checkpoint.dtypes import DTYPES
 
 STORABLE_DTYPES = [name for name in DTYPES if name != "variant"]
 

@@ -21,18 +21,18 @@ from weightsvc._base.errors import (
 if TYPE_CHECKING:
     from weightsvc import callbacks, hgcalml, layers, ops, testing
     from weightsvc import torch as torch
+    from weightsvc._calls.load_model import load_model
+    from weightsvc._calls.registries import Registry, connect, save
+    from weightsvc._calls.restoring import restore, restore_tree, verify
     from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
     from weightsvc._checkpoint.diff import Diff
     from weightsvc._frameworks.initializer.initializer import restore_initializer
-    from weightsvc._load_model import load_model
     from weightsvc._recipes.recipe import Recipe
     from weightsvc._recipes.search.finding import find_recipe
-    from weightsvc._registries import Registry, connect, save
     from weightsvc._registry.draft import Draft
     from weightsvc._restore.report import Report
     from weightsvc._restore.verify import Verification
     from weightsvc._restore.vocabulary import Vocabulary
-    from weightsvc._restoring import restore, restore_tree, verify
     from weightsvc._sources import diff, open
 
 __all__ = [
@@ -78,21 +78,21 @@ _DEFINED_IN = {
     "Diff": "_checkpoint.diff",
     "Draft": "_registry.draft",
     "Recipe": "_recipes.recipe",
-    "Registry": "_registries",
+    "Registry": "_calls.registries",
     "Report": "_restore.report",
     "Variable": "_checkpoint.checkpoint",
     "Verification": "_restore.verify",
     "Vocabulary": "_restore.vocabulary",
-    "connect": "_registries",
+    "connect": "_calls.registries",
     "diff": "_sources",
     "find_recipe": "_recipes.search.finding",
-    "load_model": "_load_model",
+    "load_model": "_calls.load_model",
     "open": "_sources",
-    "restore": "_restoring",
+    "restore": "_calls.restoring",
     "restore_initializer": "_frameworks.initializer.initializer",
-    "restore_tree": "_restoring",
-    "save": "_registries",
-    "verify": "_restoring",
+    "restore_tree": "_calls.restoring",
+    "save": "_calls.registries",
+    "verify": "_calls.restoring",
 }
 
 

@@ -1,14 +1,7 @@
 """All that the server uses of this package beside its public names. It may import no other module."""
 
-from weightsvc._arrays import npy
-from weightsvc._arrays.boxes import Shape
-from weightsvc._arrays.buffers import byte_view, to_bytes
-from weightsvc._arrays.dtypes import DTYPES, STRING, Array
-from weightsvc._arrays.indexing import resolve_index
-from weightsvc._arrays.selection import Positions, size_of, split
 from weightsvc._base import errors
-from weightsvc._base.batching import batches
-from weightsvc._base.distribution import installed_version
+from weightsvc._base.environment import installed_version
 from weightsvc._base.errors import UnauthenticatedError, from_os_error
 from weightsvc._base.limits import (
     MAX_CHUNK_BYTES,
@@ -19,7 +12,10 @@ from weightsvc._base.limits import (
     MIB,
 )
 from weightsvc._base.names import check_name, check_unreserved
+from weightsvc._base.threads import batches
 from weightsvc._base.waiting import WouldWaitError, about_to_wait, without_waiting
+from weightsvc._checkpoint.attachments import check_metadata, no_such_file
+from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import (
     boxes_of,
     dtype_of,
@@ -30,29 +26,21 @@ from weightsvc._checkpoint.checkpoint import (
     read_whole,
 )
 from weightsvc._checkpoint.diff import diff_checkpoints
-from weightsvc._checkpoint.entry import check_size
-from weightsvc._checkpoint.files import no_such_file
-from weightsvc._checkpoint.metadata import check_metadata
+from weightsvc._checkpoint.dtypes import DTYPES, STRING, Array, byte_view, to_bytes
+from weightsvc._checkpoint.reader import check_size
+from weightsvc._checkpoint.selection import Positions, resolve_index, size_of, split
 from weightsvc._checkpoint.statistics import Statistics, statistics_of
 from weightsvc._checkpoint.streaming import Slice, Wanted, plan_batches, read_batch
+from weightsvc._formats import npz as npy
 from weightsvc._formats.npz import NpzReader
 from weightsvc._formats.safetensors import FORMAT as SAFETENSORS
-from weightsvc._formats.safetensors.writer import plan_safetensors
+from weightsvc._formats.safetensors import plan_safetensors
 from weightsvc._io.files import File
 from weightsvc._io.local import LocalFile
 from weightsvc._registry import patches, protocol
 from weightsvc._registry.access import EVERY_MODEL, Actor, Grant, Role, Token, hash_of, local_user, new_secret
-from weightsvc._registry.backend import HistoryEvent, Model, Version
+from weightsvc._registry.backend import Checked, Collected, DraftPart, HistoryEvent, Model, Version, Written
 from weightsvc._registry.chunking import Chunk, digest_of
-from weightsvc._registry.draft_parts import DraftPart, Written
-from weightsvc._registry.embedded.catalog import tokens
-from weightsvc._registry.embedded.catalog.database import Database
-from weightsvc._registry.embedded.journal.events import Closed
-from weightsvc._registry.embedded.packs.pack_format import Piece, as_integer
-from weightsvc._registry.embedded.persistence import Persistence
-from weightsvc._registry.embedded.small_reads import read_small
-from weightsvc._registry.embedded.store import Store, reopen, unexpected_tag
-from weightsvc._registry.embedded.unread import cut_at_chunks, stored_sum
 from weightsvc._registry.protocol import MAX_JSON_BODY_BYTES, PROBLEMS
 from weightsvc._registry.push import push
 from weightsvc._registry.refs import (
@@ -63,8 +51,14 @@ from weightsvc._registry.refs import (
     is_url,
     parse_version_ref,
 )
-from weightsvc._registry.upkeep import Checked, Collected
 from weightsvc._sources import default_location, registry_directory
+from weightsvc._store.catalog import tokens
+from weightsvc._store.catalog.database import Database
+from weightsvc._store.journal import Closed
+from weightsvc._store.packs import Piece, as_integer
+from weightsvc._store.persistence import Persistence
+from weightsvc._store.store import Store, reopen, unexpected_tag
+from weightsvc._store.version_reader import cut_at_chunks, read_small, stored_sum
 
 __all__ = [
     "DTYPES",

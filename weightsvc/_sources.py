@@ -10,7 +10,7 @@ from typing import Any
 from platformdirs import user_data_path
 
 from weightsvc._base.environment import DATABASE_VARIABLE, REGISTRY_VARIABLE, STORAGE_VARIABLE, TOKEN_VARIABLE
-from weightsvc._base.errors import FormatError, NotFoundError
+from weightsvc._base.errors import AccessError, FormatError, NotFoundError, UnauthenticatedError
 from weightsvc._base.names import near_matches
 from weightsvc._checkpoint.checkpoint import Checkpoint, with_sources
 from weightsvc._checkpoint.diff import Diff, diff_checkpoints
@@ -18,8 +18,11 @@ from weightsvc._checkpoint.memory import checkpoint_from_values
 from weightsvc._formats import tensorflow
 from weightsvc._formats.locate import Located, locate
 from weightsvc._formats.tensorflow.paths import INDEX_SUFFIX
+from weightsvc._formats.unreadable import error_for, stand_in
+from weightsvc._io.files import Folder
 from weightsvc._io.local import expand_user, folder_and_name
-from weightsvc._io.places.urls import scheme_of
+from weightsvc._io.remote import folder_on
+from weightsvc._io.urls import host_and_path, scheme_of
 from weightsvc._registry.backend import Backend
 from weightsvc._registry.refs import Ref, is_ref_url, is_url, normalise_server, parse_ref, parse_version_ref
 
@@ -80,13 +83,13 @@ def backend_for(location: PathOrUrl | None = None, token: str | None = None) -> 
         default_location() if location is None else _as_text(location, "A registry is a directory or a URL")
     )
     if not is_url(text):
-        from weightsvc._registry.embedded.persistence import Persistence
-        from weightsvc._registry.embedded.store import Store
+        from weightsvc._store.persistence import Persistence
+        from weightsvc._store.store import Store
 
         follows_environment = location is None and _chosen_default.get() is None
         urls = (os.environ.get(name) for name in (DATABASE_VARIABLE, STORAGE_VARIABLE) if follows_environment)
         return Store(Persistence(registry_directory(text), *urls))
-    from weightsvc._registry.remote.backend import RemoteBackend
+    from weightsvc._registry.client.backend import RemoteBackend
 
     server = normalise_server(text)
     return RemoteBackend(server, token_for(server) if token is None else token)
@@ -126,7 +129,6 @@ def file_or_ref(source: PathOrUrl) -> Checkpoint | Ref:
 def _locate(text: str) -> Located | None:
     if not scheme_of(text):
         return locate(*folder_and_name(expand_user(text)))
-    from weightsvc._url_sources import locate_url
 
     return locate_url(text)
 
@@ -158,3 +160,80 @@ def _as_text(location: object, expected: str) -> str:
     if not text or "\0" in text:
         raise FormatError(f"{expected}, not {text!r}.")
     return text
+
+
+# From a URL to the one file or folder that a format opens.
+
+
+# What stands for a directory that cannot be listed.
+_USUAL_NAMES = (
+    "saved_model.pb",
+    "checkpoint",
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
+
+def locate_url(url: str) -> Located:
+    host, path = host_and_path(url)
+    if not host.can_list and not path[-1]:
+        folder = folder_on(host, path[:-1])
+        if located := _by_usual_names(folder, ""):
+            return located
+        raise NotFoundError(
+            f"A web server lists no files, and {folder}/ serves none of {', '.join(_USUAL_NAMES)}. "
+            "Give the URL of a file."
+        )
+    folder, name = folder_on(host, path[:-1]), path[-1] if path else ""
+    try:
+        # A web server sends a page for a directory, and some do for any name.
+        if not host.can_list and (file := folder.file(name)) and stand_in(file):
+            if located := _without_listing(folder, name):
+                return located
+            raise error_for(file)
+        if located := locate(folder, name):
+            return located
+    except UnauthenticatedError as error:
+        raise UnauthenticatedError(f"{error}{_advice_for_a_model(folder, name)}") from None
+    except AccessError:
+        # A prefix is no file, so S3 refuses it, and a web server refuses a directory.
+        if host.refuses_absent_names and (located := _without_listing(folder, name)):
+            return located
+        raise
+    if host.can_list:
+        advice = _near_match(folder, name)
+    elif located := _by_usual_names(folder, name):
+        return located
+    else:
+        advice = f" The server answered 404.{_advice_for_a_model(folder, name)}"
+    raise NotFoundError(f"No file, directory or checkpoint prefix {folder.label_of(name)!r}.{advice}")
+
+
+def _without_listing(folder: Folder, name: str) -> Located | None:
+    if name and (index := folder.file(name + INDEX_SUFFIX)) and not stand_in(index):
+        return locate(folder, name + INDEX_SUFFIX)
+    return _by_usual_names(folder, name)
+
+
+def _by_usual_names(folder: Folder, directory: str) -> Located | None:
+    for name in _USUAL_NAMES:
+        if (file := folder.file(f"{directory}/{name}")) and not stand_in(file):
+            return locate(file.folder, name)
+    return None
+
+
+def _near_match(folder: Folder, name: str) -> str:
+    with contextlib.suppress(AccessError):
+        if similar := near_matches(name, folder.names()):
+            return f" Did you mean {folder.label_of(similar[0])!r}?"
+    return ""
+
+
+def _advice_for_a_model(folder: Folder, name: str) -> str:
+    return (
+        ""
+        if "." in name
+        else f" For a model in a registry, name a version: '{folder.label_of(name)}:latest'."
+    )

@@ -12,7 +12,7 @@ from weightsvc_api._routes import analysis, health
 import weightsvc
 from tests.servers import serve_in_thread
 from tests.services import eventually
-from weightsvc._registry.embedded.store import Store
+from weightsvc._store.store import Store
 
 VERSION = "/v1/models/net/versions/1"
 

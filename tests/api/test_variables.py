@@ -20,7 +20,7 @@ import weightsvc
 from tests.api.problems import assert_problem
 from tests.servers import serve_in_process
 from tests.values import assert_same, counting, flip_bit
-from weightsvc._registry.embedded.packs.blobs import DirectoryBlobs
+from weightsvc._store.blobs import DirectoryBlobs
 
 VARIABLES = "/v1/models/rest/versions/prod/variables"
 ROWS = "/v1/models/rest/versions/prod/rows"

@@ -8,7 +8,7 @@ import safetensors
 import tensorflow as tf
 
 from tests.strategies import slices_of
-from weightsvc._arrays.dtypes import DTYPES
+from weightsvc._checkpoint.dtypes import DTYPES
 
 PLAIN = [name for name, dtype in DTYPES.items() if dtype.isbuiltin == 1 and dtype.kind in "biufc"]
 SLICEABLE = ["float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool", "complex64"]

@@ -24,7 +24,7 @@ from tests.formats.foreign import WRITERS, written
 from tests.formats.test_damage import mutate
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import CorruptionError, FormatError, LimitError, MismatchError, NotFoundError, WeightsvcError
-from weightsvc._io import gzip as our_gzip
+from weightsvc._io import archives as our_gzip
 
 VALUES = {"net/bias": counting(3, start=1), "net/kernel": counting(4, 5, 3, start=7)}
 
@@ -306,7 +306,7 @@ def test_a_distributed_checkpoint_without_its_hidden_file(folder):
 
 
 def test_gzip_is_read_across_segments_members_and_padding(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr("weightsvc._io.gzip._SEGMENT_BYTES", 1000)
+    monkeypatch.setattr("weightsvc._io.archives._SEGMENT_BYTES", 1000)
     values = {"w": counting(100, 70)}
     data = foreign.write_gguf(folder, values).read_bytes()
     packed = gzip.compress(data[:2500]) + gzip.compress(data[2500:])

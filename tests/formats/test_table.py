@@ -15,8 +15,8 @@ from tests.values import assert_same, counting
 from weightsvc import WeightsvcError
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._formats.table import FORMATS, what_is_read, what_is_written
+from weightsvc._io.archives import open_zip
 from weightsvc._io.local import LocalFolder
-from weightsvc._io.zip import open_zip
 
 KERNEL = counting(3, 4)
 ROWS = {row.module: row for row in FORMATS}

@@ -8,8 +8,8 @@ from tests.frozen.stores import assert_holds, thaw
 from tests.servers import serve_in_thread
 from tests.values import assert_same
 from weightsvc._registry.access import Actor
-from weightsvc._registry.embedded.upkeep.recover import recover
 from weightsvc._sources import backend_for
+from weightsvc._store.upkeep.recover import recover
 
 LIVE = [1, *range(3, frozen.STEPS + 1)]
 

@@ -12,8 +12,8 @@ from tests.frozen import everyday
 from tests.servers import serve_in_thread
 from weightsvc import FormatError, UnavailableError
 from weightsvc._registry.access import Actor
-from weightsvc._registry.embedded.upkeep.recover import recover
 from weightsvc._sources import backend_for
+from weightsvc._store.upkeep.recover import recover
 
 ADMIN = {"WEIGHTSVC_ADMIN_TOKEN": "made-up"}
 

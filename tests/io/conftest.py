@@ -1,7 +1,7 @@
 import pytest
 
 from tests.io.sites import serve_site
-from weightsvc._io.places import downloads
+from weightsvc._io import web as downloads
 
 
 @pytest.fixture

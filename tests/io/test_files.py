@@ -9,11 +9,11 @@ import pytest
 
 from tests.io.sites import COMMIT, act_as_hub, act_as_object_stores, serve_site
 from weightsvc import CorruptionError
+from weightsvc._io.archives import open_zip
 from weightsvc._io.files import File, Folder
 from weightsvc._io.local import LocalFolder
-from weightsvc._io.places.folders import folder_on
-from weightsvc._io.places.urls import host_and_path
-from weightsvc._io.zip import open_zip
+from weightsvc._io.remote import folder_on
+from weightsvc._io.urls import host_and_path
 
 LONG = np.random.default_rng(0).integers(0, 16, 3_000_000, np.uint8).tobytes()
 FILES = {"b.bin": LONG, "a/größe #1.txt": b"text", "a/deep/empty": b""}

@@ -133,7 +133,7 @@ def test_a_gated_repository_is_not_taken_for_an_empty_one(site, branches):
 
 
 def test_a_missing_client_is_named(monkeypatch):
-    monkeypatch.delitem(sys.modules, "weightsvc._io.places.hub", raising=False)
+    monkeypatch.delitem(sys.modules, "weightsvc._io.hub", raising=False)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(UnavailableError, match=r"pip install 'weightsvc\[hub\]'"):
         weightsvc.open("hf://owner/net")

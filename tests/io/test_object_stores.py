@@ -12,9 +12,9 @@ import weightsvc
 from tests.io.samples import LAYOUTS, assert_a_fork_reads, assert_holds, overwrite, write, write_layouts
 from tests.io.sites import act_as_object_stores
 from weightsvc import AccessError, CorruptionError, NotFoundError, UnavailableError
-from weightsvc._io.places import buckets
-from weightsvc._io.places.folders import folder_on
-from weightsvc._io.places.urls import host_and_path
+from weightsvc._io import buckets
+from weightsvc._io.remote import folder_on
+from weightsvc._io.urls import host_and_path
 
 every_store = pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 REFUSAL = 403, {}, b"<Error><Code>AccessDenied</Code><Message>Not for you</Message></Error>"

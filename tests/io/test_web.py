@@ -29,7 +29,7 @@ from tests.servers import free_ports, run_cli
 from tests.values import counting
 from weightsvc import AccessError, CorruptionError, FormatError, NotFoundError, UnavailableError
 from weightsvc._cli.ls import ls
-from weightsvc._io.places import downloads
+from weightsvc._io import web as downloads
 from weightsvc._registry.refs import is_ref_url
 
 

@@ -4,9 +4,9 @@ import pytest
 
 import weightsvc
 from tests.servers import serve_in_thread
-from weightsvc._registry.embedded.packs.blobs import DirectoryBlobs
-from weightsvc._registry.embedded.packs.s3 import S3Blobs
 from weightsvc._sources import backend_for
+from weightsvc._store.blobs import DirectoryBlobs
+from weightsvc._store.s3 import S3Blobs
 
 
 class Place(NamedTuple):

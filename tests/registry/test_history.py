@@ -9,9 +9,9 @@ import pytest
 import weightsvc
 from tests.servers import serve_in_thread
 from weightsvc import ConflictError, FormatError, LimitError, NotFoundError
-from weightsvc._registry.embedded.upkeep import retention
-from weightsvc._registry.remote import records
+from weightsvc._registry.client import records
 from weightsvc._sources import backend_for
+from weightsvc._store.upkeep import gc as retention
 
 
 def saved(registry, *targets):

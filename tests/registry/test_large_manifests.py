@@ -14,16 +14,17 @@ from tests.relay import Relay
 from tests.servers import run_cli
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import CorruptionError, NotFoundError, UnavailableError
-from weightsvc._arrays.boxes import Box, whole
-from weightsvc._checkpoint.entry import Entry
-from weightsvc._registry import lazy_manifest, manifest, manifest_cache
-from weightsvc._registry.embedded import manifest_index
-from weightsvc._registry.embedded import manifests as embedded
-from weightsvc._registry.embedded.catalog import version_catalog
-from weightsvc._registry.embedded.packs.blobs import DirectoryBlobs
+from weightsvc._checkpoint.boxes import Box, whole
+from weightsvc._checkpoint.reader import Entry
+from weightsvc._registry import lazy_manifest, manifest
+from weightsvc._registry import manifest as manifest_cache
+from weightsvc._registry.client import manifests as remote
 from weightsvc._registry.manifest import Manifest, decode_manifest, encode_manifest
-from weightsvc._registry.remote import manifests as remote
 from weightsvc._sources import backend_for
+from weightsvc._store import manifests as embedded
+from weightsvc._store import manifests as manifest_index
+from weightsvc._store.blobs import DirectoryBlobs
+from weightsvc._store.catalog import version_catalog
 
 VALUES = {f"layer_{n // 4}/w{n % 4}": counting(3, start=n) for n in range(24)}
 REPLICA = pytest.param("postgres and s3", marks=pytest.mark.slow)

@@ -66,7 +66,7 @@ def test_a_child_that_is_forked_while_its_parent_saves(is_shared, request, monke
 
 FORKING_BESIDE_A_POOL = """
 import faulthandler, os, threading, time
-from weightsvc._base.forks import no_fork
+from weightsvc._base.threads import no_fork
 import logging
 from concurrent.futures import ThreadPoolExecutor
 faulthandler.dump_traceback_later(10, exit=True)

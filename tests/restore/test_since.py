@@ -9,8 +9,8 @@ from tests.registry.tables import save_all, versions_of_elements, versions_of_ro
 from tests.relay import Relay
 from tests.servers import serve_in_thread
 from tests.values import assert_same
-from weightsvc._registry.remote import transport
-from weightsvc._registry.remote.batch_read import RemoteReader
+from weightsvc._registry.client import transport
+from weightsvc._registry.client.reading import RemoteReader
 from weightsvc._sources import backend_for
 
 

@@ -1,11 +1,15 @@
 """Spreading reads and hashes over the cores."""
 
+import concurrent.futures.thread  # noqa: F401
 import contextlib
 import functools
+import logging  # noqa: F401
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from weightsvc._base.limits import MIB
 
@@ -67,3 +71,88 @@ def run_on_threads(work: Callable[[T], None], jobs: Sequence[T], threads: int) -
         errors = [future.exception() for future in futures if not future.cancel()]
     for error in filter(None, errors):
         raise error
+
+
+# Data loaders fork at any time, and their workers must not inherit a lock that nobody will release.
+
+
+# Pools and logging lock for a fork. Imported first, they do so after our wait, which would otherwise not end.
+
+_changed = threading.Condition()
+# How deep each thread is in `no_fork`, and the threads that wait to fork.
+_inside: Counter[int] = Counter()
+_forking: set[int] = set()
+
+
+@contextlib.contextmanager
+def no_fork() -> Iterator[None]:
+    """Another thread's fork waits until this is left."""
+    thread = threading.get_ident()
+    with _changed:
+        _changed.wait_for(lambda: thread in _inside or not _forking)
+        _inside[thread] += 1
+    try:
+        yield
+    finally:
+        with _changed:
+            _inside[thread] -= 1
+            if not _inside[thread]:
+                del _inside[thread]
+                _changed.notify_all()
+
+
+def _before_fork() -> None:
+    _changed.acquire()
+    _forking.add(thread := threading.get_ident())
+    _changed.wait_for(lambda: _inside.keys() <= {thread})
+
+
+def _in_parent() -> None:
+    _forking.discard(threading.get_ident())
+    _changed.notify_all()
+    _changed.release()
+
+
+def _in_child() -> None:
+    global _changed
+    _changed = threading.Condition()
+    _forking.clear()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+
+
+class ProcessLock:
+    """A lock that is free again in a forked or unpickled copy."""
+
+    def __init__(self) -> None:
+        self._locks: dict[int, Any] = {}
+
+    def __enter__(self) -> None:
+        self._locks.setdefault(os.getpid(), threading.Lock()).acquire()
+
+    def __exit__(self, *exception: object) -> None:
+        self._locks[os.getpid()].release()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return ProcessLock, ()
+
+
+# Grouping work by its size.
+
+
+def batches(
+    items: Iterable[T], bytes_of: Callable[[T], int], max_bytes: int, max_items: int | None = None
+) -> Iterator[list[T]]:
+    """Keep the order. An item that exceeds `max_bytes` by itself is a batch of its own."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        size = bytes_of(item)
+        if batch and (total + size > max_bytes or len(batch) == max_items):
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch

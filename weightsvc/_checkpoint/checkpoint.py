@@ -8,20 +8,18 @@ import copy
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
-from weightsvc._arrays.boxes import Box, Shape
-from weightsvc._arrays.dtypes import DTYPES, VARIANT, Array
-from weightsvc._arrays.indexing import apply_finish, resolve_index
-from weightsvc._arrays.selection import Selection, select_all
 from weightsvc._base import names as naming
 from weightsvc._base.errors import FormatError, NotFoundError, UnavailableError
-from weightsvc._checkpoint.entry import Entry
-from weightsvc._checkpoint.files import Files
-from weightsvc._checkpoint.lookup import Lookup
-from weightsvc._checkpoint.reader import Reader, Request
+from weightsvc._checkpoint.attachments import Files
+from weightsvc._checkpoint.boxes import Box, Shape
+from weightsvc._checkpoint.dtypes import DTYPES, STRING, VARIANT, Array
+from weightsvc._checkpoint.reader import Entry, Lookup, Reader, Request
+from weightsvc._checkpoint.selection import Selection, apply_finish, resolve_index, select_all
 
 
 class Variable:
@@ -337,3 +335,26 @@ def sources_of(checkpoint: Checkpoint) -> tuple[str, ...]:
 def with_sources(checkpoint: Checkpoint, sources: Iterable[str]) -> Checkpoint:
     checkpoint._reader.sources = tuple(dict.fromkeys(sources))
     return checkpoint
+
+
+# A variable as `weightsvc ls` shows it.
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    key: str
+    dtype: str
+    shape: Shape
+    parts: list[dict[str, Shape]]
+    # In bytes, or None for strings.
+    size: int | None
+
+
+def listing_of(variable: Variable) -> Listing:
+    dtype, parts = (
+        dtype_of(variable),
+        [{"offset": offset, "shape": shape} for offset, shape in variable.parts],
+    )
+    size = None if dtype == STRING else nbytes_of(variable)
+    return Listing(full_name_of(variable), variable.key, dtype, variable.shape, parts, size)

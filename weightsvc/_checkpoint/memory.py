@@ -5,12 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from weightsvc._arrays.boxes import whole
-from weightsvc._arrays.buffers import allocate
-from weightsvc._arrays.dtypes import STRING, Array, dtype_name
-from weightsvc._arrays.selection import gather, shape_of
 from weightsvc._base.errors import FormatError
 from weightsvc._base.names import check_name, check_unreserved, relative_to
+from weightsvc._checkpoint.boxes import whole
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
@@ -26,8 +23,9 @@ from weightsvc._checkpoint.checkpoint import (
     standalone_entry,
     with_sources,
 )
-from weightsvc._checkpoint.entry import Entry, check_size
-from weightsvc._checkpoint.reader import Reader, Request
+from weightsvc._checkpoint.dtypes import STRING, Array, allocate, dtype_name
+from weightsvc._checkpoint.reader import Entry, Reader, Request, check_size
+from weightsvc._checkpoint.selection import gather, shape_of
 
 # Another checkpoint's variable, or an array for each part.
 Values = Variable | Sequence[Array]

@@ -1,17 +1,145 @@
 """What a file format, the store or the client implements to stand behind a Checkpoint."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from weightsvc._arrays.boxes import Box
-from weightsvc._arrays.buffers import allocate
-from weightsvc._arrays.dtypes import Array
-from weightsvc._arrays.selection import Selection, shape_of
+import numpy as np
+
+from weightsvc._base.errors import LimitError
+from weightsvc._base.limits import MAX_RANK, MAX_VARIABLE_BYTES, MAX_VARIABLES
+from weightsvc._base.names import relative_to
 from weightsvc._base.threads import run_all
-from weightsvc._checkpoint.entry import Entry
-from weightsvc._checkpoint.lookup import Lookup
+from weightsvc._base.waiting import about_to_wait
+from weightsvc._checkpoint.boxes import Box, Shape
+from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, Array, allocate
+from weightsvc._checkpoint.selection import Overlap, Selection, overlap, shape_of, size_of
+
+# What is known about a variable without reading it.
+
+
+# Where work is cut by size before strings are read, each counts as this many bytes.
+_NOMINAL_STRING_BYTES = 64
+_FEW_PARTS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    name: str
+    # The variable's name in the file that it came from.
+    key: str
+    dtype: str
+    shape: Shape
+    # These tile the shape exactly.
+    parts: tuple[Box, ...]
+    # Further names that find the variable, where no other variable claims them.
+    aliases: tuple[str, ...] = ()
+    # Bookkeeping, such as a model's config: stored and found by name, but never listed.
+    hidden: bool = False
+    # For a variant that is not TensorFlow's: a clause such as "it is a sparse tensor".
+    why_unreadable: str | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return _NOMINAL_STRING_BYTES if self.dtype == STRING else ITEMSIZES[self.dtype]
+
+    @cached_property
+    def nbytes(self) -> int | None:
+        """The size of the values, or None for strings, whose size only a read reveals."""
+        return None if self.dtype == STRING else math.prod(self.shape) * self.itemsize
+
+    def overlaps(self, selection: Selection) -> Iterator[tuple[int, Overlap]]:
+        """Yield the number of each part that the selection touches, and what that part contributes."""
+        if size_of(selection) == 0:
+            return
+        for number in self._nearby_parts(selection):
+            if found := overlap(selection, self.parts[number]):
+                yield number, found
+
+    def _nearby_parts(self, selection: Selection) -> range | list[int]:
+        if len(self.parts) <= _FEW_PARTS:
+            return range(len(self.parts))
+        starts, ends = self._part_bounds
+        near = np.ones(len(self.parts), bool)
+        for axis, positions in enumerate(selection):
+            near &= (starts[axis] <= positions[-1]) & (ends[axis] > positions[0])
+        return np.flatnonzero(near).tolist()
+
+    @cached_property
+    def _part_bounds(self) -> tuple[Array, Array]:
+        offsets, shapes = np.array(self.parts, np.int64).transpose(1, 2, 0).copy()
+        return offsets, offsets + shapes
+
+
+def check_size(name: str, dtype: str, shape: Shape, file: object = None) -> None:
+    """Refuse a shape that NumPy could not hold, even if it is empty."""
+    what = f"{name!r} in {file}" if file else repr(name)
+    if len(shape) > MAX_RANK:
+        raise LimitError(f"{what} has {len(shape)} axes; the limit is {MAX_RANK}.")
+    if math.prod(size or 1 for size in shape) * max(ITEMSIZES[dtype], 1) > MAX_VARIABLE_BYTES:
+        raise LimitError(f"{what}, of shape {shape}, is beyond the limit of {MAX_VARIABLE_BYTES} bytes.")
+
+
+def check_count(variables: int) -> None:
+    if variables > MAX_VARIABLES:
+        raise LimitError(f"A version may hold {MAX_VARIABLES} variables, not {variables}.")
+
+
+# Finding a variable by its name, its key or an alias.
+
+
+class Lookup:
+    """The variables under one scope, named relative to it."""
+
+    def __init__(self, entries: Iterable[Entry], scope: str = "") -> None:
+        self._scope = scope
+        self.listed: dict[str, Entry] = {}
+        self.hidden: dict[str, Entry] = {}
+        self._others: dict[str, Entry | None] | None = None
+        for entry in entries:
+            if (name := relative_to(entry.name, scope)) is not None:
+                (self.hidden if entry.hidden else self.listed)[name] = entry
+
+    def find(self, name: str) -> Entry | None:
+        if entry := self._find_exactly(name):
+            return entry
+        return self._find_exactly(spellings_of(name)[1])
+
+    def expect(self, lookups: int) -> None:
+        """Announce so many calls of `find`, for a lookup that fetches what it is asked for."""
+
+    def claims(self) -> dict[str, Entry]:
+        """Return every name that finds a variable as it is spelled."""
+        return {name: entry for name, entry in self._other_names.items() if entry} | self.hidden | self.listed
+
+    def _find_exactly(self, name: str) -> Entry | None:
+        return self.listed.get(name) or self.hidden.get(name) or self._other_names.get(name)
+
+    @property
+    def _other_names(self) -> dict[str, Entry | None]:
+        if self._others is None:
+            about_to_wait()
+            entries = [*self.listed.values(), *self.hidden.values()]
+            aliases = ((relative_to(a, self._scope), entry) for entry in entries for a in entry.aliases)
+            self._others = _unique(aliases) | _unique((entry.key, entry) for entry in entries)
+        return self._others
+
+
+def spellings_of(name: str) -> tuple[str, str]:
+    """Return what `find` tries, in order."""
+    return name, name.removesuffix(":0") if name.endswith(":0") else name + ":0"
+
+
+def _unique(claims: Iterable[tuple[str | None, Entry]]) -> dict[str, Entry | None]:
+    """Map each name to its entry, or to None where several claim it."""
+    owners: dict[str, Entry | None] = {}
+    for name, entry in claims:
+        if name is not None:
+            owners[name] = entry if owners.get(name, entry) is entry else None
+    return owners
 
 
 class Request(NamedTuple):

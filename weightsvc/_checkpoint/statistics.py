@@ -7,14 +7,14 @@ from typing import Literal
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import STRING, Array
-from weightsvc._arrays.selection import select_all
 from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.checkpoint import (
     Variable,
     dtype_of,
     itemsize_of,
 )
+from weightsvc._checkpoint.dtypes import STRING, Array
+from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Stream
 
 _Marks = list[list[Literal["nan", "infinite"] | None]]

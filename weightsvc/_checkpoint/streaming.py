@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from weightsvc._arrays.dtypes import Array
-from weightsvc._arrays.selection import Selection, size_of, split
-from weightsvc._base.batching import batches
 from weightsvc._base.limits import MIB
+from weightsvc._base.threads import batches
 from weightsvc._checkpoint.checkpoint import (
     Variable,
     itemsize_of,
     read_selections,
 )
+from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.selection import Selection, size_of, split
 
 Wanted = tuple[Variable, Selection]
 # Takes the bytes done, and their total.

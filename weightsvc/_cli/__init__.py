@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from weightsvc._base.distribution import installed_version
+from weightsvc._base.environment import installed_version
 from weightsvc._base.errors import WeightsvcError
 from weightsvc._cli import (
     check,

@@ -12,7 +12,7 @@ def demo(registry: RegistryOption = None) -> None:
     """
     say("Loading TensorFlow...")
     import_tensorflow_quietly()
-    from weightsvc._demo.tour import run_tour
+    from weightsvc._cli.demo_tour import run_tour
 
     with tempfile.TemporaryDirectory(prefix="weightsvc-demo-") as scratch:
         run_tour(registry or scratch, say)

@@ -2,7 +2,7 @@ import platform
 
 import typer
 
-from weightsvc._base.distribution import installed_version
+from weightsvc._base.environment import installed_version
 from weightsvc._cli.options import JsonOption, RegistryOption
 from weightsvc._cli.output import print_json, print_table, say
 from weightsvc._cli.tensorflow import import_tensorflow_quietly

@@ -19,8 +19,7 @@ from weightsvc._cli.output import count_text, print_json, print_table, say, size
 from weightsvc._registry.refs import Ref, is_ref_url, is_url, normalise_server, parse_ref
 
 if TYPE_CHECKING:
-    from weightsvc._checkpoint.checkpoint import Checkpoint
-    from weightsvc._checkpoint.listing import Listing
+    from weightsvc._checkpoint.checkpoint import Checkpoint, Listing
     from weightsvc._registry.backend import Backend
 
 
@@ -140,8 +139,7 @@ def _list_versions(backend: "Backend", model: str, as_json: bool) -> None:
 
 
 def _list_variables(checkpoint: "Checkpoint", as_json: bool) -> None:
-    from weightsvc._checkpoint.checkpoint import files_of
-    from weightsvc._checkpoint.listing import listing_of
+    from weightsvc._checkpoint.checkpoint import files_of, listing_of
 
     entries = list(map(listing_of, checkpoint.values()))
     if as_json:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from weightsvc._base.tables import format_table, printable
+from weightsvc._base.terminal import format_table, printable
 
 
 def say(text: object) -> None:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from weightsvc._base.progress import progress_bar
+from weightsvc._base.terminal import progress_bar
 from weightsvc._cli.options import RecipeOption, RegistryOption
 from weightsvc._cli.output import count_text, say
 from weightsvc._cli.selecting import selected

@@ -7,7 +7,7 @@ import typer
 
 from weightsvc._base.environment import FROM_TOKEN_VARIABLE
 from weightsvc._base.names import abridge
-from weightsvc._base.progress import progress_bar
+from weightsvc._base.terminal import progress_bar
 from weightsvc._cli.options import JsonOption, RecipeOption, RegistryOption
 from weightsvc._cli.output import count_text, print_json, say, size_text
 from weightsvc._cli.selecting import selected
@@ -37,7 +37,8 @@ def push(
     as_json: JsonOption = False,
 ) -> None:
     """Store a checkpoint as a model's next version."""
-    from weightsvc import _registries, _sources
+    from weightsvc import _sources
+    from weightsvc._calls import registries as _registries
     from weightsvc._checkpoint.checkpoint import files_left_by
     from weightsvc._registry import push
 

@@ -23,9 +23,9 @@ def recover(
     as_json: JsonOption = False,
 ) -> None:
     """Rebuild a lost, stale or damaged catalog from the blobs."""
-    from weightsvc._registry.embedded.store import Store
-    from weightsvc._registry.embedded.upkeep import recover
     from weightsvc._sources import backend_for
+    from weightsvc._store.store import Store
+    from weightsvc._store.upkeep import recover
 
     if adopt is not None and discard:
         raise typer.BadParameter("it contradicts --adopt.", param_hint="--discard")

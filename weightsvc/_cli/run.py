@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from weightsvc._base.progress import progress_bar
+from weightsvc._base.terminal import progress_bar
 from weightsvc._cli.options import ImportOption, RegistryOption
 from weightsvc._cli.output import say
 from weightsvc._cli.tensorflow import load_stored_model

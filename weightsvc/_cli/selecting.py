@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 def selected(source: "Checkpoint", scope: str, recipe: str | None) -> "Checkpoint":
     if recipe is None:
         return source.scope(scope)
-    from weightsvc._checkpoint.derived.reader import left_out_of
+    from weightsvc._checkpoint.derived import left_out_of
     from weightsvc._recipes.recipe import Recipe
 
     result = Recipe.load(recipe).apply(source.scope(scope))

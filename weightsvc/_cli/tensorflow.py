@@ -51,7 +51,7 @@ def import_keras_quietly() -> None:
 
 def load_stored_model(checkpoint: "Checkpoint", modules: list[str] | None) -> Any:
     import_keras_quietly()
-    from weightsvc._load_model import load_model
+    from weightsvc._calls.load_model import load_model
 
     # As `python -m` would find them.
     sys.path += [""] if modules else []

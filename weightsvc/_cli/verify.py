@@ -22,8 +22,8 @@ def verify(
     from weightsvc import _sources
 
     with _sources.open(ref) as checkpoint:
+        from weightsvc._calls.restoring import verify
         from weightsvc._frameworks.probe_format import read_probe
-        from weightsvc._restoring import verify
 
         # With no probe, whatever keeps the model from loading is not worth mending.
         read_probe(checkpoint)

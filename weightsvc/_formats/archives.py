@@ -5,11 +5,9 @@ from weightsvc._base.names import abridge
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
 from weightsvc._formats.table import FORMATS, what_is_read
-from weightsvc._io import gzip
-from weightsvc._io.archive import ArchiveFolder
-from weightsvc._io.files import File, Folder, split_suffix
-from weightsvc._io.joined import Joined, Stretch
-from weightsvc._io.tar import is_tar, open_tar
+from weightsvc._io import archives as gzip
+from weightsvc._io.archives import ArchiveFolder, is_tar, open_tar
+from weightsvc._io.files import File, Folder, Joined, Stretch, split_suffix
 
 _ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 
@@ -43,7 +41,7 @@ def _is_gzip(file: File) -> bool:
 
 
 def _unpacked(file: File) -> tuple[str, Folder]:
-    from weightsvc._io.zip import open_zip
+    from weightsvc._io.archives import open_zip
 
     if is_zip(file):
         return "zip", open_zip(file)

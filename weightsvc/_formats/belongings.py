@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import FormatError, NotFoundError
 from weightsvc._base.names import VERSION_FILES_SCOPE
+from weightsvc._checkpoint.attachments import check_paths, folded, path_fault, stored_name
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, files_of
-from weightsvc._checkpoint.files import check_paths, folded, path_fault, stored_name
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import with_hidden
 from weightsvc._checkpoint.reader import Reader, Request
 from weightsvc._formats import placed

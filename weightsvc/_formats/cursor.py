@@ -8,8 +8,7 @@ from typing import Any, BinaryIO
 from weightsvc._base.errors import LimitError
 from weightsvc._base.limits import MAX_GRAPH_FIELDS, MAX_HEADER_BYTES
 from weightsvc._io.checksums import MalformedError
-from weightsvc._io.files import File
-from weightsvc._io.joined import Stretch
+from weightsvc._io.files import File, Stretch
 
 
 class Cursor:

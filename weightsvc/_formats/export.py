@@ -6,11 +6,9 @@ import warnings
 from collections.abc import Container
 from typing import TYPE_CHECKING
 
-from weightsvc._arrays.buffers import byte_view
-from weightsvc._arrays.dtypes import VARIANT
-from weightsvc._arrays.selection import select_all
 from weightsvc._base.errors import FormatError
 from weightsvc._base.names import abridge
+from weightsvc._checkpoint.attachments import check_paths
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     assets_of,
@@ -18,11 +16,11 @@ from weightsvc._checkpoint.checkpoint import (
     files_of,
     origin_of,
 )
-from weightsvc._checkpoint.files import check_paths
+from weightsvc._checkpoint.dtypes import VARIANT, byte_view
+from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
 from weightsvc._formats.table import FORMATS, what_is_written
-from weightsvc._io.local import expand_user
-from weightsvc._io.output import Output, new_directory
+from weightsvc._io.local import Output, expand_user, new_directory
 
 if TYPE_CHECKING:
     from pathlib import Path

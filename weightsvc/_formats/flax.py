@@ -4,18 +4,17 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from weightsvc._arrays.dtypes import ITEMSIZES, STRING, VARIANT
 from weightsvc._base.errors import FormatError, LimitError
 from weightsvc._base.limits import MAX_HEADER_BYTES, MAX_RANK, MAX_SCOPE_DEPTH
 from weightsvc._base.names import join
+from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats import placed
 from weightsvc._formats.cursor import Cursor, cursor_in
 from weightsvc._formats.format import Format
 from weightsvc._formats.naming import decode
 from weightsvc._io.checksums import MalformedError
-from weightsvc._io.files import File
-from weightsvc._io.joined import Joined, Stretch
+from weightsvc._io.files import File, Joined, Stretch
 
 ORIGIN = "flax"
 _HEAD_BYTES = 64 * 1024

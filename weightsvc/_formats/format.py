@@ -6,7 +6,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.streaming import Progress
 from weightsvc._io.files import File, Folder
-from weightsvc._io.output import Output
+from weightsvc._io.local import Output
 
 
 class Format:

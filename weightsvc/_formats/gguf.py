@@ -5,9 +5,9 @@ import re
 import struct
 from typing import Any
 
-from weightsvc._arrays.dtypes import ITEMSIZES
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError
 from weightsvc._base.limits import MAX_RANK, MAX_VARIABLES
+from weightsvc._checkpoint.dtypes import ITEMSIZES
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats import placed
 from weightsvc._formats.cursor import Cursor, cursor_in
@@ -15,8 +15,7 @@ from weightsvc._formats.format import Format
 from weightsvc._formats.naming import decode
 from weightsvc._formats.neighbours import named_by
 from weightsvc._io.checksums import MalformedError
-from weightsvc._io.files import File
-from weightsvc._io.joined import Stretch
+from weightsvc._io.files import File, Stretch
 
 ORIGIN = "gguf"
 _MAGIC = b"GGUF"

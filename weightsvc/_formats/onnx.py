@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import DTYPES, ITEMSIZES, STRING, Array
 from weightsvc._base.errors import FormatError, LimitError
+from weightsvc._checkpoint.dtypes import DTYPES, ITEMSIZES, STRING, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats import placed
 from weightsvc._formats.format import Format
@@ -17,8 +17,7 @@ from weightsvc._formats.neighbours import named_by
 from weightsvc._formats.protobuf.wire import DELIMITED, VARINT, Message, root_message
 from weightsvc._formats.tensorflow.encoding import read_varint
 from weightsvc._io.checksums import MalformedError
-from weightsvc._io.files import File
-from weightsvc._io.joined import Stretch
+from weightsvc._io.files import File, Stretch
 
 ORIGIN = "onnx"
 _DTYPES = {

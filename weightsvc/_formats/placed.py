@@ -8,19 +8,17 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from weightsvc._arrays.boxes import Box, Shape, whole
-from weightsvc._arrays.dtypes import ITEMSIZES, VARIANT, Array
-from weightsvc._arrays.selection import Selection
 from weightsvc._base.errors import CorruptionError, LimitError
 from weightsvc._base.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION, MAX_HEADER_BYTES, MAX_VARIABLES
 from weightsvc._base.names import QUANTISED, abridge
-from weightsvc._checkpoint.entry import Entry, check_size
-from weightsvc._checkpoint.reader import PartReader
+from weightsvc._checkpoint.boxes import Box, Shape, whole
+from weightsvc._checkpoint.dtypes import ITEMSIZES, VARIANT, Array
+from weightsvc._checkpoint.reader import Entry, PartReader, check_size
+from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.naming import settle_names
 from weightsvc._formats.runs import Run, as_bytes, read_plain, read_selection
 from weightsvc._io.checksums import MalformedError
-from weightsvc._io.files import File
-from weightsvc._io.joined import Stretch
+from weightsvc._io.files import File, Stretch
 
 # These take less than a byte in files, and a whole one in memory.
 PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}

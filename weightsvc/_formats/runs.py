@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightsvc._arrays.boxes import Box, Shape
-from weightsvc._arrays.dtypes import Array
-from weightsvc._arrays.selection import Positions, Selection, gather, overlap, shape_of
 from weightsvc._base.limits import MIB
+from weightsvc._checkpoint.boxes import Box, Shape
+from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.selection import Positions, Selection, gather, overlap, shape_of
 from weightsvc._io.files import OpenFile
 
 # The most that is read at once, unless it goes straight into the result.

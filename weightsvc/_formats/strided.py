@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from weightsvc._arrays.boxes import Shape
-from weightsvc._arrays.dtypes import Array
-from weightsvc._arrays.selection import Selection
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.runs import RUN_BYTES, read_plain
 from weightsvc._io.files import OpenFile
 

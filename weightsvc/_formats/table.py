@@ -33,9 +33,9 @@ FORMATS = [
     Row("tflite", "TFLite", (".tflite",), gives_way=True),
     Row("archives", None),
     Row("npz", ".npz", (".npz",), (".npz",)),
-    Row("keras_archive", ".keras", (".keras",), (".keras",)),
+    Row("keras.archive", ".keras", (".keras",), (".keras",)),
     Row("tensorflow", "TensorFlow checkpoints, SavedModels", (".ckpt",), (".ckpt", ".index")),
-    Row("hdf5", "Keras and other HDF5 files", (".h5", ".hdf5"), (".h5", ".hdf5", ".weights.json")),
+    Row("keras", "Keras and other HDF5 files", (".h5", ".hdf5"), (".h5", ".hdf5", ".weights.json")),
     Row("shard_index", None),
     # These have no signature.
     Row("tensorflow.frozen", "frozen graphs", gives_way=True),

@@ -9,13 +9,12 @@ from typing import Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from weightsvc._arrays.boxes import Shape
-from weightsvc._arrays.dtypes import ITEMSIZES, STRING, Array
-from weightsvc._arrays.selection import Selection
 from weightsvc._base.errors import FormatError
 from weightsvc._base.names import abridge
-from weightsvc._checkpoint.entry import check_size
-from weightsvc._checkpoint.reader import Reader
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, Array
+from weightsvc._checkpoint.reader import Reader, check_size
+from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats import placed, unreadable
 from weightsvc._formats.cursor import Cursor, cursor_in
 from weightsvc._formats.format import Format
@@ -23,8 +22,7 @@ from weightsvc._formats.json_text import parse_json, read_header
 from weightsvc._formats.neighbours import named_by
 from weightsvc._formats.runs import RUN_BYTES, Run, read_selection
 from weightsvc._io.checksums import MalformedError
-from weightsvc._io.files import File
-from weightsvc._io.joined import Joined, Stretch
+from weightsvc._io.files import File, Joined, Stretch
 
 ORIGIN = "tfjs"
 # A model's signature comes before its topology.

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import STRING, Array
 from weightsvc._base.errors import FormatError
 from weightsvc._base.limits import MAX_RANK
 from weightsvc._base.names import SCALES_SCOPE, name_fault
+from weightsvc._checkpoint.dtypes import STRING, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats import placed
 from weightsvc._formats.cursor import Cursor, cursor_in
 from weightsvc._formats.format import Format
 from weightsvc._formats.naming import decode
 from weightsvc._io.checksums import MalformedError
-from weightsvc._io.files import File
-from weightsvc._io.joined import Stretch
+from weightsvc._io.files import File, Stretch
 
 ORIGIN = "tflite"
 _DTYPES = {

@@ -10,8 +10,8 @@ from weightsvc._base.errors import FormatError, LimitError
 from weightsvc._base.limits import MAX_SCOPE_DEPTH
 from weightsvc._base.names import check_name
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, sources_of, with_sources
-from weightsvc._checkpoint.entry import Entry, check_count
 from weightsvc._checkpoint.memory import Values, checkpoint_from_entries, entries_for
+from weightsvc._checkpoint.reader import Entry, check_count
 from weightsvc._frameworks.table import framework_of, kinds_of_model
 from weightsvc._frameworks.teams import save_as_team
 from weightsvc._restore.framework import Extras, Framework

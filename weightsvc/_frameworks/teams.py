@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from weightsvc._arrays.boxes import Box, tiling_fault
-from weightsvc._arrays.selection import select_box
 from weightsvc._base.errors import MismatchError, UnavailableError, WeightsvcError
+from weightsvc._checkpoint.boxes import Box, tiling_fault
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     label_of,
@@ -16,8 +15,9 @@ from weightsvc._checkpoint.checkpoint import (
     standalone_entry,
     with_sources,
 )
-from weightsvc._checkpoint.entry import Entry
 from weightsvc._checkpoint.memory import Values, checkpoint_from_entries
+from weightsvc._checkpoint.reader import Entry
+from weightsvc._checkpoint.selection import select_box
 from weightsvc._restore.framework import Team
 
 _Result = TypeVar("_Result")

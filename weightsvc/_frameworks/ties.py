@@ -1,8 +1,8 @@
 """A tied weight that the source has under several of its names, as a state_dict does."""
 
-from weightsvc._arrays.buffers import to_bytes
-from weightsvc._arrays.selection import select_all, select_box
 from weightsvc._checkpoint.checkpoint import Variable, dtype_of, read_selections
+from weightsvc._checkpoint.dtypes import to_bytes
+from weightsvc._checkpoint.selection import select_all, select_box
 from weightsvc._restore.pairing import Pairing
 from weightsvc._restore.plan import Match, Plan
 from weightsvc._restore.scopes import ScopeRule

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array
 
 
 def is_instance(value: object, library: str, kind: str) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
-from weightsvc._base.forks import ProcessLock
 from weightsvc._base.limits import MIB
+from weightsvc._base.threads import ProcessLock
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._io.files import OpenFile
 
 BLOCK_BYTES = 16 * 1024

@@ -1,17 +1,20 @@
 """Folder and File. A directory, an archive or any other place implements both."""
 
+import bisect
+import contextlib
 import io
+import itertools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
-from weightsvc._base.errors import LimitError, WeightsvcError
+from weightsvc._base.errors import CorruptionError, LimitError, WeightsvcError
 from weightsvc._base.limits import FREE_EXPANSION_BYTES, MAX_EXPANSION
+from weightsvc._checkpoint.dtypes import Array
 
 _MAX_LINK_HOPS = 40
 
@@ -164,3 +167,50 @@ def split_suffix(name: str) -> tuple[str, str]:
     """Return a name's stem, and its last suffix in lower case."""
     stem, suffix = os.path.splitext(name)  # noqa: PTH122
     return stem, suffix.lower()
+
+
+# A file that is made of stretches of other files.
+
+
+class Stretch(NamedTuple):
+    file: File
+    offset: int
+    size: int
+
+
+class Joined(File):
+    def __init__(self, folder: Folder, name: str, stretches: Sequence[Stretch]) -> None:
+        self._stretches = stretches
+        self._starts = list(itertools.accumulate((stretch.size for stretch in stretches), initial=0))
+        super().__init__(folder, name, self._starts[-1])
+
+    @contextlib.contextmanager
+    def reading(self, variable: str | None = None) -> Iterator[OpenFile]:
+        yield _OpenJoined(self, variable)
+
+    def peek(self, offset: int, size: int) -> bytes:
+        return b"".join(file.peek(at, count) for file, at, count in self.within(offset, size))
+
+    def within(self, offset: int, size: int) -> Iterator[Stretch]:
+        """Yield where a range of it lies, as far as it reaches."""
+        end = min(offset + size, self.size)
+        while offset < end:
+            number = bisect.bisect_right(self._starts, offset) - 1
+            file, start, _ = self._stretches[number]
+            count = min(end, self._starts[number + 1]) - offset
+            yield Stretch(file, start + offset - self._starts[number], count)
+            offset += count
+
+
+class _OpenJoined(OpenFile):
+    def __init__(self, joined: Joined, variable: str | None) -> None:
+        self._joined, self._variable, self.size = joined, variable, joined.size
+        self.doing = f"read {joined}" if variable is None else f"read {variable!r} from {joined}"
+
+    def read_into(self, offset: int, buffer: Array) -> None:
+        if offset + buffer.size > self.size:
+            raise CorruptionError(f"Cannot {self.doing}: it ends before byte {offset + buffer.size}.")
+        for file, at, count in self._joined.within(offset, buffer.size):
+            with file.reading(self._variable) as source:
+                source.read_into(at, buffer[:count])
+            buffer = buffer[count:]

@@ -6,7 +6,7 @@ import os
 from importlib import metadata
 from pathlib import Path
 
-from weightsvc._base.distribution import installed_name
+from weightsvc._base.environment import installed_name
 from weightsvc._base.errors import FormatError, UnavailableError
 from weightsvc._kernels import self_test
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from weightsvc._checkpoint.derived.expressions import Expression
+from weightsvc._checkpoint.expressions import Expression
 from weightsvc._recipes.patterns import Pattern, escape
 from weightsvc._recipes.rules import as_fields
 

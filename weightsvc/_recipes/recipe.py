@@ -8,13 +8,12 @@ from typing import Any
 from weightsvc import _sources
 from weightsvc._base.errors import CorruptionError, FormatError, NotFoundError
 from weightsvc._checkpoint.checkpoint import Checkpoint
-from weightsvc._checkpoint.derived.expressions import Expression
-from weightsvc._checkpoint.derived.reader import DerivedReader
-from weightsvc._checkpoint.entry import check_count
+from weightsvc._checkpoint.derived import DerivedReader
+from weightsvc._checkpoint.expressions import Expression
+from weightsvc._checkpoint.reader import check_count
 from weightsvc._formats.json_text import parse_object, read_header
 from weightsvc._io.files import File
-from weightsvc._io.local import expand_user, folder_and_name
-from weightsvc._io.output import Output
+from weightsvc._io.local import Output, expand_user, folder_and_name
 from weightsvc._recipes.folding import as_rules
 from weightsvc._recipes.reversing import reverse
 from weightsvc._recipes.rules import Rule

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import DTYPES
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
-from weightsvc._checkpoint.derived.axes import as_side
-from weightsvc._checkpoint.derived.expressions import (
+from weightsvc._checkpoint.dtypes import DTYPES
+from weightsvc._checkpoint.expressions import (
     Blocks,
     Cast,
     Expression,
@@ -22,6 +21,7 @@ from weightsvc._checkpoint.derived.expressions import (
     Stored,
     Tied,
     Zeros,
+    as_side,
 )
 
 

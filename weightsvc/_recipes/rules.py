@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from weightsvc._arrays.dtypes import ITEMSIZES
 from weightsvc._base.errors import FormatError, LimitError, MismatchError
 from weightsvc._base.names import check_name, check_unreserved, suggest
+from weightsvc._checkpoint import expressions as made
 from weightsvc._checkpoint.checkpoint import Checkpoint, label_of
-from weightsvc._checkpoint.derived import expressions as made
-from weightsvc._checkpoint.derived.expressions import Expression
+from weightsvc._checkpoint.dtypes import ITEMSIZES
+from weightsvc._checkpoint.expressions import Expression
 from weightsvc._recipes.patterns import Pattern, escape
 
 _MAX_DEPTH, _MAX_STEPS = 8, 32

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from blake3 import blake3
 
-from weightsvc._arrays.boxes import Box, Shape, whole
-from weightsvc._arrays.selection import Overlap, Positions, Selection, cut, overlap
 from weightsvc._base.limits import MIB
+from weightsvc._checkpoint.boxes import Box, Shape, whole
+from weightsvc._checkpoint.selection import Overlap, Positions, Selection, cut, overlap
 
 CHUNK_BYTES = 1 * MIB
 DIGEST_BYTES = 32

@@ -6,21 +6,19 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from weightsvc._arrays.boxes import Shape
 from weightsvc._base.errors import FormatError
 from weightsvc._base.names import check_name, check_unreserved
+from weightsvc._checkpoint.attachments import check_metadata
+from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
     dtype_of,
 )
-from weightsvc._checkpoint.entry import check_size
 from weightsvc._checkpoint.memory import checkpoint_from_values
-from weightsvc._checkpoint.metadata import check_metadata
-from weightsvc._registry.backend import Backend
-from weightsvc._registry.bases import Bases
-from weightsvc._registry.draft_parts import DraftPart, Written, check_fits
-from weightsvc._registry.push import send_block
+from weightsvc._checkpoint.reader import check_size
+from weightsvc._registry.backend import Backend, DraftPart, Written, check_fits
+from weightsvc._registry.push import Bases, send_block
 from weightsvc._registry.refs import LATEST, check_tag
 
 

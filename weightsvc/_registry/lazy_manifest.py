@@ -5,10 +5,9 @@ from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any, Protocol
 
 from weightsvc._base.errors import CorruptionError
-from weightsvc._base.forks import ProcessLock
+from weightsvc._base.threads import ProcessLock
 from weightsvc._base.waiting import about_to_wait
-from weightsvc._checkpoint.entry import Entry
-from weightsvc._checkpoint.lookup import Lookup
+from weightsvc._checkpoint.reader import Entry, Lookup
 from weightsvc._registry.manifest import Digests, Manifest, decode_variable, encode_variable
 
 # With fewer, the whole costs no more than a look-up does.

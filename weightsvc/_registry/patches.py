@@ -9,10 +9,10 @@ import cramjam
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from weightsvc._arrays.boxes import Shape
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import CorruptionError
 from weightsvc._base.limits import MIB
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.dtypes import Array
 
 Bytes = bytes | memoryview
 

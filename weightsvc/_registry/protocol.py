@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from weightsvc._arrays.boxes import Shape
-from weightsvc._arrays.selection import Positions, Selection
 from weightsvc._base import errors
 from weightsvc._base.errors import FormatError
 from weightsvc._base.limits import MAX_CHUNK_BYTES, MIB
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.selection import Positions, Selection
 from weightsvc._registry.chunking import DIGEST_BYTES
 
 # Before each chunk of an upload: its digest and its size.

@@ -1,20 +1,19 @@
 """Pushing a checkpoint to a registry: one pass, in bounded memory, sending only what is missing."""
 
 import contextlib
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from weightsvc._arrays.boxes import Box, Shape, whole
-from weightsvc._arrays.buffers import to_bytes
-from weightsvc._arrays.dtypes import STRING, VARIANT
-from weightsvc._arrays.selection import Selection, shape_of, size_of
-from weightsvc._base.batching import batches
-from weightsvc._base.errors import FormatError, LimitError, UploadClosedError
+from weightsvc._base.errors import FormatError, LimitError, UploadClosedError, WeightsvcError
 from weightsvc._base.limits import MAX_CHUNK_BYTES, MIB
 from weightsvc._base.names import abridge
+from weightsvc._base.threads import batches
+from weightsvc._checkpoint.attachments import check_metadata, check_paths
+from weightsvc._checkpoint.boxes import Box, Shape, whole
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
@@ -30,17 +29,49 @@ from weightsvc._checkpoint.checkpoint import (
     sources_of,
     standalone_entry,
 )
-from weightsvc._checkpoint.entry import Entry, check_count
-from weightsvc._checkpoint.files import check_paths
-from weightsvc._checkpoint.metadata import check_metadata
+from weightsvc._checkpoint.dtypes import STRING, VARIANT, to_bytes
+from weightsvc._checkpoint.reader import Entry, check_count
+from weightsvc._checkpoint.selection import Selection, shape_of, size_of
 from weightsvc._checkpoint.streaming import Progress
-from weightsvc._registry.backend import Backend, Version
-from weightsvc._registry.bases import Bases
+from weightsvc._registry.backend import Backend, DraftPart, Version
 from weightsvc._registry.chunking import Chunk, ChunkGrid, digest_of
-from weightsvc._registry.draft_parts import DraftPart
 from weightsvc._registry.manifest import Manifest, encode_manifest
-from weightsvc._registry.parents import as_seen_from, check_parents, fitting
 from weightsvc._registry.patches import is_patchable, row_bytes_of
+from weightsvc._registry.protocol import MAX_BASES
+from weightsvc._registry.refs import LATEST, as_seen_from, check_parents, fitting, model_in, parse_version_ref
+
+# Finding what lay at a chunk's place before: in the model's latest version, or in a parent.
+
+
+class Bases:
+    """It opens nothing until it is asked, and whatever fails only leaves a chunk plain."""
+
+    def __init__(self, backend: Backend, model: str, parents: Sequence[str] = ()) -> None:
+        here = [parent for parent in parents if "/" not in parent and model_in(parent)]
+        self._backend, self._refs = backend, [f"{model}:{LATEST}", *here][:MAX_BASES]
+        # Chunks come variable by variable.
+        self._places_in = functools.lru_cache(1)(self._find_places)
+
+    def at(self, name: str, dtype: str, box: Box) -> tuple[bytes, ...]:
+        return tuple({places[box]: None for places in self._places_in(name, dtype) if box in places})
+
+    @functools.cached_property
+    def _versions(self) -> list[Checkpoint]:
+        versions = []
+        for text in self._refs:
+            with contextlib.suppress(WeightsvcError):
+                ref = parse_version_ref(text)
+                versions.append(self._backend.open_version(ref.model, str(ref.selector)))
+        return versions
+
+    def _find_places(self, name: str, dtype: str) -> list[Mapping[Box, bytes]]:
+        places: list[Mapping[Box, bytes]] = []
+        for version in self._versions:
+            with contextlib.suppress(WeightsvcError):
+                if (variable := version.get(name)) is not None and dtype_of(variable) == dtype:
+                    places.append(dict(chunks_of(variable) or ()))
+        return places
+
 
 # A batch becomes one pack. Two are in memory at a time: one being read, one being sent.
 _BATCH_BYTES = 32 * MIB

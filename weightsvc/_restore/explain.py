@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 
 from weightsvc._base.names import abridge, near_matches, scopes_of, snake_case
-from weightsvc._base.tables import format_table
+from weightsvc._base.terminal import format_table
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, label_of
 from weightsvc._restore.old_layouts import foreign_layout
 from weightsvc._restore.plan import Miss, Plan

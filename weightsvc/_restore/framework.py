@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
-from weightsvc._checkpoint.entry import Entry
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import Values
+from weightsvc._checkpoint.reader import Entry
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.pairing import Pairing
 from weightsvc._restore.plan import Options, Plan

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import join
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, whole_of
-from weightsvc._checkpoint.derived.expressions import Expression, Stored
-from weightsvc._checkpoint.derived.reader import as_variable
+from weightsvc._checkpoint.derived import as_variable
+from weightsvc._checkpoint.expressions import Expression, Stored
 from weightsvc._restore import torch_layers
 from weightsvc._restore.layouts import Layout
 from weightsvc._restore.model import LiveModel, LiveVariable, derives_from

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import einops
 import numpy as np
 
-from weightsvc._arrays.boxes import Shape
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import FormatError
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._restore.model import LiveModel, LiveVariable, derives_from, require_match
 from weightsvc._restore.old_layouts import Conversion
 

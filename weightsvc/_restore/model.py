@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from weightsvc._arrays.boxes import Box, Shape
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import suggest
+from weightsvc._checkpoint.boxes import Box, Shape
 
 
 @dataclass(eq=False, slots=True)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightsvc._arrays.boxes import Shape
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.names import KERAS_LAYOUT, join
+from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, whole_of
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._restore.model import LiveVariable, derives_from
 
 _GATES = {"LSTMCell": 4, "GRUCell": 3}

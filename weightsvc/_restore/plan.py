@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from einops import EinopsError
 
-from weightsvc._arrays.casting import can_cast
 from weightsvc._base.names import KERAS_LAYOUT, join, relative_to
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
@@ -18,7 +17,8 @@ from weightsvc._checkpoint.checkpoint import (
     scope_of,
     whole_of,
 )
-from weightsvc._checkpoint.derived.reader import dropped_from, left_out_of
+from weightsvc._checkpoint.derived import dropped_from, left_out_of
+from weightsvc._checkpoint.dtypes import can_cast
 from weightsvc._restore.from_torch import TorchSources, untransposed_kernel
 from weightsvc._restore.layouts import AS_STORED, TORCH_BOOKKEEPING, Layout, LayoutRule, fitted_to_torch
 from weightsvc._restore.model import LiveModel, LiveVariable, derives_from

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from weightsvc._base.tables import format_table
+from weightsvc._base.terminal import format_table
 
 # A source can hold far more than the model asked for.
 _UNUSED_SHOWN = 10

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from weightsvc._arrays.boxes import Box, Shape
-from weightsvc._arrays.buffers import allocate
-from weightsvc._arrays.dtypes import Array, dtype_name
-from weightsvc._arrays.selection import Positions, Selection
 from weightsvc._base.errors import FormatError
+from weightsvc._checkpoint.boxes import Box, Shape
+from weightsvc._checkpoint.dtypes import Array, allocate, dtype_name
+from weightsvc._checkpoint.selection import Positions, Selection
 from weightsvc._restore.model import LiveModel, require_match
 from weightsvc._restore.vocabulary import Vocabulary
 

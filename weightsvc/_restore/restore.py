@@ -9,13 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from weightsvc._arrays.boxes import Box, whole
-from weightsvc._arrays.buffers import allocate
-from weightsvc._arrays.casting import cast_array
-from weightsvc._arrays.dtypes import Array
-from weightsvc._arrays.selection import Selection, gather, select_box
 from weightsvc._base.errors import MismatchError
+from weightsvc._checkpoint.boxes import Box, whole
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of, read_selections, read_whole
+from weightsvc._checkpoint.dtypes import Array, allocate, cast_array
+from weightsvc._checkpoint.selection import Selection, gather, select_box
 from weightsvc._restore.explain import doubts_about, refusal_of, report_of
 from weightsvc._restore.framework import Framework, NoValuesError
 from weightsvc._restore.layouts import LayoutRule, Layouts

@@ -7,14 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightsvc._arrays.boxes import Box
-from weightsvc._arrays.buffers import to_bytes
-from weightsvc._arrays.dtypes import STRING, Array
-from weightsvc._arrays.selection import Selection, overlap, select_box, shifted
-from weightsvc._base.batching import batches
 from weightsvc._base.errors import CorruptionError, WeightsvcError
 from weightsvc._base.limits import MIB
-from weightsvc._base.threads import run_all
+from weightsvc._base.threads import batches, run_all
+from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
@@ -25,10 +21,12 @@ from weightsvc._checkpoint.checkpoint import (
     reader_of,
     whole_of,
 )
-from weightsvc._checkpoint.derived.reader import DerivedReader
+from weightsvc._checkpoint.derived import DerivedReader
+from weightsvc._checkpoint.dtypes import STRING, Array, to_bytes
+from weightsvc._checkpoint.selection import Selection, overlap, select_box, shifted
 from weightsvc._registry.chunking import digest_of
-from weightsvc._registry.manifest_reader import ManifestReader
 from weightsvc._registry.patches import Change, apply_patch, is_patchable, row_bytes_of
+from weightsvc._registry.reading import ManifestReader
 
 _BATCH_BYTES = 128 * MIB
 

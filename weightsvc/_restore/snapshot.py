@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from weightsvc._arrays.boxes import tiling_fault
-from weightsvc._arrays.dtypes import DTYPES
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.names import check_name, check_unreserved
+from weightsvc._checkpoint.boxes import tiling_fault
 from weightsvc._checkpoint.checkpoint import Checkpoint, with_sources
-from weightsvc._checkpoint.entry import Entry
+from weightsvc._checkpoint.dtypes import DTYPES
 from weightsvc._checkpoint.memory import Values, checkpoint_from_entries
+from weightsvc._checkpoint.reader import Entry
 from weightsvc._restore.framework import Extras, Framework, NoValuesError
 from weightsvc._restore.lineage import sources_behind
 from weightsvc._restore.model import LiveVariable

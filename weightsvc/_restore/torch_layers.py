@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from weightsvc._arrays.boxes import Shape
+from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Variable
-from weightsvc._checkpoint.derived.expressions import Blocks, Expression, Rearrange, Reduce, Stack, Stored
+from weightsvc._checkpoint.expressions import Blocks, Expression, Rearrange, Reduce, Stack, Stored
 from weightsvc._restore.model import derives_from
 
 # Finds a tensor by its name within the module.

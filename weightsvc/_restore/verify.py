@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
-from weightsvc._base.tables import format_table
+from weightsvc._base.terminal import format_table
+from weightsvc._checkpoint.dtypes import Array
 
 WHOLE_MODEL = "(output)"
 TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from weightsvc._base.distribution import installed_name
+from weightsvc._base.environment import installed_name
 from weightsvc._base.errors import UnavailableError
 from weightsvc._kernels import self_test
 from weightsvc._kernels.library import KernelLibrary, find

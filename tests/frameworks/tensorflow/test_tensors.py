@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from tests.values import counting
-from weightsvc._arrays.buffers import allocate
+from weightsvc._checkpoint.dtypes import allocate
 from weightsvc._frameworks.tensorflow.tensors import to_array, to_tensor
 
 LARGE = (300, 1, 256)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weightsvc._arrays.boxes import Shape
-from weightsvc._arrays.dtypes import Array
-from weightsvc._arrays.selection import Selection, shifted
-from weightsvc._base.distribution import missing_extra
+from weightsvc._base.environment import missing_extra
 from weightsvc._base.errors import AccessError, UnavailableError
 from weightsvc._base.limits import MIB
 from weightsvc._base.names import name_fault
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.selection import Selection, shifted
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.copies import temporary_copy
 from weightsvc._io.files import Folder

@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from weightsvc._arrays.boxes import Box, Shape
-from weightsvc._arrays.dtypes import ITEMSIZES, STRING, VARIANT
 from weightsvc._base.errors import FormatError, LimitError
 from weightsvc._base.limits import MAX_PARTS, MIB
 from weightsvc._base.names import join
-from weightsvc._checkpoint.entry import check_size
-from weightsvc._checkpoint.reader import Reader
+from weightsvc._checkpoint.boxes import Box, Shape
+from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT
+from weightsvc._checkpoint.reader import Reader, check_size
 from weightsvc._formats import placed
 from weightsvc._formats.json_text import parse_object, read_header
 from weightsvc._formats.orbax.arrays import Arrays, Shard

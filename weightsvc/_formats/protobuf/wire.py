@@ -9,8 +9,7 @@ from weightsvc._base.limits import MAX_GRAPH_FIELDS, MAX_HEADER_BYTES, MAX_RANK
 from weightsvc._formats.naming import decode
 from weightsvc._formats.tensorflow.encoding import read_varint
 from weightsvc._io.checksums import MalformedError
-from weightsvc._io.files import File
-from weightsvc._io.joined import Stretch
+from weightsvc._io.files import File, Stretch
 
 VARINT, DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}

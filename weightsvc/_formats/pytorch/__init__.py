@@ -47,7 +47,7 @@ FORMAT = _PyTorch()
 
 
 def read_saved(place: File | Folder) -> Saved:
-    from weightsvc._io.zip import open_zip
+    from weightsvc._io.archives import open_zip
 
     with parsing(place, "PyTorch file"):
         if isinstance(place, File) and _LEGACY.match(place.peek(0, _HEAD_BYTES)):

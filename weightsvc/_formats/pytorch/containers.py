@@ -3,15 +3,14 @@
 import io
 from typing import NamedTuple
 
-from weightsvc._arrays.dtypes import ITEMSIZES
 from weightsvc._base.errors import FormatError, LimitError
 from weightsvc._base.limits import MAX_HEADER_BYTES
+from weightsvc._checkpoint.dtypes import ITEMSIZES
 from weightsvc._formats.pytorch.contents import contents_of
 from weightsvc._formats.pytorch.pickles import Made, read_pickle
 from weightsvc._formats.pytorch.tensors import Tensor
 from weightsvc._io.checksums import MalformedError
-from weightsvc._io.files import File, Folder
-from weightsvc._io.joined import Stretch
+from weightsvc._io.files import File, Folder, Stretch
 
 PICKLE = "data.pkl"
 _COUNT_BYTES = 8

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from weightsvc._arrays.boxes import Box, Shape, tiling_fault
-from weightsvc._arrays.dtypes import ITEMSIZES, STRING, VARIANT, Array
-from weightsvc._arrays.selection import Selection
 from weightsvc._base.errors import FormatError, LimitError, NotFoundError
 from weightsvc._base.limits import MAX_PARTS
+from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault
+from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT, Array
 from weightsvc._checkpoint.reader import Reader
+from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats import placed, pytorch
 from weightsvc._formats.format import Format
 from weightsvc._formats.json_text import read_header
@@ -21,8 +21,7 @@ from weightsvc._formats.pytorch.pickles import Made, read_pickle
 from weightsvc._formats.pytorch.reader import ORIGIN, View, placed_tensors, warn_of_objects
 from weightsvc._formats.pytorch.tensors import name_of, naturals
 from weightsvc._io.checksums import MalformedError
-from weightsvc._io.files import File, split_suffix
-from weightsvc._io.joined import Joined, Stretch
+from weightsvc._io.files import File, Joined, Stretch, split_suffix
 
 _METADATA, _DATA_SUFFIX = ".metadata", ".distcp"
 _MODULE = b"torch.distributed.checkpoint.metadata"

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from weightsvc._arrays.boxes import Shape
-from weightsvc._arrays.dtypes import Array
-from weightsvc._arrays.selection import Selection
 from weightsvc._base.errors import CorruptionError, FormatError
 from weightsvc._base.names import abridge
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.reader import Reader
+from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats import placed
 from weightsvc._formats.pytorch.containers import Saved
 from weightsvc._formats.pytorch.tensors import Tensor

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from weightsvc._arrays.boxes import Shape
-from weightsvc._arrays.dtypes import ITEMSIZES, STRING, VARIANT
 from weightsvc._base.limits import MAX_RANK
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT
 from weightsvc._formats.pytorch.pickles import PERSISTENT, Made, Name
 from weightsvc._io.checksums import MalformedError
 

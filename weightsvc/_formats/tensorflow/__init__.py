@@ -6,7 +6,7 @@ from weightsvc._checkpoint.streaming import Progress
 from weightsvc._formats.format import Format
 from weightsvc._formats.tensorflow import paths
 from weightsvc._io.files import File
-from weightsvc._io.output import Output
+from weightsvc._io.local import Output
 
 
 class _TensorFlow(Format):

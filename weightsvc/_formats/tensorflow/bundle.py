@@ -6,14 +6,13 @@ import math
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from weightsvc._arrays.boxes import whole
-from weightsvc._arrays.dtypes import STRING, Array
-from weightsvc._arrays.selection import Selection
 from weightsvc._base.errors import CorruptionError, LimitError
 from weightsvc._base.limits import MAX_HEADER_BYTES
 from weightsvc._base.names import QUANTISED, SAVED_MODEL_METADATA
-from weightsvc._checkpoint.entry import Entry
-from weightsvc._checkpoint.reader import PartReader
+from weightsvc._checkpoint.boxes import whole
+from weightsvc._checkpoint.dtypes import STRING, Array
+from weightsvc._checkpoint.reader import Entry, PartReader
+from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.runs import read_selection
 from weightsvc._formats.tensorflow.index import Stored, Tensor, read_index
 from weightsvc._formats.tensorflow.keras_config import keras_metadata_beside

@@ -1,6 +1,6 @@
 """TensorFlow's element types."""
 
-from weightsvc._arrays.dtypes import STRING, VARIANT
+from weightsvc._checkpoint.dtypes import STRING, VARIANT
 
 # By their numbers in TensorFlow's DataType. Quantized types are stored, and read, as plain integers.
 DTYPES_BY_NUMBER = {

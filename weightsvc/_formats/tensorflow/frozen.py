@@ -9,10 +9,10 @@ import warnings
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import DTYPES, ITEMSIZES, STRING, VARIANT, Array
 from weightsvc._base.errors import FormatError
 from weightsvc._base.limits import MAX_RANK
 from weightsvc._base.names import abridge
+from weightsvc._checkpoint.dtypes import DTYPES, ITEMSIZES, STRING, VARIANT, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats import placed
 from weightsvc._formats.format import Format

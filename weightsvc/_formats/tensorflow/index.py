@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from weightsvc._arrays.boxes import Box, Shape, describe, tiling_fault, whole
-from weightsvc._arrays.dtypes import ITEMSIZES, STRING, VARIANT
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError
 from weightsvc._base.limits import MAX_PARTS, MAX_VARIABLES
-from weightsvc._checkpoint.entry import check_size
+from weightsvc._checkpoint.boxes import Box, Shape, describe, tiling_fault, whole
+from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT
+from weightsvc._checkpoint.reader import check_size
 from weightsvc._formats.naming import decode
 from weightsvc._formats.tensorflow import messages
 from weightsvc._formats.tensorflow.dtypes import DTYPES_BY_NUMBER, QUANTISED_NUMBERS

@@ -1,9 +1,9 @@
 """A bundle's data files, and what to tell someone whose files do not fit their index."""
 
-from weightsvc._arrays.dtypes import STRING, VARIANT
 from weightsvc._base.errors import CorruptionError, FormatError, NotFoundError
 from weightsvc._base.limits import MIB
 from weightsvc._base.names import abridge
+from weightsvc._checkpoint.dtypes import STRING, VARIANT
 from weightsvc._formats import unreadable
 from weightsvc._formats.tensorflow import paths
 from weightsvc._formats.tensorflow.index import Index, Stored

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from weightsvc._arrays.boxes import Box, Shape, tiling_fault
-from weightsvc._arrays.dtypes import DTYPES, STRING, Array
-from weightsvc._arrays.selection import Selection, gather
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError
 from weightsvc._base.limits import MAX_VARIABLES, MIB
-from weightsvc._checkpoint.entry import Entry, check_size
-from weightsvc._checkpoint.reader import PartReader
+from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault
+from weightsvc._checkpoint.dtypes import DTYPES, STRING, Array
+from weightsvc._checkpoint.reader import Entry, PartReader, check_size
+from weightsvc._checkpoint.selection import Selection, gather
 from weightsvc._formats.naming import decode, settle_names
 from weightsvc._formats.runs import as_bytes, read_selection
 from weightsvc._formats.tensorflow import messages, paths, table

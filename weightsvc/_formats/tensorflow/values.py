@@ -5,7 +5,7 @@ import itertools
 import google_crc32c
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._formats.runs import RUN_BYTES, Run, as_bytes
 from weightsvc._formats.tensorflow.encoding import unmask
 from weightsvc._formats.tensorflow.index import Stored

@@ -6,10 +6,8 @@ from typing import Any, BinaryIO
 import google_crc32c
 import numpy as np
 
-from weightsvc._arrays.boxes import Box, Shape, whole
-from weightsvc._arrays.dtypes import STRING, Array
-from weightsvc._arrays.selection import select_box
 from weightsvc._base.names import RESERVED_SCOPE, relative_to
+from weightsvc._checkpoint.boxes import Box, Shape, whole
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
@@ -17,6 +15,8 @@ from weightsvc._checkpoint.checkpoint import (
     dtype_of,
     hidden_variables,
 )
+from weightsvc._checkpoint.dtypes import STRING, Array
+from weightsvc._checkpoint.selection import select_box
 from weightsvc._checkpoint.streaming import Progress, Stream
 from weightsvc._formats.exporting import cannot_hold, is_from, keyed
 from weightsvc._formats.runs import as_bytes
@@ -27,7 +27,7 @@ from weightsvc._formats.tensorflow.encoding import mask, slice_key, varint
 from weightsvc._formats.tensorflow.index import BUNDLE_VERSION
 from weightsvc._formats.tensorflow.table_writer import encode_table
 from weightsvc._io.files import split_suffix
-from weightsvc._io.output import Output
+from weightsvc._io.local import Output
 
 # The quantized types come later in that table, and must not win.
 _NUMBERS = {name: number for number, name in reversed(DTYPES_BY_NUMBER.items())}

@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
-from weightsvc._arrays.boxes import Shape
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.names import abridge, join, relative_to
+from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,

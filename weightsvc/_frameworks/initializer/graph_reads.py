@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightsvc._arrays.dtypes import Array
-from weightsvc._arrays.selection import select_box
 from weightsvc._checkpoint.checkpoint import Variable, read_selections
+from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.selection import select_box
 from weightsvc._formats.tensorflow.dtypes import SLICEABLE_DTYPES
 from weightsvc._frameworks.initializer.hosts import Shard
 from weightsvc._frameworks.tensorflow import private as tf_private

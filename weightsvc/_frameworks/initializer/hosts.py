@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from weightsvc._arrays.boxes import Box, Shape, whole
 from weightsvc._base.errors import FormatError
 from weightsvc._base.names import relative_to
+from weightsvc._checkpoint.boxes import Box, Shape, whole
 from weightsvc._frameworks.keras import kinds
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.loading import is_loading

@@ -16,12 +16,12 @@ from cachetools import LRUCache
 from weightsvc import _sources
 from weightsvc._base.names import MODEL_CONFIG, TF_KERAS_CONFIG
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, assets_of, label_of, scope_of, whole_of
-from weightsvc._formats.hdf5.state_tree import state_tree_of
+from weightsvc._formats.keras.keras3 import state_tree_of
 from weightsvc._formats.tensorflow.names import OBJECT_GRAPH_KEY
 from weightsvc._frameworks.initializer.hosts import CallStack
 from weightsvc._frameworks.initializer.read_ahead import ReadAhead
 from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._io.places.urls import scheme_of
+from weightsvc._io.urls import scheme_of
 from weightsvc._restore.old_layouts import is_from_theano
 
 # How long variables that belong to no known model may pause and still count as one.

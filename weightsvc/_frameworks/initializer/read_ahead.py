@@ -3,11 +3,9 @@
 import contextlib
 import threading
 
-from weightsvc._arrays.boxes import Box
-from weightsvc._arrays.dtypes import Array
-from weightsvc._arrays.selection import select_box
 from weightsvc._base.errors import WeightsvcError
 from weightsvc._base.limits import MIB
+from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
@@ -15,6 +13,8 @@ from weightsvc._checkpoint.checkpoint import (
     read_selections,
     read_whole,
 )
+from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.selection import select_box
 
 # What has been read but not asked for stays within a tenth of what has, and this much more.
 _FREE_BYTES = 512 * 1024

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of, label_of, read_selections
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.initializer.graph_reads import python_op
 from weightsvc._frameworks.initializer.hosts import Shard
 from weightsvc._frameworks.tensorflow.tensors import to_tensor

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._formats.table import FORMATS
-from weightsvc._io.places.urls import OBJECT_STORES, SCHEMES, scheme_of
+from weightsvc._io.urls import OBJECT_STORES, SCHEMES, scheme_of
 from weightsvc._registry.refs import is_ref_url
 
 # RestoreV2 takes only a prefix: no directory, no index and no file of another format.

@@ -6,11 +6,11 @@ from typing import Any, cast
 
 import jax
 
-from weightsvc._arrays.boxes import Box
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
+from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.checkpoint import Checkpoint, dtype_of
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.jax.leaves import OF_JAX, OF_NUMPY, OF_PYTHON, Leaf
 from weightsvc._frameworks.jax.trees import BOXED, LiveTree, rebuilt, walk_tree
 from weightsvc._frameworks.spellings import note_left_overs, pair_by_spellings

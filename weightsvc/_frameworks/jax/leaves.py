@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from weightsvc._arrays.boxes import Box, Shape, whole
-from weightsvc._arrays.dtypes import STRING, Array, dtype_name
 from weightsvc._base.errors import FormatError
+from weightsvc._checkpoint.boxes import Box, Shape, whole
+from weightsvc._checkpoint.dtypes import STRING, Array, dtype_name
 from weightsvc._checkpoint.memory import as_array
 from weightsvc._restore.framework import NoValuesError
 

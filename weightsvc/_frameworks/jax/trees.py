@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from weightsvc._arrays.boxes import Box
 from weightsvc._base.errors import FormatError, MismatchError
+from weightsvc._checkpoint.boxes import Box
 from weightsvc._frameworks.jax.leaves import OF_JAX, OF_NUMPY, OF_PYTHON, Leaf
 from weightsvc._restore.model import LiveModel, LiveVariable
 

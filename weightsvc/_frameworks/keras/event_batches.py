@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import MismatchError
+from weightsvc._checkpoint.dtypes import Array
 
 _NAMED_AS_SPLITS = re.compile(r"_?row_?splits\Z", re.IGNORECASE)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._checkpoint.checkpoint import Checkpoint
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow
 from weightsvc._frameworks.keras.kinds import is_keras_layer
 from weightsvc._frameworks.keras.layers import walk_layers

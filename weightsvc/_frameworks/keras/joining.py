@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow
 from weightsvc._frameworks.keras.event_batches import rises_from_zero

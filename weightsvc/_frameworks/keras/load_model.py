@@ -20,8 +20,8 @@ from weightsvc._base.names import (
 )
 from weightsvc._checkpoint.checkpoint import Checkpoint, label_of, read_whole
 from weightsvc._formats.exporting import is_from
-from weightsvc._formats.hdf5 import keras2
-from weightsvc._formats.hdf5.keras_writers import keras3_variables, layout_of
+from weightsvc._formats.keras import keras2
+from weightsvc._formats.keras.writing import keras3_variables, layout_of
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras import state
 from weightsvc._frameworks.keras.configs import TRAINING_CONFIG, configs_in, json_in

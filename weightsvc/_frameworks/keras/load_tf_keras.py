@@ -13,8 +13,8 @@ from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import MODEL_CONFIG, SAVED_MODEL_METADATA, TF_KERAS_CONFIG, abridge
 from weightsvc._checkpoint.checkpoint import Checkpoint, label_of
 from weightsvc._formats.exporting import is_from
-from weightsvc._formats.hdf5 import keras2
-from weightsvc._formats.hdf5.state_tree import state_tree_of
+from weightsvc._formats.keras import keras2
+from weightsvc._formats.keras.keras3 import state_tree_of
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras import state
 from weightsvc._frameworks.keras.configs import TRAINING_CONFIG, json_in

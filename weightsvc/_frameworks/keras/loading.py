@@ -11,7 +11,7 @@ from typing import Any
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import relative_to
 from weightsvc._checkpoint.checkpoint import Checkpoint, hidden_variables, read_whole
-from weightsvc._formats.keras_archive import files_beside_weights
+from weightsvc._formats.keras.archive import files_beside_weights
 from weightsvc._frameworks.keras.backends import backend_of
 
 # Tells initializers that the model being built will get all its weights assigned.

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from weightsvc._arrays.casting import cast_array
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge, join
 from weightsvc._checkpoint.checkpoint import (
@@ -16,7 +15,8 @@ from weightsvc._checkpoint.checkpoint import (
     variables_by_key,
     whole_of,
 )
-from weightsvc._formats.hdf5.state_tree import state_tree_of
+from weightsvc._checkpoint.dtypes import cast_array
+from weightsvc._formats.keras.keras3 import state_tree_of
 from weightsvc._formats.tensorflow.object_graph import node_at, object_graph_of
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow

@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.streaming import Progress
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.backends import backend_of

@@ -13,8 +13,8 @@ import keras
 import numpy as np
 
 from weightsvc._base.errors import FormatError, NotFoundError, PreconditionError
+from weightsvc._checkpoint.attachments import check_metadata
 from weightsvc._checkpoint.checkpoint import Checkpoint
-from weightsvc._checkpoint.metadata import check_metadata
 from weightsvc._frameworks.keras.framework import FRAMEWORK
 from weightsvc._registry.backend import Version
 from weightsvc._registry.push import push

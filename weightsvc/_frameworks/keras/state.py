@@ -19,7 +19,7 @@ from weightsvc._base.names import (
     TF_KERAS_CONFIG,
 )
 from weightsvc._checkpoint.memory import entries_for
-from weightsvc._formats.hdf5 import keras3
+from weightsvc._formats.keras import keras3
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.kinds import is_variable
 from weightsvc._frameworks.keras.layers import layers_under

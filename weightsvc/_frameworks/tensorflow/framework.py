@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import FormatError, MismatchError
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import entries_for
 from weightsvc._frameworks.keras.kinds import is_keras_layer, is_variable
 from weightsvc._frameworks.keras.lookups import warn_of_lookups

@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightsvc._arrays.dtypes import VARIANT, Array
 from weightsvc._base.names import RESERVED_SCOPE, abridge, join
 from weightsvc._checkpoint.checkpoint import (
     Variable,
@@ -17,6 +16,7 @@ from weightsvc._checkpoint.checkpoint import (
     variables_by_key,
     whole_of,
 )
+from weightsvc._checkpoint.dtypes import VARIANT, Array
 from weightsvc._frameworks.tensorflow import private as tf_private
 from weightsvc._frameworks.tensorflow.tensors import to_tensor
 from weightsvc._frameworks.values import value_of

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from weightsvc._arrays.buffers import ALIGNMENT, MIN_ALIGNED_BYTES, aligned_copy
-from weightsvc._arrays.dtypes import DTYPES, Array, dtype_name
+from weightsvc._checkpoint.dtypes import ALIGNMENT, DTYPES, MIN_ALIGNED_BYTES, Array, aligned_copy, dtype_name
 
 # What both NumPy and TensorFlow can describe to the other. Dtypes are compared, since kinds are ambiguous.
 _SHAREABLE = frozenset(

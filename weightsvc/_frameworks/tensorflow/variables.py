@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import keras
 
-from weightsvc._arrays.boxes import Box, Shape, whole
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.names import abridge, name_fault
+from weightsvc._checkpoint.boxes import Box, Shape, whole
 from weightsvc._frameworks.keras.kinds import is_tensorflows, is_variable, shards_in
 from weightsvc._frameworks.keras.variables import dtype_in
 from weightsvc._restore.model import LiveModel, LiveVariable

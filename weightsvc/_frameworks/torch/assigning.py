@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import MismatchError
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.torch import private as torch_private
 from weightsvc._frameworks.torch.modules import LiveModule
 from weightsvc._frameworks.torch.tensors import local_part_of, to_tensor

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Replicate, distribute_tensor
 
-from weightsvc._arrays.boxes import Box
 from weightsvc._base.errors import FormatError
+from weightsvc._checkpoint.boxes import Box
 from weightsvc._frameworks.torch.tensors import local_part_of
 from weightsvc._restore.framework import Team
 

@@ -7,9 +7,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._formats.pytorch.reader import ORIGIN
 from weightsvc._frameworks.spellings import note_left_overs, pair_by_spellings
 from weightsvc._frameworks.ties import settle_ties

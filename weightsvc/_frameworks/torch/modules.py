@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from weightsvc._arrays.boxes import Box, whole
 from weightsvc._base.errors import FormatError, MismatchError
+from weightsvc._checkpoint.boxes import Box, whole
 from weightsvc._frameworks.torch import private as torch_private
 from weightsvc._frameworks.torch.tensors import dtype_of, is_distributed
 from weightsvc._restore.model import LiveModel, LiveVariable

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from weightsvc._arrays.buffers import allocate
-from weightsvc._arrays.dtypes import DTYPES, Array, dtype_name
 from weightsvc._base.errors import FormatError
+from weightsvc._checkpoint.dtypes import DTYPES, Array, allocate, dtype_name
 from weightsvc._restore.framework import NoValuesError
 
 

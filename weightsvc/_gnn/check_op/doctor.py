@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import WeightsvcError
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._gnn.check_op.check import check_op
 from weightsvc.ops import _backend, accumulate_knn, backend, select_knn
 

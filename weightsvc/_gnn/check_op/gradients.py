@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import tensorflow as tf
 
-from weightsvc._arrays.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array
 
 Function = Callable[..., list[Any]]
 

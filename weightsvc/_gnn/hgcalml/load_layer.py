@@ -8,6 +8,7 @@ from typing import Any
 from weightsvc import _sources
 from weightsvc._base.errors import FormatError, NotFoundError
 from weightsvc._base.names import abridge, join, relative_to, scopes_of, suggest
+from weightsvc._calls.restoring import restore
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     aliases_of,
@@ -16,7 +17,6 @@ from weightsvc._checkpoint.checkpoint import (
 from weightsvc._gnn.hgcalml.settings import implemented, stored_settings
 from weightsvc._gnn.layers.gravnet import GravNet
 from weightsvc._gnn.layers.message_passing import DistanceWeightedMessagePassing
-from weightsvc._restoring import restore
 
 _SUBLAYERS = ("features", "coordinates", "output")
 # As h5 files and TensorFlow checkpoints call them.

@@ -9,7 +9,7 @@ import keras
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge, join
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, label_of
-from weightsvc._formats.hdf5.keras_writers import layout_of
+from weightsvc._formats.keras.writing import layout_of
 from weightsvc._gnn.hgcalml.layers.neighbours import KNN, MultiAttentionGravNetAdd
 from weightsvc._gnn.hgcalml.layers.reduction import NeighbourGroups
 from weightsvc._gnn.layers.gravnet import GravNet

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import join
 from weightsvc._checkpoint.checkpoint import Variable
-from weightsvc._checkpoint.derived.expressions import Blocks, Cast, Expression, Rearrange, Stack, Step, Stored
+from weightsvc._checkpoint.expressions import Blocks, Cast, Expression, Rearrange, Stack, Step, Stored
 from weightsvc._frameworks.keras.kinds import is_stock
 from weightsvc._recipes.search.forms import Cut, cut, cuts_of, forms_of
 from weightsvc._recipes.search.reference import Recording

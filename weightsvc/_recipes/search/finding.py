@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from weightsvc._base.errors import FormatError, MismatchError
-from weightsvc._base.progress import progress_bar
-from weightsvc._checkpoint.derived.reader import dropped_from
+from weightsvc._base.terminal import progress_bar
+from weightsvc._checkpoint.derived import dropped_from
 from weightsvc._frameworks.table import framework_of
 from weightsvc._recipes.folding import as_rules
 from weightsvc._recipes.recipe import Recipe

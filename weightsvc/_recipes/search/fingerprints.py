@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array
 
 _QUANTILES = 64
 

@@ -7,9 +7,8 @@ import string
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from weightsvc._arrays.boxes import Shape
-from weightsvc._checkpoint.derived.axes import as_side
-from weightsvc._checkpoint.derived.expressions import Blocks, Expression, Rearrange
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.expressions import Blocks, Expression, Rearrange, as_side
 
 # An LSTM fuses four projections, and an adaptive normalization six.
 _MAX_FUSED = 6

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array
 
 # The keys and positions that lead to an output.
 Place = tuple[Any, ...]

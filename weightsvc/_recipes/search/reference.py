@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from weightsvc._arrays.boxes import Shape
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import FormatError
+from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.capture import capture
 from weightsvc._frameworks.table import framework_of
 from weightsvc._frameworks.torch.private import DispatchMode

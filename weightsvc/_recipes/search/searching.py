@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from blake3 import blake3
 
-from weightsvc._arrays.buffers import to_bytes
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import MismatchError
 from weightsvc._checkpoint.checkpoint import Variable
-from weightsvc._checkpoint.derived.reader import value_of
+from weightsvc._checkpoint.derived import value_of
+from weightsvc._checkpoint.dtypes import Array, to_bytes
 from weightsvc._checkpoint.streaming import Progress
 from weightsvc._recipes.search.candidates import Candidates, Use, uses_of
 from weightsvc._recipes.search.fingerprints import fingerprint, sections_of

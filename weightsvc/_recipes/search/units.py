@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from weightsvc._arrays.dtypes import DTYPES, Array
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
-from weightsvc._checkpoint.derived.expressions import Expression
-from weightsvc._checkpoint.derived.reader import value_of
+from weightsvc._checkpoint.derived import value_of
+from weightsvc._checkpoint.dtypes import DTYPES, Array
+from weightsvc._checkpoint.expressions import Expression
 from weightsvc._frameworks.keras.kinds import is_stock
 from weightsvc._frameworks.keras.probe.calls import arrays_in, calls_replaced
 from weightsvc._frameworks.keras.probe.state import state_kept

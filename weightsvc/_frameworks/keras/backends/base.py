@@ -7,8 +7,8 @@ from typing import Any
 
 import keras
 
-from weightsvc._arrays.dtypes import Array
 from weightsvc._base.errors import FormatError
+from weightsvc._checkpoint.dtypes import Array
 
 # How far rounding may move a value, relative to the largest.
 ROUNDING = 1e-5

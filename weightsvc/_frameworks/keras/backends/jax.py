@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import keras
 
-from weightsvc._arrays.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras.backends.base import Backend, Run
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from weightsvc._arrays.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras.backends.base import ROUNDING, Backend, Run
 from weightsvc._frameworks.tensorflow.tensors import to_tensor
 

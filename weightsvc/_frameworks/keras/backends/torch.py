@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import torch
 
-from weightsvc._arrays.dtypes import Array, dtype_name
+from weightsvc._checkpoint.dtypes import Array, dtype_name
 from weightsvc._frameworks.keras.backends.base import Backend
 from weightsvc._frameworks.torch.tensors import to_tensor
 

@@ -20,7 +20,7 @@ from weightsvc._checkpoint.checkpoint import (
     whole_of,
 )
 from weightsvc._formats.exporting import is_from
-from weightsvc._formats.hdf5 import keras2
+from weightsvc._formats.keras import keras2
 from weightsvc._frameworks.keras.kinds import AUTOMATIC_NAME, is_keras_model, is_stock
 from weightsvc._frameworks.tensorflow.variables import own_name
 from weightsvc._restore.model import LiveModel, LiveVariable, derives_from

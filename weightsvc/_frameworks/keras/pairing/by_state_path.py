@@ -8,7 +8,7 @@ from typing import Any
 
 from weightsvc._base.names import abridge, join
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, label_of
-from weightsvc._formats.hdf5.state_tree import StateTree, state_tree_of
+from weightsvc._formats.keras.keras3 import StateTree, state_tree_of
 from weightsvc._frameworks.anchors import Pairs, pair_by
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.kinds import class_word, is_keras_layer, is_stock

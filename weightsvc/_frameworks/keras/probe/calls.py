@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from weightsvc._arrays.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras.layers import layers_under
 
 

@@ -1,0 +1,146 @@
+"""A request whose answer is lost is sent again, and takes effect once."""
+
+import contextlib
+import http.server
+import select
+import socket
+import subprocess
+import threading
+import time
+
+import pytest
+
+import weightsvc
+from tests.registry.client.test_client import once
+from tests.relay import Relay
+from tests.servers import serve_in_process, serve_in_thread
+from weightsvc import FormatError, NotFoundError, UnavailableError
+from weightsvc._sources import backend_for
+
+
+@pytest.fixture
+def lossy(registry_path, quick_retries):
+    """Yield a registry, and a function that loses the next answer to a change."""
+    for number in range(3):
+        weightsvc.save({"w": number}, "net:prod")
+    with (
+        serve_in_thread(registry_path, WEIGHTSVC_ADMIN_TOKEN="made-up") as server,
+        Relay(server.port) as relay,
+    ):
+
+        @contextlib.contextmanager
+        def losing(meanwhile=lambda: None):
+            relay.meddle = once(
+                lambda way, _: way == "down" and server.requests[-1][0] != "GET",
+                lambda _: meanwhile() and None,
+            )
+            yield
+            assert relay.meddle.done
+
+        yield weightsvc.connect(relay.url, token="made-up"), losing
+
+
+@pytest.mark.parametrize(
+    ("change", "actions"),
+    [
+        (lambda registry: registry.untag("net", "prod"), ["untag"]),
+        (lambda registry: registry.delete("net:1"), ["delete"]),
+        (lambda registry: registry.delete("net", force=True), ["delete"] * 3 + ["untag"]),
+        (lambda registry: registry.tag("net:1", "prod", if_at=3), ["tag"]),
+        (lambda registry: registry.rollback("net", "prod"), ["tag"]),
+    ],
+)
+def test_a_change_is_made_once(lossy, change, actions):
+    registry, losing = lossy
+    with losing():
+        change(registry)
+    assert [event.action for event in registry.history("net")[:-6]] == actions
+
+
+def test_a_retry_does_not_undo_what_others_did_meanwhile(lossy):
+    registry, losing = lossy
+    with losing(lambda: weightsvc.save({"w": 9}, "net")):
+        registry.delete("net", force=True)
+    assert [version.number for version in registry.versions("net")] == [4]
+    with losing():
+        assert len(registry.undelete("net")) == 3
+    with losing(), pytest.raises(NotFoundError):
+        registry.untag("net", "never")
+
+
+def test_one_token_is_made(lossy):
+    registry, losing = lossy
+    with losing():
+        token, secret = registry._backend.upkeep.create_token("once", "read", "*", None)
+    assert backend_for().upkeep.list_tokens() == [token]
+    assert weightsvc.connect(registry._backend.location, token=secret).models() == ["net"]
+
+
+def test_a_draft_is_mended_and_aborted(lossy):
+    registry, losing = lossy
+    (draft := registry.draft("net", "d")).write("w", 1)
+    for change in (lambda: draft.discard("w"), draft.abort):
+        with losing():
+            change()
+        with pytest.raises(NotFoundError):
+            change()
+
+
+@contextlib.contextmanager
+def serving(**methods):
+    handler = type(
+        "Handler", (http.server.BaseHTTPRequestHandler,), {"log_message": lambda *_: None, **methods}
+    )
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize(("asked", "pauses"), [("7", [7] * 6), ("3600", [])])
+def test_retry_after_is_honoured(asked, pauses, monkeypatch):
+    def busy(handler):
+        handler.send_response(429)
+        handler.send_header("Retry-After", asked)
+        handler.end_headers()
+
+    slept = []
+    monkeypatch.setattr(time, "sleep", slept.append)
+    with serving(do_GET=busy) as address, pytest.raises(UnavailableError, match="429"):
+        weightsvc.connect(f"http://{address}").models()
+    assert slept == pauses
+
+
+def test_the_proxy_and_the_certificates_of_the_environment(tmp_path, monkeypatch):
+    certificate, key, tunnels = tmp_path / "certificate.pem", tmp_path / "key.pem", []
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        ["openssl", *request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
+    )
+
+    def tunnel(handler):
+        tunnels.append((handler.headers["Proxy-Authorization"], handler.headers["Authorization"]))
+        with socket.create_connection(("127.0.0.1", server.port)) as far, contextlib.suppress(OSError):
+            handler.send_response(200)
+            handler.end_headers()
+            ends = {far: handler.connection, handler.connection: far}
+            while data := (end := select.select(list(ends), [], [])[0][0]).recv(1 << 16):
+                ends[end].sendall(data)
+
+    for name in ("https_proxy", "no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with (
+        serving(do_CONNECT=tunnel) as proxy,
+        serve_in_process(tmp_path / "r", "--certfile", certificate, "--keyfile", key) as server,
+    ):
+        monkeypatch.setenv("HTTPS_PROXY", f"http://me:p%40ss@{proxy}")
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
+        assert weightsvc.connect(server.url, token="made-up").models() == []
+        monkeypatch.setenv("NO_PROXY", "example.org,127.0.0.1")
+        assert weightsvc.connect(server.url).models() == []
+        assert tunnels == [("Basic bWU6cEBzcw==", None)]
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "absent"))
+        with pytest.raises(FormatError, match="REQUESTS_CA_BUNDLE"):
+            weightsvc.connect(server.url).models()

@@ -1,0 +1,171 @@
+"""Runs an operation again and again, each time in a process that dies one step later."""
+
+import errno
+import inspect
+import itertools
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import sqlalchemy as sa
+
+import weightsvc
+from tests import released
+from tests.registry.tables import versions_of_rows
+from tests.values import assert_same, counting
+from weightsvc._registry import push
+from weightsvc._registry.access import Actor
+from weightsvc._sources import backend_for
+from weightsvc._store.upkeep.recover import recover
+
+TABLES = versions_of_rows(6, rows=195, share=0.08)
+
+
+def weights(*numbers):
+    """From 100 on, they are versions of one table."""
+    return dict(
+        (f"w{number}", counting(25_000, start=number)) if number < 100 else ("table", TABLES[number - 100])
+        for number in numbers
+    )
+
+
+def prepare(registry):
+    registry.save(weights(1, 2, 3, 4), "net")
+    registry.save(weights(1), "net:prod")
+    registry.save(weights(5), "net")
+    registry.delete("net:1")
+    for name, value in weights(6, 7).items():
+        registry.draft("net", "d").write(name, value)
+
+
+def prepare_chain(registry):
+    for number in range(100, 105):
+        registry.save(weights(number), "net")
+    for number in (1, 2, 4):
+        registry.delete(f"net:{number}")
+
+
+PREPARE = f"""
+import numpy, sys, weightsvc
+def counting(size, start): return numpy.arange(start, start + size).astype("float32")
+{inspect.getsource(weights)}
+{inspect.getsource(prepare)}
+prepare(weightsvc.connect(sys.argv[1]))
+"""
+# Each with what the registry holds before and after it.
+BEFORE = {2: ([1], ["prod"]), 3: ([5], [])}
+CHAIN = {3: ([102], []), 5: ([104], [])}
+OPERATIONS = {
+    "push to a chain": (lambda registry: registry.save(weights(105), "net"), CHAIN, CHAIN | {6: ([105], [])}),
+    "gc of a chain": (lambda _: backend_for().upkeep.collect(None, 0, False), CHAIN, CHAIN),
+    "first push": (lambda registry: registry.save(weights(1), "net"), {}, {1: ([1], [])}),
+    "push": (
+        lambda registry: registry.save(weights(2, 8, 9), "net:new"),
+        BEFORE,
+        BEFORE | {4: ([2, 8, 9], ["new"])},
+    ),
+    "commit": (
+        lambda registry: registry.draft("net", "d").commit("new"),
+        BEFORE,
+        BEFORE | {4: ([6, 7], ["new"])},
+    ),
+    "delete": (lambda registry: registry.delete("net:2", force=True), BEFORE, {3: BEFORE[3]}),
+    "undelete": (lambda registry: registry.undelete("net"), BEFORE, {1: ([1, 2, 3, 4], [])} | BEFORE),
+    "tag": (lambda registry: registry.tag("net:3", "prod"), BEFORE, {2: ([1], []), 3: ([5], ["prod"])}),
+    "upgrade": (lambda registry: registry.tag("net:3", "prod"), BEFORE, {2: ([1], []), 3: ([5], ["prod"])}),
+    "recover": (lambda _: recover(backend_for().persistence, Actor("tester")), BEFORE, BEFORE),
+    "gc": (lambda _: backend_for().upkeep.collect(None, 0, False), BEFORE, BEFORE),
+}
+
+
+def state_of(registry):
+    state = {}
+    for version in registry.versions("net") if registry.models() else ():
+        values = registry.open(f"net:{version.number}").read()
+        numbers = [99 + version.number if name == "table" else int(name[1:]) for name in values]
+        for value, expected in zip(values.values(), weights(*numbers).values(), strict=True):
+            assert_same(value, expected)
+        state[version.number] = numbers, version.tags
+    return state
+
+
+def fail_at(step, fate):
+    """Steps are both sides of each call that changes a file, and each change or commit in the catalog.
+
+    A full disk stays full.
+    """
+    steps = itertools.count()
+
+    def tick(*_):
+        if next(steps) >= step:
+            if fate == "killed":
+                os.kill(os.getpid(), signal.SIGKILL)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    def first_change(connection, cursor, *_):
+        # What a kill leaves is the same after each further change of a transaction.
+        if cursor.rowcount > 0 and not connection.info.get("has changed"):
+            connection.info["has changed"] = True
+            tick()
+
+    def ticking(function):
+        return lambda *arguments, **options: (tick(), function(*arguments, **options), tick())[1]
+
+    for name in ("fsync", "replace", "link", *(["unlink"] if fate == "killed" else [])):
+        setattr(os, name, ticking(getattr(os, name)))
+    if fate == "killed":
+        sa.event.listen(sa.Engine, "commit", tick)
+        sa.event.listen(sa.Engine, "after_cursor_execute", first_change)
+
+
+def main(name, fate, directory):
+    operation, before, after = OPERATIONS[name]
+    # Several packs for each push.
+    push._BATCH_BYTES = 100_000
+    template = Path(directory, "template")
+    if name == "upgrade":
+        released.run(Path(directory), PREPARE, template)
+    else:
+        (prepare_chain if before is CHAIN else prepare)(weightsvc.connect(template))
+    if name == "recover":
+        (template / "catalog.sqlite").write_bytes(b"damaged" * 100)
+    for step in itertools.count():
+        os.environ["WEIGHTSVC_REGISTRY"] = f"{directory}/{step}"
+        if before:
+            shutil.copytree(template, os.environ["WEIGHTSVC_REGISTRY"])
+        if (child := os.fork()) == 0:
+            fail_at(step, fate)
+            try:
+                operation(weightsvc.connect())
+            except weightsvc.UnavailableError as error:
+                os._exit(2 if "No space left" in str(error) else 1)
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status in (0, -signal.SIGKILL if fate == "killed" else 2), status
+        registry = weightsvc.connect()
+        if name == "recover" and status:
+            operation(registry)
+        assert state_of(registry) in ([after] if status == 0 else [before, after]), step
+        if state_of(registry) != after or name.startswith("gc"):
+            operation(registry)
+        upkeep = backend_for().upkeep
+        if name == "upgrade":
+            recover(backend_for().persistence, Actor("tester"), discard=True)
+        upkeep.collect(None, 0, False)
+        found = upkeep.check()
+        assert (state_of(registry), found.damaged, found.unreadable, found.records) == (after, {}, [], []), (
+            step
+        )
+        left = sum(path.stat().st_size for path in Path(directory, str(step)).glob("*/*"))
+        assert left < 2 * 101_000 * sum(len(numbers) for numbers, _ in after.values()), step
+        assert before is not CHAIN or left < 1.4 * TABLES[0].nbytes, step
+        shutil.rmtree(Path(directory, str(step)))
+        if status == 0:
+            return print(step)
+    return None
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,203 @@
+"""Chains of patches: their bounds, gc, damage and recovery."""
+
+import dataclasses
+import random
+import sqlite3
+
+import numpy as np
+import pytest
+
+import weightsvc
+from tests.registry.tables import pack_bytes, save_all, versions_of_rows
+from tests.values import assert_same, flip_bit
+from weightsvc import CorruptionError
+from weightsvc._registry.access import Actor
+from weightsvc._registry.chunking import digest_of
+from weightsvc._sources import backend_for
+from weightsvc._store import chunk_reads as row_reading
+from weightsvc._store import patching
+from weightsvc._store.catalog import chunk_catalog
+from weightsvc._store.upkeep import gc, repacking
+from weightsvc._store.upkeep.recover import recover
+
+
+@pytest.fixture
+def store():
+    return backend_for()
+
+
+@pytest.fixture
+def registry():
+    return weightsvc.connect()
+
+
+def chain_of(store, table):
+    with store.persistence.reading() as connection:
+        return chunk_catalog.locate(connection, [digest := digest_of(table.tobytes())])[digest]
+
+
+def assert_holds(tables):
+    for number, table in tables.items():
+        assert_same(weightsvc.open(f"net:{number}")["table"][...], table)
+
+
+def flip(registry_path, piece, at):
+    flip_bit(registry_path / piece.pack, piece.offset + at)
+
+
+def lose_catalog(registry_path):
+    (registry_path / "catalog.sqlite").unlink()
+    recover(backend_for().persistence, Actor("tester"))
+
+
+@pytest.mark.slow
+def test_64_versions_take_three_times_one_in_short_chains(store, registry):
+    versions = save_all(registry, tables := versions_of_rows(64, rows=2048))
+    assert pack_bytes(store.persistence.blobs) < 3 * tables[0].nbytes
+    assert max(len(chain_of(store, table)) for table in tables) == 1 + patching.MAX_DEPTH
+    for version, table in zip(versions, tables, strict=True):
+        assert_same(version["table"][...], table)
+        assert_same(version["table"][5::250], table[5::250])
+
+
+def test_scattered_rows_read_only_their_blocks_of_a_patch_and_verify_them(store, registry, registry_path):
+    tables = versions_of_rows(4, rows=2048, share=0.15)
+    stored, wanted = save_all(registry, tables)[-1]["table"], np.arange(3, 2048, 250)
+    real, sizes = row_reading._read_blocks, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(row_reading, "_read_blocks", lambda *a: (sizes.append(len(a[2])), real(*a))[1])
+        for start in range(40):
+            assert_same(stored[wanted + start], tables[-1][wanted + start])
+    assert len(sizes) == 40
+    assert max(sizes) <= 2 * len(wanted)
+    first_changed = np.flatnonzero((tables[-1] != tables[-2]).any(1))
+    last = chain_of(store, tables[-1])[-1]
+    # A row's number, and then its value.
+    for at in (16, 16 + 2 * len(first_changed)):
+        flip(registry_path, last, at)
+        with pytest.raises(CorruptionError, match="'table' in net:4 is damaged"):
+            stored[wanted - 3 + first_changed[0]]
+        flip(registry_path, last, at)
+
+
+@pytest.mark.parametrize(("link", "touched"), [(0, [1, 2, 3, 4]), (2, [3, 4])])
+@pytest.mark.parametrize("is_recovered", [False, True])
+def test_check_names_all_that_a_damaged_base_touches_and_a_push_heals_it(
+    link, touched, is_recovered, store, registry, registry_path
+):
+    save_all(registry, tables := versions_of_rows(4, rows=100))
+    flip(registry_path, chain_of(store, tables[-1])[link], 100)
+    with pytest.raises(CorruptionError, match="Push the same weights"):
+        registry.open("net:4").read()
+    if is_recovered:
+        lose_catalog(registry_path)
+    assert list(store.upkeep.check().damaged) == [f"net:{number}" for number in touched]
+    store.upkeep.collect(None, None, False)
+    registry.save({"table": tables[link]}, "other")
+    if is_recovered:
+        lose_catalog(registry_path)
+    assert_holds(dict(enumerate(tables, 1)))
+    assert store.upkeep.check().damaged == {}
+
+
+def test_a_push_does_not_build_on_unseen_damage(store, registry, registry_path):
+    save_all(registry, (tables := versions_of_rows(3, rows=100))[:2])
+    flip(registry_path, chain_of(store, tables[0])[0], 5)
+    save_all(registry, [tables[2], tables[1]])
+    assert_holds({2: tables[1], 3: tables[2]})
+
+
+@pytest.mark.parametrize(
+    ("kept", "most"), [([10], 1.01), ([8, 9, 10], 1.11), ([1, 10], 1.42), ([3, 7], 1.22)]
+)
+def test_gc_frees_the_deleted_versions_as_its_dry_run_says(kept, most, store, registry):
+    opened = save_all(registry, tables := versions_of_rows(10, rows=200, share=0.05))
+    opened[kept[-1] - 1].read()
+    for number in set(range(1, 11)) - set(kept):
+        registry.delete(f"net:{number}")
+    foreseen, done = (store.upkeep.collect(None, None, is_dry) for is_dry in (True, False))
+    assert done == dataclasses.replace(foreseen, freed=pytest.approx(foreseen.freed, abs=400))
+    assert pack_bytes(store.persistence.blobs) < most * tables[0].nbytes
+    assert_holds({number: tables[number - 1] for number in kept})
+    assert_same(opened[kept[-1] - 1]["table"][...], tables[kept[-1] - 1])
+    assert store.upkeep.collect(None, None, False).freed == 0
+    registry.delete("net")
+    store.upkeep.collect(None, None, False)
+    assert pack_bytes(store.persistence.blobs) == 0
+
+
+@pytest.mark.parametrize("change", ["base = NULL, patch_size = NULL", "base = x'00'"])
+def test_gc_does_not_take_the_catalogs_word_that_a_base_is_dead(change, store, registry, registry_path):
+    save_all(registry, tables := versions_of_rows(2, rows=100))
+    registry.delete("net:1")
+    with sqlite3.connect(registry_path / "catalog.sqlite") as catalog:
+        catalog.execute(f"UPDATE chunks SET {change} WHERE base IS NOT NULL")
+    catalog.close()
+    with pytest.raises(CorruptionError, match="is damaged"):
+        registry.open("net:2").read()
+    with pytest.raises(CorruptionError, match="weightsvc recover"):
+        store.upkeep.collect(None, None, False)
+    recover(store.persistence, Actor("tester"))
+    assert_holds({2: tables[1]})
+
+
+def test_a_base_that_gc_takes_during_a_push_leaves_the_chunk_plain(store, registry, monkeypatch):
+    old, new = versions_of_rows(2, rows=100)
+    registry.save({"table": old}, "net")
+    real = patching.Patcher._patched
+
+    def then_collect(*arguments):
+        registry.delete("net")
+        assert store.upkeep.collect(None, None, False).chunks == 1
+        return real(*arguments)
+
+    monkeypatch.setattr(patching.Patcher, "_patched", then_collect)
+    assert_same(registry.save({"table": new}, "net")["table"][...], new)
+
+
+@pytest.mark.parametrize(
+    ("owner", "step"), [(gc, "plan_rewrites"), (repacking, "PackEncoder"), (gc, "still_needed")]
+)
+@pytest.mark.parametrize("other", ["push", "gc"])
+def test_another_push_or_gc_in_the_middle_of_a_rewrite(owner, step, other, store, registry, monkeypatch):
+    save_all(registry, (tables := versions_of_rows(8, rows=100, share=0.05))[:7])
+    real = getattr(owner, step)
+
+    def interrupted(*arguments):
+        monkeypatch.setattr(owner, step, real)
+        if other == "gc":
+            registry.delete("net:6")
+            store.upkeep.collect(None, None, False)
+        registry.save({"table": tables[7]}, "net")
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, step, interrupted)
+    store.upkeep.collect(2, None, False)
+    assert_holds({7: tables[6], 8: tables[7]})
+    assert store.upkeep.check().damaged == {}
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_any_history_keeps_every_version(seed, store, registry, registry_path):
+    """Old values come back too, so that the packs come to hold patches that lead in a circle."""
+    choose, kept, catalogs = random.Random(seed), {}, []
+    tables, at = versions_of_rows(12, rows=60, share=0.04, seed=seed), 0
+    for action in [
+        "save",
+        *choose.choices(["save", "delete", "gc", "lose", "rewind"], [10, 6, 3, 1, 1], k=45),
+    ]:
+        if action == "save":
+            at = (at + choose.choice([1, 1, 1, -1, -3])) % len(tables)
+            kept[registry.save({"table": tables[at]}, "net").ref.partition(":")[2]] = tables[at]
+        elif action == "delete" and len(kept) > 1:
+            del kept[number := choose.choice(list(kept)[:2])]
+            registry.delete(f"net:{number}")
+        elif action == "gc":
+            store.upkeep.collect(None, None, False)
+        elif action == "lose":
+            lose_catalog(registry_path)
+        elif action == "rewind":
+            (registry_path / "catalog.sqlite").write_bytes(choose.choice(catalogs))
+        assert_holds(kept)
+        catalogs.append((registry_path / "catalog.sqlite").read_bytes())
+    assert store.upkeep.check().damaged == {}

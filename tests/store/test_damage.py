@@ -1,0 +1,90 @@
+"""Damaged bytes are never returned as data, `check` names them, and the same push heals them."""
+
+import pytest
+
+import weightsvc
+from tests.values import assert_same, counting
+from weightsvc import CorruptionError
+from weightsvc._checkpoint.checkpoint import (
+    standalone_entry,
+)
+from weightsvc._store.chunk_reads import are_scattered_rows
+
+TABLE = counting(2000, 256)
+PACK_HEADER_BYTES = 64
+
+
+def spoil(blobs, folder, how, key=None):
+    [key] = [key] if key else blobs.sizes(folder)
+    data = bytearray(blobs.get(key))
+    if how == "gone":
+        blobs.delete(key)
+    elif how == "cut":
+        blobs.put(key, [data[:5]])
+    else:
+        data[how] ^= 1
+        blobs.put(key, [data])
+
+
+def test_a_flipped_bit_fails_just_the_reads_that_touch_its_block(registry, blobs):
+    table = registry.save({"table": TABLE}, "net")["table"]
+    spoil(blobs, "packs", PACK_HEADER_BYTES + 100 * 1024)
+    for index in (..., 100, [3, 100], slice(None, None, 50), (slice(None), 7)):
+        with pytest.raises(CorruptionError, match=r"'table' in net:1 is damaged.*Push the same weights"):
+            table[index]
+    assert_same(table[:90], TABLE[:90])
+    assert_same(table[[3, 500, 1999]], TABLE[[3, 500, 1999]])
+
+
+@pytest.mark.parametrize("how", [5000, "cut", "gone"])
+@pytest.mark.parametrize("found_by", ["a read", "check", "the push"])
+def test_pushing_the_same_weights_heals(registry, blobs, upkeep, how, found_by):
+    first = registry.save({"table": TABLE}, "net")
+    [pack] = blobs.sizes("packs")
+    registry.save({"copy": TABLE, "other": counting(3)}, "tuned")
+    spoil(blobs, "packs", how, pack)
+    if found_by == "check":
+        assert upkeep.check().damaged == {"net:1": ["table"], "tuned:1": ["copy"]}
+        upkeep.collect(None, None, False)
+    elif found_by == "a read":
+        with pytest.raises(CorruptionError):
+            first["table"][4]
+    registry.save({"table": TABLE}, "again")
+    assert_same(first["table"][...], TABLE)
+    assert upkeep.check().damaged == {}
+
+
+def test_check_finds_a_damaged_sum_that_only_a_slice_would_meet(registry, blobs, upkeep):
+    registry.save({"table": TABLE}, "net")
+    spoil(blobs, "packs", PACK_HEADER_BYTES + (1 << 20) + 20)
+    assert upkeep.check().damaged == {"net:1": ["table"]}
+
+
+def test_a_damaged_manifest_is_named_spared_by_gc_and_healed(registry, blobs, upkeep):
+    registry.save({"table": TABLE}, "net")
+    spoil(blobs, "manifests", 40)
+    assert upkeep.check().unreadable == ["net:1"]
+    assert upkeep.collect(None, None, False).chunks == 0
+    registry.save({"table": TABLE}, "net")
+    assert upkeep.check().unreadable == []
+
+
+def test_a_damaged_manifest_is_not_opened(registry_path):
+    weightsvc.save({"table": TABLE}, "net")
+    spoil(weightsvc.connect()._backend.persistence.blobs, "manifests", 40)
+    with pytest.raises(CorruptionError, match="manifest of net:1 is damaged"):
+        weightsvc.open("net:1")
+
+
+@pytest.mark.parametrize("columns", [1, 75, 4096])
+def test_scattered_rows_are_verified_too(registry, blobs, columns):
+    # Rows of 300 bytes straddle blocks, and the last chunk is a single block.
+    table = counting((3 << 18) // columns + 1, columns)
+    rows = sorted({*range(54, len(table), len(table) // 20), 0, len(table) - 1})
+    stored = registry.save({"table": table}, "net")["table"]
+    assert are_scattered_rows((standalone_entry(stored), (rows, range(columns))))
+    for index in (rows, (rows, slice(None, None, 3)), slice(None, None, len(table) // 20)):
+        assert_same(stored[index], table[index])
+    spoil(blobs, "packs", PACK_HEADER_BYTES + 55 * columns * 4 - 1)
+    with pytest.raises(CorruptionError, match="'table' in net:1 is damaged"):
+        stored[rows]

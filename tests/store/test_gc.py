@@ -1,0 +1,136 @@
+import dataclasses
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import weightsvc
+from tests.values import assert_same, counting
+from weightsvc import NotFoundError
+from weightsvc._registry.chunking import digest_of
+from weightsvc._sources import backend_for
+from weightsvc._store.upkeep import gc, repacking
+
+
+def weights(*numbers):
+    return {f"w{number}": counting(25_000, start=number) for number in numbers}
+
+
+def stored_bytes(blobs):
+    return sum((blobs.sizes("packs") | blobs.sizes("manifests")).values())
+
+
+def assert_holds(checkpoint, *numbers):
+    for name, value in weights(*numbers).items():
+        assert_same(checkpoint[name][...], value)
+
+
+def test_it_frees_what_a_dry_run_says_and_readers_follow_the_repacked_chunks(registry, blobs, upkeep):
+    registry.save(weights(1, 2, 3, 4), "net")
+    registry.save(weights(5, 6, 7), "net")
+    assert_holds(survivor := registry.save(weights(1, 5, 6), "other"), 1, 5, 6)
+    registry.delete("net")
+    before, foreseen = stored_bytes(blobs), upkeep.collect(None, None, True)
+    assert stored_bytes(blobs) == before
+    done = upkeep.collect(None, None, False)
+    assert (done.chunks, done.repacked, done.freed) == (4, 1, before - stored_bytes(blobs))
+    assert done == dataclasses.replace(foreseen, freed=pytest.approx(foreseen.freed, abs=200))
+    assert 400_000 < stored_bytes(blobs) < 402_000
+    assert_holds(survivor, 1, 5, 6)
+    assert upkeep.collect(None, None, False).freed == 0
+    registry.delete("other")
+    upkeep.collect(None, None, False)
+    assert stored_bytes(blobs) == 0
+    with pytest.raises(NotFoundError):
+        survivor.read()
+
+
+def test_keep_last_spares_what_is_tagged(registry, upkeep):
+    for number, target in enumerate(["net", "net:prod", "net", "net", "net", "short"]):
+        registry.save(weights(number), target)
+    assert upkeep.collect(2, None, True).versions == ["net:1", "net:3"]
+    assert len(registry.versions("net")) == 5
+    assert upkeep.collect(2, None, False).chunks == 2
+    assert [version.number for version in registry.versions("net")] == [2, 4, 5]
+
+
+def test_drafts_are_roots_until_they_expire(registry, blobs, upkeep):
+    for name in ("kept", "abandoned"):
+        registry.draft("net", name).write("w1", weights(1)["w1"] + (name != "kept"))
+    assert upkeep.collect(None, None, False).freed == 0
+    kept = registry.draft("net", "kept").commit()
+    assert upkeep.collect(None, 0, False).drafts == ["net/abandoned"]
+    assert stored_bytes(blobs) < 101_000
+    assert_holds(kept, 1)
+
+
+def test_garbage_that_a_push_was_told_not_to_send_stays(place, registry, upkeep):
+    registry.save(weights(1), "net")
+    registry.delete("net")
+    backend = backend_for(place.location)
+    assert (
+        backend.missing_chunks("net", backend.begin_upload("net"), [digest_of(weights(1)["w1"].tobytes())])
+        == []
+    )
+    assert upkeep.collect(None, None, False).chunks == 0
+
+
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [
+        *((gc._Collector, step) for step in ("_find_released", "_forget_chunks", "_orphans")),
+        *((gc, step) for step in ("stray_keys", "mostly_dead", "still_needed")),
+        *((repacking, step) for step in ("verified_chunks", "PackEncoder")),
+    ],
+)
+def test_a_push_that_reuses_garbage_between_any_two_steps(owner, step, monkeypatch):
+    weightsvc.save(weights(1, 2, 3, 4), "net")
+    weightsvc.save(weights(1), "net")
+    weightsvc.connect().delete("net:1")
+    real, pushes = getattr(owner, step), []
+
+    def interrupted(*arguments):
+        # In a thread, since gc may hold a reader's lock that the push has to wait for.
+        pushes.append(threading.Thread(target=weightsvc.save, args=(weights(2), "net")))
+        pushes[-1].start()
+        pushes[-1].join(0.5 if step in ("stray_keys", "mostly_dead") else 60)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, step, interrupted)
+    backend_for().upkeep.collect(None, None, False)
+    for push in pushes:
+        push.join()
+    assert_holds(weightsvc.open("net:3"), 2)
+    assert backend_for().upkeep.check().damaged == {}
+
+
+@pytest.mark.slow
+def test_beside_pushes_deletions_and_readers(registry, upkeep):
+    steady, finished = registry.save(weights(0), "steady"), threading.Event()
+
+    def churn(model):
+        for number in range(6):
+            version = registry.save(weights(0, 1 + number % 3, 5, 6), model)
+            assert_holds(version, 0, 1 + number % 3, 5, 6)
+            registry.delete(version.ref)
+
+    def repeat(work):
+        while not finished.is_set():
+            work()
+
+    with ThreadPoolExecutor(6) as pool:
+        chores = [lambda: upkeep.collect(None, None, False)] * 2 + [lambda: assert_holds(steady, 0)]
+        background = [pool.submit(repeat, chore) for chore in chores]
+        try:
+            list(pool.map(churn, "abc"))
+        finally:
+            finished.set()
+        for future in background:
+            future.result()
+    assert upkeep.check().damaged == {}
+
+
+def test_files_that_are_not_ours_are_left_alone(registry_path):
+    weightsvc.save(weights(1), "net")
+    (registry_path / "packs" / "notes.txt").write_text("mine")
+    assert backend_for().upkeep.collect(None, 0, False).freed == 0

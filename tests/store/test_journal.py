@@ -1,0 +1,419 @@
+"""The blobs are the truth: whatever happens to the catalog, nothing acknowledged is lost."""
+
+import contextlib
+import random
+import shutil
+import sqlite3
+from typing import NamedTuple
+
+import pytest
+
+import weightsvc
+from tests.servers import run_cli, serve_in_thread
+from tests.values import assert_same, counting, flip_bit
+from weightsvc import CorruptionError, WeightsvcError
+from weightsvc._registry.access import Actor
+from weightsvc._sources import backend_for
+from weightsvc._store import journal as lines
+from weightsvc._store.blobs import DirectoryBlobs
+from weightsvc._store.upkeep.recover import recover
+
+
+def weights(*numbers):
+    return {f"w{number}": counting(300, start=number) for number in numbers}
+
+
+def gc(**options):
+    return backend_for().upkeep.collect(options.pop("keep_last", None), None, False, **options)
+
+
+def recovered(**options):
+    return recover(backend_for().persistence, Actor("tester"), **options)
+
+
+def seen():
+    """All that users can ask of the registry, with every value checked."""
+    registry, found = weightsvc.connect(), {}
+    for model in registry.models():
+        found[model] = registry.versions(model), registry.history(model)
+        for version in found[model][0]:
+            for name, value in registry.open(f"{model}:{version.number}").read().items():
+                assert_same(value, weights(int(name[1:]))[name])
+    return found
+
+
+def steps(registry):
+    upkeep = backend_for().upkeep
+    yield registry.save(weights(1, 2, 3, 4, 5), "net:prod")
+    yield (token := upkeep.create_token("gone", "admin", "*", None))
+    yield registry.save(weights(1, 6), "net:prod", metadata={"loss": 1}, parents=["net:1"])
+    yield registry.draft("other", "d").write("w7", weights(7)["w7"])
+    yield registry.draft("other", "d").write("w8", weights(8)["w8"])
+    yield registry.draft("other", "d").commit("best")
+    yield registry.delete("net:1")
+    yield registry.save(weights(9), "net")
+    yield registry.delete("net:3")
+    yield gc()
+    yield upkeep.revoke_token(token[0].id)
+    yield registry.save(weights(2, 10), "other:best")
+    yield registry.delete("other:2", force=True)
+
+
+class Past(NamedTuple):
+    directory: object
+    # The catalog after each step.
+    catalogs: list
+    seen: dict
+
+
+@pytest.fixture(scope="module")
+def past(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("past")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WEIGHTSVC_REGISTRY", str(directory))
+        catalogs = [(directory / "catalog.sqlite").read_bytes() for _ in steps(weightsvc.connect())]
+        return Past(directory, catalogs, seen())
+
+
+@pytest.fixture
+def catalog(past, registry_path):
+    shutil.copytree(past.directory, registry_path)
+    return registry_path / "catalog.sqlite"
+
+
+def assert_nothing_is_lost(past):
+    gc(keep_days=1)
+    assert seen() == past.seen
+    assert [version.tags for version in weightsvc.connect().undelete("other")] == [["best"]]
+    assert_same(weightsvc.open("other:best")["w10"][...], weights(10)["w10"])
+    assert all(token.revoked for token in backend_for().upkeep.list_tokens())
+    assert [weightsvc.save(weights(1), model).ref for model in ("net", "other")] == ["net:4", "other:3"]
+    found = backend_for().upkeep.check()
+    assert (found.damaged, found.unreadable, found.records) == ({}, [], [])
+
+
+@pytest.mark.parametrize("age", range(13))
+@pytest.mark.parametrize("first", [gc, recovered], ids=["gc", "recover"])
+def test_with_every_older_catalog(past, catalog, age, first):
+    catalog.write_bytes(past.catalogs[age])
+    first(**({"keep_days": 1} if first is gc else {}))
+    assert_nothing_is_lost(past)
+
+
+@pytest.mark.slow
+def test_with_a_flipped_bit_gc_stops_or_is_harmless(past, catalog, registry_path, request):
+    original, dice, stopped = catalog.read_bytes(), random.Random(0), 0
+    # Most of the file is free space.
+    used = [at for at, byte in enumerate(original) if byte]
+    for _ in range(request.config.getoption("fuzz_rounds") // 8):
+        shutil.rmtree(registry_path)
+        shutil.copytree(past.directory, registry_path)
+        damaged, at = bytearray(original), dice.choice(used)
+        damaged[at] ^= 1 << dice.randrange(8)
+        catalog.write_bytes(damaged)
+        try:
+            gc(keep_days=1)
+        except WeightsvcError as error:
+            stopped += 1
+            assert "weightsvc recover" in str(error), at  # noqa: PT017
+        recovered()
+        assert_nothing_is_lost(past)
+    assert stopped > 10
+
+
+@pytest.mark.parametrize("remains", [None, b"", b"not a database" * 100])
+def test_a_lost_catalog(past, catalog, registry_path, remains):
+    catalog.unlink() if remains is None else catalog.write_bytes(remains)
+    assert "weightsvc recover" in run_cli("ls", status=1).stderr
+    assert "2 models, 2 versions and 1 tag" in run_cli("recover").stdout
+    assert_nothing_is_lost(past)
+    with serve_in_thread(registry_path) as server:
+        assert server.get("/v1/models").status == 401
+
+
+@pytest.mark.slow
+def test_on_postgres_and_s3(shared_persistence, postgres, monkeypatch):
+    for name, value in shared_persistence.items():
+        monkeypatch.setenv(name, value)
+    for step, _ in enumerate(steps(weightsvc.connect())):
+        if step == 2:
+            stale = postgres.copy_of(shared_persistence["WEIGHTSVC_DATABASE_URL"])
+    expected = seen()
+    monkeypatch.setenv("WEIGHTSVC_DATABASE_URL", stale)
+    assert seen() == expected
+    assert [token.revoked for token in backend_for().upkeep.list_tokens()] == [True]
+    monkeypatch.setenv("WEIGHTSVC_DATABASE_URL", postgres.new_database())
+    assert recovered().is_closed
+    assert_nothing_is_lost(Past(None, [], expected))
+
+
+@pytest.mark.parametrize("put", [shutil.move, shutil.copyfile], ids=["mv", "cp"])
+def test_a_catalog_that_is_replaced_under_a_server(registry_path, tmp_path, put):
+    catalog, upkeep = registry_path / "catalog.sqlite", backend_for().upkeep
+    weightsvc.save({"w": 1}, "net:prod")
+    (gone, gone_secret), (_, secret) = (upkeep.create_token("", "read", "*", None) for _ in range(2))
+    with serve_in_thread(registry_path) as server:
+
+        def ask(token):
+            answer = server.get(
+                "/v1/models/net/versions/prod/variables/w?format=json", Authorization=f"Bearer {token}"
+            )
+            return answer.json().get("values", answer.status)
+
+        shutil.copy(catalog, tmp_path / "old")
+        assert (ask(secret), ask(gone_secret)) == (1, 1)
+        put(shutil.copy(catalog, tmp_path / "same"), catalog)
+        weightsvc.save({"w": 2}, "net:prod")
+        upkeep.revoke_token(gone.id)
+        assert (ask(secret), ask(gone_secret)) == (2, 401)
+        put(tmp_path / "old", catalog)
+        assert (ask(gone_secret), ask(secret)) == (401, 2)
+
+
+def test_a_backup_is_a_copy_of_the_blobs_while_pushes_go_on(
+    past, catalog, registry_path, tmp_path, monkeypatch
+):
+    shutil.copytree(registry_path / "journal", tmp_path / "journal")
+    weightsvc.save(weights(11), "later")
+    shutil.copytree(
+        registry_path, tmp_path, ignore=shutil.ignore_patterns("catalog*", "journal"), dirs_exist_ok=True
+    )
+    monkeypatch.setenv("WEIGHTSVC_REGISTRY", str(tmp_path))
+    assert [stray.variables for stray in recovered().strays] == [["w11"]]
+    assert_nothing_is_lost(past)
+    recovered(discard=True)
+    assert gc().freed > 1200
+
+
+def test_a_backup_without_a_journal_opens_whole_and_gets_one(past, catalog, registry_path):
+    shutil.rmtree(registry_path / "journal")
+    assert seen() == past.seen
+    assert not (registry_path / "journal").exists()
+    gc(keep_days=1)
+    catalog.unlink()
+    assert recovered().lost_records == []
+    assert_nothing_is_lost(past)
+
+
+def test_a_damaged_record_is_healed_from_the_catalog(past, catalog, registry_path):
+    flip_bit(registry_path / lines.key_of(3), 100)
+    assert "1 damaged or missing record" in run_cli("check", status=1).stdout
+    assert recovered().lost_records == []
+    catalog.unlink()
+    recovered()
+    assert_nothing_is_lost(past)
+
+
+def test_a_record_that_is_lost_with_the_catalog_is_named_and_its_version_offered(
+    past, catalog, registry_path
+):
+    (registry_path / lines.key_of(3)).unlink()
+    catalog.write_bytes(past.catalogs[0])
+    with pytest.raises(CorruptionError, match="weightsvc recover"):
+        gc()
+    done = recovered()
+    assert (done.lost_records, [stray.metadata for stray in done.strays]) == ([3], [{"loss": 1}])
+    gc()
+    assert recovered(adopt="net").adopted == ["net:4"]
+    assert list(weightsvc.open("net:4").read()) == ["w1", "w6"]
+
+
+def test_the_catalog_of_a_copy_that_went_its_own_way_is_refused(past, catalog, registry_path, tmp_path):
+    shutil.copytree(registry_path, tmp_path / "copy")
+    weightsvc.connect(tmp_path / "copy").tag("net:2", "theirs")
+    weightsvc.connect().tag("net:2", "ours")
+    shutil.copy(tmp_path / "copy/catalog.sqlite", catalog)
+    with pytest.raises(CorruptionError, match="another history"):
+        weightsvc.open("net:theirs")
+    recovered()
+    assert weightsvc.connect().versions("net")[0].tags == ["ours", "prod"]
+
+
+def test_the_tokens_of_another_registrys_catalog_open_nothing(past, catalog, tmp_path):
+    backend_for(tmp_path).upkeep.create_token("stranger", "admin", "*", None)
+    shutil.copy(tmp_path / "catalog.sqlite", catalog)
+    assert recovered().tokens == 0
+    assert_nothing_is_lost(past)
+
+
+def test_gc_keeps_the_copy_that_healed_though_the_catalog_forgot_it(registry_path):
+    weightsvc.save(weights(1), "net")
+    [pack], catalog = (registry_path / "packs").iterdir(), registry_path / "catalog.sqlite"
+    flip_bit(pack, 100)
+    weightsvc.save(weights(1), "net")
+    with contextlib.closing(sqlite3.connect(catalog)) as connection, connection:
+        connection.execute("UPDATE chunks SET pack = ?", [f"packs/{pack.name}"])
+    with pytest.raises(CorruptionError, match=r"does not know that packs/\w+-\w+ is needed"):
+        gc()
+    recovered()
+    gc()
+    assert (list(seen()), pack.exists()) == (["net"], False)
+
+
+def test_a_lost_pack_is_named_after_recover_and_healed(registry_path):
+    weightsvc.save(weights(1), "net")
+    shutil.rmtree(registry_path / "packs")
+    recovered()
+    gc()
+    assert backend_for().upkeep.check().damaged == {"net:1": ["w1"]}
+    weightsvc.save(weights(1), "net")
+    assert len(seen()["net"][0]) == 2
+
+
+def test_a_write_that_lands_late_takes_its_place(monkeypatch):
+    registry, create, late = weightsvc.connect(), DirectoryBlobs.create, []
+    registry.save(weights(1), "net")
+
+    def timing_out(blobs, key, data):
+        if not late:
+            late.append(data)
+            raise weightsvc.UnavailableError("timed out")
+        create(blobs, key, late[0] if len(late) == 1 else data)
+        late.append(None)
+
+    monkeypatch.setattr(DirectoryBlobs, "create", timing_out)
+    with pytest.raises(weightsvc.UnavailableError):
+        registry.save(weights(2), "net")
+    assert registry.save(weights(3), "net").ref == "net:3"
+    assert [list(registry.open(f"net:{number}")) for number in (2, 3)] == [["w2"], ["w3"]]
+
+
+def test_few_blobs_hold_a_long_journal(registry_path, monkeypatch):
+    monkeypatch.setattr(lines, "RECORDS_PER_SUMMARY", 20)
+    registry = weightsvc.connect()
+    registry.save(weights(1), "net")
+    for number in range(40):
+        registry.tag("net:1", f"t{number}")
+    expected = seen()
+    for number in {*range(1, 40)} - {20}:
+        (registry_path / lines.key_of(number)).unlink()
+    (registry_path / "catalog.sqlite").unlink()
+    assert (recovered().lost_records, seen()) == ([], expected)
+
+
+def record_with(registry_path, text):
+    return min(path for path in (registry_path / "journal").iterdir() if text in path.read_bytes())
+
+
+@pytest.mark.parametrize("is_healed", [False, True], ids=["lost", "healed"])
+def test_an_older_catalog_does_not_take_a_gap_for_the_journals_end(past, catalog, registry_path, is_healed):
+    (registry_path / lines.key_of(2)).unlink()
+    if not is_healed:
+        catalog.unlink()
+    recovered()
+    catalog.write_bytes(past.catalogs[0])
+    assert weightsvc.save(weights(1), "net").ref == "net:4"
+
+
+def test_a_catalog_that_is_ahead_leaves_no_gap(past, catalog, registry_path):
+    for path in sorted((registry_path / "journal").iterdir())[1:]:
+        path.unlink()
+    gc(keep_days=1)
+    catalog.write_bytes(past.catalogs[0])
+    assert_nothing_is_lost(past)
+
+
+def test_a_lost_record_may_have_closed_the_registry_or_revoked_a_token(past, catalog, registry_path):
+    record_with(registry_path, b'"revoked"').unlink()
+    catalog.write_bytes(past.catalogs[1])
+    assert "every token is revoked" in run_cli("recover").stderr
+    assert [token.revoked for token in backend_for().upkeep.list_tokens()] == [True]
+
+
+def test_a_lost_record_closes_an_older_catalog(past, catalog, registry_path):
+    for text in (b'"closed"', b'"revoked"'):
+        record_with(registry_path, text).unlink()
+    catalog.write_bytes(past.catalogs[0])
+    assert recovered().is_closed
+
+
+def test_a_record_of_another_history_counts_as_lost(registry_path, tmp_path):
+    weightsvc.save(weights(1), "net")
+    shutil.copytree(registry_path, tmp_path / "copy")
+    weightsvc.connect(tmp_path / "copy").tag("net:1", "theirs")
+    for number in (2, 3):
+        weightsvc.save(weights(number), "net")
+    shutil.copy(tmp_path / "copy" / lines.key_of(2), registry_path / "journal")
+    (registry_path / "catalog.sqlite").unlink()
+    assert recovered().lost_records == [2]
+
+
+@pytest.mark.parametrize("loses_catalog", [False, True])
+def test_an_unreadable_manifest_keeps_its_chunks_through_recover(registry_path, loses_catalog):
+    weightsvc.save(weights(1), "net")
+    [manifest] = (registry_path / "manifests").iterdir()
+    flip_bit(manifest, 20)
+    if loses_catalog:
+        (registry_path / "catalog.sqlite").unlink()
+    recovered()
+    gc()
+    flip_bit(manifest, 20)
+    recovered()
+    assert list(seen()) == ["net"]
+    flip_bit(manifest, 20)
+    recovered()
+    weightsvc.connect().delete("net")
+    gc()
+    assert not list((registry_path / "packs").iterdir())
+
+
+def test_a_push_heals_the_manifest_of_a_deleted_version(registry_path):
+    weightsvc.save(weights(1), "net")
+    flip_bit(next((registry_path / "manifests").iterdir()), 20)
+    weightsvc.connect().delete("net")
+    weightsvc.save(weights(1), "other")
+    weightsvc.connect().undelete("net")
+    assert list(seen()) == ["net", "other"]
+
+
+def test_check_sees_a_record_that_the_catalog_of_remote_storage_has_yet_to_commit(registry_path, monkeypatch):
+    monkeypatch.setattr(DirectoryBlobs, "is_local", False)
+    weightsvc.save(weights(1), "net")
+    store, before = backend_for(), (catalog := registry_path / "catalog.sqlite").read_bytes()
+    store.list_models()
+    weightsvc.connect().tag("net:1", "prod")
+    catalog.write_bytes(before)
+    assert store.upkeep.check().records == []
+
+
+def test_check_sees_that_the_catalog_has_forgotten_to_be_closed(past, catalog):
+    catalog.unlink()
+    recovered()
+    with contextlib.closing(sqlite3.connect(catalog)) as connection, connection:
+        connection.execute("UPDATE registry SET closed = 0")
+    with pytest.raises(CorruptionError, match="weightsvc recover"):
+        backend_for().upkeep.check()
+
+
+@pytest.mark.parametrize("words", [b"REFERENCES uploads (", b"metadata TEXT", b"CREATE UNIQUE INDEX tokens"])
+def test_damage_to_the_catalogs_schema_is_found(past, catalog, words):
+    catalog.write_bytes(catalog.read_bytes().replace(words, words[:-2] + b"0" + words[-1:]))
+    with pytest.raises(CorruptionError, match="weightsvc recover"):
+        gc()
+    assert recovered().set_aside
+    assert_nothing_is_lost(past)
+
+
+@pytest.mark.parametrize("change", ["metadata = '{'", "created = 1 << 62", "created = 'x'"])
+def test_a_garbled_row_names_recover(past, catalog, change):
+    with contextlib.closing(sqlite3.connect(catalog)) as connection, connection:
+        connection.execute(f"UPDATE versions_2 SET {change}")
+    assert "weightsvc recover" in run_cli("ls", "net", status=1).stderr
+
+
+def test_a_stale_catalog_does_not_write_into_the_place_of_a_lost_record(past, catalog, registry_path):
+    catalog.write_bytes(past.catalogs[1])
+    (lost := registry_path / lines.key_of(3)).unlink()
+    with pytest.raises(CorruptionError, match="weightsvc recover"):
+        weightsvc.save(weights(1), "net")
+    assert not lost.exists()
+
+
+def test_a_backup_without_a_journal_after_a_record_was_lost(past, catalog, registry_path):
+    (registry_path / lines.key_of(3)).unlink()
+    catalog.unlink()
+    recovered()
+    shutil.rmtree(registry_path / "journal")
+    assert weightsvc.save(weights(1), "net").ref == "net:4"
+    catalog.unlink()
+    assert (recovered().lost_records, list(weightsvc.open("net:4").read())) == ([], ["w1"])

@@ -1,0 +1,163 @@
+"""Registries as people really set them up."""
+
+import os
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import weightsvc
+from tests import services
+from tests.relay import Relay
+from tests.values import counting, flip_bit
+from weightsvc import LimitError, UnavailableError
+from weightsvc._checkpoint import reader as entry
+from weightsvc._io import local as system
+from weightsvc._sources import backend_for
+from weightsvc._store import drafts
+from weightsvc._store.s3 import S3Blobs
+
+GROUP = 54321
+AS_USER = """
+import os, sys, weightsvc, alembic.command, alembic.config
+from weightsvc._sources import backend_for
+# Python itself may lie where other users cannot read, so all is imported first.
+weightsvc.connect(sys.argv[3]).save({"w": 1}, "net")
+os.setgroups([int(sys.argv[2])]), os.setgid(int(sys.argv[1])), os.setuid(int(sys.argv[1])), os.umask(0o022)
+"""
+
+
+@pytest.fixture
+def team_directory(monkeypatch):
+    services.require(os.geteuid() == 0, "root, to be other users")
+    with tempfile.TemporaryDirectory() as directory:
+        os.chown(directory, 0, GROUP)
+        Path(directory).chmod(0o775)
+        monkeypatch.setenv("WEIGHTSVC_REGISTRY", directory)
+        yield Path(directory)
+
+
+def as_user(user, code, tmp_path, group=GROUP):
+    command = [sys.executable, "-c", AS_USER + code, str(user), str(group), tmp_path / str(user)]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_two_users_of_one_group_share_a_registry(team_directory, tmp_path):
+    weightsvc.save({"w": 0}, "net")
+    as_user(60001, "weightsvc.save({'w': 1}, 'net')", tmp_path)
+    as_user(
+        60002,
+        "weightsvc.save({'w': 2}, 'net'); assert backend_for().upkeep.collect(1, 0, False).freed",
+        tmp_path,
+    )
+    assert [version.author is not None for version in weightsvc.connect().versions("net")] == [True]
+    assert not any(path.stat().st_mode & stat.S_IWOTH for path in team_directory.rglob("*"))
+
+
+def test_a_read_only_registry_opens_whole_and_check_says_what_it_finds(team_directory, tmp_path):
+    catalog = team_directory / "catalog.sqlite"
+    weightsvc.save({"w": counting(99)}, "net")
+    flip_bit(next((team_directory / "packs").iterdir()), 100)
+    shutil.copy(catalog, tmp_path / "stale")
+    weightsvc.save({"w": 2}, "net")
+    shutil.copyfile(tmp_path / "stale", catalog)
+    code = "print(weightsvc.open('net:latest')['w'][...], backend_for().upkeep.check().damaged)"
+    assert as_user(60001, code, tmp_path, group=1) == "2 {'net:1': ['w']}\n"
+
+
+def use_registry():
+    for number in range(8):
+        weightsvc.save({"wörter": number}, "net:prod", metadata={"é": 1}, parents=["/dätä"])
+    assert len(backend_for().upkeep.collect(1, None, False).versions) == 7
+    assert [(v.number, v.parents) for v in weightsvc.connect().versions("net")] == [(8, ["/dätä"])]
+
+
+def test_pgbouncer_in_transaction_mode(postgres, monkeypatch):
+    with services.pgbouncer(postgres.new_database()) as url:
+        monkeypatch.setenv("WEIGHTSVC_DATABASE_URL", url)
+        registry = weightsvc.connect()
+        # The driver would prepare a statement at its fifth use on one connection.
+        assert [registry.save({"w": 1}, "first").ref for _ in range(8)][-1] == "first:8"
+
+
+def test_a_sql_ascii_database(postgres, monkeypatch):
+    monkeypatch.setenv(
+        "WEIGHTSVC_DATABASE_URL", postgres.new_database("ENCODING SQL_ASCII TEMPLATE template0")
+    )
+    use_registry()
+
+
+@pytest.fixture
+def s3_relay(s3, monkeypatch):
+    with Relay(s3.port) as relay:
+        for name, value in s3.environment(relay.port).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("WEIGHTSVC_STORAGE_URL", s3.new_storage())
+        yield relay
+
+
+@pytest.mark.parametrize("conditional_put", ["etag", "disabled"])
+def test_s3_without_bulk_delete_or_conditional_puts(s3_relay, conditional_put, monkeypatch):
+    monkeypatch.setenv("AWS_CONDITIONAL_PUT", conditional_put)
+    s3_relay.meddle = lambda direction, data: None if b"?delete" in data else data
+    use_registry()
+    blobs = S3Blobs(os.environ["WEIGHTSVC_STORAGE_URL"])
+    for data in (b"first", b"second"):
+        blobs.create("once", data)
+    assert blobs.get("once") == b"first"
+
+
+def test_the_endpoint_for_s3_alone(s3_relay, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", os.environ["AWS_ENDPOINT_URL"])
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    assert weightsvc.save({"w": 1}, "net")["w"][...] == 1
+
+
+def test_an_s3_error_is_in_the_servers_words(s3_relay, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made-up-and-wrong")
+    with pytest.raises(UnavailableError, match="SignatureDoesNotMatch: The request signature"):
+        weightsvc.save({"w": 1}, "net")
+
+
+def test_no_read_is_larger_than_macos_takes(monkeypatch):
+    checkpoint, sizes, read = weightsvc.save({"w": counting(999)}, "net"), [], os.preadv
+    monkeypatch.setattr(system, "_MAX_READ_BYTES", 100)
+    monkeypatch.setattr(
+        os, "preadv", lambda file, buffers, at: sizes.append(len(buffers[0])) or read(file, buffers, at)
+    )
+    assert (checkpoint["w"][...].tolist(), max(sizes)) == (list(range(999)), 100)
+
+
+def test_where_there_is_a_full_sync_it_is_used(monkeypatch):
+    calls = []
+    monkeypatch.setattr(system.fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(system.fcntl, "fcntl", lambda _, command: calls.append(command))
+    monkeypatch.delattr(os, "fsync")
+    weightsvc.save({"w": 1}, "net")
+    assert set(calls) == {51}
+
+
+def test_too_many_variables_are_refused_before_anything_is_written(registry_path, monkeypatch):
+    checkpoint = weightsvc.open(values := {"a": 1, "b": 2, "c": 3})
+    monkeypatch.setattr(entry, "MAX_VARIABLES", 2)
+    for what in (values, checkpoint):
+        with pytest.raises(LimitError, match="2 variables, not 3"):
+            weightsvc.save(what, "net")
+    assert not registry_path.exists()
+
+
+@pytest.mark.parametrize("changes", [4, 5])
+def test_a_commit_has_five_tries(changes, monkeypatch):
+    draft, assemble, left = weightsvc.connect().draft("net", "d"), drafts.assemble, list(range(changes))
+    draft.write("w", 1)
+    monkeypatch.setattr(
+        drafts, "assemble", lambda *all: (left and draft.write(f"w{left.pop()}", 1), assemble(*all))[1]
+    )
+    if changes == 5:
+        with pytest.raises(weightsvc.ConflictError, match="keeps changing"):
+            draft.commit()
+    assert len(draft.commit()) == changes + 1

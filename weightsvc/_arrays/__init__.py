@@ -1,1 +1,0 @@
-"""Dtypes, boxes and selections."""

@@ -1,0 +1,235 @@
+"""`connect`, `save` and Registry: the same methods over the embedded store and over a server."""
+
+import math
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from weightsvc._base.errors import ConflictError, FormatError, NotFoundError
+from weightsvc._checkpoint.checkpoint import Checkpoint, sources_of
+from weightsvc._registry.backend import Backend, HistoryEvent, Version
+from weightsvc._registry.draft import Draft
+from weightsvc._registry.push import push
+from weightsvc._registry.refs import (
+    Ref,
+    check_draft,
+    check_model,
+    check_tag,
+    is_url,
+    model_in,
+    parse_ref,
+    parse_target,
+    parse_version_ref,
+)
+from weightsvc._sources import PathOrUrl, backend_for
+
+# Rolling a tag back, and following it.
+
+
+def roll_back(backend: Backend, model: str, tag: str) -> Version:
+    moves = backend.history(model, tag)
+    if not moves:
+        # This names the tags that there are.
+        backend.resolve(model, tag)
+    # Where the tag has been, less what was rolled back.
+    trail: list[int | None] = []
+    for move in reversed(moves):
+        if move.is_rollback and move.version in trail:
+            del trail[len(trail) - trail[::-1].index(move.version) :]
+        else:
+            trail.append(move.version)
+    present = trail[-1] if trail else None
+    earlier = next((number for number in reversed(trail) if number not in (None, present)), None)
+    if earlier is None:
+        raise ConflictError(f"Cannot roll back {model}:{tag}: it has been at no earlier version.")
+    try:
+        return backend.set_tag(model, tag, str(earlier), if_at=present or 0, is_rollback=True)
+    except NotFoundError as error:
+        raise NotFoundError(f"Cannot roll back {model}:{tag} to version {earlier}. {error}") from None
+
+
+def watch(backend: Backend, model: str, selector: str, interval: float) -> Iterator[Checkpoint]:
+    if not (isinstance(interval, int | float) and 0 < interval < math.inf):
+        raise FormatError(f"`interval` must be a positive number of seconds, not {interval!r:.80}.")
+
+    def moves() -> Iterator[Checkpoint]:
+        seen = None
+        while True:
+            try:
+                number = backend.resolve(model, selector).number
+                checkpoint = None if number == seen else backend.open_version(model, str(number))
+            except NotFoundError:
+                checkpoint = None
+            if checkpoint is None:
+                time.sleep(interval)
+            else:
+                seen = number
+                yield checkpoint
+
+    return moves()
+
+
+Parents = Iterable[Checkpoint | PathOrUrl] | None
+Files = Mapping[str, bytes | PathOrUrl] | None
+
+
+class Registry:
+    """Models, their versions and their tags. Get one from `weightsvc.connect`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def open(self, ref: str) -> Checkpoint:
+        """Open a version. A tag is resolved now, so the checkpoint stays the same if the tag moves."""
+        version = self._here(parse_version_ref(ref))
+        return self._backend.open_version(version.model, str(version.selector))
+
+    def save(
+        self,
+        what: object,
+        target: str,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        probe: Any = None,
+        files: Files = None,
+        parents: Parents = None,
+    ) -> Checkpoint:
+        """Store a new version of the model `target`, and with "model:tag" move that tag to it.
+
+        The arguments are those of `weightsvc.save`.
+        """
+        to = self._here(parse_target(target))
+        named = None if parents is None else self._as_parents(parents)
+        # Imported only now, so that programs that only read start sooner.
+        from weightsvc._formats.belongings import with_files
+        from weightsvc._frameworks.capture import save_through
+        from weightsvc._frameworks.probing import with_probe
+
+        def publish(checkpoint: Checkpoint) -> int:
+            if probe is not None:
+                checkpoint = with_probe(checkpoint, what, probe)
+            if files is not None:
+                checkpoint = with_files(checkpoint, files)
+            return push(checkpoint, self._backend, to.model, to.selector, metadata, parents=named).number
+
+        return self._backend.open_version(to.model, str(save_through(publish, what)))
+
+    def draft(self, model: str, name: str) -> Draft:
+        """Begin a version that many processes write, or join it if it has been begun."""
+        return Draft(self._backend, check_model(model), check_draft(name))
+
+    def models(self) -> list[str]:
+        return sorted(model.name for model in self._backend.list_models())
+
+    def versions(self, model: str) -> list[Version]:
+        """List a model's versions, oldest first."""
+        return self._backend.list_versions(check_model(model))
+
+    def tag(self, ref: str, tag: str, *, if_at: int | None = None) -> None:
+        """Point `tag` at a version.
+
+        Raises:
+            ConflictError: The tag is not at the number `if_at`, where 0 stands for absent.
+        """
+        version = self._here(parse_version_ref(ref))
+        if if_at is not None and (isinstance(if_at, bool) or not isinstance(if_at, Integral) or if_at < 0):
+            raise FormatError(f"`if_at` must be a version's number, or 0 for absent, not {if_at!r:.80}.")
+        self._backend.set_tag(version.model, check_tag(tag), str(version.selector), if_at=if_at)
+
+    def rollback(self, model: str, tag: str) -> Version:
+        """Return a tag to its previous version, and return that. A second call goes further back."""
+        return roll_back(self._backend, check_model(model), check_tag(tag))
+
+    def history(self, model: str) -> list[HistoryEvent]:
+        """List a model's changes, newest first. Each has time, actor, action, version, tag and previous."""
+        return self._backend.history(check_model(model))
+
+    def watch(self, ref: str, *, interval: float = 1.0) -> Iterator[Checkpoint]:
+        """Yield a tag's version now, and again whenever it has moved. It waits while the tag is absent."""
+        version = self._here(parse_version_ref(ref))
+        if str(version.selector).isdecimal() or str(version.selector).startswith("@"):
+            raise FormatError(f"{version} never moves. Watch a tag, or '{version.model}:latest'.")
+        return watch(self._backend, version.model, str(version.selector), interval)
+
+    def untag(self, model: str, tag: str) -> None:
+        self._backend.remove_tag(check_model(model), check_tag(tag))
+
+    def delete(self, ref_or_model: str, *, force: bool = False) -> None:
+        """Delete a version, or a model with all its versions. What is tagged needs `force`."""
+        doomed = self._here(parse_ref(ref_or_model))
+        if doomed.selector is None:
+            self._backend.delete_model(doomed.model, force=force)
+        else:
+            self._backend.delete_version(doomed.model, doomed.selector, force=force)
+
+    def undelete(self, ref_or_model: str) -> list[Version]:
+        """Bring back a version, or what a model's last deletion took, with the tags that are still free.
+
+        This works until gc has freed them.
+        """
+        found = self._here(parse_ref(ref_or_model))
+        return self._backend.undelete(found.model, found.selector)
+
+    def __repr__(self) -> str:
+        return f"<weightsvc.Registry {self._backend.location}>"
+
+    def _as_parents(self, parents: Any) -> list[str]:
+        is_one = isinstance(parents, str | os.PathLike | Checkpoint) or not isinstance(parents, Iterable)
+        return [name for parent in ([parents] if is_one else parents) for name in self._as_parent(parent)]
+
+    def _as_parent(self, parent: object) -> Sequence[str]:
+        if isinstance(parent, Checkpoint):
+            return sources_of(parent)
+        if not isinstance(parent, str | os.PathLike) or not parent:
+            raise FormatError(f"A parent is a Checkpoint, a ref, a path or a URL, not {parent!r:.80}.")
+        text = os.fspath(parent)
+        plain = text.removeprefix(f"{self._backend.location}/") if is_url(text) else text
+        if model_in(plain) and "/" not in plain and not os.path.lexists(text):
+            ref = parse_version_ref(plain)
+            return [f"{ref.model}:{self._backend.resolve(ref.model, str(ref.selector)).number}"]
+        return [str(Path(text).absolute()) if os.path.lexists(text) else text]
+
+    def _here(self, ref: Ref) -> Ref:
+        if ref.server not in (None, self._backend.location):
+            raise FormatError(f"{ref} names another registry than this one, {self._backend.location}.")
+        return ref
+
+
+def connect(location: PathOrUrl | None = None, *, token: str | None = None) -> Registry:
+    """Return the registry in a directory or at an http(s) URL.
+
+    The default is WEIGHTSVC_REGISTRY, else the user's data directory. WEIGHTSVC_TOKEN is sent to the
+    default registry only.
+    """
+    return Registry(backend_for(location, token))
+
+
+def save(
+    what: object,
+    target: str,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    probe: Any = None,
+    files: Files = None,
+    parents: Parents = None,
+) -> Checkpoint:
+    """Store a new version, and return it.
+
+    Args:
+        what: A Keras model or layer, whose config and optimizer state are kept too; a tf.Module; a
+            torch.nn.Module; a JAX pytree; a list of variables; a mapping of names to arrays, variables or
+            further mappings; or a Checkpoint. With DTensors, every rank must call this.
+        target: "model", or "model:tag" to move that tag too; either may follow a server's URL.
+        metadata: Anything that JSON can hold.
+        probe: For `verify`: a batch, which is stored with what each layer makes of it. Or a mapping from
+            layer names to `(inputs, outputs)` that were recorded elsewhere.
+        files: What belongs to the model, such as its config: relative paths to bytes, or to files on disk.
+        parents: Checkpoints, refs, paths or URLs. By default, what `restore`, `load_model` or an initializer
+            read into the model, or the Checkpoint that is saved.
+    """
+    return connect(parse_target(target).server).save(
+        what, target, metadata=metadata, probe=probe, files=files, parents=parents
+    )

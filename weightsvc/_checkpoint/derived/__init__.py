@@ -1,1 +1,0 @@
-"""Variables that are computed from others when they are read."""

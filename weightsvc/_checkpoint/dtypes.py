@@ -1,0 +1,169 @@
+"""Element types, by the names that manifests and the REST API use."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightsvc._base.errors import CorruptionError, FormatError, MismatchError
+from weightsvc._checkpoint.boxes import Shape
+
+Array = NDArray[Any]
+
+# Byte strings of any length. In NumPy they are object arrays of `bytes`, as in TensorFlow.
+STRING = "string"
+# What has no array form, such as an iterator's state or a sparse tensor. It can be listed but not read.
+VARIANT = "variant"
+
+_NUMPY_NAMES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
+_ONE_BYTE_ML_NAMES = (
+    *("int4", "uint4", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3b11fnuz"),
+    *("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn", "int2", "uint2"),
+)
+_BUILT_IN: dict[str, np.dtype[Any]] = {
+    **{name: np.dtype(name) for name in _NUMPY_NAMES},
+    STRING: np.dtype(object),
+    VARIANT: np.dtype("V0"),
+}
+
+ITEMSIZES: dict[str, int] = {
+    **{name: dtype.itemsize for name, dtype in _BUILT_IN.items()},
+    "bfloat16": 2,
+    **dict.fromkeys(_ONE_BYTE_ML_NAMES, 1),
+}
+
+
+class _Dtypes(Mapping[str, np.dtype[Any]]):
+    """Importing ml_dtypes takes most of a second, so that waits until values of its types are handled."""
+
+    def __getitem__(self, name: str) -> np.dtype[Any]:
+        if name in _BUILT_IN or name not in ITEMSIZES:
+            return _BUILT_IN[name]
+        import ml_dtypes
+
+        dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return dtype
+
+    def __contains__(self, name: object) -> bool:
+        return name in ITEMSIZES
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(ITEMSIZES)
+
+    def __len__(self) -> int:
+        return len(ITEMSIZES)
+
+
+DTYPES = _Dtypes()
+# Neither HDF5 nor .npy has bfloat16, so it is written there as two opaque bytes.
+OPAQUE_BFLOAT16 = np.dtype("V2")
+
+
+@functools.lru_cache(256)
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Return our name for a NumPy dtype of either byte order."""
+    if dtype.kind in "OSUT":
+        return STRING
+    if dtype.name in DTYPES:
+        return dtype.name
+    raise FormatError(f"The dtype {dtype} is not supported: use a numeric, bool or string dtype.")
+
+
+# Allocating arrays, and turning them into bytes and back.
+
+
+# TensorFlow adopts a buffer with this alignment without a copy, and aborts on one without it.
+ALIGNMENT = 64
+# Below this, aligning is left to those who need it: it costs as much as a copy.
+MIN_ALIGNED_BYTES = 64 * 1024
+
+_STRING_LENGTH = np.dtype("<u8")
+
+
+def allocate(shape: Shape, dtype: str) -> Array:
+    """Return an uninitialised, writable, C-ordered array, which is aligned unless it is small."""
+    element = DTYPES[dtype]
+    size = math.prod(shape) * element.itemsize
+    if dtype == STRING or size < MIN_ALIGNED_BYTES:
+        return np.empty(shape, element)
+    return _aligned(shape, element, size)
+
+
+def aligned_copy(array: Array) -> Array:
+    """Of a numeric array, in C order."""
+    copy = _aligned(array.shape, array.dtype, array.nbytes)
+    copy[...] = array
+    return copy
+
+
+def _aligned(shape: Shape, element: np.dtype[Any], size: int) -> Array:
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    # Several times as quick as `raw.ctypes.data`.
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))
+    return np.ndarray(shape, element, raw, -address % ALIGNMENT)
+
+
+def byte_view(array: Array) -> memoryview:
+    """View a C-contiguous numeric array as bytes. `memoryview(array)` refuses bfloat16 and its kin."""
+    assert array.flags.c_contiguous
+    return array.reshape(-1).view(np.uint8).data
+
+
+def to_bytes(array: Array) -> memoryview:
+    """Return an array's stored form: its elements in C order; for strings, all lengths and then all bytes."""
+    if array.dtype != object:
+        return byte_view(np.ascontiguousarray(array))
+    strings = array.reshape(-1).tolist()
+    lengths = np.fromiter(map(len, strings), _STRING_LENGTH, len(strings))
+    return memoryview(b"".join([lengths.tobytes(), *strings]))
+
+
+def strings_from_bytes(data: bytes | bytearray | memoryview, shape: Shape) -> Array:
+    count = math.prod(shape)
+    start = count * _STRING_LENGTH.itemsize
+    lengths = np.frombuffer(data, _STRING_LENGTH, count).tolist() if start <= len(data) else []
+    if start + sum(lengths) != len(data):
+        raise CorruptionError(f"The lengths of {count} strings do not add up to their {len(data)} bytes.")
+    strings = np.empty(count, object)
+    for position, length in enumerate(lengths):
+        strings[position] = bytes(data[start : start + length])
+        start += length
+    return strings.reshape(shape)
+
+
+# What `cast=True` allows: floats may be rounded, but no value may turn into a different one.
+
+
+def can_cast(stored: str, wanted: str) -> bool:
+    if {stored, wanted} & {STRING, VARIANT}:
+        return False
+    return "complex" in wanted or "complex" not in stored
+
+
+def cast_array(array: Array, dtype: str, name: str) -> Array:
+    result = allocate(array.shape, dtype)
+    with np.errstate(all="ignore"):
+        # ml_dtypes converts between its own types only by way of one of NumPy's.
+        exact = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+        np.copyto(result, exact, casting="unsafe")
+        if "float" in dtype or "complex" in dtype:
+            spoilt = np.isfinite(exact) & ~np.isfinite(result)
+            if "int" in array.dtype.name:
+                # An integer is a count or an id, so it is not rounded. Long doubles hold every one of them.
+                spoilt |= result.real.astype(np.float64).astype(np.longdouble) != exact.astype(np.longdouble)
+        else:
+            # The round trip alone would miss a change of sign.
+            spoilt = (result.astype(exact.dtype) != exact) | ((result < 0) != (exact < 0))
+    if spoilt.any():
+        raise MismatchError(
+            f"Cannot cast {name!r} from {array.dtype} to {dtype}, which cannot hold its value "
+            f"{array[spoilt].flat[0]}. Nothing was restored; give the model's variable a wider dtype."
+        )
+    return result

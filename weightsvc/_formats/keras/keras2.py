@@ -1,0 +1,100 @@
+"""The HDF5 layout of Keras 2.
+
+A group lists its layers in `layer_names`, and each layer's group lists its datasets in `weight_names`. That
+group is the root after `save_weights`, and `model_weights` after `save`.
+"""
+
+import itertools
+import json
+from typing import Any
+
+import h5py
+import numpy as np
+
+from weightsvc._base.errors import CorruptionError
+from weightsvc._base.names import KERAS_LAYOUT, KERAS_SCOPE, join
+from weightsvc._formats.keras.datasets import Contents, Description, resolve
+from weightsvc._formats.naming import decode
+from weightsvc._io.files import File
+
+ORIGIN = "keras2-h5"
+
+CONFIGS = ("model_config", "training_config")
+PROVENANCE = ("keras_version", "backend")
+_MODEL_WEIGHTS = "model_weights"
+_OPTIMIZER_WEIGHTS = "optimizer_weights"
+# Weights that the model owns itself, outside any layer.
+_TOP_LEVEL_WEIGHTS = "top_level_model_weights"
+
+
+def recognises(contents: Contents) -> bool:
+    return _weights_root(contents) is not None
+
+
+def describe(contents: Contents, file: File) -> Description:
+    root = _weights_root(contents)
+    assert root is not None
+    layers = _names_attribute(contents.groups[root], "layer_names", file)
+    scopes = {resolve(root, layer): layer for layer in layers}
+    for group, scope in ((join(root, _TOP_LEVEL_WEIGHTS), ""), (_OPTIMIZER_WEIGHTS, _OPTIMIZER_WEIGHTS)):
+        if group in contents.groups:
+            scopes.setdefault(group, scope)
+
+    names: dict[str, str] = {}
+    weight_names: dict[str, list[str]] = {}
+    for group, scope in scopes.items():
+        if group not in contents.groups:
+            raise _missing(f"the layer {scope!r}", file)
+        weight_names[group] = _names_attribute(contents.groups[group], "weight_names", file)
+        for weight in weight_names[group]:
+            key = resolve(group, weight)
+            if key not in contents.datasets:
+                raise _missing(f"the weight {key!r}", file)
+            names[key] = scope_name(scope, weight)
+    # Whatever else was put into the file is kept, under its path.
+    names |= {key: key for key in sorted(contents.datasets) if key not in names}
+
+    # Keras loads by position, so writing the file again takes these orders.
+    layout = {"root": root, "layer_names": layers, "weight_names": weight_names}
+    layout |= {name: decode(text) for name, text in _texts(contents.groups[root], PROVENANCE).items()}
+    configs = {join(KERAS_SCOPE, name): text for name, text in _texts(contents.groups[""], CONFIGS).items()}
+    return Description(ORIGIN, names, {**configs, KERAS_LAYOUT: json.dumps(layout).encode()})
+
+
+def scope_name(scope: str, weight: str) -> str:
+    name = weight.removesuffix(":0")
+    return name if f"{name}/".startswith(f"{scope}/") else join(scope, name)
+
+
+def _weights_root(contents: Contents) -> str | None:
+    for path in ("", _MODEL_WEIGHTS):
+        group = contents.groups.get(path)
+        if group is not None and ("layer_names" in group.attrs or "layer_names0" in group.attrs):
+            return path
+    return None
+
+
+def _names_attribute(group: h5py.Group, name: str, file: File) -> list[str]:
+    """Read a list of names, which Keras spreads over `name0`, `name1`... when it outgrows one attribute."""
+    numbered = (f"{name}{number}" for number in itertools.count())
+    pieces = [name] if name in group.attrs else itertools.takewhile(group.attrs.__contains__, numbered)
+    # An empty list was written as an array of floats.
+    items = [_as_bytes(item) for piece in pieces for item in np.ravel(group.attrs[piece]).tolist()]
+    names = [decode(item) for item in items if item is not None]
+    if len(names) != len(items):
+        raise CorruptionError(f"The {name} of {group.name!r} in {file} are not text. Save it again.")
+    return names
+
+
+def _texts(group: h5py.Group, names: tuple[str, ...]) -> dict[str, bytes]:
+    return {name: text for name in names if (text := _as_bytes(group.attrs.get(name))) is not None}
+
+
+def _as_bytes(value: Any) -> bytes | None:
+    if isinstance(value, str):
+        return value.encode(errors="surrogateescape")
+    return bytes(value) if isinstance(value, bytes) else None
+
+
+def _missing(what: str, file: File) -> CorruptionError:
+    return CorruptionError(f"{file} lists {what} but lacks it. Its save did not finish: save it again.")

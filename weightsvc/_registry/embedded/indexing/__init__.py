@@ -1,1 +1,0 @@
-"""Keeping the catalog a true index of the blobs."""

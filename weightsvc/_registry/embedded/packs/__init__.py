@@ -1,1 +1,0 @@
-"""Blob storage, and the packs of chunks in it."""

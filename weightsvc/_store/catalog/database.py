@@ -1,0 +1,152 @@
+"""The database under the catalog: transactions, migrations and errors."""
+
+import contextlib
+import json
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+
+from weightsvc._base.errors import CorruptionError, FormatError, WeightsvcError
+from weightsvc._base.threads import no_fork
+from weightsvc._base.waiting import about_to_wait
+from weightsvc._store.catalog.schema import REVISION
+
+T = TypeVar("T")
+
+ADVICE = "`weightsvc recover` rebuilds it from the blobs."
+LOCK_WAIT_SECONDS = 60
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+VALUES_PER_QUERY = 900
+_MIGRATIONS = Path(__file__).with_name("migrations")
+
+# Alembic keeps its context in globals.
+_migrating = threading.Lock()
+
+
+class Database(ABC):
+    """Writers take turns, so a write transaction never has to reckon with another. Readers see a snapshot."""
+
+    def __init__(
+        self, label: str, engine: sa.Engine, to_read: Sequence[str], to_write: Sequence[str]
+    ) -> None:
+        # For messages. It holds no password.
+        self.label = label
+        self._engine, self._to_read, self._to_write = engine, to_read, to_write
+
+    def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
+        return self._transaction(self._to_read)
+
+    def writing(self) -> contextlib.AbstractContextManager[sa.Connection]:
+        return self._transaction(self._to_write)
+
+    def stamp(self) -> Hashable:
+        """Return at once what changes whenever the catalog does, or None if that cannot be known."""
+        return None
+
+    def check_integrity(self, connection: sa.Connection) -> None:  # noqa: B027
+        """Raise CorruptionError if the database's own files are damaged, where it can tell."""
+
+    def take_time(self, connection: sa.Connection) -> None:  # noqa: B027
+        """Let this write transaction wait for the storage, however long that takes."""
+
+    def create(self) -> None:  # noqa: B027
+        """Make the database, empty, if that is ours to do."""
+
+    def private_copy(self) -> "Database | None":
+        """Return a copy that this process can write to, if one can be made."""
+        return None
+
+    def set_aside(self) -> str | None:
+        """Make way for a new catalog, and say where this one is kept. None if that is not ours to do."""
+        return None
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def revision(self) -> str | None:
+        with self.reading() as connection:
+            return self.revision_in(connection)
+
+    def migrate(self, connection: sa.Connection) -> None:
+        from alembic import command
+        from alembic.config import Config
+
+        config = Config()
+        config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+        config.attributes["connection"] = connection
+        with _migrating:
+            command.upgrade(config, REVISION)
+
+    def revision_in(self, connection: sa.Connection) -> str | None:
+        if not sa.inspect(connection).has_table("alembic_version"):
+            return None
+        return self.known(connection.scalar(sa.text("SELECT version_num FROM alembic_version")))
+
+    def known(self, revision: str | None) -> str | None:
+        if revision not in (None, *map(str, range(1, int(REVISION) + 1))):
+            raise FormatError(
+                f"The catalog {self.label} has revision {revision!r}, but this weightsvc knows revisions up "
+                f"to {REVISION}. Upgrade weightsvc. If no newer one has used it: {ADVICE}"
+            )
+        return revision
+
+    def damaged(self, how: object) -> CorruptionError:
+        return CorruptionError(f"The catalog {self.label} is damaged: {how}. {ADVICE}")
+
+    @contextlib.contextmanager
+    def _transaction(self, opening: Sequence[str]) -> Iterator[sa.Connection]:
+        about_to_wait()
+        try:
+            # A child would inherit SQLite's note of a lock, and wait for it for ever.
+            with no_fork(), self._engine.begin() as connection:
+                for statement in opening:
+                    connection.exec_driver_sql(statement)
+                yield connection
+        # SQLite quotes a damaged schema in its message, which Python then fails to decode.
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError, UnicodeDecodeError) as error:
+            raise self._explain(getattr(error, "orig", error)) from error
+        except (json.JSONDecodeError, sa.exc.NoResultFound) as error:
+            raise self.damaged(f"a row is garbled or missing ({error})") from error
+
+    @abstractmethod
+    def _explain(self, error: BaseException) -> WeightsvcError: ...
+
+
+def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]], *updated: str) -> None:
+    """Insert rows. Where the primary key is taken, set the `updated` columns and leave the rest."""
+    if not rows:
+        return
+    # Both dialects have this statement, and an engine has imported its own.
+    statement = getattr(sa.dialects, connection.dialect.name).insert(table)
+    if updated:
+        new_values = {name: statement.excluded[name] for name in updated}
+        statement = statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=new_values)
+    connection.execute(statement if updated else statement.on_conflict_do_nothing(), rows)
+
+
+def insert(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
+    if rows:
+        connection.execute(sa.insert(table), rows)
+
+
+def in_batches(values: Sequence[T], size: int = VALUES_PER_QUERY) -> Iterator[Sequence[T]]:
+    """Cut the values of an IN clause to a length that every database takes."""
+    for start in range(0, len(values), size):
+        yield values[start : start + size]
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+def as_time(microseconds: int) -> datetime:
+    try:
+        return EPOCH + timedelta(microseconds=microseconds)
+    except (OverflowError, TypeError):
+        raise CorruptionError(f"The catalog is damaged: {microseconds!r:.80} is no time. {ADVICE}") from None

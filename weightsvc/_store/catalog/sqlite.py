@@ -1,0 +1,153 @@
+"""A catalog in a file."""
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import tempfile
+import threading
+import weakref
+from collections.abc import Hashable
+from functools import cache
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from weightsvc._base.errors import (
+    AccessError,
+    CorruptionError,
+    DiskFullError,
+    UnavailableError,
+    WeightsvcError,
+    from_os_error,
+)
+from weightsvc._store.blobs import make_directory, share_with_group
+from weightsvc._store.catalog import schema
+from weightsvc._store.catalog.database import ADVICE, LOCK_WAIT_SECONDS, Database, now
+
+_TO_WRITE = (
+    "PRAGMA foreign_keys = ON",
+    "PRAGMA synchronous = EXTRA",
+    "PRAGMA fullfsync = ON",
+    "BEGIN IMMEDIATE",
+)
+_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_CONSTRAINT", "SQLITE_MISMATCH")
+# Each table's columns, references and indexes.
+_SHAPE = (
+    'SELECT t.name, c.name, c.type, c."notnull", c.pk FROM sqlite_master t, pragma_table_info(t.name) c',
+    'SELECT t.name, k."from", k."table", k."to" FROM sqlite_master t, pragma_foreign_key_list(t.name) k',
+    'SELECT t.name, i.name, i."unique", c.seqno, c.name FROM sqlite_master t, pragma_index_list(t.name) i, '
+    "pragma_index_info(i.name) c WHERE i.origin = 'c'",
+)
+
+
+class SqliteDatabase(Database):
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._watcher: sqlite3.Connection | None = None
+        self._watched = 0
+        self._watching = threading.Lock()
+        # Connecting is cheap, and without a pool no connection is left open or inherited by a fork.
+        engine = sa.create_engine("sqlite://", creator=lambda: self._connect("rw"), poolclass=sa.NullPool)
+        super().__init__(str(path), engine, ["BEGIN"], _TO_WRITE)
+
+    def revision(self) -> str | None:
+        try:
+            return super().revision() if self._path.exists() else None
+        except OSError as error:
+            raise from_os_error(error, f"use the catalog {self._path}") from error
+
+    def create(self) -> None:
+        try:
+            make_directory(self._path.parent)
+            self._connect("rwc").close()
+            share_with_group(self._path)
+        except OSError as error:
+            raise from_os_error(error, f"create the registry {self._path.parent}") from error
+        except sqlite3.Error as error:
+            raise self._explain(error) from error
+
+    def stamp(self) -> Hashable:
+        with self._watching:
+            try:
+                # The file may have been replaced, by `mv` or by `cp`.
+                status = self._path.stat()
+                if self._watcher is None or self._watched != status.st_ino:
+                    self.close()
+                    self._watcher, self._watched = self._connect("rw", timeout=0), status.st_ino
+                version = self._watcher.execute("PRAGMA data_version").fetchall()[0][0]
+                return status.st_ino, status.st_ctime_ns, version
+            except (OSError, sqlite3.Error, UnicodeDecodeError):
+                return None
+
+    def check_integrity(self, connection: sa.Connection) -> None:
+        if (verdict := connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar()) != "ok":
+            raise self.damaged(verdict)
+        if row := connection.exec_driver_sql("PRAGMA foreign_key_check").first():
+            raise self.damaged(f"a row of {row[0]} refers to none of {row[2]}")
+        # SQLite takes a damaged schema at its word, as long as that parses.
+        if self.revision_in(connection) == schema.REVISION and not _intact_shape() <= _shape_in(connection):
+            raise self.damaged("its tables have been altered")
+
+    def private_copy(self) -> Database:
+        directory = tempfile.mkdtemp(prefix="weightsvc-")
+        copy = SqliteDatabase(Path(directory, self._path.name))
+        weakref.finalize(copy, _remove, directory, os.getpid())
+        copy.label = self.label
+        copy.create()
+        with self.reading() as connection, contextlib.closing(copy._connect("rw")) as target:
+            try:
+                connection.connection.backup(target)
+            except sqlite3.Error as error:
+                raise self._explain(error) from error
+        return copy
+
+    def set_aside(self) -> str:
+        kept = f"{self._path}.damaged-{now()}"
+        try:
+            for suffix in ("-journal", ""):
+                with contextlib.suppress(FileNotFoundError):
+                    Path(f"{self._path}{suffix}").rename(kept + suffix)
+        except OSError as error:
+            raise from_os_error(error, f"move the catalog {self._path}") from error
+        return kept
+
+    def close(self) -> None:
+        if self._watcher:
+            self._watcher.close()
+            self._watcher = None
+
+    def _connect(self, mode: str, timeout: float = LOCK_WAIT_SECONDS) -> sqlite3.Connection:
+        # The journal stays in its default mode: WAL corrupts a catalog that hosts share over NFS.
+        address = f"{self._path.as_uri()}?mode={mode}"
+        return sqlite3.connect(
+            address, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True
+        )
+
+    def _explain(self, error: BaseException) -> WeightsvcError:
+        code = getattr(error, "sqlite_errorname", "")
+        # Our statements are right, so a table or a constraint that disagrees has been damaged.
+        if not code or code.startswith(_OF_DAMAGE):
+            return self.damaged(error)
+        if code.startswith("SQLITE_CANTOPEN") and not os.path.lexists(self._path):
+            return CorruptionError(f"The catalog {self.label} is missing. {ADVICE}")
+        if code.startswith(("SQLITE_READONLY", "SQLITE_PERM")):
+            return AccessError(f"Cannot change the catalog {self.label}: {error}.")
+        kind = DiskFullError if code == "SQLITE_FULL" else UnavailableError
+        return kind(f"Cannot use the catalog {self.label}: {error}.")
+
+
+def _shape_in(connection: sa.Connection) -> set[tuple[object, ...]]:
+    return {tuple(row) for query in _SHAPE for row in connection.exec_driver_sql(query)}
+
+
+@cache
+def _intact_shape() -> set[tuple[object, ...]]:
+    with sa.create_engine("sqlite://", poolclass=sa.NullPool).connect() as connection:
+        schema.metadata.create_all(connection)
+        return _shape_in(connection)
+
+
+def _remove(directory: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(directory, ignore_errors=True)
