@@ -11,20 +11,12 @@ from starlette.concurrency import run_in_threadpool
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from weightsvc import AccessError, WeightsvcError
-from weightsvc._serving import (
-    EVERY_MODEL,
-    Actor,
-    Grant,
-    Persistence,
-    Role,
-    Store,
-    Token,
-    UnauthenticatedError,
-    hash_of,
-    local_user,
-    protocol,
-    tokens,
-)
+from weightsvc._base.errors import UnauthenticatedError
+from weightsvc._registry import protocol
+from weightsvc._registry.access import EVERY_MODEL, Actor, Grant, Role, Token, hash_of, local_user
+from weightsvc._store.catalog import tokens
+from weightsvc._store.persistence import Persistence
+from weightsvc._store.store import Store
 from weightsvc_api._memo import ARRIVED, Memo, Memos
 from weightsvc_api._origins import sign_of_outside_origin
 from weightsvc_api._problems import describe, respond

@@ -7,7 +7,10 @@ from typing import Any
 from fastapi import FastAPI
 
 from weightsvc import FormatError
-from weightsvc._serving import Persistence, installed_version, is_url, registry_directory
+from weightsvc._base.environment import installed_version
+from weightsvc._registry.refs import is_url
+from weightsvc._sources import registry_directory
+from weightsvc._store.persistence import Persistence
 from weightsvc_api import _problems
 from weightsvc_api._access import Gate
 from weightsvc_api._bodies import BodyLimits

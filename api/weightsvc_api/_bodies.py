@@ -14,7 +14,11 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from weightsvc import CorruptionError, FormatError, LimitError
-from weightsvc._serving import MAX_JSON_BODY_BYTES, MIB, File, LocalFile, from_os_error
+from weightsvc._base.errors import from_os_error
+from weightsvc._base.limits import MIB
+from weightsvc._io.files import File
+from weightsvc._io.local import LocalFile
+from weightsvc._registry.protocol import MAX_JSON_BODY_BYTES
 
 T = TypeVar("T")
 

@@ -6,7 +6,8 @@ from fastapi import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from weightsvc import AccessError
-from weightsvc._serving import DTYPES, read_small
+from weightsvc._checkpoint.dtypes import DTYPES
+from weightsvc._store.version_reader import read_small
 from weightsvc_api._access import admit, memo_of, persistence_of
 from weightsvc_api._conditional import SMALL_BYTES, entity_headers
 from weightsvc_api._lanes import QuickLane

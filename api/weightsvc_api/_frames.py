@@ -6,22 +6,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from weightsvc import WeightsvcError
-from weightsvc._serving import (
-    STRING,
-    Piece,
-    Slice,
-    Wanted,
-    as_integer,
-    batches,
-    cut_at_chunks,
-    dtype_of,
-    plan_batches,
-    protocol,
-    read_batch,
-    size_of,
-    stored_sum,
-    to_bytes,
-)
+from weightsvc._base.threads import batches
+from weightsvc._checkpoint.checkpoint import dtype_of
+from weightsvc._checkpoint.dtypes import STRING, to_bytes
+from weightsvc._checkpoint.selection import size_of
+from weightsvc._checkpoint.streaming import Slice, Wanted, plan_batches, read_batch
+from weightsvc._registry import protocol
+from weightsvc._store.packs import Piece, as_integer
+from weightsvc._store.version_reader import cut_at_chunks, stored_sum
 from weightsvc_api._problems import describe
 from weightsvc_api._representations import BATCH_BYTES
 from weightsvc_api._sendfile import FilePart, Pieces

@@ -13,7 +13,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from weightsvc._serving import WouldWaitError, without_waiting
+from weightsvc._base.waiting import WouldWaitError, without_waiting
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from cachetools import FIFOCache
 
-from weightsvc._serving import Database
+from weightsvc._store.catalog.database import Database
 
 # In a request's scope, if the HTTP server tells: `time.monotonic_ns()` once its head was complete.
 ARRIVED = "weightsvc.arrived"

@@ -11,7 +11,8 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from weightsvc._serving import PROBLEMS, errors
+from weightsvc._base import errors
+from weightsvc._registry.protocol import PROBLEMS
 
 MEDIA_TYPE = "application/problem+json"
 

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from weightsvc import FormatError, LimitError
-from weightsvc._serving import MIB, STRING, Array, byte_view, dtype_of, itemsize_of, npy
+from weightsvc._base.limits import MIB
+from weightsvc._checkpoint.checkpoint import dtype_of, itemsize_of
+from weightsvc._checkpoint.dtypes import STRING, Array, byte_view
+from weightsvc._formats import npz
 from weightsvc_api._requested_slice import RequestedSlice
 from weightsvc_api._streaming import Buffers
 
@@ -18,7 +21,7 @@ BINARY_TYPE = "application/octet-stream"
 BATCH_BYTES = 2 * MIB
 MAX_JSON_VALUES = 1_000_000
 
-npy_header = functools.lru_cache(1024)(npy.header)
+npy_header = functools.lru_cache(1024)(npz.header)
 
 
 class Representation(NamedTuple):

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from weightsvc import FormatError, LimitError, Variable
-from weightsvc._serving import Array, Positions, read_whole, resolve_index, size_of, split
+from weightsvc._checkpoint.checkpoint import read_whole
+from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.selection import Positions, resolve_index, size_of, split
 
 MAX_ROWS = 10_000
 

@@ -14,17 +14,11 @@ import uvicorn
 from uvicorn.supervisors import Multiprocess
 
 from weightsvc import AccessError, FormatError, UnavailableError
-from weightsvc._serving import (
-    EVERY_MODEL,
-    Actor,
-    Closed,
-    Persistence,
-    Store,
-    hash_of,
-    local_user,
-    new_secret,
-    tokens,
-)
+from weightsvc._registry.access import EVERY_MODEL, Actor, hash_of, local_user, new_secret
+from weightsvc._store.catalog import tokens
+from weightsvc._store.journal import Closed
+from weightsvc._store.persistence import Persistence
+from weightsvc._store.store import Store
 from weightsvc_api._access import asks_for_tokens
 from weightsvc_api._app import app_for
 from weightsvc_api._observing import LOGGING, MULTIPROCESS_VARIABLE

@@ -6,7 +6,7 @@ from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from weightsvc import FormatError
-from weightsvc._serving import default_location
+from weightsvc._sources import default_location
 
 PREFIX = "WEIGHTSVC_"
 

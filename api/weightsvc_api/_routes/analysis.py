@@ -5,7 +5,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 
 from weightsvc import Checkpoint, Diff, FormatError
-from weightsvc._serving import Statistics, diff_checkpoints, parse_version_ref, statistics_of
+from weightsvc._checkpoint.diff import diff_checkpoints
+from weightsvc._checkpoint.statistics import Statistics, statistics_of
+from weightsvc._registry.refs import parse_version_ref
 from weightsvc_api._access import READ, require_model
 from weightsvc_api._lanes import lanes_of
 from weightsvc_api._routes.common import VERSION, ModelName, Selector, recall_version

@@ -9,15 +9,10 @@ from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
 from weightsvc import Variable
-from weightsvc._serving import (
-    MAX_RANK,
-    MAX_VARIABLE_BYTES,
-    Wanted,
-    check_model,
-    check_selector,
-    patches,
-    protocol,
-)
+from weightsvc._base.limits import MAX_RANK, MAX_VARIABLE_BYTES
+from weightsvc._checkpoint.streaming import Wanted
+from weightsvc._registry import patches, protocol
+from weightsvc._registry.refs import check_model, check_selector
 from weightsvc_api._access import BINARY, READ, persistence_of, store_of
 from weightsvc_api._frames import Frames
 from weightsvc_api._routes.common import VERSION, ModelName, Selector, recall_version

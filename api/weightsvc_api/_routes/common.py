@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
 from weightsvc import Checkpoint, FormatError
-from weightsvc._serving import check_model, check_selector, reopen
+from weightsvc._registry.refs import check_model, check_selector
+from weightsvc._store.store import reopen
 from weightsvc_api._access import memo_of, persistence_of, store_of
 from weightsvc_api._lanes import lanes_of
 

@@ -7,25 +7,17 @@ from fastapi import APIRouter, Path, Query, Request
 from pydantic import BaseModel, Field
 
 from weightsvc import Checkpoint, Draft, FormatError
-from weightsvc._serving import (
-    DTYPES,
-    MAX_RANK,
-    MAX_VARIABLES,
-    DraftPart,
-    File,
-    NpzReader,
-    Shape,
-    Version,
-    Written,
-    check_draft,
-    check_metadata,
-    check_model,
-    check_name,
-    check_size,
-    check_tag,
-    check_unreserved,
-    npy,
-)
+from weightsvc._base.limits import MAX_RANK, MAX_VARIABLES
+from weightsvc._base.names import check_name, check_unreserved
+from weightsvc._checkpoint.attachments import check_metadata
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.dtypes import DTYPES
+from weightsvc._checkpoint.reader import check_size
+from weightsvc._formats import npz
+from weightsvc._formats.npz import NpzReader
+from weightsvc._io.files import File
+from weightsvc._registry.backend import DraftPart, Version, Written
+from weightsvc._registry.refs import check_draft, check_model, check_tag
 from weightsvc_api._access import READ, WRITE, WRITE_BYTES, store_of
 from weightsvc_api._bodies import with_body_as_file
 from weightsvc_api._routes.common import (
@@ -77,7 +69,7 @@ async def write_part(
     check_name(name)
 
     def write(file: File) -> None:
-        npy.parse_header(lambda size: file.peek(0, size), "The body")
+        npz.parse_header(lambda size: file.peek(0, size), "The body")
         block = Checkpoint(NpzReader(str(file), {"array": file}))["array"]
         Draft(store_of(request), *names).write(name, block, *place, replace=replace)
 

@@ -10,22 +10,16 @@ from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
 from weightsvc import Checkpoint, FormatError
-from weightsvc._serving import (
-    SAFETENSORS,
-    File,
-    Version,
-    Wanted,
-    byte_view,
-    check_model,
-    check_tag,
-    files_of,
-    nbytes_of,
-    no_such_file,
-    plan_batches,
-    plan_safetensors,
-    push,
-    read_batch,
-)
+from weightsvc._checkpoint.attachments import no_such_file
+from weightsvc._checkpoint.checkpoint import files_of, nbytes_of
+from weightsvc._checkpoint.dtypes import byte_view
+from weightsvc._checkpoint.streaming import Wanted, plan_batches, read_batch
+from weightsvc._formats.safetensors import FORMAT as SAFETENSORS
+from weightsvc._formats.safetensors import plan_safetensors
+from weightsvc._io.files import File
+from weightsvc._registry.backend import Version
+from weightsvc._registry.push import push
+from weightsvc._registry.refs import check_model, check_tag
 from weightsvc_api._access import BINARY, READ, WRITE_BYTES, store_of
 from weightsvc_api._bodies import with_body_as_file
 from weightsvc_api._conditional import answer, entity_tag, is_known_to_client

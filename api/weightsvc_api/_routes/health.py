@@ -5,7 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from weightsvc import UnavailableError
-from weightsvc._serving import Store
+from weightsvc._store.store import Store
 from weightsvc_api._access import READ
 from weightsvc_api._lanes import lanes_of
 

@@ -7,16 +7,10 @@ from urllib.parse import quote
 from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BaseModel, Field
 
-from weightsvc._serving import (
-    MIB,
-    HistoryEvent,
-    Model,
-    Version,
-    check_model,
-    check_selector,
-    check_tag,
-    unexpected_tag,
-)
+from weightsvc._base.limits import MIB
+from weightsvc._registry.backend import HistoryEvent, Model, Version
+from weightsvc._registry.refs import check_model, check_selector, check_tag
+from weightsvc._store.store import unexpected_tag
 from weightsvc_api._access import ADMIN, READ, WRITE, grant_of, store_of
 from weightsvc_api._routes.common import (
     DEFAULT_PAGE,

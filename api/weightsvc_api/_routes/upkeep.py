@@ -6,7 +6,9 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request
 from pydantic import AwareDatetime, BaseModel, Field
 
-from weightsvc._serving import EVERY_MODEL, Checked, Collected, Role, Token, check_model, hash_of, new_secret
+from weightsvc._registry.access import EVERY_MODEL, Role, Token, hash_of, new_secret
+from weightsvc._registry.backend import Checked, Collected
+from weightsvc._registry.refs import check_model
 from weightsvc_api._access import ADMIN_OF_ALL, store_of
 from weightsvc_api._lanes import lanes_of
 from weightsvc_api._routes.common import DEFAULT_PAGE, Cursor, Limit, Page, number_in, page_of

@@ -9,17 +9,11 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from starlette.concurrency import run_in_threadpool
 
 from weightsvc import FormatError, LimitError
-from weightsvc._serving import (
-    MAX_CHUNK_BYTES,
-    MAX_MANIFEST_BYTES,
-    Chunk,
-    Version,
-    check_model,
-    check_tag,
-    digest_of,
-    patches,
-    protocol,
-)
+from weightsvc._base.limits import MAX_CHUNK_BYTES, MAX_MANIFEST_BYTES
+from weightsvc._registry import patches, protocol
+from weightsvc._registry.backend import Version
+from weightsvc._registry.chunking import Chunk, digest_of
+from weightsvc._registry.refs import check_model, check_tag
 from weightsvc_api._access import BINARY, WRITE, WRITE_BYTES, store_of
 from weightsvc_api._bodies import spooled_body
 from weightsvc_api._routes.common import MODEL, ModelName

@@ -8,7 +8,9 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from weightsvc import Checkpoint, Variable
-from weightsvc._serving import Shape, about_to_wait, boxes_of, dtype_of, full_name_of, nbytes_of
+from weightsvc._base.waiting import about_to_wait
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.checkpoint import boxes_of, dtype_of, full_name_of, nbytes_of
 from weightsvc_api._access import BINARY, READ
 from weightsvc_api._conditional import (
     SMALL_BYTES,
