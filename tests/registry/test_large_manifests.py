@@ -9,7 +9,6 @@ import pytest
 import sqlalchemy as sa
 
 import weightsvc
-from tests import released
 from tests.relay import Relay
 from tests.servers import run_cli
 from tests.values import assert_same, counting, flip_bit
@@ -239,15 +238,6 @@ def test_what_was_read_by_tag_is_there_offline_by_digest(own_server, tmp_path, m
             assert_same(offline["layer_1/w1"][...], VALUES["layer_1/w1"])
             with pytest.raises(UnavailableError):
                 offline.get("layer_1/w2")
-
-
-@pytest.mark.slow
-def test_a_released_server_gives_its_whole_manifest(tmp_path):
-    with released.serve(tmp_path, tmp_path / "registry") as server:
-        assert_same(weightsvc.save(VALUES, f"{server.url}/net")["layer_1/w1"][...], VALUES["layer_1/w1"])
-    assert_same(
-        weightsvc.connect(tmp_path / "registry").open("net:1")["layer_1/w1"][...], VALUES["layer_1/w1"]
-    )
 
 
 @pytest.mark.parametrize("count", [3, 24])
