@@ -22,6 +22,7 @@ class Request(NamedTuple):
     method: str
     target: str
     headers: dict
+    body: bytes
 
     @property
     def path(self):
@@ -71,7 +72,10 @@ def serve_site(root, tls=None):
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
         def do_GET(self):
-            request = Request(self.command, self.path, {k.lower(): v for k, v in self.headers.items()})
+            given = {name.lower(): value for name, value in self.headers.items()}
+            request = Request(
+                self.command, self.path, given, self.rfile.read(int(given.get("content-length", 0)))
+            )
             site.requests.append(request)
             status, headers, body = site.rule(request) or site.file(request)
             headers = {"Content-Length": len(body)} | headers
@@ -80,11 +84,11 @@ def serve_site(root, tls=None):
             for header in headers.items():
                 self.send_header(*header)
             self.end_headers()
-            if self.command == "GET":
+            if self.command != "HEAD":
                 site.sent += len(body)
                 self.wfile.write(body)
 
-        do_HEAD = do_GET  # noqa: N815
+        do_HEAD = do_POST = do_GET  # noqa: N815
 
         def handle(self):
             with contextlib.suppress(OSError):

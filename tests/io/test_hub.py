@@ -132,7 +132,7 @@ def test_a_gated_repository_is_not_taken_for_an_empty_one(site, branches):
         weightsvc.open("hf://owner/net")
 
 
-def test_a_missing_client_is_named(monkeypatch):
+def test_a_missing_client_is_named(branches, monkeypatch):
     monkeypatch.delitem(sys.modules, "weightsvc._io.hub", raising=False)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(UnavailableError, match=r"pip install 'weightsvc\[hub\]'"):

@@ -115,9 +115,8 @@ def test_an_aws_profile_counts_and_no_credentials_mean_a_public_bucket(stores, m
         weightsvc.open("s3://weights/net")
 
 
-def test_a_missing_client_is_named(monkeypatch):
-    for module in ("object_store", "buckets"):
-        monkeypatch.delitem(sys.modules, f"weightsvc._io.places.{module}", raising=False)
+def test_a_missing_client_is_named(stores, monkeypatch):
+    monkeypatch.delitem(sys.modules, buckets.__name__)
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(UnavailableError, match=r"pip install 'weightsvc\[cloud\]'"):
         weightsvc.open("gs://weights/net")

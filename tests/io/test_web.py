@@ -202,7 +202,8 @@ def test_secrets_are_never_shown_logged_or_stored(site, url, caplog, monkeypatch
     assert "s3cret" not in "".join(shown) + caplog.text
 
 
-def test_https_checks_the_certificate_and_never_falls_back_to_http(site, url, monkeypatch):
+def test_https_checks_the_certificate_and_never_falls_back_to_http(site, url, monkeypatch, caplog):
+    caplog.set_level(logging.DEBUG, "urllib3")
     certificate, key = site.root / "certificate.pem", site.root / "key.pem"
     options = [
         "req",
@@ -223,6 +224,7 @@ def test_https_checks_the_certificate_and_never_falls_back_to_http(site, url, mo
     with serve_site(site.root, tls) as secure:
         with pytest.raises(UnavailableError, match="certificate verify failed"):
             weightsvc.open(f"{secure.url}/model.safetensors")
+        assert caplog.text.count("Starting new HTTPS connection") == 1
         monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(certificate))
         assert_holds(f"{secure.url}/model.safetensors")
         secure.rule = lambda request: (302, {"Location": url}, b"")
