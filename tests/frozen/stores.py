@@ -1,4 +1,4 @@
-"""What the tests of every frozen store need."""
+"""Unpacking a frozen archive, and comparing what it holds."""
 
 import tarfile
 from pathlib import Path
@@ -7,8 +7,8 @@ import weightsvc
 from tests.values import assert_same
 
 
-def thaw(module, directory):
-    """The store's archive lies beside the module that says what it holds."""
+def unpack(module, directory):
+    """Extract the archive that lies beside `module` into `directory`."""
     with tarfile.open(Path(module.__file__).with_suffix(".tar.xz")) as archive:
         archive.extractall(directory, filter="data")
 

@@ -7,15 +7,15 @@ import pytest
 
 import weightsvc
 from tests.frozen import format_1 as frozen
-from tests.frozen.stores import assert_holds, thaw
+from tests.frozen.stores import assert_holds, unpack
 from tests.servers import run_cli, serve_in_thread
 from tests.values import assert_same
 from weightsvc._sources import backend_for
 
 
 @pytest.fixture(autouse=True)
-def thawed(registry_path):
-    thaw(frozen, registry_path)
+def unpacked(registry_path):
+    unpack(frozen, registry_path)
 
 
 def test_its_versions_read_as_they_were_saved_also_after_gc():

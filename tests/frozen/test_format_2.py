@@ -4,7 +4,7 @@ import pytest
 
 import weightsvc
 from tests.frozen import format_2 as frozen
-from tests.frozen.stores import assert_holds, thaw
+from tests.frozen.stores import assert_holds, unpack
 from tests.servers import serve_in_thread
 from tests.values import assert_same
 from weightsvc._registry.access import Actor
@@ -15,8 +15,8 @@ LIVE = [1, *range(3, frozen.STEPS + 1)]
 
 
 @pytest.fixture(autouse=True)
-def thawed(registry_path):
-    thaw(frozen, registry_path)
+def unpacked(registry_path):
+    unpack(frozen, registry_path)
 
 
 def assert_whole():

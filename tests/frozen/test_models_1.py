@@ -1,8 +1,6 @@
 """Models that the first release wrote. They name modules of ours that may since have moved."""
 
-import tarfile
 import zipfile
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -13,12 +11,13 @@ import tf_keras
 import weightsvc
 import weightsvc.layers
 from tests.frozen import models_1 as frozen
+from tests.frozen.stores import unpack
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    with tarfile.open(Path(frozen.__file__).with_suffix(".tar.xz")) as archive:
-        archive.extractall(directory := tmp_path_factory.mktemp("models"), filter="data")
+    directory = tmp_path_factory.mktemp("models")
+    unpack(frozen, directory)
     return directory
 
 

@@ -1,7 +1,6 @@
 """Runs an operation again and again, each time in a process that dies one step later."""
 
 import errno
-import inspect
 import itertools
 import os
 import shutil
@@ -12,7 +11,8 @@ from pathlib import Path
 import sqlalchemy as sa
 
 import weightsvc
-from tests import released
+from tests.frozen import upgrades_1
+from tests.frozen.stores import unpack
 from tests.registry.tables import versions_of_rows
 from tests.values import assert_same, counting
 from weightsvc._registry import push
@@ -47,13 +47,6 @@ def prepare_chain(registry):
         registry.delete(f"net:{number}")
 
 
-PREPARE = f"""
-import numpy, sys, weightsvc
-def counting(size, start): return numpy.arange(start, start + size).astype("float32")
-{inspect.getsource(weights)}
-{inspect.getsource(prepare)}
-prepare(weightsvc.connect(sys.argv[1]))
-"""
 # Each with what the registry holds before and after it.
 BEFORE = {2: ([1], ["prod"]), 3: ([5], [])}
 CHAIN = {3: ([102], []), 5: ([104], [])}
@@ -126,7 +119,8 @@ def main(name, fate, directory):
     push._BATCH_BYTES = 100_000
     template = Path(directory, "template")
     if name == "upgrade":
-        released.run(Path(directory), PREPARE, template)
+        unpack(upgrades_1, Path(directory, "frozen"))
+        Path(directory, "frozen", "crashes").rename(template)
     else:
         (prepare_chain if before is CHAIN else prepare)(weightsvc.connect(template))
     if name == "recover":

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 import weightsvc
-from tests import released
 from tests.store.crashing import OPERATIONS
 from tests.values import assert_same, counting
 from weightsvc._sources import backend_for
@@ -26,10 +25,8 @@ QUICK = {("commit", "killed")}
     ],
 )
 def test_at_every_step(operation, fate, tmp_path):
-    if operation == "upgrade":
-        released.require()
     command = [sys.executable, "-m", "tests.store.crashing", operation, fate, tmp_path]
-    steps = subprocess.run(command, cwd=Path(__file__).parents[3], check=True, stdout=subprocess.PIPE).stdout
+    steps = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, stdout=subprocess.PIPE).stdout
     assert int(steps) >= 3
 
 
