@@ -1,4 +1,7 @@
-"""HGCalML's function names, op names and weight layout, on weightsvc's kernels."""
+"""HGCalML's functions, stored layers and op names, on weightsvc's kernels.
+
+A whole network of HGCalML's needs none of these: `weightsvc.load_model` rebuilds it.
+"""
 
 from weightsvc._gnn.hgcalml.functions import (
     AccumulateKnn,

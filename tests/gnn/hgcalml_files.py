@@ -22,6 +22,14 @@ class HgcalmlFile:
         self.weights[name] = {f"{name}/{leaf}:0": np.float32(value) for leaf, value in dict(weights).items()}
         return self.call(name, arguments, keywords)
 
+    def layer_on_new_inputs(self, class_name, name, inputs, **options):
+        """Add a layer with an input for each of its arrays. Return its output, and the arrays by name."""
+        arrays = inputs if isinstance(inputs, list) else [inputs]
+        named = {f"{name}_in{number}": array for number, array in enumerate(arrays)}
+        tensors = [self.input(key, array.shape[1:], array.dtype.name) for key, array in named.items()]
+        arguments = tensors if isinstance(inputs, list) else tensors[0]
+        return self.layer(class_name, name, arguments, **options), named
+
     def call(self, name, arguments, keywords=None):
         def node(nested):
             return [*nested, keywords or {}] if isinstance(nested, tuple) else list(map(node, nested))
@@ -57,4 +65,5 @@ class HgcalmlFile:
 
 
 def output(tensor, number):
+    """Return another output of the call that made a tensor."""
     return (*tensor[:2], number)

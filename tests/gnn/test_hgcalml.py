@@ -165,12 +165,8 @@ def test_a_tensorflow_checkpoint_that_names_its_layers_by_position(tmp_path):
     path = tf.train.Checkpoint(**{"layer_with_weights-0": layer}).write(tmp_path / "model")
     for scope in ("net", "layer_with_weights-0"):
         loaded = hgcalml.load_layer(path, scope, n_neighbours=5)
-        assert (loaded.n_neighbours, loaded.n_dimensions, loaded.n_filters, loaded.n_propagate) == (
-            5,
-            3,
-            8,
-            6,
-        )
+        sizes = loaded.n_neighbours, loaded.n_dimensions, loaded.n_filters, loaded.n_propagate
+        assert sizes == (5, 3, 8, 6)
         for seen, expected in zip(loaded.get_weights(), values.values(), strict=True):
             np.testing.assert_array_equal(seen, expected)
 
@@ -206,6 +202,46 @@ def test_what_is_not_implemented_is_refused(more, config, settings, message):
         hidden[MODEL_CONFIG] = json.dumps({"class_name": "Model", "config": {"layers": [layer]}})
     with pytest.raises(FormatError, match=message):
         hgcalml.load_layer(checkpoint_from_values(stored_gravnet(**more), hidden=hidden), "net", **settings)
+
+
+@pytest.mark.parametrize("rounds", ["5", "net/5", "feature_tranformation_dense"])
+def test_message_passing_loads_under_each_of_its_names(rounds):
+    shapes = {"0/kernel": (4, 3), "0/bias": (3,), "1/kernel": (6, 2), "1/bias": (2,)}
+    values = {f"net/{rounds}/{name}": RANDOM.random(shape, "f4") for name, shape in shapes.items()}
+    layer = hgcalml.load_layer(checkpoint_from_values(values), "net")
+    assert layer.units == (3, 2)
+    for seen, expected in zip(layer.get_weights(), values.values(), strict=True):
+        np.testing.assert_array_equal(seen, expected)
+
+
+@pytest.mark.parametrize(
+    ("bias", "message"),
+    [
+        (None, "needs 'net/3/bias', which is missing"),
+        (np.zeros(7, "f4"), r"needs the shape \(8,\) for 'net/3/bias', not \(7,\)"),
+        (np.zeros(8, "f8"), "needs float32 for 'net/3/bias', not float64"),
+    ],
+)
+def test_a_weight_that_does_not_fit_is_named(bias, message):
+    values = stored_gravnet()
+    del values["net/3/bias"]
+    if bias is not None:
+        values["net/3/bias"] = bias
+    with pytest.raises(weightsvc.MismatchError, match=message):
+        hgcalml.load_layer(checkpoint_from_values(values), "net", n_neighbours=5)
+
+
+def test_the_settings_that_load_model_ignores_are_ignored():
+    source = checkpoint_from_values(stored_gravnet())
+    layer = hgcalml.load_layer(source, "net", n_neighbours=5, n_knn_bins=21, dynamic=True, debug=False)
+    assert layer.n_neighbours == 5
+
+
+def test_a_loaded_layer_is_saved_with_its_source_as_parent():
+    source = weightsvc.save(stored_gravnet(), "theirs")
+    weightsvc.save(hgcalml.load_layer(source, "net", n_neighbours=5), "ours")
+    [version] = weightsvc.connect().versions("ours")
+    assert version.parents == ["theirs:1"]
 
 
 def test_a_misspelt_scope_gets_its_near_match():

@@ -61,7 +61,8 @@ def selected(k, radius=np.inf):
 
 def grouped(as_pair):
     members, seeds, groups, splits = oracle.local_group(SCORE[:, 0].clip(0, 1), HOLED, SPLITS, 0.4)
-    return members, seeds[:, None], *([24, seeds[:, None]] if as_pair else [groups[:, None]]), splits
+    step_back = [24, seeds[:, None]] if as_pair else [groups[:, None]]
+    return members, seeds[:, None], *step_back, splits
 
 
 def accumulated(*reductions):
@@ -123,6 +124,7 @@ LOSSES = [
     "LLNotNoiseClassifier",
     "LLFullObjectCondensation",
 ]
+# Each has a class, its settings and weights, its inputs, and the outputs that it must give.
 CASES = [
     *((name, {"scale": 2, "print_loss": True, "weights": {"x_time": 1}}, [X, SCORE], X) for name in LOSSES),
     *((name, {}, [X, SCORE], X) for name in ("PlotCoordinates", "MLReductionMetrics")),
@@ -236,21 +238,27 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(
-    ("class_name", "options", "inputs", "expected"), CASES, ids=[case[0] for case in CASES]
-)
-def test_a_layer_loads_computes_and_is_saved(class_name, options, inputs, expected, tmp_path):
-    file, arrays = HgcalmlFile(), {f"in{n}": array for n, array in enumerate(tf.nest.flatten(inputs))}
-    tensors = [file.input(name, array.shape[1:], array.dtype.name) for name, array in arrays.items()]
-    made = file.layer(class_name, "it", tensors if isinstance(inputs, list) else tensors[0], **options)
-    expected = {f"out{n}": value for n, value in enumerate(tf.nest.flatten(expected))}
-    # Only a model with a weight can be saved.
-    scaled = file.layer("ElementScaling", "scaled", file.input("x", [1]), {"scales": [[2]]})
-    arrays["x"], outputs = SCORE, {name: output(made, n) for n, name in enumerate(expected)}
-    expected["scaled"] = 2 * SCORE
-    model = weightsvc.load_model(file.write(tmp_path / "net.h5", {**outputs, "scaled": scaled}))
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """Run one model that has a layer for each case: as it was loaded, and saved, loaded again and traced."""
+    directory = tmp_path_factory.mktemp("layers")
+    file, arrays, outputs = HgcalmlFile(), {}, {}
+    for case, (class_name, options, inputs, expected) in enumerate(CASES):
+        made, named = file.layer_on_new_inputs(class_name, f"case{case}", inputs, **options)
+        arrays |= named
+        for number in range(len(tf.nest.flatten(expected))):
+            outputs[f"case{case}_out{number}"] = output(made, number)
+    model = weightsvc.load_model(file.write(directory / "net.h5", outputs))
+    again = weightsvc.load_model(weightsvc.connect(directory / "registry").save(model, "net"))
     signature = {name: tf.TensorSpec([None, *array.shape[1:]], array.dtype) for name, array in arrays.items()}
-    for run in (model, tf.function(weightsvc.load_model(weightsvc.save(model, "net")), [signature])):
-        for name, seen in run(arrays).items():
-            assert seen.shape == np.shape(expected[name])
-            np.testing.assert_allclose(seen, expected[name], rtol=1e-5, atol=1e-5)
+    return model(arrays), tf.function(again, [signature], autograph=False)(arrays)
+
+
+@pytest.mark.parametrize("case", range(len(CASES)), ids=[class_name for class_name, *_ in CASES])
+def test_a_layer_loads_computes_and_is_saved(results, case):
+    *_, expected = CASES[case]
+    for outputs in results:
+        for number, wanted in enumerate(tf.nest.flatten(expected)):
+            seen = outputs[f"case{case}_out{number}"]
+            assert seen.shape == np.shape(wanted)
+            np.testing.assert_allclose(seen, wanted, rtol=1e-5, atol=1e-5)

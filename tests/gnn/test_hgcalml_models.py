@@ -6,13 +6,14 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from typer.testing import CliRunner
 
 import weightsvc
 from tests.gnn.hgcalml_files import HgcalmlFile, output
 from tests.gnn.serving import serve_without_weightsvc
-from tests.servers import run_cli
 from tests.shared_data import shared_path
 from weightsvc import FormatError, MismatchError
+from weightsvc._cli import app
 from weightsvc._frameworks.keras.event_batches import Events
 from weightsvc._frameworks.keras.predict import predict
 
@@ -22,7 +23,10 @@ EVENTS = {"x": X, "x_rowsplits": SPLITS}
 
 
 def filtering():
-    """Doubles the hits above 0.5 twice, and gives the others -1."""
+    """Return a file, its outputs, and a tensor that needs the input "truth".
+
+    The model doubles the hits above 0.5 twice, and gives the others -1.
+    """
     file = HgcalmlFile()
     x, splits = file.input("x", [1]), file.input("x_rowsplits", [1], "int64")
     truth, _ = file.input("truth", [1], "int32"), file.input("unused", [1])
@@ -48,8 +52,14 @@ def load(tmp_path, file, outputs, class_name="DictModel", **options):
     return weightsvc.load_model(file.write(tmp_path / "net.h5", outputs, class_name), **options)
 
 
-def test_inputs_that_feed_only_losses_may_be_left_out(tmp_path):
-    model = load(tmp_path, *filtering()[:2])
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """The model of `filtering`. Tests share it, and so its traces."""
+    file, outputs, _ = filtering()
+    return load(tmp_path_factory.mktemp("filtering"), file, outputs)
+
+
+def test_inputs_that_feed_only_losses_may_be_left_out(model):
     assert isinstance(model, keras.Model)
     for inputs in (
         EVENTS,
@@ -80,13 +90,12 @@ def test_outputs_that_need_a_missing_input_are_left_out_and_named(tmp_path):
         ({**EVENTS, "x_rowsplits": SPLITS + 0.5}, tf.errors.InvalidArgumentError, "int64 cannot hold"),
     ],
 )
-def test_bad_input_is_named(tmp_path, inputs, error, message):
+def test_bad_input_is_named(model, inputs, error, message):
     with pytest.raises(error, match=message):
-        load(tmp_path, *filtering()[:2])(inputs)
+        model(inputs)
 
 
-def test_predict_keeps_events_whole(tmp_path):
-    model = load(tmp_path, *filtering()[:2])
+def test_predict_keeps_events_whole(model):
     np.testing.assert_array_equal(model.predict(EVENTS, batch_size=2)["y"], model(EVENTS)["y"])
 
 
@@ -96,7 +105,7 @@ def dataset_of(batches):
 
 
 def reducing(return_backscatter):
-    """Returns every kind of integer that HGCalML's layers make."""
+    """Return a file and its outputs, which hold every kind of integer that HGCalML's layers make."""
     file = HgcalmlFile()
     x, splits = file.input("x", [1]), file.input("x_rowsplits", [1], "int64")
     truth, rs = file.input("truth", [1], "int32"), file.layer("CastRowSplits", "rs", splits)
@@ -138,8 +147,8 @@ def test_batches_are_joined_as_if_they_had_been_one(tmp_path, return_backscatter
             np.testing.assert_array_equal(joined[name], expected, err_msg=name, strict=True)
 
 
-def test_predict_takes_generators_targets_steps_and_callbacks(tmp_path):
-    model, seen = load(tmp_path, *filtering()[:2]), []
+def test_predict_takes_generators_targets_steps_and_callbacks(model):
+    seen = []
     callback = keras.callbacks.LambdaCallback(on_predict_batch_end=lambda batch, logs: seen.append(batch))
     found = model.predict(((EVENTS, X) for _ in range(9)), steps=2, callbacks=[callback])
     assert found["row_splits"][:, 0].tolist() == [0, 2, 5, 7, 10]
@@ -147,8 +156,7 @@ def test_predict_takes_generators_targets_steps_and_callbacks(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [None, -1])
-def test_predict_runs_a_generator_of_bare_inputs_to_its_end(tmp_path, steps):
-    model = load(tmp_path, *filtering()[:2])
+def test_predict_runs_a_generator_of_bare_inputs_to_its_end(model, steps):
     found = model.predict((EVENTS for _ in range(2)), steps=steps, verbose=0)
     assert found["row_splits"][:, 0].tolist() == [0, 2, 5, 7, 10]
 
@@ -171,9 +179,9 @@ def test_what_could_not_be_loaded_as_asked_is_refused(tmp_path):
         weightsvc.load_model(weightsvc.save(model, "net"), custom_objects={"LLFillSpace": Shift})
 
 
-def test_training_says_that_it_computes_as_at_inference(tmp_path):
+def test_training_says_that_it_computes_as_at_inference(model):
     with pytest.warns(UserWarning, match="computes as at inference"):
-        load(tmp_path, *filtering()[:2])(EVENTS, training=True)
+        model(EVENTS, training=True)
 
 
 def test_a_plain_functional_model_with_one_output(tmp_path):
@@ -281,7 +289,7 @@ def events_of(recorded):
 
 
 def assert_as_recorded(outputs, recorded):
-    """The model magnifies rounding: one step of float32 in its input moves the original by 1.5e-2."""
+    # The model magnifies rounding: one step of float32 in its input moves the original by 1.5e-2.
     assert {f"out/{name}" for name in outputs} == {key for key in recorded if key.startswith("out/")}
     is_kept = recorded["out/pred_ccoords"][:, 0] != 100
     for name, seen in outputs.items():
@@ -341,7 +349,7 @@ def test_dec13_in_one_graph_for_events_of_any_size(dec13, recorded):
         "recHitFeatures": tf.TensorSpec([None, 10]),
         "recHitFeatures_rowsplits": tf.TensorSpec([None, 1], tf.int64),
     }
-    traced = tf.function(dec13).get_concrete_function(signature)
+    traced = tf.function(dec13, autograph=False).get_concrete_function(signature)
     kinds = {op.type for op in traced.graph.get_operations()}
     assert kinds >= {"WeightsvcSelectKnn", "WeightsvcAccumulateKnn", "WeightsvcLocalGroup"}
     assert_as_recorded(traced(events_of(recorded)), recorded)
@@ -384,11 +392,16 @@ def test_dec13_is_served_without_weightsvc(dec13, recorded, tmp_path):
     assert_as_recorded(serve_without_weightsvc(tmp_path / "served", events), recorded)
 
 
+def run_command(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+
+
 def test_dec13_from_its_file_to_showers(recorded, server, tmp_path):
     ref = f"{server.url}/dec13:prod"
-    run_cli("push", shared_path("checkpoints/hgcalml-gravnet/Dec13_model_renewed.h5"), ref)
+    run_command("push", shared_path("checkpoints/hgcalml-gravnet/Dec13_model_renewed.h5"), ref)
     np.savez(tmp_path / "event.npz", **events_of(recorded), run_number=7)
-    run_cli("run", ref, tmp_path / "event.npz", "-o", tmp_path / "out.npz", "--batch-size", 1)
+    run_command("run", ref, tmp_path / "event.npz", "-o", tmp_path / "out.npz", "--batch-size", 1)
     with np.load(tmp_path / "out.npz") as out:
         assert_as_recorded(dict(out), recorded)
         showers = weightsvc.ops.condense(

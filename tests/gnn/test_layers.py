@@ -8,14 +8,9 @@ import pytest
 import tensorflow as tf
 
 import weightsvc
+from tests.gnn.networks import DATA, FORMS, FORMS_MOSTLY_SLOW, KEPT, SPLITS, X, gravnet_network, rows_of
 from tests.ops import oracle
 from weightsvc.layers import DistanceWeightedMessagePassing, GravNet
-
-SPLITS = np.int32([0, 12, 12, 15, 35])
-X = np.random.default_rng(0).normal(size=(35, 4)).astype(np.float32) / 3
-RAGGED = tf.RaggedTensor.from_row_splits(X, SPLITS.astype(np.int64))
-PADDED = RAGGED.to_tensor().numpy()
-KEPT = PADDED.any(axis=2)
 
 
 @pytest.fixture(autouse=True)
@@ -37,53 +32,31 @@ def expected_of(model):
     return np.hstack([first, oracle.messages(dense(passing.rounds[1], first), indices, distsq), x])
 
 
-def network(form, **options):
-    if form == "concatenated":
-        inputs = x = [keras.Input((4,)), keras.Input((), dtype="int32")]
-    else:
-        inputs = x = keras.Input((None, 4), **({"ragged": True} if form == "ragged" else {}))
-        x = keras.layers.Masking()(x) if form == "padded" else x
-    x, _, indices, distsq = GravNet(5, 3, 8, 6, return_graph=True, name="gravnet", **options)(x)
-    return keras.Model(
-        inputs, DistanceWeightedMessagePassing([4, 2], name="passing", **options)([x, indices, distsq])
-    )
-
-
-DATA = {"concatenated": [X, SPLITS], "padded": PADDED, "ragged": RAGGED}
-FORMS = list(DATA) if "ragged" in keras.Input.__code__.co_varnames else ["concatenated", "padded"]
-
-
-def rows_of(result):
-    if isinstance(result, tf.RaggedTensor):
-        return result.values.numpy()
-    result = np.asarray(result)
-    if result.ndim == 3:
-        assert not result[~KEPT].any()
-        return result[KEPT]
-    return result
-
-
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("choice", [None, "tensorflow"])
 def test_they_compute_their_formulas(form, choice):
-    model = network(form, backend=choice)
+    model = gravnet_network(form, backend=choice)
     assert model.output_shape[-1] == 20
-    for result in (model(DATA[form]), model.predict_on_batch(DATA[form])):
-        np.testing.assert_allclose(rows_of(result), expected_of(model), atol=1e-5)
+    np.testing.assert_allclose(rows_of(model(DATA[form])), expected_of(model), atol=1e-5)
+
+
+# The default suite traces every form below, with unknown shapes.
+@pytest.mark.parametrize("form", FORMS_MOSTLY_SLOW)
+@pytest.mark.parametrize("choice", [None, pytest.param("tensorflow", marks=pytest.mark.slow)])
+def test_they_predict_the_same(form, choice):
+    model = gravnet_network(form, backend=choice)
+    np.testing.assert_allclose(rows_of(model.predict_on_batch(DATA[form])), expected_of(model), atol=1e-5)
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_unknown_shapes(form):
-    model, data = (
-        network(form),
-        tf.nest.map_structure(lambda a: a if a is RAGGED else tf.constant(a), DATA[form]),
-    )
+    model = gravnet_network(form)
     specs = {
         "concatenated": [tf.TensorSpec([None, 4]), tf.TensorSpec([None], tf.int32)],
         "padded": tf.TensorSpec([None, None, 4]),
         "ragged": tf.RaggedTensorSpec([None, None, 4], ragged_rank=1),
     }
-    result = tf.function(lambda inputs: model(inputs), [specs[form]])(data)
+    result = tf.function(lambda inputs: model(inputs), [specs[form]], autograph=False)(DATA[form])
     np.testing.assert_allclose(rows_of(result), expected_of(model), atol=1e-5)
 
 
@@ -106,14 +79,14 @@ def test_an_index_cannot_reach_into_the_next_event():
 @pytest.mark.parametrize(
     ("form", "policy", "choice"),
     [
-        *((form, "float32", None) for form in FORMS),
-        pytest.param("padded", "float32", "tensorflow", marks=pytest.mark.slow),
         ("padded", "mixed_bfloat16", None),
-        ("concatenated", "mixed_float16", None),
+        *(pytest.param(form, "float32", None, marks=pytest.mark.slow) for form in FORMS),
+        pytest.param("padded", "float32", "tensorflow", marks=pytest.mark.slow),
+        pytest.param("concatenated", "mixed_float16", None, marks=pytest.mark.slow),
     ],
 )
 def test_fit_trains_every_weight(form, policy, choice):
-    model = network(form, dtype=policy, backend=choice)
+    model = gravnet_network(form, dtype=policy, backend=choice)
     before = model.get_weights()
 
     def loss(wanted, result):
@@ -132,6 +105,18 @@ def test_fit_trains_every_weight(form, policy, choice):
     assert all((old != new).any() for old, new in zip(before, model.get_weights(), strict=True))
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_every_weight_has_a_gradient(form, policy):
+    model = gravnet_network(form, dtype=policy)
+    with tf.GradientTape() as tape:
+        result = model(DATA[form], training=True)
+        loss = tf.reduce_sum(tf.square(tf.cast(getattr(result, "flat_values", result), tf.float32) - 1))
+    for gradient in tape.gradient(loss, model.trainable_weights):
+        assert np.isfinite(gradient).all()
+        assert np.any(gradient)
+
+
 def test_under_mixed_precision_the_graph_is_that_of_float32():
     half, full = (GravNet(5, 3, 8, 6, return_graph=True, dtype=d) for d in ("mixed_bfloat16", "float32"))
     expected = full([X, SPLITS])
@@ -145,7 +130,7 @@ def test_under_mixed_precision_the_graph_is_that_of_float32():
 
 
 def test_the_learned_coordinates_cannot_be_rounded_to_tf32():
-    graph = tf.function(GravNet(5, 3, 8, 6)).get_concrete_function([X, SPLITS]).graph
+    graph = tf.function(GravNet(5, 3, 8, 6), autograph=False).get_concrete_function([X, SPLITS]).graph
     [search] = [op for op in graph.get_operations() if op.type == "WeightsvcSelectKnn"]
     product = search.inputs[0].op.inputs[0].op
     assert (product.type, product.get_attr("T")) == ("MatMul", tf.float64)
@@ -153,13 +138,13 @@ def test_the_learned_coordinates_cannot_be_rounded_to_tf32():
 
 def test_keras_is_kept_from_compiling_a_custom_op_with_xla():
     with pytest.warns(UserWarning, match="jit_compile"):
-        network("padded").compile(jit_compile=True)
+        gravnet_network("padded").compile(jit_compile=True)
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 @pytest.mark.parametrize("form", FORMS)
 def test_a_keras_file_round_trip(form, tmp_path):
-    model = network(form)
+    model = gravnet_network(form)
     model.save(tmp_path / "model.keras")
     loaded = keras.models.load_model(tmp_path / "model.keras")
     np.testing.assert_array_equal(rows_of(loaded(DATA[form])), rows_of(model(DATA[form])))
@@ -170,7 +155,7 @@ def test_a_keras_file_round_trip(form, tmp_path):
 )
 @pytest.mark.slow
 def test_a_saved_model_round_trip(form, choice, tmp_path):
-    model = network(form, backend=choice)
+    model = gravnet_network(form, backend=choice)
     model(DATA[form])
     model.export(tmp_path)
     loaded = tf.saved_model.load(tmp_path)
@@ -181,7 +166,7 @@ def test_a_saved_model_round_trip(form, choice, tmp_path):
 
 def test_the_names_of_their_weights():
     leaves = ("kernel", "bias")
-    assert set(weightsvc.save(network("padded"), "names")) == {
+    assert set(weightsvc.save(gravnet_network("padded"), "names")) == {
         "gravnet/coordinates/kernel",
         *(f"gravnet/{sublayer}/{leaf}" for sublayer in ("features", "output") for leaf in leaves),
         *(f"passing/features_{number}/{leaf}" for number in (0, 1) for leaf in leaves),

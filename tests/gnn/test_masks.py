@@ -67,9 +67,8 @@ def test_a_padded_batch_may_have_a_flat_mask(make):
     flat = keras.ops.reshape(keras.ops.any(keras.ops.not_equal(x, 0), -1), [-1])
     model = keras.Model(x, layer(x, mask=flat))
     assert_masked(model(laid_out(X * KEPT[:, None], "padded")), layer([X[KEPT], KEPT_SPLITS]))
-    traced = tf.function(
-        lambda x, mask: layer(x, mask=mask), [tf.TensorSpec([None, None, 4]), tf.TensorSpec([None], bool)]
-    )
+    specs = [tf.TensorSpec([None, None, 4]), tf.TensorSpec([None], bool)]
+    traced = tf.function(lambda x, mask: layer(x, mask=mask), specs, autograph=False)
     with pytest.raises(tf.errors.InvalidArgumentError, match="mask must have an entry for each point"):
         traced(laid_out(X, "padded"), KEPT[:8])
 
@@ -148,31 +147,38 @@ def test_a_mask_of_another_shape_is_refused(make, form, mask):
         make()(inputs_of(X, form), mask=mask)
 
 
-def run_with_unknown_sizes(layer, form, mask, **options):
-    x = laid_out(X, form)
-    specs = [tf.TensorSpec([*[None] * (x.ndim - 1), 4]), tf.TensorSpec([None] * mask.ndim, tf.bool)]
+def traced_with_unknown_sizes(layer, form, **options):
+    """Return a function of x and a mask that knows only their ranks, and the width of x."""
+    points = [None, None] if form == "padded" else [None]
 
     def run(x, mask):
         return layer(x if form == "padded" else [x, tf.constant(SPLITS)], mask=mask)
 
-    return tf.function(run, specs, autograph=False, **options)(x, mask)
+    specs = [tf.TensorSpec([*points, 4]), tf.TensorSpec(points, tf.bool)]
+    return tf.function(run, specs, autograph=False, **options)
 
 
 @each_layer
-@pytest.mark.parametrize(("form", "mask"), [WRONG[0], *WRONG[2:5]])
-def test_it_is_refused_also_if_sizes_are_known_only_at_run_time(make, form, mask):
-    with pytest.raises(tf.errors.InvalidArgumentError, match="mask must have the leading axes of x"):
-        run_with_unknown_sizes(make(), form, mask)
+@pytest.mark.parametrize(
+    ("form", "masks"),
+    [("padded", [KEPT.reshape(8, 3), KEPT[None, :8]]), ("concatenated", [KEPT[:23], KEPT[:1]])],
+)
+def test_it_is_refused_also_if_sizes_are_known_only_at_run_time(make, form, masks):
+    traced = traced_with_unknown_sizes(make(), form)
+    for mask in masks:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="mask must have the leading axes of x"):
+            traced(laid_out(X, form), mask)
 
 
 @pytest.mark.slow
 def test_xla_refuses_a_transposed_mask_and_takes_the_right_one():
     layer = GravNet(3, 2, 5, 4, backend="tensorflow")
     expected = layer([X[KEPT], KEPT_SPLITS])
-    seen = run_with_unknown_sizes(layer, "padded", KEPT.reshape(3, 8), jit_compile=True)
+    traced = traced_with_unknown_sizes(layer, "padded", jit_compile=True)
+    seen = traced(laid_out(X, "padded"), KEPT.reshape(3, 8))
     np.testing.assert_allclose(rows_of(seen)[KEPT], expected, atol=1e-5)
     with pytest.raises(tf.errors.InvalidArgumentError):
-        run_with_unknown_sizes(layer, "padded", KEPT.reshape(8, 3), jit_compile=True)
+        traced(laid_out(X, "padded"), KEPT.reshape(8, 3))
 
 
 def test_a_transposed_mask_is_refused_as_the_model_is_built():

@@ -9,16 +9,16 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels, op_def_registry
 
 import weightsvc
-from tests.gnn import test_edge_conv, test_layers
 from tests.gnn.hgcalml_files import HgcalmlFile, output
+from tests.gnn.networks import DATA, FORMS_MOSTLY_SLOW, edge_conv_network, gravnet_network
 from tests.gnn.test_hgcalml_layers import CASES, COORDS, DISTSQ, INDICES, SPLITS, X
 from weightsvc import hgcalml, ops
 from weightsvc._gnn.hgcalml import catalog
 
 # Sequential, so they run on the host by design.
 ON_HOST = ("WeightsvcLocalGroup", "WeightsvcCondense")
-# They carry int32 in host memory, and have no registered kernel that would say so.
-CARRIERS = (
+# These pass int32 through host memory, and have no registered kernel that would say so.
+CONTROL_FLOW = (
     "While",
     "StatelessWhile",
     "If",
@@ -42,10 +42,12 @@ def gpu_kernels(op_type):
 
 
 def fits(kernel, op):
+    """Whether a kernel's constraints allow an op's attributes."""
+
     def is_allowed(given, allowed):
-        return (
-            given.s in allowed.s if allowed.s else set(given.list.type or [given.type]) <= set(allowed.type)
-        )
+        if allowed.s:
+            return given.s in allowed.s
+        return set(given.list.type or [given.type]) <= set(allowed.type)
 
     return all(
         is_allowed(op.node_def.attr[each.name], each.allowed_values.list) for each in kernel.constraint
@@ -53,20 +55,22 @@ def fits(kernel, op):
 
 
 def by_argument(arguments, tensors, op):
+    """Yield each of an op's input or output tensors, after the name of the argument that it belongs to."""
     tensors = iter(tensors)
     for argument in arguments:
-        count = (
-            op.get_attr(argument.number_attr)
-            if argument.number_attr
-            else len(op.get_attr(argument.type_list_attr))
-            if argument.type_list_attr
-            else 1
-        )
-        yield from ((argument.name, next(tensors)) for _ in range(count))
+        if argument.number_attr:
+            count = op.get_attr(argument.number_attr)
+        elif argument.type_list_attr:
+            count = len(op.get_attr(argument.type_list_attr))
+        else:
+            count = 1
+        for _ in range(count):
+            yield argument.name, next(tensors)
 
 
 def on_host(op):
-    if op.type in CARRIERS:
+    """Return the inputs and outputs of an op that would lie in host memory if it ran on a GPU."""
+    if op.type in CONTROL_FLOW:
         return [tensor for tensor in (*op.inputs, *op.outputs) if tensor.dtype == tf.int32]
     kernel = next((kernel for kernel in gpu_kernels(op.type) if fits(kernel, op)), None)
     definition = op_def_registry.get(op.type)
@@ -78,7 +82,7 @@ def on_host(op):
 
 
 def is_large(tensor):
-    """Each unknown extent may be the number of points."""
+    """Whether a tensor may have an entry for each edge. Each unknown extent may be the number of points."""
     if tensor.dtype in (tf.resource, tf.variant, tf.string):
         return False
     extents = [None, None] if tensor.shape.rank is None else tensor.shape.as_list()
@@ -86,7 +90,7 @@ def is_large(tensor):
 
 
 def operations_in(graph):
-    """Those that the outputs need, since TensorFlow runs no others."""
+    """Yield the ops that a graph's outputs need, also inside its functions. TensorFlow runs no others."""
     waiting, seen = [tensor.op for tensor in graph.outputs], set()
     while waiting:
         if (op := waiting.pop()) not in seen:
@@ -97,7 +101,7 @@ def operations_in(graph):
                 yield from operations_in(graph._get_function(name).graph)
 
 
-def trips(function, *arrays, weights=()):
+def large_tensors_on_host(function, *arrays, weights=()):
     """Name the large tensors that the function or its gradient has on the host."""
 
     def with_gradient(*inputs):
@@ -128,19 +132,21 @@ def trips(function, *arrays, weights=()):
     )
 
 
-def test_the_walk_finds_a_trip():
-    assert trips(lambda indices: indices[:, 1:], INDICES)
-    assert trips(lambda indices: tf.while_loop(lambda i: tf.size(i) < 0, lambda i: [i], [indices]), INDICES)
-    assert not trips(lambda indices: tf.cast(indices, tf.int64)[:, 1:], INDICES)
+def test_the_walk_finds_a_tensor_on_the_host():
+    assert large_tensors_on_host(lambda indices: indices[:, 1:], INDICES)
+    assert large_tensors_on_host(
+        lambda indices: tf.while_loop(lambda i: tf.size(i) < 0, lambda i: [i], [indices]), INDICES
+    )
+    assert not large_tensors_on_host(lambda indices: tf.cast(indices, tf.int64)[:, 1:], INDICES)
 
 
 @pytest.mark.parametrize("choice", [None, pytest.param("tensorflow", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("form", test_layers.FORMS)
-@pytest.mark.parametrize("layers", [test_layers, test_edge_conv], ids=["GravNet", "EdgeConv"])
-def test_our_layers(layers, form, choice):
-    model = layers.network(form, backend=choice)
+@pytest.mark.parametrize("form", FORMS_MOSTLY_SLOW)
+@pytest.mark.parametrize("network", [gravnet_network, edge_conv_network])
+def test_our_layers(network, form, choice):
+    model = network(form, backend=choice)
     assert (
-        trips(lambda x: model(x, training=True), test_layers.DATA[form], weights=model.trainable_weights)
+        large_tensors_on_host(lambda x: model(x, training=True), DATA[form], weights=model.trainable_weights)
         == []
     )
 
@@ -150,11 +156,11 @@ def test_dense_batches():
         indices, distsq = ops.select_knn(coords, 5, queries=coords)
         return ops.gather_knn(features, indices), ops.accumulate_knn(distsq, features, indices)
 
-    assert trips(run, COORDS[None], X[None]) == []
+    assert large_tensors_on_host(run, COORDS[None], X[None]) == []
 
 
 def test_every_layer_of_hgcalml_has_a_case():
-    assert {*catalog._OURS, *catalog._GRAPH_LAYERS} <= {case[0] for case in CASES} | {
+    assert {*catalog._PORTS, *catalog._GRAPH_LAYERS} <= {case[0] for case in CASES} | {
         "MultiBackScatterOrGather"
     }
 
@@ -170,21 +176,25 @@ INTEGER_CASES = [
 @pytest.mark.slow
 def test_the_layers_of_hgcalml(case, tmp_path):
     class_name, options, inputs, expected = case
-    file, arrays = HgcalmlFile(), {f"in{n}": array for n, array in enumerate(tf.nest.flatten(inputs))}
-    tensors = [file.input(name, array.shape[1:], array.dtype.name) for name, array in arrays.items()]
-    made = file.layer(class_name, "it", tensors if isinstance(inputs, list) else tensors[0], **options)
+    file = HgcalmlFile()
+    made, _ = file.layer_on_new_inputs(class_name, "it", inputs, **options)
     outputs = {f"out{n}": output(made, n) for n in range(len(tf.nest.flatten(expected)))}
     outputs["scaled"] = file.layer("ElementScaling", "scaled", file.input("x", [1]), {"scales": [[2]]})
     layer = weightsvc.load_model(file.write(tmp_path / "net.h5", outputs)).get_layer("it")
-    assert trips(layer, inputs, weights=layer.trainable_weights) == []
+    assert large_tensors_on_host(layer, inputs, weights=layer.trainable_weights) == []
 
 
 def test_scattering_back():
     layer = catalog.make_layer("MultiBackScatterOrGather", {}, {})
-    assert trips(lambda x, picked: layer([x, [picked, [tf.constant(24), picked]]]), X, INDICES[:, :1]) == []
+    assert (
+        large_tensors_on_host(
+            lambda x, picked: layer([x, [picked, [tf.constant(24), picked]]]), X, INDICES[:, :1]
+        )
+        == []
+    )
 
 
-@pytest.mark.parametrize("choice", [None, "tensorflow"])
+@pytest.mark.parametrize("choice", [None, pytest.param("tensorflow", marks=pytest.mark.slow)])
 def test_the_ops(choice):
     def run(coords, weights, features, indices, splits):
         return (
@@ -196,4 +206,4 @@ def test_the_ops(choice):
             hgcalml.AccumulateKnn(weights, features, indices),
         )
 
-    assert trips(run, COORDS, DISTSQ, X, INDICES, np.int64(SPLITS)) == []
+    assert large_tensors_on_host(run, COORDS, DISTSQ, X, INDICES, np.int64(SPLITS)) == []

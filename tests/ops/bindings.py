@@ -1,4 +1,4 @@
-"""The ops of TensorFlow and of PyTorch behind one face, with NumPy arrays in and out."""
+"""One interface to the ops of TensorFlow and of PyTorch, with NumPy arrays in and out."""
 
 import inspect
 

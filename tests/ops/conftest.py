@@ -3,9 +3,7 @@ import tensorflow as tf
 
 import weightsvc.ops
 from tests.ops import bindings
-from tests.ops.devices import TORCH_BACKENDS, cap_simd_level, torch_device
-
-TENSORFLOW_BACKENDS = ["avx512", "avx2", "baseline", "cuda", "tensorflow"]
+from tests.ops.devices import TENSORFLOW_BACKENDS, cap_simd_level, ops_parameters, torch_device
 
 
 def tensorflow_device(name, monkeypatch):
@@ -28,12 +26,7 @@ def backend(request, monkeypatch):
         yield "tensorflow" if request.param == "tensorflow" else None
 
 
-@pytest.fixture(
-    params=[
-        *(f"tf-{name}" for name in TENSORFLOW_BACKENDS),
-        *(pytest.param(f"pt-{name}", marks=pytest.mark.slow) for name in TORCH_BACKENDS),
-    ]
-)
+@pytest.fixture(params=ops_parameters())
 def ops(request, monkeypatch):
     """The ops of each framework, on each of its back ends."""
     framework, name = request.param.split("-")

@@ -8,7 +8,23 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-TORCH_BACKENDS = ["avx512", "avx2", "baseline", "cuda", "torch"]
+COMPILED_BACKENDS = ["avx512", "avx2", "baseline", "cuda"]
+TENSORFLOW_BACKENDS = [*COMPILED_BACKENDS, "tensorflow"]
+TORCH_BACKENDS = [*COMPILED_BACKENDS, "torch"]
+
+
+def ops_parameters(twin_marks=()):
+    """Return the parameters of the fixture `ops`. `twin_marks` are those of TensorFlow's twins."""
+    return [
+        *(f"tf-{name}" for name in COMPILED_BACKENDS),
+        pytest.param("tf-tensorflow", marks=twin_marks),
+        *(pytest.param(f"pt-{name}", marks=pytest.mark.slow) for name in TORCH_BACKENDS),
+    ]
+
+
+# Run eagerly, TensorFlow's twins loop in Python. A test of many cases leaves them to `make slow-test`, and
+# the default suite compares them with the oracle on the fixed cases beside it.
+slow_on_twins = pytest.mark.parametrize("ops", ops_parameters(pytest.mark.slow), indirect=True)
 
 
 def cap_simd_level(level, monkeypatch):

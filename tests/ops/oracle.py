@@ -1,11 +1,29 @@
 """The ops' rules by brute force, in float64."""
 
+import copy
+import functools
 import itertools
+import pickle
 
 import numpy as np
 import tensorflow as tf
 
 
+def cached(function):
+    """Remember results by the values of the arguments, since every back end is tested on the same ones."""
+    results = {}
+
+    @functools.wraps(function)
+    def look_up(*arguments, **options):
+        key = pickle.dumps((arguments, options))
+        if key not in results:
+            results[key] = function(*arguments, **options)
+        return copy.deepcopy(results[key])
+
+    return look_up
+
+
+@cached
 def select_knn(coords, k, row_splits=None, max_radius=None, direction=None):
     coords = np.asarray(coords, np.float64)
     direction = np.full(len(coords), 3) if direction is None else np.asarray(direction)
@@ -16,12 +34,12 @@ def select_knn(coords, k, row_splits=None, max_radius=None, direction=None):
         for row in begin + np.flatnonzero(~np.isin(direction[begin:end], (0, 2))):
             others = candidates[candidates != row]
             far = np.square(coords[others] - coords[row]).sum(axis=1)
-            order = np.argsort(far, kind="stable")[: k - 1]
-            order = order if max_radius is None else order[far[order] <= max_radius**2]
+            order = _nearest(far, k - 1, max_radius)
             indices[row, 1 : len(order) + 1], distsq[row, 1 : len(order) + 1] = others[order], far[order]
     return indices, distsq
 
 
+@cached
 def query_knn(coords, k, row_splits, queries, query_splits, max_radius=None, direction=None):
     indices, distsq = np.full((len(queries), k), -1, np.int32), np.zeros((len(queries), k))
     direction = np.full(len(coords), 3) if direction is None else direction
@@ -29,8 +47,7 @@ def query_knn(coords, k, row_splits, queries, query_splits, max_radius=None, dir
         others = begin + np.flatnonzero(~np.isin(direction[begin:end], (1, 2)))
         for row in range(query_splits[event], query_splits[event + 1]):
             far = np.square(np.float64(coords[others]) - queries[row]).sum(axis=1)
-            order = np.argsort(far, kind="stable")[:k]
-            order = order if max_radius is None else order[far[order] <= max_radius**2]
+            order = _nearest(far, k, max_radius)
             indices[row, : len(order)], distsq[row, : len(order)] = others[order], far[order]
     return indices, distsq
 
@@ -39,6 +56,7 @@ def gather_knn(features, indices, fill=0):
     return np.vstack([features, np.full(features.shape[1:], fill, features.dtype)])[np.maximum(indices, -1)]
 
 
+@cached
 def select_knn_gradient(coords, indices, grad_distsq):
     coords = np.asarray(coords, np.float64)
     rows, columns = np.nonzero(indices >= 0)
@@ -56,6 +74,7 @@ def accumulate_knn(weights, features, indices, mean_and_max=True):
     return np.hstack([mean, highest]) if mean_and_max else mean
 
 
+@cached
 def accumulate_knn_gradients(weights, features, indices, grad_out):
     products, width = _products(weights, features, indices), features.shape[1]
     grad_weights, grad_features = np.zeros(weights.shape), np.zeros(features.shape)
@@ -77,6 +96,7 @@ def push_knn(weights, features, indices):
     return out
 
 
+@cached
 def condense(coords, beta, row_splits, radius, min_beta, scale=None):
     coords, centres = np.asarray(coords, np.float64), np.full(len(coords), -1, np.int32)
     for begin, end in itertools.pairwise(row_splits):
@@ -88,6 +108,7 @@ def condense(coords, beta, row_splits, radius, min_beta, scale=None):
     return centres
 
 
+@cached
 def local_group(score, indices, row_splits, threshold):
     members, groups = np.full(indices.shape, -1, np.int32), np.full(len(score), -1, np.int32)
     members[:, 0], seeds, splits = range(len(score)), [], [0]
@@ -103,7 +124,7 @@ def local_group(score, indices, row_splits, threshold):
 
 
 def condensation_loss(coords, beta, objects, row_splits, q_min=0.1, noise_weight=1.0):
-    """The dense form, in TensorFlow so that it has gradients."""
+    """Return the losses from a matrix of hits by objects. It uses TensorFlow, so that it has gradients."""
     coords, beta, losses = tf.cast(coords, tf.float64), tf.cast(beta, tf.float64), []
     for begin, end in itertools.pairwise(row_splits):
         x, b, t = coords[begin:end], beta[begin:end], np.asarray(objects[begin:end])
@@ -120,7 +141,17 @@ def condensation_loss(coords, beta, objects, row_splits, q_min=0.1, noise_weight
 
 
 def messages(features, indices, distsq):
+    """Return the messages of one step of GravNet."""
     return accumulate_knn(np.exp(-10 * distsq), features, indices) - np.tile(features, 2)
+
+
+def _nearest(distsq, count, max_radius):
+    """Return the positions of the smallest distances within the radius. The lower position wins a tie."""
+    candidates = np.arange(len(distsq))
+    if 0 < count < len(distsq):
+        candidates = np.flatnonzero(distsq <= np.partition(distsq, count - 1)[count - 1])
+    order = candidates[np.argsort(distsq[candidates], kind="stable")[:count]]
+    return order if max_radius is None else order[distsq[order] <= max_radius**2]
 
 
 def _products(weights, features, indices):

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ops import oracle
+from tests.ops.devices import slow_on_twins
 from weightsvc.ops import accumulate_knn
 
 SOURCES = ["weights", "features"]
@@ -37,6 +38,7 @@ def assert_as_the_oracle(results, arrays, grad_out):
         np.testing.assert_allclose(seen, wanted.astype(arrays[0].dtype), rtol=1e-5, atol=1e-4)
 
 
+@slow_on_twins
 @settings(max_examples=25)
 @given(
     points=st.sampled_from([0, 1, 3, 140]),
@@ -76,24 +78,23 @@ def test_a_nan_shows_in_the_max(ops):
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_half_types_are_summed_in_float32(ops, dtype):
-    ones = np.ones((2, 300), dtype)
+    # In either half type, 1 is lost when it is added to 8192 or to -8192.
+    weights, features = np.ones((1, 4), dtype), np.array([[8192], [1], [-8192]], dtype)
     results = ops.with_gradients(
-        "accumulate_knn",
-        SOURCES,
-        np.ones((2, 2)),
-        ones,
-        np.full((2, 1), 300, dtype),
-        np.zeros((2, 300), np.int32),
+        "accumulate_knn", SOURCES, np.ones((1, 2)), weights, features, np.int32([[0, 1, 1, 2]])
     )
     assert [result.dtype for result in results] == [dtype] * 3
-    assert results[0].tolist() == [[300, 300], [300, 300]]
+    assert results[0].tolist() == [[0.5, 8192]]
 
 
 @pytest.mark.parametrize(("jit_compile", "choice"), [(False, None), (True, "tensorflow")])
 def test_unknown_shapes(jit_compile, choice):
     signature = [tf.TensorSpec([None, None], dtype) for dtype in ("float32", "float32", "int64", "float64")]
     function = tf.function(
-        lambda w, f, i, g: with_gradients(w, f, i, g, backend=choice), signature, jit_compile=jit_compile
+        lambda w, f, i, g: with_gradients(w, f, i, g, backend=choice),
+        signature,
+        autograph=False,
+        jit_compile=jit_compile,
     )
     grad_out = np.random.default_rng(0).normal(size=(30, 14))
     assert_as_the_oracle(function(*inputs(), grad_out), inputs(), grad_out)
@@ -125,7 +126,7 @@ def test_bad_input_is_named_in_a_graph(backend, position, value, message, shapes
     arrays[position] = value
     specs = [tf.TensorSpec(array.shape if shapes_are_known else None, array.dtype) for array in arrays]
     with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-        tf.function(lambda w, f, i: accumulate_knn(w, f, i, backend=backend), specs)(*arrays)
+        tf.function(lambda w, f, i: accumulate_knn(w, f, i, backend=backend), specs, autograph=False)(*arrays)
 
 
 def test_under_xla_an_index_out_of_range_gives_nan():

@@ -13,8 +13,9 @@ from tests.ops import every_kernel
 from tests.ops.devices import emulated_library
 from tests.ops.test_accumulate_knn import with_gradients
 from tests.ops.test_select_knn import with_gradient
+from weightsvc._kernels.library import warn_of_fallback
 from weightsvc.ops import _backend, _compiled, backend, condense, select_knn
-from weightsvc.ops._local_group import local_group
+from weightsvc.ops._condensation import local_group
 
 ROOT = Path(__file__).parents[2]
 
@@ -67,7 +68,7 @@ def pretended_gpu(monkeypatch):
     monkeypatch.setattr(_backend, "gpu_count", lambda: 1)
     monkeypatch.setattr(_backend, "_current_device", lambda: _backend.Device("GPU", 0))
     monkeypatch.setattr(_compiled.LIBRARY, "has_cuda", True)
-    _backend._warn_once.cache_clear()
+    warn_of_fallback.cache_clear()
 
 
 def ops_in_a_traced_search():

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ops import oracle
+from tests.ops.devices import slow_on_twins
 from weightsvc.ops import condensation_loss
 from weightsvc.testing import check_op
 
@@ -33,12 +34,18 @@ def with_gradients_from(ops, coords, beta, objects, splits, **options):
     )
 
 
+@oracle.cached
+def expected_with_gradients(*inputs, **options):
+    return [np.asarray(result) for result in with_gradients(oracle.condensation_loss, *inputs, **options)]
+
+
 def assert_close(found, expected, tolerance):
     for seen, wanted in zip(found, map(np.asarray, expected), strict=True):
         assert seen.shape == wanted.shape
         np.testing.assert_allclose(seen, wanted, rtol=0, atol=tolerance * np.abs(wanted).max(initial=1e-9))
 
 
+@slow_on_twins
 @settings(max_examples=15)
 @given(
     sizes=st.lists(st.sampled_from([0, 1, 2, 17, 70, 300]), max_size=4),
@@ -59,7 +66,7 @@ def test_it_equals_the_dense_form(ops, sizes, dims, numbers, on_lattice, dtype):
     assert all(result.dtype == dtype for result in found)
     assert_close(
         found,
-        with_gradients(oracle.condensation_loss, *inputs, **options),
+        expected_with_gradients(*inputs, **options),
         2e-5 if dtype is np.float32 else 1e-12,
     )
 
@@ -86,7 +93,7 @@ def test_float32_keeps_its_digits_over_many_hits(ops):
         np.float32(random.random(100_000) * 0.9),
         random.integers(-1, 4, 100_000),
     )
-    expected = with_gradients(oracle.condensation_loss, *inputs, [0, 100_000])
+    expected = expected_with_gradients(*inputs, [0, 100_000])
     assert_close(with_gradients_from(ops, *inputs, [0, 100_000]), expected, 1e-5)
 
 
@@ -99,15 +106,19 @@ def test_as_many_objects_as_hits_need_no_matrix():
 
 
 @pytest.mark.parametrize(
-    ("jit_compile", "choice"), [(False, None), (False, "tensorflow"), (True, "tensorflow")]
+    ("jit_compile", "choice"),
+    [(False, None), (False, "tensorflow"), pytest.param(True, "tensorflow", marks=pytest.mark.slow)],
 )
 def test_unknown_shapes(jit_compile, choice):
     inputs = COORDS, BETA, OBJECTS, SPLITS
     signature = [tf.TensorSpec([None] * array.ndim, array.dtype) for array in inputs]
     function = tf.function(
-        lambda *a: with_gradients(condensation_loss, *a, backend=choice), signature, jit_compile=jit_compile
+        lambda *a: with_gradients(condensation_loss, *a, backend=choice),
+        signature,
+        autograph=False,
+        jit_compile=jit_compile,
     )
-    assert_close(function(*inputs), with_gradients(oracle.condensation_loss, *inputs), 1e-12)
+    assert_close(function(*inputs), expected_with_gradients(*inputs), 1e-12)
     if jit_compile:
         assert np.isnan(function(COORDS, BETA + 1, OBJECTS, SPLITS)[:2]).all()
     else:
@@ -136,7 +147,7 @@ BAD_INPUTS = [
     ({"objects": BETA}, "objects must be int32 or int64"),
     ({"objects": OBJECTS[1:]}, r"objects must have shape \[30\]"),
     ({"row_splits": [0, 40, 30]}, "row_splits must rise"),
-    ({"q_min": -1}, "q_min must be finite and at least 0"),
+    ({"q_min": -1.0}, "q_min must be finite and at least 0"),
     ({"noise_weight": np.inf}, "noise_weight must be finite"),
 ]
 
@@ -147,11 +158,16 @@ def test_bad_input_is_named(ops, bad, message):
         ops.condensation_loss(**{"coords": COORDS, "beta": BETA, "objects": OBJECTS} | bad)
 
 
+@pytest.fixture(scope="module")
+def traced_loss():
+    """Calls whose tensors have the same shapes and types share a trace."""
+    return tf.function(condensation_loss)
+
+
 @pytest.mark.parametrize(("bad", "message"), BAD_INPUTS)
-def test_bad_input_is_named_in_a_graph(bad, message):
-    arguments = {
-        name: tf.constant(value)
-        for name, value in {"coords": COORDS, "beta": BETA, "objects": OBJECTS}.items()
-    } | bad
+def test_bad_input_is_named_in_a_graph(traced_loss, bad, message):
+    good = {"coords": COORDS, "beta": BETA, "objects": OBJECTS, "row_splits": [0, 12, 30]}
+    good |= {"q_min": 0.1, "noise_weight": 1.0}
+    arguments = {name: tf.constant(value) for name, value in (good | bad).items()}
     with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-        tf.function(condensation_loss)(**arguments)
+        traced_loss(**arguments)

@@ -7,10 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ops import oracle
+from tests.ops.devices import slow_on_twins
 from tests.shared_data import shared_path
 from weightsvc import hgcalml
 from weightsvc.ops import condense
-from weightsvc.ops._local_group import local_group
+from weightsvc.ops._condensation import local_group
 from weightsvc.testing import check_op
 
 SIZES = st.lists(st.sampled_from([0, 1, 2, 31, 33, 200]), max_size=4)
@@ -20,6 +21,7 @@ SPLITS = np.array([0, 20, 20, 60])
 INDICES = oracle.select_knn(COORDS, 4, SPLITS)[0]
 
 
+@slow_on_twins
 @settings(max_examples=20)
 @given(
     sizes=SIZES,
@@ -46,6 +48,7 @@ def test_condense_equals_brute_force(ops, sizes, dims, spread, radius, min_beta,
     )
 
 
+@slow_on_twins
 def test_a_large_event_of_real_numbers(ops):
     random = np.random.default_rng(1)
     coords, beta, scale = random.normal(size=(5000, 3)), random.random(5000), random.random(5000) + 0.5
@@ -59,11 +62,14 @@ def test_columns_are_taken_as_vectors_and_shapes_are_inferred(backend):
     def cluster(coords, beta, splits):
         return condense(coords, beta, splits, radius=0.5, min_beta=0.25, scale=2 * beta, backend=backend)
 
+    # check_op runs the op twice for each float, so it gets few hits.
+    few = COORDS[:6], BETA[:6], np.array([0, 2, 2, 6])
+    of_few = oracle.condense(*few, 0.5, 0.25, 2 * BETA[:6])
+    check_op(cluster, few[0], few[1][:, None], few[2][:, None], reference=lambda *_: of_few)
     expected = oracle.condense(COORDS, BETA, SPLITS, 0.5, 0.25, 2 * BETA)
-    check_op(cluster, COORDS, BETA[:, None], SPLITS[:, None], reference=lambda *_: expected)
     for shape in ([None, None], None):
         signature = [tf.TensorSpec(shape), tf.TensorSpec(shape), tf.TensorSpec(shape, tf.int64)]
-        traced = tf.function(cluster, signature).get_concrete_function()
+        traced = tf.function(cluster, signature, autograph=False).get_concrete_function()
         assert traced.structured_outputs.shape.as_list() == [None]
         np.testing.assert_array_equal(traced(COORDS, BETA[:, None], SPLITS[:, None]), expected)
 
@@ -106,11 +112,8 @@ def test_build_condensates_marks_hits_and_counts_centres():
     coords, beta = [[0.0], [0.5], [9.0], [0.0], [5.0]], [[0.2], [0.9], [0.05], [0.05], [0.3]]
     found = hgcalml.BuildCondensates(coords, beta, [0, 3, 3, 5])
     assert [out.numpy().tolist() for out in found] == [[1, 1, -1, -4, 4], [0, 1, 0, 0, 1], [1, 0, 1]]
-    assert hgcalml.BuildCondensates(coords, beta, [0, 3, 3, 5], dist=[[-0.5]] * 5)[2].numpy().tolist() == [
-        2,
-        0,
-        1,
-    ]
+    _, _, counts = hgcalml.BuildCondensates(coords, beta, [0, 3, 3, 5], dist=[[-0.5]] * 5)
+    assert counts.numpy().tolist() == [2, 0, 1]
 
 
 @pytest.mark.parametrize("kind", ["plain", "dist"])

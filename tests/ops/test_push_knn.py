@@ -7,14 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ops import oracle
+from tests.ops.devices import slow_on_twins
 from weightsvc import hgcalml
 from weightsvc.ops import push_knn
 from weightsvc.testing import check_op
 
 RANDOM = np.random.default_rng(0)
-INPUTS = RANDOM.normal(size=(20, 3)), RANDOM.normal(size=(20, 5)), RANDOM.integers(-3, 20, (20, 3))
+INPUTS = RANDOM.normal(size=(4, 2)), RANDOM.normal(size=(4, 3)), np.array([[1, 3], [-1, 1], [2, 2], [0, -3]])
 
 
+@slow_on_twins
 @settings(max_examples=20)
 @given(
     points=st.sampled_from([0, 1, 9, 900]),

@@ -1,4 +1,4 @@
-"""select_knn for other points than the searched ones, gather_knn, and ragged batches."""
+"""select_knn for other points than the searched ones, and gather_knn."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ops import oracle
-from weightsvc.ops import accumulate_knn, gather_knn, select_knn
+from tests.ops.devices import slow_on_twins
+from weightsvc.ops import gather_knn, select_knn
 
 RANDOM = np.random.default_rng(0)
 COORDS, QUERIES = (np.float32(RANDOM.integers(-40, 40, (count, 3)) / 8) for count in (50, 9))
@@ -32,6 +33,7 @@ def expected_gradients(coords, queries, grad, indices):
     return both[: len(coords)], both[len(coords) :]
 
 
+@slow_on_twins
 @settings(max_examples=20)
 @given(
     sizes=st.lists(st.tuples(*[st.sampled_from([0, 1, 33, 300])] * 2), max_size=3),
@@ -70,9 +72,29 @@ def test_queries_equal_brute_force(ops, sizes, dims, k, spread, max_radius, dire
         np.testing.assert_array_equal(ours, expected)
 
 
-@pytest.mark.parametrize(("jit_compile", "choice"), [(False, None), (True, "tensorflow")])
+def test_a_few_queries_and_their_gradients(ops):
+    grad = np.arange(45).reshape(9, 5)
+    seen = ops.with_gradients(
+        "select_knn",
+        ["coords", "queries"],
+        grad,
+        COORDS,
+        5,
+        SPLITS,
+        queries=QUERIES,
+        query_splits=QUERY_SPLITS,
+    )
+    expected = INDICES, DISTSQ, *expected_gradients(COORDS, QUERIES, grad, INDICES)
+    for ours, wanted in zip(seen, expected, strict=True):
+        np.testing.assert_array_equal(ours, wanted)
+
+
+# test_select_knn.py compiles the same twin in the default suite.
+@pytest.mark.parametrize(
+    ("jit_compile", "choice"), [(False, None), pytest.param(True, "tensorflow", marks=pytest.mark.slow)]
+)
 def test_unknown_shapes(jit_compile, choice):
-    @tf.function(input_signature=[tf.TensorSpec([None, 3])] * 2, jit_compile=jit_compile)
+    @tf.function(input_signature=[tf.TensorSpec([None, 3])] * 2, jit_compile=jit_compile, autograph=False)
     def search(coords, queries):
         grad = tf.ones([tf.shape(queries)[0], 5])
         found = with_gradients(coords, queries, grad, 5, SPLITS, query_splits=QUERY_SPLITS, backend=choice)
@@ -137,85 +159,3 @@ def test_gather_refuses_what_it_cannot_give(ops):
 
 def test_under_xla_gather_gives_nan_for_a_bad_index():
     assert np.isnan(tf.function(gather_knn, jit_compile=True)(COORDS, tf.constant([[0, 50]]))).all()
-
-
-@pytest.mark.parametrize("shape", [(3, 7), (1, 2), (0, 4), (2, 0)])
-@pytest.mark.parametrize("with_queries", [False, True])
-def test_a_dense_batch_is_its_events_side_by_side(ops, shape, with_queries):
-    random, (events, points) = np.random.default_rng(shape), shape
-    coords, queries = (random.integers(0, 9, (events, count, 2)) / 8 for count in (points, 3))
-    direction = random.integers(0, 6, shape)
-    options = {"direction": direction, "queries": queries if with_queries else None}
-    indices, distsq = ops.select_knn(coords, 4, **options)
-    gathered, pooled = ops.gather_knn(coords, indices, 5), ops.accumulate_knn(distsq, coords, indices)
-    rows = 3 if with_queries else points
-    assert (indices.shape, gathered.shape, pooled.shape) == (
-        (events, rows, 4),
-        (events, rows, 4, 2),
-        (events, rows, 4),
-    )
-    for event, own in enumerate(coords):
-        if with_queries:
-            found, far = oracle.query_knn(own, 4, [0, points], queries[event], [0, 3], None, direction[event])
-        else:
-            found, far = oracle.select_knn(own, 4, direction=direction[event])
-        np.testing.assert_array_equal(indices[event], found)
-        np.testing.assert_array_equal(distsq[event], far)
-        np.testing.assert_array_equal(gathered[event], oracle.gather_knn(own, found, 5))
-        np.testing.assert_allclose(pooled[event], oracle.accumulate_knn(far, own, found))
-
-
-def test_dense_batches_that_do_not_fit_are_named(ops):
-    coords, indices = np.zeros((2, 3, 1)), np.zeros((2, 3, 1), int)
-    beyond_its_event = indices + np.array([[[3]], [[0]]])
-    for call, message in (
-        (lambda: ops.select_knn(coords, 2, [0, 3, 6]), "must be left out"),
-        (lambda: ops.select_knn(coords, 2, queries=coords[:1]), "queries must have"),
-        (lambda: ops.select_knn(coords, 2, direction=np.zeros((3, 2), int)), "direction must have"),
-        (lambda: ops.gather_knn(coords, beyond_its_event), "indices must be below"),
-        (lambda: ops.accumulate_knn(coords, coords, beyond_its_event), "indices must be below"),
-        (lambda: ops.accumulate_knn(coords.reshape(3, 2, 1), coords, indices), "weights must have"),
-    ):
-        with pytest.raises(ops.error, match=message):
-            call()
-
-
-def ragged(rows, splits):
-    return tf.RaggedTensor.from_row_splits(rows, splits)
-
-
-@pytest.mark.parametrize("with_queries", [False, True])
-def test_ragged_batches_count_from_each_event(with_queries):
-    coords, splits = ragged(COORDS, SPLITS), QUERY_SPLITS if with_queries else SPLITS
-    flat, far = (INDICES, DISTSQ) if with_queries else oracle.select_knn(COORDS, 5, SPLITS)
-    starts = np.repeat(SPLITS[:-1], np.diff(splits))[:, None]
-
-    def run(coords):
-        indices, distsq = select_knn(coords, 5, queries=ragged(QUERIES, splits) if with_queries else None)
-        return indices, distsq, gather_knn(coords, indices), accumulate_knn(distsq, coords, indices)
-
-    local = np.where(flat < 0, -1, flat - starts)
-    expected = local, far, oracle.gather_knn(COORDS, flat), oracle.accumulate_knn(far, COORDS, flat)
-    for results in (run(coords), tf.function(run)(coords), run(tf.ragged.constant(coords.to_list()))):
-        for ours, wanted in zip(results, expected, strict=True):
-            np.testing.assert_array_equal(ours.row_splits, splits)
-            np.testing.assert_allclose(ours.values, wanted, rtol=1e-5, atol=1e-4)
-
-
-def test_ragged_batches_that_do_not_fit_are_named():
-    coords, indices = ragged(COORDS, SPLITS), ragged(np.full((50, 1), 3), SPLITS)
-    for call, message in (
-        (lambda: select_knn(coords, 2, SPLITS), "must be left out"),
-        (lambda: select_knn(coords, 2, queries=QUERIES), "queries must be a RaggedTensor"),
-        (lambda: select_knn(tf.ragged.constant([[[1.0, 2.0], [3.0]]]), 2), "equally wide"),
-        (lambda: gather_knn(coords, indices), "indices must be below"),
-        (lambda: gather_knn(coords, INDICES), "indices must be a RaggedTensor"),
-        (lambda: gather_knn(COORDS, indices), "indices must be a dense tensor"),
-        (lambda: gather_knn(coords, indices[:2]), "as many events"),
-        (
-            lambda: accumulate_knn(ragged(COORDS[:, :1], [0, 4, 4, 50]), coords, indices * 0),
-            "the row splits of indices",
-        ),
-    ):
-        with pytest.raises(tf.errors.InvalidArgumentError, match=message):
-            call()

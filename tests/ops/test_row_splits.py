@@ -34,9 +34,14 @@ def everything():
     return run
 
 
+@pytest.fixture(scope="module")
+def with_int64(everything):
+    return everything(SPLITS)
+
+
 @pytest.mark.parametrize("dtype", TYPES)
-def test_every_integer_type_is_taken(everything, dtype):
-    tf.nest.map_structure(np.testing.assert_array_equal, everything(SPLITS.astype(dtype)), everything(SPLITS))
+def test_every_integer_type_is_taken(everything, with_int64, dtype):
+    tf.nest.map_structure(np.testing.assert_array_equal, everything(SPLITS.astype(dtype)), with_int64)
 
 
 @pytest.mark.parametrize("choice", [None, "tensorflow"])

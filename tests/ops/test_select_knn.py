@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.ops import oracle
+from tests.ops.devices import slow_on_twins
 from weightsvc.ops import select_knn
 
 COORDS = np.random.default_rng(0).integers(-40, 40, (50, 3)).astype(np.float32) / 8
@@ -19,6 +20,7 @@ def with_gradient(coords, grad_distsq, *arguments, **options):
     return indices, distsq, tape.gradient(distsq, coords, tf.cast(grad_distsq, coords.dtype))
 
 
+@slow_on_twins
 @settings(max_examples=25)
 @given(
     sizes=st.lists(st.sampled_from([0, 1, 2, 31, 33, 100, 300]), max_size=4),
@@ -30,6 +32,16 @@ def with_gradient(coords, grad_distsq, *arguments, **options):
     dtype=st.sampled_from([np.float32, np.float64]),
 )
 def test_it_equals_brute_force(ops, sizes, dims, k, spread, max_radius, directed, dtype):
+    assert_equals_brute_force(ops, sizes, dims, k, spread, max_radius, directed, dtype)
+
+
+def test_ties_empty_events_a_radius_and_directions_together(ops):
+    assert_equals_brute_force(
+        ops, sizes=[33, 0, 2, 300], dims=17, k=9, spread=2, max_radius=0.25, directed=True, dtype=np.float32
+    )
+
+
+def assert_equals_brute_force(ops, sizes, dims, k, spread, max_radius, directed, dtype):
     # Eighths add up without rounding, so ties are ties in every precision.
     random, points = np.random.default_rng([*sizes, dims]), sum(sizes)
     coords = (random.integers(0, spread, (points, dims)) / 8).astype(dtype)
@@ -71,7 +83,7 @@ def test_distances_that_overflow_still_find_neighbours(ops):
 def test_unknown_shapes(jit_compile, choice):
     signature = [tf.TensorSpec([None, None]), tf.TensorSpec([None], tf.int32)]
 
-    @tf.function(input_signature=signature, jit_compile=jit_compile)
+    @tf.function(input_signature=signature, jit_compile=jit_compile, autograph=False)
     def search(coords, row_splits):
         results = with_gradient(coords, tf.ones([tf.shape(coords)[0], 6]), 6, row_splits, backend=choice)
         assert results[0].shape.as_list() == results[1].shape.as_list() == [None, 6]
@@ -119,14 +131,23 @@ def test_bad_input_is_named(ops, bad, message):
 
 
 def test_a_k_that_is_computed_is_checked_when_it_is_known(backend):
-    search = tf.function(lambda k: select_knn(COORDS, k, backend=backend))
+    search = tf.function(lambda k: select_knn(COORDS, k, backend=backend), autograph=False)
     assert search(tf.constant(4))[0].shape == (50, 4)
     with pytest.raises(tf.errors.InvalidArgumentError, match="k must be from 1"):
         search(tf.constant(-4))
 
 
-@pytest.mark.parametrize("bad", [bad for bad, _ in BAD_VALUES[::2]])
-def test_under_xla_bad_values_give_nan(bad):
-    arguments = {name: tf.constant(value) for name, value in {"coords": COORDS, **bad}.items()}
+def test_under_xla_bad_values_give_nan():
+    # All calls have the same shapes, so that they share one compilation.
+    good = {"coords": COORDS, "row_splits": np.int64([0, 20, 50]), "max_radius": np.float32(9)}
+    search = tf.function(select_knn, jit_compile=True)
+
+    def distances(**changes):
+        return search(k=3, **{name: tf.constant(value) for name, value in (good | changes).items()})[1]
+
     with pytest.warns(RuntimeWarning, match="under jit_compile=True .* slower"):
-        assert np.isnan(tf.function(select_knn, jit_compile=True)(k=3, **arguments)[1]).all()
+        assert np.isfinite(distances()).all()
+    assert np.isnan(distances(coords=spoilt(np.nan))).all()
+    assert np.isnan(distances(max_radius=np.float32(np.nan))).all()
+    for splits in ([1, 20, 50], [0, 20, 51], [0, -(2**40), 50]):
+        assert np.isnan(distances(row_splits=np.int64(splits))).all()

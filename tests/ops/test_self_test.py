@@ -1,4 +1,4 @@
-"""What is made of the self-test's verdict. Scripts stand in for the program, which needs a card to fail."""
+"""How the self-test's verdict is used. Scripts stand in for the program, which needs a card to fail."""
 
 import subprocess
 import sys
@@ -66,7 +66,7 @@ def test_a_test_that_could_not_end_is_tried_again(program, test):
 
 
 @pytest.mark.skipif(not _compiled.library().has_cuda, reason="built without CUDA")
-def test_the_real_program_is_installed_and_content():
+def test_the_real_program_is_installed_and_passes():
     assert self_test.find_fault(_compiled.library().self_test) is None
 
 

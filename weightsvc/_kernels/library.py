@@ -1,14 +1,19 @@
-"""Finds a compiled library, and calls the functions that the libraries of both bindings have."""
+"""Finds and loads a compiled library, and tells the user when its kernels cannot run."""
 
 import ctypes
 import functools
 import os
+import warnings
 from importlib import metadata
 from pathlib import Path
 
 from weightsvc._base.environment import installed_name
 from weightsvc._base.errors import FormatError, UnavailableError
 from weightsvc._kernels import self_test
+
+
+class FallbackWarning(RuntimeWarning):
+    """The ops run on a framework's stock ops, although the user did not ask for that."""
 
 
 def find(file_name: str) -> Path:
@@ -30,6 +35,7 @@ def find(file_name: str) -> Path:
 
 @functools.cache
 def built_without_cuda() -> str:
+    """Return the message for a GPU that the library has no kernels for."""
     name = installed_name()
     return (
         f"{name} was built without CUDA. To get its GPU kernels, put nvcc on the PATH and reinstall"
@@ -37,7 +43,16 @@ def built_without_cuda() -> str:
     )
 
 
+@functools.cache
+def warn_of_fallback(framework: str, reason: str) -> None:
+    """Warn that the twins run in place of the kernels, once for each reason."""
+    message = f"The KNN ops are running on stock {framework} ops: same results, much slower. {reason}."
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
 class KernelLibrary:
+    """A loaded library, with the functions that the bindings of both frameworks have."""
+
     def __init__(self, path: Path) -> None:
         try:
             self.functions = ctypes.CDLL(str(path))

@@ -1,4 +1,8 @@
-"""Converts arguments to tensors, and refuses at once those whose type or static shape is wrong."""
+"""Converts the ops' arguments to tensors, and refuses at once those whose type or static shape is wrong.
+
+A function that is named after a kind of argument, such as `floats`, returns its value as a checked tensor.
+`name` is what errors call the argument, and None in a `shape` allows any extent. `_checks` checks values.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar, cast
@@ -8,12 +12,15 @@ import tensorflow as tf
 Shape = Sequence[int | None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# The values of select_knn's `direction`. Any other value means the same as BOTH.
+ONLY_IS_NEIGHBOUR, ONLY_HAS_NEIGHBOURS, ISOLATED, BOTH = range(4)
+
 _FLOATS = (tf.float32, tf.float64, tf.float16, tf.bfloat16)
 _INTEGERS = (tf.int32, tf.int64)
 _ALL_INTEGERS = (*_INTEGERS, tf.int8, tf.int16, tf.uint8, tf.uint16, tf.uint32, tf.uint64)
 
 
-def unconverted(function: _Function) -> _Function:
+def without_autograph(function: _Function) -> _Function:
     """Keep AutoGraph out of a function and all that it calls: rewriting them would only cost time."""
     return cast(_Function, tf.autograph.experimental.do_not_convert(function))
 
@@ -24,6 +31,7 @@ def refuse(message: str) -> NoReturn:
 
 
 def dense(value: Any, name: str, dtype_hint: tf.DType | None = None) -> tf.Tensor:
+    """Convert a value to a tensor. Refuse None, and ragged or sparse tensors."""
     if value is None or isinstance(value, tf.RaggedTensor | tf.SparseTensor):
         refuse(f"{name} must be a dense tensor or an array, but is {type(value).__name__}")
     return tf.convert_to_tensor(value, dtype_hint=dtype_hint)
@@ -42,6 +50,7 @@ def numbers(value: Any, name: str, shape: Shape, dtype_hint: tf.DType | None = N
 
 
 def coordinates(value: Any) -> tf.Tensor:
+    """Return the argument `coords`: a matrix of floats with at least one column."""
     coords = floats(value, "coords", [None, None])
     if coords.shape[1] == 0:
         refuse("coords must have at least one column, but has none")
@@ -49,20 +58,35 @@ def coordinates(value: Any) -> tf.Tensor:
 
 
 def number(value: Any, name: str) -> tf.Tensor:
+    """Return a scalar as float64."""
     return tf.cast(floats(value, name, [], dtype_hint=tf.float64), tf.float64)
 
 
+def directions(value: Any, coords: tf.Tensor) -> tf.Tensor:
+    """Return the argument `direction` as int32. For None, the kernels take an empty vector."""
+    if value is None:
+        return tf.zeros([0], tf.int32)
+    direction = integers(value, "direction", [coords.shape[0]])
+    # Without the clipping, a large int64 could wrap around to one of the values that restrict a point.
+    return tf.cast(tf.clip_by_value(direction, -1, BOTH), tf.int32)
+
+
 def as_vector(value: Any, dtype_hint: tf.DType | None = None) -> tf.Tensor:
-    """Take [N, 1] for [N]. That is how a Dense layer gives a value for each hit, and HGCalML row splits."""
+    """Convert a value to a tensor, and turn [N, 1] into [N].
+
+    A Dense layer gives a value for each point as such a column, and HGCalML stores row splits as one.
+    """
     tensor = tf.convert_to_tensor(value, dtype_hint=dtype_hint)
     if tensor.shape.rank is None:
         return tf.reshape(tensor, tf.shape(tensor)[:1])
-    return tf.squeeze(tensor, 1) if tensor.shape.rank == 2 and tensor.shape[1] in (1, None) else tensor
+    if tensor.shape.rank == 2 and tensor.shape[1] in (1, None):
+        return tf.squeeze(tensor, 1)
+    return tensor
 
 
 def for_each_point(value: Any, name: str, coords: tf.Tensor) -> tf.Tensor:
     """Return floats of any type as a vector of the type in which `coords` are computed."""
-    dtype = widen(coords).dtype
+    dtype = at_least_float32(coords).dtype
     return tf.cast(floats(as_vector(value, dtype), name, coords.shape[:1]), dtype)
 
 
@@ -70,10 +94,10 @@ def row_splits(value: Any, points: tf.Tensor, name: str = "row_splits") -> tf.Te
     """Return row splits of any integer type as int64. Without any, all points are one event."""
     if value is None:
         return tf.stack([0, tf.shape(points, tf.int64)[0]])
-    return as_int64(_checked(as_vector(value), name, _ALL_INTEGERS, [None]))
+    return saturated_int64(_checked(as_vector(value), name, _ALL_INTEGERS, [None]))
 
 
-def as_int64(values: tf.Tensor) -> tf.Tensor:
+def saturated_int64(values: tf.Tensor) -> tf.Tensor:
     """Cast to int64. A uint64 that is too large becomes the largest int64, and does not wrap around."""
     wide = tf.cast(values, tf.int64)
     if values.dtype == tf.uint64:
@@ -84,6 +108,7 @@ def as_int64(values: tf.Tensor) -> tf.Tensor:
 def neighbourhoods(
     weights: Any, features: Any, indices: Any, *, is_square: bool
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Return the arguments of a sum over neighbours. With `is_square`, `indices` has a row for each point."""
     features = floats(features, "features", [None, None])
     indices = integers(indices, "indices", [features.shape[0] if is_square else None, None])
     weights = floats(weights, "weights", indices.shape, dtype_hint=features.dtype)
@@ -92,8 +117,8 @@ def neighbourhoods(
     return weights, features, indices
 
 
-def widen(tensor: tf.Tensor) -> tf.Tensor:
-    """Half types are computed in float32, and only the result is rounded."""
+def at_least_float32(tensor: tf.Tensor) -> tf.Tensor:
+    """Cast half types to float32. The ops compute in that, and round only their results."""
     return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
 
 

@@ -1,4 +1,8 @@
-"""The one place that chooses between the compiled ops and their TensorFlow twins."""
+"""Chooses between the compiled ops and their twins of stock TensorFlow ops.
+
+The twins run if the user asks for them, with an op's `backend` argument or in a `using` block. They also run,
+with a warning, under XLA and on a device that the kernels cannot use. Every op asks `runs_compiled`.
+"""
 
 import contextlib
 import functools
@@ -13,6 +17,7 @@ import tensorflow as tf
 from weightsvc._base.errors import FormatError, UnavailableError
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.tensorflow.private import in_xla, trace_by
+from weightsvc._kernels.library import built_without_cuda, warn_of_fallback
 from weightsvc.ops import _compiled
 
 Choice = Literal["tensorflow"] | None
@@ -62,7 +67,7 @@ def using(backend: Choice) -> Iterator[None]:
             was itself given `backend="tensorflow"` uses stock ops either way.
     """
     check_choice(backend)
-    _tell_tensorflow()
+    _trace_functions_per_choice()
     token = _chosen.set(backend)
     try:
         yield
@@ -71,8 +76,11 @@ def using(backend: Choice) -> Iterator[None]:
 
 
 @functools.cache
-def _tell_tensorflow() -> None:
-    """This waits for the first block, so that a program without one runs on an unchanged TensorFlow."""
+def _trace_functions_per_choice() -> None:
+    """Make every tf.function keep one trace for each choice of back end.
+
+    The first `using` block calls this, so that a program without one runs on an unchanged TensorFlow.
+    """
     trace_by(_chosen)
 
 
@@ -82,7 +90,10 @@ def check_choice(choice: Choice) -> None:
 
 
 def runs_compiled(choice: Choice, *, on_host: bool = False) -> bool:
-    """Decide for one call, and warn if the twins run although nobody asked for them."""
+    """Return whether one call of an op runs its compiled kernel. Warn if the twins run unasked.
+
+    `on_host` is for the sequential ops, which run on the CPU whatever the current device is.
+    """
     check_choice(choice)
     _refuse_onnx()
     if "tensorflow" in (choice, _chosen.get()):
@@ -90,35 +101,41 @@ def runs_compiled(choice: Choice, *, on_host: bool = False) -> bool:
     if in_xla():
         warnings.warn(_UNDER_XLA, RuntimeWarning, stacklevel=2)
         return False
-    if reason := why_not_compiled(Device("CPU", 0) if on_host else _current_device()):
-        _warn_once(reason)
-    return not reason
+    device = Device("CPU", 0) if on_host else _current_device()
+    if reason := why_not_compiled(device):
+        warn_of_fallback("TensorFlow", reason)
+        return False
+    return True
 
 
 def _refuse_onnx() -> None:
-    """tf2onnx only logs the ops that it does not know, and writes a file that no runtime loads."""
-    if not tf.executing_eagerly():
-        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        if any(module.startswith(_ONNX_EXPORTERS) for module in callers):
-            raise UnavailableError(
-                "weightsvc's graph ops cannot be exported to ONNX, which has no operators for them. Export a "
-                'SavedModel: inside `with weightsvc.ops.using("tensorflow")` it holds only stock ops, '
-                "and runs without weightsvc."
-            )
+    """Raise if an ONNX exporter is tracing this op.
+
+    tf2onnx only logs the ops that it does not know, and writes a file that no runtime loads.
+    """
+    if tf.executing_eagerly():
+        return
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    if any(module.startswith(_ONNX_EXPORTERS) for module in callers):
+        raise UnavailableError(
+            "weightsvc's graph ops cannot be exported to ONNX, which has no operators for them. Export a "
+            'SavedModel: inside `with weightsvc.ops.using("tensorflow")` it holds only stock ops, '
+            "and runs without weightsvc."
+        )
 
 
 def why_not_compiled(device: Device) -> str | None:
+    """Return why the compiled kernels cannot run on a device, or None if they can."""
     if isinstance(_compiled.LIBRARY, UnavailableError):
         return str(_compiled.LIBRARY)
     if device.kind == "CPU":
         return None
     if device.kind != "GPU":
-        return f'weightsvc has no compiled kernels for a {device.kind}. Under tf.device("CPU") it has'
-    if not _compiled.LIBRARY.has_cuda:
         return (
-            "weightsvc was built without CUDA. To get its GPU kernels, put nvcc on the PATH and reinstall"
-            " weightsvc with pip's --force-reinstall --no-cache-dir"
+            f'weightsvc has no compiled kernels for a {device.kind}. To use them, run under tf.device("CPU")'
         )
+    if not _compiled.LIBRARY.has_cuda:
+        return built_without_cuda()
     if device.number >= gpu_count():
         return f"TensorFlow sees no {device}"
     return _compiled.LIBRARY.gpu_fault
@@ -126,13 +143,9 @@ def why_not_compiled(device: Device) -> str | None:
 
 def gpu_count() -> int:
     # Listing logical devices starts TensorFlow's runtime, after which its threads cannot be set.
-    return len(tf.config.list_logical_devices("GPU")) if tf.config.get_visible_devices("GPU") else 0
-
-
-@functools.cache
-def _warn_once(reason: str) -> None:
-    message = f"The KNN ops are running on stock TensorFlow ops: same results, much slower. {reason}."
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    if not tf.config.get_visible_devices("GPU"):
+        return 0
+    return len(tf.config.list_logical_devices("GPU"))
 
 
 def _parse(device: str) -> Device:
@@ -147,6 +160,7 @@ def _parse(device: str) -> Device:
 
 
 def _current_device() -> Device:
+    """Return the device on which TensorFlow would place an op here."""
     if not gpu_count():
         return Device("CPU", 0)
     # A new tensor shows the enclosing tf.device. With none, TensorFlow prefers the GPU.

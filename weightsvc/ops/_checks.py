@@ -1,13 +1,17 @@
-"""Checks of values, made of stock ops, for what no kernel checks."""
+"""Checks of values that are made of stock ops, for the twins and for whatever no compiled kernel checks.
+
+Each `require` function asserts a condition when the graph runs, and also returns it as a boolean tensor. XLA
+drops assertions, so callers pass that tensor to `nan_unless`, and bad input then gives NaN.
+"""
 
 import tensorflow as tf
 
 from weightsvc._frameworks.tensorflow.private import in_xla
-from weightsvc.ops._indices import on_device, shape_of
+from weightsvc.ops._indices import shape_of, via_int64
 
 
 def require(condition: tf.Tensor, message: str, *seen: tf.Tensor) -> tf.Tensor:
-    """Assert a condition, and return it: XLA drops assertions, so the caller must also act on it."""
+    """Assert a condition, and return it. The error shows `message`, followed by the tensors in `seen`."""
     if in_xla():
         return condition
     with tf.control_dependencies([tf.debugging.Assert(condition, [message, *seen], summarize=8)]):
@@ -34,10 +38,10 @@ def require_rows(values: tf.Tensor, name: str, points: tf.Tensor) -> tf.Tensor:
     )
 
 
-def with_points_of(
+def with_leading_axes_of(
     other: tf.Tensor, other_name: str, values: tf.Tensor, name: str, *, axes: int
 ) -> tf.Tensor:
-    """Return `values` once its first `axes` axes are known to be those of `other`.
+    """Return `values`, behind a check that its first `axes` axes have the extents of those of `other`.
 
     A reshape alone would take any tensor of the right size, such as a transposed one.
     """
@@ -56,19 +60,19 @@ def with_points_of(
         with tf.control_dependencies([require(tf.reduce_all(seen == expected), message, seen, expected)]):
             return tf.identity(wide)
 
-    result = on_device(checked, values)
+    result = via_int64(checked, values)
     result.set_shape(values.shape)
     return result
 
 
 def require_row_splits(row_splits: tf.Tensor, points: tf.Tensor, name: str = "row_splits") -> tf.Tensor:
-    fits = (
+    is_valid = (
         (tf.size(row_splits) > 0)
         & tf.reduce_all(tf.equal(row_splits[:1], 0))
         & tf.reduce_all(row_splits[1:] >= row_splits[:-1])
         & tf.reduce_all(tf.equal(row_splits[-1:], tf.shape(points, row_splits.dtype)[0]))
     )
-    return require(fits, f"{name} must rise from 0 to the number of points, but is", row_splits)
+    return require(is_valid, f"{name} must rise from 0 to the number of points, but is", row_splits)
 
 
 def require_indices(indices: tf.Tensor, points: tf.Tensor) -> tf.Tensor:

@@ -1,1 +1,1 @@
-"""`check_op`, and the checks of `weightsvc doctor`."""
+"""`check` has `check_op`, and `doctor` runs that on our own ops for `weightsvc doctor`."""

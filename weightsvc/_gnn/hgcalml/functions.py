@@ -1,5 +1,5 @@
 # ruff: noqa: N802, N803 (the names are HGCalML's)
-"""HGCalML's functions."""
+"""HGCalML's Python functions, with their original names and arguments, on top of `weightsvc.ops`."""
 
 from typing import Any
 
@@ -7,31 +7,36 @@ import tensorflow as tf
 
 from weightsvc._base.errors import FormatError
 from weightsvc.ops import _arguments, condense, push_knn, select_knn
-from weightsvc.ops._accumulate import accumulate_with_columns
-from weightsvc.ops._arguments import refuse, unconverted
-from weightsvc.ops._events import event_of_each
-from weightsvc.ops._indices import after_a_column_of_zeros, padded_with_first_column, widened
+from weightsvc.ops._arguments import (
+    BOTH,
+    ISOLATED,
+    ONLY_HAS_NEIGHBOURS,
+    ONLY_IS_NEIGHBOUR,
+    refuse,
+    without_autograph,
+)
+from weightsvc.ops._indices import as_int64, event_of_each, padded_with_first_column, with_leading_zero_column
+from weightsvc.ops._neighbours import accumulate_with_columns
 
-_ONLY_IS_NEIGHBOUR, _ONLY_HAS_NEIGHBOURS, _ISOLATED, _BOTH = range(4)
-# The direction of a flagged point, and of any other.
+# For each mask_mode and mask_logic, select_knn's `direction` of a flagged point and of any other point.
 _DIRECTIONS = {
-    ("acc", "xor"): (_ONLY_HAS_NEIGHBOURS, _ONLY_IS_NEIGHBOUR),
-    ("scat", "xor"): (_ONLY_IS_NEIGHBOUR, _ONLY_HAS_NEIGHBOURS),
-    ("acc", "and"): (_BOTH, _ISOLATED),
-    ("scat", "and"): (_BOTH, _ISOLATED),
+    ("acc", "xor"): (ONLY_HAS_NEIGHBOURS, ONLY_IS_NEIGHBOUR),
+    ("scat", "xor"): (ONLY_IS_NEIGHBOUR, ONLY_HAS_NEIGHBOURS),
+    ("acc", "and"): (BOTH, ISOLATED),
+    ("scat", "and"): (BOTH, ISOLATED),
 }
 
 
 def AccumulateKnn(
     distances: Any, features: Any, indices: Any, mean_and_max: bool = True, force_tf: bool = False
 ) -> tuple[tf.Tensor, tf.Tensor | None]:
-    """As `AccumulateLinKnn`, with the weights `exp(-distances)`."""
+    """Return what `AccumulateLinKnn` does for the weights `exp(-distances)`."""
     features = tf.convert_to_tensor(features)
     weights = tf.exp(-tf.convert_to_tensor(distances, dtype_hint=features.dtype))
     return AccumulateLinKnn(weights, features, indices, mean_and_max, force_tf)
 
 
-@unconverted
+@without_autograph
 def AccumulateLinKnn(
     weights: Any, features: Any, indices: Any, mean_and_max: bool = True, force_tf: bool = False
 ) -> tuple[tf.Tensor, tf.Tensor | None]:
@@ -44,11 +49,11 @@ def AccumulateLinKnn(
     if not mean_and_max:
         return out, tf.zeros([0, 0], tf.int32)
     # A row of only padding has the column -1, and names vertex 0.
-    vertices = tf.gather(after_a_column_of_zeros(widened(indices)), widened(columns) + 1, batch_dims=1)
+    vertices = tf.gather(with_leading_zero_column(as_int64(indices)), as_int64(columns) + 1, batch_dims=1)
     return out, tf.cast(vertices, tf.int32)
 
 
-@unconverted
+@without_autograph
 def SelectKnn(
     K: int,
     coords: Any,
@@ -76,13 +81,17 @@ def SelectKnn(
         if masking_values is None:
             refuse(f"masking_values must be given with the mask_mode {mask_mode!r}")
         values = tf.reshape(masking_values, [-1])
-        flagged = (values if values.dtype.is_floating else tf.cast(values, tf.float32)) > threshold
-        direction = tf.where(flagged, *_DIRECTIONS[mask_mode, mask_logic])
+        if not values.dtype.is_floating:
+            values = tf.cast(values, tf.float32)
+        direction = tf.where(values > threshold, *_DIRECTIONS[mask_mode, mask_logic])
     radius = None if max_radius is None or max_radius <= 0 else float(max_radius)
-    return _padded(*select_knn(coords, K, row_splits, max_radius=radius, direction=direction), tf_compatible)
+    indices, distsq = select_knn(coords, K, row_splits, max_radius=radius, direction=direction)
+    if tf_compatible:
+        indices = padded_with_first_column(indices)
+    return indices, distsq
 
 
-@unconverted
+@without_autograph
 def BinnedSelectKnn(
     K: int,
     coords: Any,
@@ -97,9 +106,13 @@ def BinnedSelectKnn(
     """Return what `select_knn` does. As in the original, `max_radius` and the bins change nothing."""
     if direction is not None:
         direction = tf.reshape(direction, [-1])
-        # The original's way to say that there is none.
-        direction = None if direction.shape == [0] else direction
-    return _padded(*select_knn(coords, K, row_splits, direction=direction), tf_compatible)
+        if direction.shape == [0]:
+            # The original takes an empty tensor for no direction.
+            direction = None
+    indices, distsq = select_knn(coords, K, row_splits, direction=direction)
+    if tf_compatible:
+        indices = padded_with_first_column(indices)
+    return indices, distsq
 
 
 def PushKnn(w: Any, f: Any, nidx: Any) -> tf.Tensor:
@@ -107,7 +120,7 @@ def PushKnn(w: Any, f: Any, nidx: Any) -> tf.Tensor:
     return push_knn(w, f, nidx)
 
 
-@unconverted
+@without_autograph
 def BuildCondensates(
     ccoords: Any, betas: Any, row_splits: Any, radius: float = 0.8, min_beta: float = 0.1, dist: Any = None
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
@@ -117,7 +130,7 @@ def BuildCondensates(
         For each hit the index of its centre, or else `-1 - (where its event starts)`; for each hit 1 if it
         is a centre; and for each event the number of its centres. All are int32.
     """
-    # The original squares it.
+    # The original squares `dist`, so its sign does not count.
     scale = None if dist is None else tf.abs(dist)
     centres = condense(ccoords, betas, row_splits, radius=radius, min_beta=min_beta, scale=scale)
     splits = tf.cast(_arguments.row_splits(row_splits, centres), tf.int32)
@@ -125,7 +138,3 @@ def BuildCondensates(
     is_centre = tf.cast(tf.equal(centres, tf.range(tf.size(centres))), tf.int32)
     counts = tf.math.unsorted_segment_sum(is_centre, events, tf.size(splits) - 1)
     return tf.where(centres < 0, -1 - tf.gather(splits, events), centres), is_centre, counts
-
-
-def _padded(indices: tf.Tensor, distsq: tf.Tensor, with_own_index: bool) -> tuple[tf.Tensor, tf.Tensor]:
-    return padded_with_first_column(indices) if with_own_index else indices, distsq

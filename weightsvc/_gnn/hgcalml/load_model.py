@@ -1,8 +1,13 @@
-"""Rebuilding one of HGCalML's networks from the Keras 2 config in its file."""
+"""Rebuilds one of HGCalML's networks from the Keras 2 config in its file.
+
+The config has an entry for each layer, with its class, its settings and an "inbound node" for each call of
+it. A node holds the call's arguments, nested as the layer took them. Keras 2 writes each tensor in it as
+[name of a layer, number of its call, number of its output], and appends the keywords of the call.
+"""
 
 import graphlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import keras
@@ -11,45 +16,43 @@ import tensorflow as tf
 from weightsvc._base.errors import FormatError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.checkpoint import Checkpoint, label_of
-from weightsvc._gnn.hgcalml.catalog import UnsupportedError, is_hgcalml_class, make_layer
+from weightsvc._gnn.hgcalml import catalog, weights
 from weightsvc._gnn.hgcalml.model import DictModel
-from weightsvc._gnn.hgcalml.weights import assign_weights
-from weightsvc._gnn.hgcalml.wiring import Call, Wiring, tensor_name
+from weightsvc._gnn.hgcalml.wiring import Call, Wiring, call_of, tensor_name
 
-_FUNCTIONAL = ("DictModel", "Functional", "Model")
+# A layer's entry in the config.
+Entry = Mapping[str, Any]
+
+_FUNCTIONAL_CLASSES = ("DictModel", "Functional", "Model")
 
 
 def is_hgcalml_model(config: Mapping[str, Any], custom_objects: Mapping[str, Any]) -> bool:
     """Whether the config of a Keras 2 file has a class of HGCalML's that the user has not supplied."""
-    layers = config["config"].get("layers", ()) if isinstance(config["config"], dict) else config["config"]
+    graph = config["config"]
+    # The config of an early Sequential is only the list of its layers.
+    entries = graph.get("layers", ()) if isinstance(graph, dict) else graph
+    class_names = [config["class_name"], *(entry["class_name"] for entry in entries)]
     return any(
-        (name == "DictModel" or is_hgcalml_class(name)) and not _is_own(name, custom_objects)
-        for name in (config["class_name"], *(layer["class_name"] for layer in layers))
+        (name == "DictModel" or catalog.is_hgcalml_class(name)) and not _is_supplied(name, custom_objects)
+        for name in class_names
     )
-
-
-def _is_own(class_name: str, custom_objects: Mapping[str, Any]) -> bool:
-    return keras.saving.get_registered_object(class_name, custom_objects) is not None
 
 
 def load_hgcalml_model(
     checkpoint: Checkpoint, config: Mapping[str, Any], custom_objects: Mapping[str, Any]
 ) -> Any:
-    graph, container = (
-        config["config"],
-        keras.saving.get_registered_object(config["class_name"], custom_objects),
-    )
-    entries = {entry["config"].setdefault("name", entry.get("name")): entry for entry in graph["layers"]}
-    # What is not implemented, with the layers that have it.
-    faults: dict[str, list[str]] = defaultdict(list)
-    if config["class_name"] not in _FUNCTIONAL and not (container and "input_layers" in graph):
-        faults[f"the class {config['class_name']}"].append(graph.get("name"))
-    layers: list[Any] = []
-    calls: list[Call] = []
-    for entry in entries.values():
-        if entry["class_name"] != "InputLayer":
-            layers += _layer_of(entry, custom_objects, faults)
-            calls += _calls_of(entry)
+    """Return the model with its weights: a DictModel, unless the user supplies a class for the model."""
+    graph = config["config"]
+    users_model_class = keras.saving.get_registered_object(config["class_name"], custom_objects)
+    entries = {}
+    for entry in graph["layers"]:
+        name = entry["config"].setdefault("name", entry.get("name"))
+        entries[name] = entry
+
+    layers, faults = _make_layers(entries.values(), custom_objects)
+    is_users_functional = users_model_class and "input_layers" in graph
+    if config["class_name"] not in _FUNCTIONAL_CLASSES and not is_users_functional:
+        faults = {f"the class {config['class_name']}": [graph.get("name")], **faults}
     if faults:
         listed = "".join(f"\n  {fault}, in {abridge(names, 3)}" for fault, names in faults.items())
         raise FormatError(
@@ -57,97 +60,81 @@ def load_hgcalml_model(
             "Pass classes of your own for these in `custom_objects`."
         )
 
-    names = [tensor.partition("/")[0] for tensor in tf.nest.flatten(_tensors(graph["input_layers"]))]
-    inputs = {name: _input_of(entries[name]["config"]) for name in names}
-    classes = {entries[layer.name]["class_name"]: type(layer).__name__ for layer in layers}
-    replaced = [name for name, made in classes.items() if name != made and not _is_own(name, custom_objects)]
-    wiring = Wiring(inputs, layers, _in_order(calls), _unwrapped(_tensors(graph["output_layers"])), replaced)
-    if container:
-        symbolic_inputs, outputs = wiring.connect()
-        model = container(inputs=symbolic_inputs, outputs=outputs, name=graph["name"])
+    wiring = _wiring_of(graph, entries, layers, custom_objects)
+    if users_model_class:
+        inputs, outputs = wiring.connect()
+        model = users_model_class(inputs=inputs, outputs=outputs, name=graph["name"])
     else:
         model = DictModel(wiring, name=graph["name"])
-    assign_weights(layers, checkpoint)
+    weights.assign(weights.pair_model_weights(layers, checkpoint))
     return model
 
 
-def _layer_of(
-    entry: Mapping[str, Any], custom_objects: Mapping[str, Any], faults: dict[str, list[str]]
-) -> list[Any]:
-    """Return the layer, or else add to `faults`."""
-    class_name, config = entry["class_name"], dict(entry["config"])
-    keywords = {
-        key: value for node in entry.get("inbound_nodes", ()) for key, value in _keywords(node).items()
-    }
-    if class_name == "SlicingOpLambda" and (index := _index_of(keywords.get("slice_spec", {}))) is not None:
-        config["index"] = index
-    found = [
+def _is_supplied(class_name: str, custom_objects: Mapping[str, Any]) -> bool:
+    """Whether the user has passed or registered a class of this name."""
+    return keras.saving.get_registered_object(class_name, custom_objects) is not None
+
+
+# The layers.
+
+
+def _make_layers(
+    entries: Iterable[Entry], custom_objects: Mapping[str, Any]
+) -> tuple[list[Any], dict[str, list[str]]]:
+    """Return the layers, and for each thing that is not implemented the names of the layers that have it."""
+    layers = []
+    faults = defaultdict(list)
+    for entry in entries:
+        if entry["class_name"] == "InputLayer":
+            continue
+        layer, unsupported = _make_layer(entry, custom_objects)
+        if layer is not None:
+            layers.append(layer)
+        for fault in unsupported:
+            faults[fault].append(entry["config"]["name"])
+    return layers, faults
+
+
+def _make_layer(entry: Entry, custom_objects: Mapping[str, Any]) -> tuple[Any, list[str]]:
+    """Return the layer or None, and a phrase for each thing about it that is not implemented."""
+    class_name = entry["class_name"]
+    config = dict(entry["config"])
+    keywords: dict[str, Any] = {}
+    for node in entry.get("inbound_nodes", ()):
+        keywords |= _keywords_in(node)
+    if class_name == "SlicingOpLambda":
+        index = _index_of(keywords.get("slice_spec", {}))
+        if index is not None:
+            config["index"] = index
+    faults = [
         f"{class_name} called with {key}={value!r:.60}"
         for key, value in keywords.items()
-        if key != "slice_spec" and value is not None and (key, value) != ("training", False) and key != "name"
+        if not _is_supported_keyword(key, value)
     ]
     try:
-        made = [make_layer(class_name, config, custom_objects)]
-    except UnsupportedError as error:
-        made, stored = [], config | keywords
-        found += [
-            f"{class_name} with {key}={stored[key]!r:.60}" if key in stored else f"{class_name} without {key}"
-            for key in error.args
-        ]
-        found = found if error.args else [f"the class {class_name}"]
-    for fault in found:
-        faults[fault].append(config["name"])
-    return made
+        return catalog.make_layer(class_name, config, custom_objects), faults
+    except catalog.UnsupportedClassError:
+        return None, [f"the class {class_name}"]
+    except catalog.UnsupportedSettingsError as error:
+        stored = config | keywords
+        for key in error.settings:
+            if key in stored:
+                faults.append(f"{class_name} with {key}={stored[key]!r:.60}")
+            else:
+                faults.append(f"{class_name} without {key}")
+        return None, faults
 
 
-def _is_tensor(item: Any) -> bool:
-    """Keras 2 writes a tensor as [layer, call, output], and in a call adds the keywords."""
-    return isinstance(item, list) and len(item) in (3, 4) and isinstance(item[0], str)
+def _is_supported_keyword(key: str, value: Any) -> bool:
+    """Whether a layer computes the same without this keyword. Our layers are called with none."""
+    return key in ("name", "slice_spec") or value is None or (key, value) == ("training", False)
 
 
-def _tensors(nested: Any) -> Any:
-    if _is_tensor(nested):
-        return tensor_name(*nested[:3])
-    if isinstance(nested, dict):
-        return {key: _tensors(item) for key, item in nested.items()}
-    return list(map(_tensors, nested))
-
-
-def _keywords(node: Any) -> dict[str, Any]:
-    if _is_tensor(node):
-        return dict(node[3]) if len(node) == 4 else {}
-    return next(map(_keywords, node.values() if isinstance(node, dict) else node), {})
-
-
-def _unwrapped(tensors: Any) -> Any:
-    """Keras 2 puts a single tensor into a list."""
-    return (
-        tensors[0]
-        if isinstance(tensors, list) and len(tensors) == 1 and isinstance(tensors[0], str)
-        else tensors
-    )
-
-
-def _calls_of(entry: Mapping[str, Any]) -> Iterator[Call]:
-    for number, node in enumerate(entry.get("inbound_nodes", ())):
-        yield Call(entry["config"]["name"], number, _unwrapped(_tensors(node)))
-
-
-def _in_order(calls: list[Call]) -> list[Call]:
-    """A shared layer is listed once, so the config's order may not be one in which the calls can run."""
-    by_name = {call.name: call for call in calls}
-    needs = {call.name: [t.rpartition("/")[0] for t in tf.nest.flatten(call.arguments)] for call in calls}
-    return [by_name[name] for name in graphlib.TopologicalSorter(needs).static_order() if name in by_name]
-
-
-def _input_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {"shape": list(config["batch_input_shape"]), "dtype": config.get("dtype", "float32")}
-
-
-def _index_of(spec: Any) -> list[Any] | None:
+def _index_of(slice_spec: Any) -> list[Any] | None:
     """Return a slice_spec as the layer Slice takes it, or None if it is no constant index."""
+    items = slice_spec if isinstance(slice_spec, list | tuple) else [slice_spec]
     index: list[Any] = []
-    for item in spec if isinstance(spec, list | tuple) else [spec]:
+    for item in items:
         match item:
             case None | int():
                 index.append(item)
@@ -158,3 +145,67 @@ def _index_of(spec: Any) -> list[Any] | None:
             case _:
                 return None
     return index
+
+
+# The connections between them.
+
+
+def _wiring_of(
+    graph: Mapping[str, Any],
+    entries: Mapping[str, Entry],
+    layers: list[Any],
+    custom_objects: Mapping[str, Any],
+) -> Wiring:
+    inputs = {}
+    for tensor in tf.nest.flatten(_tensor_names(graph["input_layers"])):
+        name = tensor.partition("/")[0]
+        config = entries[name]["config"]
+        inputs[name] = {"shape": list(config["batch_input_shape"]), "dtype": config.get("dtype", "float32")}
+
+    calls = []
+    replaced = set()
+    for layer in layers:
+        entry = entries[layer.name]
+        for number, node in enumerate(entry.get("inbound_nodes", ())):
+            calls.append(Call(layer.name, number, _unwrapped(_tensor_names(node))))
+        class_name = entry["class_name"]
+        if class_name != type(layer).__name__ and not _is_supplied(class_name, custom_objects):
+            replaced.add(class_name)
+
+    outputs = _unwrapped(_tensor_names(graph["output_layers"]))
+    return Wiring(inputs, layers, _in_running_order(calls), outputs, replaced)
+
+
+def _in_running_order(calls: list[Call]) -> list[Call]:
+    """Sort each call after those that it needs. The config does not, since it lists a shared layer once."""
+    by_name = {call.name: call for call in calls}
+    needs = {call.name: list(map(call_of, tf.nest.flatten(call.arguments))) for call in calls}
+    return [by_name[name] for name in graphlib.TopologicalSorter(needs).static_order() if name in by_name]
+
+
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, list) and len(item) in (3, 4) and isinstance(item[0], str)
+
+
+def _tensor_names(nested: Any) -> Any:
+    """Replace each tensor in nested lists and dicts with its name."""
+    if _is_tensor(nested):
+        return tensor_name(*nested[:3])
+    if isinstance(nested, dict):
+        return {key: _tensor_names(item) for key, item in nested.items()}
+    return [_tensor_names(item) for item in nested]
+
+
+def _keywords_in(node: Any) -> dict[str, Any]:
+    """Return the keywords of a call. Each tensor in its node repeats them, so the first one is asked."""
+    if _is_tensor(node):
+        return dict(node[3]) if len(node) == 4 else {}
+    items = list(node.values()) if isinstance(node, dict) else node
+    return _keywords_in(items[0]) if items else {}
+
+
+def _unwrapped(tensors: Any) -> Any:
+    """Take a single tensor out of the list that Keras 2 puts it in."""
+    if isinstance(tensors, list) and len(tensors) == 1 and isinstance(tensors[0], str):
+        return tensors[0]
+    return tensors

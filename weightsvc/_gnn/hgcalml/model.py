@@ -1,4 +1,8 @@
-"""DictModel: a Functional model that runs on as many of its inputs as it is given."""
+"""DictModel, the Keras model that `load_model` returns for one of HGCalML's networks.
+
+To Keras it is a Functional model, so it can be saved, summarised and built upon. But its `call` runs the
+`Wiring`, which needs only some of the inputs, and its `predict` keeps events whole.
+"""
 
 import itertools
 import warnings
@@ -15,7 +19,7 @@ from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.event_batches import row_splits_among
 from weightsvc._frameworks.keras.joining import JoinedRun
 from weightsvc._gnn.hgcalml.wiring import Wiring
-from weightsvc._gnn.layers.on_tensorflow import on_tensorflow, require_tensorflow_backend
+from weightsvc._gnn.layers.common import on_tensorflow, require_tensorflow_backend
 
 
 @keras.saving.register_keras_serializable(package="weightsvc")
@@ -36,7 +40,7 @@ class DictModel(keras.Model):  # type: ignore[misc]
 
     @property
     def _accepted_inputs(self) -> list[str]:
-        """`weightsvc run` leaves the matching of names to a model that has this."""
+        """The names of all inputs. `weightsvc run` leaves the matching of names to a model that has this."""
         return list(self._wiring.inputs)
 
     @on_tensorflow
@@ -48,10 +52,10 @@ class DictModel(keras.Model):  # type: ignore[misc]
                 stacklevel=2,
             )
         given = self._by_name(inputs)
-        lacking = self._wiring.lacking(given)
-        if lacking:
-            self._name_missing(lacking, given)
-        return self._wiring.run(self._tensors_of(given), without=lacking)
+        missing_by_output = self._wiring.missing_inputs(given)
+        if missing_by_output:
+            self._report_missing(missing_by_output, given)
+        return self._wiring.run(self._tensors_of(given), without=missing_by_output)
 
     def predict(
         self,
@@ -71,7 +75,7 @@ class DictModel(keras.Model):  # type: ignore[misc]
         if hasattr(x, "shape"):
             return super().predict(x, batch_size, verbose, steps, callbacks)
         if steps == -1:
-            # Keras's other way to say "all batches".
+            # In Keras, both -1 and None mean all batches.
             steps = None
         batches, count = keras_private.batches_in(x)
         if not isinstance(callbacks, keras.callbacks.CallbackList):
@@ -83,14 +87,16 @@ class DictModel(keras.Model):  # type: ignore[misc]
                 steps=steps or count,
                 model=self,
             )
-        run, self.stop_predicting = JoinedRun(self, self.predict_on_batch), False
+        run = JoinedRun(self, self.predict_on_batch)
+        self.stop_predicting = False
         callbacks.on_predict_begin()
         for step, batch in enumerate(itertools.islice(batches, steps)):
             callbacks.on_predict_batch_begin(step)
             inputs, _, _ = keras.utils.unpack_x_y_sample_weight(batch)
             given = self._by_name(inputs)
             arrays = {name: np.asarray(given[name]) for name in self._wiring.inputs if name in given}
-            callbacks.on_predict_batch_end(step, {"outputs": run.add(inputs, row_splits_among(arrays))})
+            outputs = run.add(inputs, row_splits_among(arrays))
+            callbacks.on_predict_batch_end(step, {"outputs": outputs})
             if self.stop_predicting:
                 break
         callbacks.on_predict_end()
@@ -107,7 +113,7 @@ class DictModel(keras.Model):  # type: ignore[misc]
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "DictModel":
         model = cls(Wiring.from_config(config, custom_objects), name=config["name"])
-        # Setting it to True would thaw the layers that are frozen.
+        # Setting `trainable` to True would make the frozen layers trainable too.
         if not config["trainable"]:
             model.trainable = False
         return model
@@ -121,11 +127,10 @@ class DictModel(keras.Model):  # type: ignore[misc]
         return {name: self._converted(name, given[name]) for name in self._wiring.inputs if name in given}
 
     def _by_name(self, inputs: Any) -> dict[str, Any]:
+        """Return the inputs that were given, by name. Inputs without names must be complete, and in order."""
         if not isinstance(inputs, Mapping):
-            names, values = (
-                list(self._wiring.inputs),
-                inputs if isinstance(inputs, list | tuple) else [inputs],
-            )
+            names = list(self._wiring.inputs)
+            values = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(values) != len(names):
                 raise MismatchError(
                     f"{self.name!r} got {len(values)} inputs without names, but has {len(names)}: "
@@ -134,20 +139,27 @@ class DictModel(keras.Model):  # type: ignore[misc]
             inputs = dict(zip(names, values, strict=True))
         return {name: value for name, value in inputs.items() if value is not None}
 
-    def _name_missing(self, lacking: Mapping[str, list[str]], given: Mapping[str, Any]) -> None:
-        missing = abridge(list(dict.fromkeys(name for names in lacking.values() for name in names)), 20)
-        if not isinstance(self._wiring.outputs, Mapping) or lacking.keys() >= self._wiring.computed_outputs():
+    def _report_missing(self, missing_by_output: Mapping[str, list[str]], given: Mapping[str, Any]) -> None:
+        """Warn of the outputs that are left out, or raise if the model cannot return the others alone."""
+        names = dict.fromkeys(itertools.chain.from_iterable(missing_by_output.values()))
+        missing = abridge(list(names), 20)
+        has_named_outputs = isinstance(self._wiring.outputs, Mapping)
+        computable = self._wiring.computed_outputs().difference(missing_by_output)
+        if not has_named_outputs or not computable:
             raise MismatchError(
                 f"{self.name!r} needs {missing}, but got {abridge(list(given), 20) or 'nothing'}."
             )
+        left_out = abridge(list(missing_by_output), 20)
         warnings.warn(
-            f"{self.name!r} leaves out the outputs {abridge(list(lacking), 20)}, which need {missing}.",
+            f"{self.name!r} leaves out the outputs {left_out}, which need {missing}.",
             stacklevel=3,
         )
 
     def _converted(self, name: str, value: Any) -> tf.Tensor:
+        """Return an input in its stored dtype and shape. [V] is taken for [V, 1]. No integer may change."""
         spec = self._wiring.inputs[name]
-        given, shape = tf.convert_to_tensor(value), [None, *spec["shape"][1:]]
+        shape = [None, *spec["shape"][1:]]
+        given = tf.convert_to_tensor(value)
         tensor = tf.cast(given, spec["dtype"])
         if tensor.dtype.is_integer and given.dtype != tensor.dtype:
             is_kept = tf.reduce_all(tf.cast(tensor, given.dtype) == given)

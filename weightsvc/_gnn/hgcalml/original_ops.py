@@ -1,24 +1,35 @@
-"""The op names that HGCalML's saved graphs hold."""
+"""Registers the op names that HGCalML's saved graphs hold, so that those graphs run on our kernels.
+
+The op AccumulateKnn has two meanings under one signature. Until February 2022 its first input held distances,
+and the kernel applied exp(-d). Since then that input holds the weights themselves. Our version of the op has
+an attribute for this, `exp_distances`, which is set in each node as its graph is loaded.
+"""
 
 import contextlib
 import copy
 import threading
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from weightsvc._base.errors import ConflictError, FormatError
 from weightsvc._frameworks.tensorflow import private as tf_private
-from weightsvc._gnn.hgcalml.old_graphs import takes_distances
-from weightsvc._gnn.precision import turn_tf32_off
+from weightsvc._gnn.layers.common import turn_tf32_off
 from weightsvc.ops import _backend, _compiled
 
+_OPS = ("SelectKnn", "SelectKnnGrad", "AccumulateKnn", "AccumulateKnnGrad")
 _ACCUMULATIONS = ("AccumulateKnn", "AccumulateKnnGrad")
+_SEARCHES = ("SelectKnn", "SlicingKnn", "BinnedSelectKnn", "SelectModKnn")
+_VALUE_KEEPING_OPS = ("Identity", "Reshape", "StridedSlice", "Slice", "StopGradient", "EnsureShape", "Cast")
+# HGCalML's layers multiply squared distances by this.
+_DISTANCE_FACTOR = 10
 
 _lock = threading.Lock()
+# The ops that were registered here, and not by another library.
 _registered: set[str] = set()
-# What the user has said last.
+# The user's latest choice. None lets each graph decide.
 _exp_distances: bool | None = None
 
 
@@ -45,9 +56,7 @@ def register_ops(*, exp_distances: bool | None = None) -> list[str]:
     gpus = [_backend.Device("GPU", number) for number in range(_backend.gpu_count())]
     also_on_gpu = not any(map(_backend.why_not_compiled, gpus))
     with _lock:
-        absent = [
-            name for op in _GRADIENTS for name in (op, f"{op}Grad") if not tf_private.is_op_registered(name)
-        ]
+        absent = [name for name in _OPS if not tf_private.is_op_registered(name)]
         for name in absent:
             library.register_hgcalml_op(name, also_on_gpu)
             _registered.add(name)
@@ -55,7 +64,7 @@ def register_ops(*, exp_distances: bool | None = None) -> list[str]:
                 with contextlib.suppress(KeyError):  # It has a gradient function already.
                     tf.RegisterGradient(name)(_GRADIENTS[name])
         if "AccumulateKnn" in absent:
-            tf_private.rewrite_imported_graphs(_with_meaning_fixed)
+            tf_private.rewrite_imported_graphs(_with_meanings_set)
         if exp_distances is not None:
             if "AccumulateKnn" not in _registered:
                 raise ConflictError(
@@ -66,24 +75,36 @@ def register_ops(*, exp_distances: bool | None = None) -> list[str]:
     return absent
 
 
-def _with_meaning_fixed(graph: Any) -> Any:
-    """Write into each node which meaning it has. So old and new graphs run side by side, and can be saved."""
-    if any(map(_undecided, _bodies(graph))):
-        graph = copy.deepcopy(graph)
-        for nodes in filter(_undecided, _bodies(graph)):
-            exp_distances = _meaning_in(nodes)
-            for node in _undecided(nodes):
-                node.attr["exp_distances"].i = int(exp_distances)
-                if node.op == "AccumulateKnn" and "mean_and_max" not in node.attr:
-                    node.attr["mean_and_max"].b = True
+# Deciding what AccumulateKnn means in a graph.
+
+
+def _with_meanings_set(graph: Any) -> Any:
+    """Return a GraphDef in which each accumulation says which meaning it has.
+
+    So old and new graphs run side by side, and keep their meaning if they are saved again.
+    """
+    if not any(_undecided_nodes(nodes) for nodes in _bodies(graph)):
+        return graph
+    graph = copy.deepcopy(graph)
+    for nodes in _bodies(graph):
+        undecided = _undecided_nodes(nodes)
+        if not undecided:
+            continue
+        exp_distances = _meaning_in(nodes)
+        for node in undecided:
+            node.attr["exp_distances"].i = int(exp_distances)
+            if node.op == "AccumulateKnn" and "mean_and_max" not in node.attr:
+                node.attr["mean_and_max"].b = True
     return graph
 
 
 def _bodies(graph: Any) -> list[Any]:
+    """Return the nodes of a graph, and those of each function in it, as one list for each."""
     return [graph.node, *(function.node_def for function in graph.library.function)]
 
 
-def _undecided(nodes: Any) -> list[Any]:
+def _undecided_nodes(nodes: Any) -> list[Any]:
+    """Return the nodes that run our accumulation ops, and do not yet say which meaning they have."""
     return [
         node
         for node in nodes
@@ -93,10 +114,13 @@ def _undecided(nodes: Any) -> list[Any]:
 
 
 def _meaning_in(nodes: Any) -> bool:
-    verdict = takes_distances(nodes) if _exp_distances is None else _exp_distances
+    """Return `exp_distances` for these nodes: the user's choice, or else what the graph tells."""
+    if _exp_distances is not None:
+        return _exp_distances
+    verdict = _takes_distances(nodes)
     if verdict is None:
         warnings.warn(
-            f"The graph does not tell whether its op {_undecided(nodes)[0].name!r} takes weights, as "
+            f"The graph does not tell whether its op {_undecided_nodes(nodes)[0].name!r} takes weights, as "
             "AccumulateKnn has since February 2022, or distances. It is taken as weights. Before you load "
             "it, say which with hgcalml.register_ops(exp_distances=False), or True for an older graph.",
             stacklevel=2,
@@ -104,20 +128,76 @@ def _meaning_in(nodes: Any) -> bool:
     return bool(verdict)
 
 
-def _run(name: str, inputs: list[Any], outputs: int, **attributes: Any) -> list[Any]:
-    """TensorFlow generates Python functions only for the ops that a library registers as it loads."""
+def _takes_distances(nodes: Sequence[Any]) -> bool | None:
+    """Return whether the AccumulateKnn nodes of a graph take distances, or None if it does not tell.
+
+    It tells if the input of at least one node can be traced, and all such nodes agree.
+    """
+    by_name = {node.name: node for node in nodes}
+    accumulations = [node for node in nodes if node.op == "AccumulateKnn"]
+    # The op gained this attribute before its meaning changed.
+    if any("mean_and_max" not in node.attr for node in accumulations):
+        return True
+    verdicts = {_holds_distances(node.input[0], by_name) for node in accumulations} - {None}
+    return verdicts.pop() if len(verdicts) == 1 else None
+
+
+def _holds_distances(tensor: str, nodes: Mapping[str, Any]) -> bool | None:
+    """Trace a tensor back to where it comes from. Return True for distances, False for weights, or None."""
+    is_scaled = False
+    # The steps are counted, since a malformed graph may have a circle.
+    for _ in range(len(nodes)):
+        node = _node_of(tensor, nodes)
+        if node is None or node.op in ("Placeholder", "Const"):
+            # It is an input of the graph, and only HGCalML's factor would show that it holds distances.
+            return True if is_scaled else None
+        if node.op == "Exp":
+            return False
+        if node.op in _SEARCHES:
+            return True
+        factors = [_scalar_of(_node_of(name, nodes)) for name in node.input[:2]]
+        if node.op == "Mul" and factors.count(None) == 1:
+            is_scaled |= _DISTANCE_FACTOR in factors
+            tensor = node.input[factors.index(None)]
+        elif node.op in _VALUE_KEEPING_OPS:
+            tensor = node.input[0]
+        else:
+            # Any other op might have turned distances into weights.
+            return None
+    return None
+
+
+def _node_of(tensor: str, nodes: Mapping[str, Any]) -> Any:
+    return nodes.get(tensor.partition(":")[0])
+
+
+def _scalar_of(node: Any) -> Any:
+    """Return the value of a node that is a scalar constant, or else None."""
+    if node is None or node.op != "Const" or node.attr["value"].tensor.tensor_shape.dim:
+        return None
+    return tf.make_ndarray(node.attr["value"].tensor).item()
+
+
+# Gradients.
+
+
+def _create_op(name: str, inputs: list[Any], outputs: int, **attributes: Any) -> list[Any]:
+    """Add an op to the graph by its name, and return its outputs, which are float32.
+
+    TensorFlow generates Python functions only for the ops that a library registers as it loads.
+    """
     graph = tf.compat.v1.get_default_graph()
     return list(graph.create_op(name, inputs, [tf.float32] * outputs, attrs=attributes).outputs)
 
 
 def _select_knn_gradient(op: tf.Operation, _: None, grad_distances: tf.Tensor) -> list[Any]:
-    return [*_run("SelectKnnGrad", [grad_distances, *op.outputs, op.inputs[0]], 1), None, None]
+    return [*_create_op("SelectKnnGrad", [grad_distances, *op.outputs, op.inputs[0]], 1), None, None]
 
 
 def _accumulate_knn_gradient(op: tf.Operation, grad_out: tf.Tensor, _: None) -> list[Any]:
     inputs = [tf.convert_to_tensor(grad_out), *op.inputs, op.outputs[1]]
     meaning = tf.compat.v1.AttrValue(i=op.get_attr("exp_distances"))
-    return [*_run("AccumulateKnnGrad", inputs, 2, exp_distances=meaning), None]
+    return [*_create_op("AccumulateKnnGrad", inputs, 2, exp_distances=meaning), None]
 
 
 _GRADIENTS = {"SelectKnn": _select_knn_gradient, "AccumulateKnn": _accumulate_knn_gradient}

@@ -1,4 +1,4 @@
-"""EdgeConv."""
+"""EdgeConv, the block of ParticleNet."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,21 +7,21 @@ import keras
 import tensorflow as tf
 
 from weightsvc._base.errors import FormatError, MismatchError
-from weightsvc._gnn.layers.arguments import (
+from weightsvc._gnn.layers.batches import layout_of
+from weightsvc._gnn.layers.common import (
+    checked_count,
+    checked_widths,
+    on_tensorflow,
     points_and_splits,
     points_shape,
-    positive,
-    positives,
     shapes_of,
     spec_like,
+    turn_tf32_off,
 )
-from weightsvc._gnn.layers.batches import batch_of
 from weightsvc._gnn.layers.masks import first_mask, mask_for, symbolic_mask_for, with_mask
-from weightsvc._gnn.layers.on_tensorflow import on_tensorflow
-from weightsvc._gnn.precision import turn_tf32_off
 from weightsvc.ops import gather_knn, select_knn
 from weightsvc.ops._backend import Choice, check_choice
-from weightsvc.ops._indices import widened
+from weightsvc.ops._indices import as_int64
 
 _POOLINGS = {"mean": tf.reduce_mean, "max": tf.reduce_max}
 
@@ -42,7 +42,7 @@ class EdgeConv(keras.layers.Layer):  # type: ignore[misc]
         n_neighbours: How many neighbours a point has, not counting itself.
         units: The widths of the network's layers. Each is a Dense without bias, a batch norm and a ReLU.
         pooling: "mean" or "max".
-        epsilon: That of the batch norms.
+        epsilon: The epsilon of the batch norms.
         backend: "tensorflow" to use stock ops only, which XLA can compile.
     """
 
@@ -62,8 +62,11 @@ class EdgeConv(keras.layers.Layer):  # type: ignore[misc]
         turn_tf32_off()
         if pooling not in tuple(_POOLINGS):
             raise FormatError(f'pooling is {pooling!r:.80}. Pass "mean" or "max".')
-        self.n_neighbours, self.units = positive("n_neighbours", n_neighbours), positives("units", units)
-        self.pooling, self.epsilon, self.backend = pooling, epsilon, backend
+        self.n_neighbours = checked_count("n_neighbours", n_neighbours)
+        self.units = checked_widths("units", units)
+        self.pooling = pooling
+        self.epsilon = epsilon
+        self.backend = backend
         self.supports_jit = backend == "tensorflow"
         self.supports_masking = True
         # Saved files hold these attributes' names. Older releases of Keras do not save lists within lists.
@@ -74,15 +77,15 @@ class EdgeConv(keras.layers.Layer):  # type: ignore[misc]
         width = points_shape(self.name, input_shape)[-1]
         if width is None:
             raise MismatchError(f"{self.name} needs to know the width of x, but got {input_shape}.")
-        for dense, norm, before in zip(self.denses, self.norms, (2 * width, *self.units), strict=False):
-            dense.build((None, self.n_neighbours, before))
-            norm.build((None, self.n_neighbours, dense.units))
+        edge_width = 2 * width
+        for dense, norm in zip(self.denses, self.norms, strict=True):
+            dense.build((None, self.n_neighbours, edge_width))
+            edge_width = dense.units
+            norm.build((None, self.n_neighbours, edge_width))
         self.has_shortcut = width != self.units[-1]
         if self.has_shortcut:
-            self.shortcut, self.shortcut_norm = (
-                self._dense(self.units[-1], "shortcut"),
-                self._norm("shortcut_norm"),
-            )
+            self.shortcut = self._dense(self.units[-1], "shortcut")
+            self.shortcut_norm = self._norm("shortcut_norm")
             self.shortcut.build((None, width))
             self.shortcut_norm.build((None, self.units[-1]))
 
@@ -99,30 +102,38 @@ class EdgeConv(keras.layers.Layer):  # type: ignore[misc]
     ) -> Any:
         self._check_shapes(inputs, coords)
         x, row_splits = points_and_splits(inputs)
-        mask = mask_for(self.name, [x] if coords is None else [x, coords], mask, inputs_mask, coords_mask)
-        batch = batch_of(x, mask, row_splits)
-        x = batch.flatten(x, "x")
+        maskable = [x] if coords is None else [x, coords]
+        mask = mask_for(self.name, maskable, mask, inputs_mask, coords_mask)
+        layout = layout_of(x, mask, row_splits)
+        x = layout.flatten(x, "x")
+        coords = x if coords is None else layout.flatten(coords, "coords")
         indices, _ = select_knn(
-            tf.stop_gradient(x if coords is None else batch.flatten(coords, "coords")),
+            tf.stop_gradient(coords),
             self.n_neighbours + 1,
-            batch.row_splits,
-            direction=batch.direction,
+            layout.row_splits,
+            direction=layout.direction,
             backend=self.backend,
         )
         x = tf.cast(x, self.compute_dtype)
-        gaps = gather_knn(x, widened(indices)[:, 1:]) - x[:, None]
-        edges = tf.concat([tf.tile(x[:, None], [1, self.n_neighbours, 1]), gaps], 2)
-        # Masked points must not count in the statistics of a batch. With a mask, an empty one gives no NaN.
-        kept = None
+        # Column 0 is the point itself.
+        result = self._convolve(x, as_int64(indices)[:, 1:], layout.kept, training)
+        return with_mask(layout.unflatten(result), mask)
+
+    def _convolve(self, x: Any, neighbours: Any, kept: Any, training: bool | None) -> Any:
+        """Return the result for rows of points. `kept` is [V, 1], or None if no point is masked."""
+        edge_mask = point_mask = None
         if training:
-            kept = tf.ones_like(x[:, :1], tf.bool) if batch.kept is None else batch.kept
+            # Masked points must not count in the batch norms' statistics. The norms get a mask in any case,
+            # since without one an empty batch gives NaN.
+            edge_mask = tf.ones_like(x[:, :1], tf.bool) if kept is None else kept
+            point_mask = edge_mask[:, 0]
+        gaps = gather_knn(x, neighbours) - x[:, None]
+        edges = tf.concat([tf.tile(x[:, None], [1, self.n_neighbours, 1]), gaps], 2)
         for dense, norm in zip(self.denses, self.norms, strict=True):
-            edges = tf.nn.relu(norm(dense(edges), training=training, mask=kept))
+            edges = tf.nn.relu(norm(dense(edges), training=training, mask=edge_mask))
         if self.has_shortcut:
-            x = self.shortcut_norm(
-                self.shortcut(x), training=training, mask=None if kept is None else kept[:, 0]
-            )
-        return with_mask(batch.unflatten(tf.nn.relu(_POOLINGS[self.pooling](edges, 1) + x)), mask)
+            x = self.shortcut_norm(self.shortcut(x), training=training, mask=point_mask)
+        return tf.nn.relu(_POOLINGS[self.pooling](edges, 1) + x)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return first_mask(previous_mask)
@@ -135,12 +146,10 @@ class EdgeConv(keras.layers.Layer):  # type: ignore[misc]
     ) -> Any:
         self._check_shapes(inputs, coords)
         x, _ = points_and_splits(inputs)
-        mask = symbolic_mask_for(
-            self.name, [x] if coords is None else [x, coords], *masks, *named_masks.values()
-        )
-        return with_mask(
-            spec_like(inputs, self.compute_output_shape(shapes_of(inputs)), self.compute_dtype), mask
-        )
+        maskable = [x] if coords is None else [x, coords]
+        mask = symbolic_mask_for(self.name, maskable, *masks, *named_masks.values())
+        shape = self.compute_output_shape(shapes_of(inputs))
+        return with_mask(spec_like(inputs, shape, self.compute_dtype), mask)
 
     def get_config(self) -> dict[str, Any]:
         return {

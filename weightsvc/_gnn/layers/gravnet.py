@@ -1,4 +1,4 @@
-"""GravNet."""
+"""GravNet, the layer that learns in which space to look for neighbours."""
 
 from typing import Any
 
@@ -7,19 +7,28 @@ import tensorflow as tf
 
 from weightsvc._base.errors import MismatchError
 from weightsvc._frameworks.keras.integer_outputs import PLAIN, Meaning, indices_into
-from weightsvc._gnn.layers.arguments import points_and_splits, points_shape, positive, shapes_of, spec_like
-from weightsvc._gnn.layers.batches import batch_of
+from weightsvc._gnn.layers.batches import layout_of
+from weightsvc._gnn.layers.common import (
+    checked_count,
+    on_tensorflow,
+    points_and_splits,
+    points_shape,
+    shapes_of,
+    spec_like,
+    turn_tf32_off,
+)
 from weightsvc._gnn.layers.masks import first_mask, mask_for, symbolic_mask_for, with_mask
-from weightsvc._gnn.layers.messages import collect_messages
-from weightsvc._gnn.layers.on_tensorflow import on_tensorflow
-from weightsvc._gnn.precision import turn_tf32_off
+from weightsvc._gnn.layers.message_passing import collect_messages
 from weightsvc.ops import select_knn
 from weightsvc.ops._backend import Choice, check_choice
-from weightsvc.ops._indices import widened
+from weightsvc.ops._indices import as_int64
 
 
 class _Projection(keras.layers.Dense):  # type: ignore[misc]
-    """Sums in float64, so that who is near whom depends neither on a CPU's order of sums nor on TF32."""
+    """A Dense without bias that sums in float64.
+
+    So the neighbours of a point depend neither on the order in which a CPU sums nor on TF32.
+    """
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         exact = tf.matmul(tf.cast(inputs, tf.float64), tf.cast(self.kernel, tf.float64))
@@ -65,19 +74,19 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
         self.supports_masking = True
         check_choice(backend)
         turn_tf32_off()
-        self.n_neighbours = positive("n_neighbours", n_neighbours)
-        self.n_dimensions = positive("n_dimensions", n_dimensions)
-        self.n_filters = positive("n_filters", n_filters)
-        self.n_propagate = positive("n_propagate", n_propagate)
+        self.n_neighbours = checked_count("n_neighbours", n_neighbours)
+        self.n_dimensions = checked_count("n_dimensions", n_dimensions)
+        self.n_filters = checked_count("n_filters", n_filters)
+        self.n_propagate = checked_count("n_propagate", n_propagate)
         self.return_graph = return_graph
         self.backend = backend
         # On a GPU Keras turns XLA on by itself, unless a layer objects.
         self.supports_jit = backend == "tensorflow"
 
-        # Saved files hold both the attributes' names and the layers'. `output` is taken as an attribute.
+        # Saved files hold the names of these attributes and layers. Keras reserves the attribute `output`.
         dense, policy = keras.layers.Dense, self.dtype_policy
         self.features_dense = dense(self.n_propagate, activation="relu", name="features", dtype=policy)
-        # Even under mixed precision: half types have too few digits to tell near points apart.
+        # Coordinates ignore mixed precision, since half types have too few digits to tell near points apart.
         self.coordinates_dense = _Projection(
             self.n_dimensions, use_bias=False, name="coordinates", dtype=self.variable_dtype
         )
@@ -96,38 +105,44 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
         points_shape(self.name, shapes_of(inputs))
         x, row_splits = points_and_splits(inputs)
         mask = mask_for(self.name, [x], mask)
-        batch = batch_of(x, mask, row_splits)
-        x = batch.flatten(x, "x")
+        layout = layout_of(x, mask, row_splits)
+        x = layout.flatten(x, "x")
         coordinates = self.coordinates_dense(x)
         indices, distsq = select_knn(
             coordinates,
             self.n_neighbours + 1,
-            batch.row_splits,
-            direction=batch.direction,
+            layout.row_splits,
+            direction=layout.direction,
             backend=self.backend,
         )
         x = tf.cast(x, self.compute_dtype)
+        # Column 0 is the point itself, which sends no message.
         messages = collect_messages(
-            self.features_dense(x), widened(indices)[:, 1:], distsq[:, 1:], self.backend
+            self.features_dense(x), as_int64(indices)[:, 1:], distsq[:, 1:], self.backend
         )
-        result = batch.unflatten(self.output_dense(tf.concat([messages, x], axis=1)))
+        result = layout.unflatten(self.output_dense(tf.concat([messages, x], axis=1)))
         if not self.return_graph:
             return with_mask(result, mask)
-        graph = batch.unflatten(coordinates), batch.unflatten_indices(indices), batch.unflatten(distsq)
+        graph = layout.unflatten(coordinates), layout.unflatten_indices(indices), layout.unflatten(distsq)
         return with_mask((result, *graph), mask)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         mask = first_mask(previous_mask)
-        return (mask,) * 4 if self.return_graph and mask is not None else mask
+        if self.return_graph and mask is not None:
+            return (mask,) * 4
+        return mask
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         points = points_shape(self.name, input_shape)[:-1]
+        if not self.return_graph:
+            return (*points, self.n_filters)
         widths = (self.n_filters, self.n_dimensions, self.n_neighbours + 1, self.n_neighbours + 1)
-        return tuple((*points, width) for width in widths) if self.return_graph else (*points, self.n_filters)
+        return tuple((*points, width) for width in widths)
 
     def compute_output_spec(self, inputs: Any, mask: Any = None) -> Any:
         shapes = self.compute_output_shape(shapes_of(inputs))
-        mask = symbolic_mask_for(self.name, [points_and_splits(inputs)[0]], mask)
+        x, _ = points_and_splits(inputs)
+        mask = symbolic_mask_for(self.name, [x], mask)
         if not self.return_graph:
             return with_mask(spec_like(inputs, shapes, self.compute_dtype), mask)
         dtypes = (self.compute_dtype, self.variable_dtype, "int32", self.variable_dtype)
@@ -135,8 +150,12 @@ class GravNet(keras.layers.Layer):  # type: ignore[misc]
         return with_mask(specs, mask)
 
     def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
-        """Say what the integer output holds. In a batch, indices do not depend on the other events."""
-        return indices_into(outputs[number]) if len(outputs[number].shape) == 2 else PLAIN
+        """Say what the integer output holds, so that the outputs of several batches can be joined."""
+        indices = outputs[number]
+        if len(indices.shape) == 2:
+            return indices_into(indices)
+        # In a padded or ragged batch, indices do not depend on the other events.
+        return PLAIN
 
     def get_config(self) -> dict[str, Any]:
         return {

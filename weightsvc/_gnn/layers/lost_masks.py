@@ -1,7 +1,12 @@
-"""Refusing a model in which a mask is lost before it reaches a graph layer.
+"""Refuses a model in which a mask is lost before it reaches a graph layer.
 
 Keras drops a mask without a word at `x * 1.0`, at a slice, and where a masked tensor is merged with one that
 has no mask. Padding would then be taken for points, and become their neighbours.
+
+The check walks the symbolic graph up from the layer's inputs, along the tensors that hold the same points. It
+then goes down again, and finds a `_State` for each tensor from those of its sources. Throughout, `operation`
+is the layer or Keras operation that made a tensor, and `axes` is the number of leading axes that lay out the
+points: 1 for [V, F], and 2 for a batch [B, V, F].
 """
 
 import graphlib
@@ -29,7 +34,7 @@ _MERGES = (
 class _State(NamedTuple):
     """What became of the mask of a tensor's points."""
 
-    # Whether the tensor carries a mask when the model runs. After a loss, that mask hides nothing.
+    # Whether the tensor has a mask when the model runs. If the points' mask was lost, this one hides nothing.
     has_mask: bool = False
     # The layer or operation at which the mask was lost, if it was.
     lost_at: Any = None
@@ -54,11 +59,7 @@ def refuse_lost_mask(layer_name: str, inputs: Sequence[Any]) -> None:
 
 
 def _states_of(tensors: list[Any], axes: int) -> list[_State]:
-    """Follow the masks from the model's inputs down to these tensors.
-
-    Here and below, `axes` is the number of leading axes that lay out the points: 1 for [V, F], and 2 for a
-    batch [B, V, F].
-    """
+    """Follow the masks from the model's inputs down to these tensors, and return their states."""
     known: dict[int, _State] = {}
     for tensor in _ancestors_in_order(tensors, axes):
         known[id(tensor)] = _state_of(tensor, known, axes)
@@ -81,28 +82,30 @@ def _ancestors_in_order(tensors: list[Any], axes: int) -> list[Any]:
 
 
 def _sources_of_points(tensor: Any, axes: int) -> list[Any]:
-    """Return those inputs of the tensor's maker that have the same points. Pooling, for one, has none."""
-    maker = keras_private.maker_of(tensor)
-    if maker is None:
+    """Return the inputs of the tensor's operation that hold the same points. A pooling has none."""
+    operation = keras_private.maker_of(tensor)
+    if operation is None:
         return []
     inputs = keras_private.inputs_behind(tensor)
-    if _takes_mask(maker):
-        # It has seen the masks of further inputs, as attention does that of its values.
+    if _takes_mask(operation):
+        # Such a layer applies the masks of its other inputs itself, as attention does with its values.
         inputs = inputs[:1]
-    return [source for source in inputs if _has_same_points(source, tensor, maker, axes)]
+    return [source for source in inputs if _has_same_points(source, tensor, operation, axes)]
 
 
-def _has_same_points(source: Any, tensor: Any, maker: Any, axes: int) -> bool:
+def _has_same_points(source: Any, tensor: Any, operation: Any, axes: int) -> bool:
+    """Whether an operation's output holds the points of one of its inputs, judging by their shapes."""
     before, after = source.shape, tensor.shape
     if min(len(before), len(after)) < axes or source.ragged != tensor.ragged:
         return False
-    if type(maker).__name__ == "GetItem" and _picks_one_point(tensor, axes):
+    if type(operation).__name__ == "GetItem" and _picks_one_point(tensor, axes):
         return False
     if before[axes - 1] != after[axes - 1]:
-        is_cut_or_joined = type(maker).__name__ in _CUTS_AND_JOINS and len(before) == len(after)
+        is_cut_or_joined = type(operation).__name__ in _CUTS_AND_JOINS and len(before) == len(after)
         return is_cut_or_joined and after[axes - 1] != 1
-    # With as many features as points, the shapes do not tell which of the two axes was reduced.
-    return len(after) > axes or len(before) == axes or before[axes - 1] != before[-1]
+    has_dropped_an_axis = len(after) == axes < len(before)
+    # With as many features as points, the shapes do not tell which of those two axes was dropped.
+    return not (has_dropped_an_axis and before[axes - 1] == before[-1])
 
 
 def _picks_one_point(tensor: Any, axes: int) -> bool:
@@ -119,30 +122,39 @@ def _picks_one_point(tensor: Any, axes: int) -> bool:
 
 def _state_of(tensor: Any, known: dict[int, _State], axes: int) -> _State:
     """Return the state of one tensor. `known` has those of its sources, by their ids."""
-    maker, mask = keras_private.maker_of(tensor), keras_private.mask_of(tensor)
+    operation = keras_private.maker_of(tensor)
+    mask = keras_private.mask_of(tensor)
     sources = _sources_of_points(tensor, axes)
-    is_masked = [known[id(source)].is_masked for source in sources]
-    lost = [source for source in sources if known[id(source)].lost_at is not None]
-    earlier_loss = known[id(lost[0])].lost_at if lost else None
+    is_any_masked = any(known[id(source)].is_masked for source in sources)
+    are_all_masked = all(known[id(source)].is_masked for source in sources)
+    lost_sources = [source for source in sources if known[id(source)].lost_at is not None]
+    earlier_loss = known[id(lost_sources[0])].lost_at if lost_sources else None
 
-    if not any(is_masked) and isinstance(maker, keras.Model) and getattr(maker, "outputs", None):
+    if not is_any_masked and isinstance(operation, keras.Model) and getattr(operation, "outputs", None):
         # A nested model may both make a mask and lose it, and the outer graph shows neither.
-        [inner] = _states_of([maker.outputs[keras_private.output_number_of(tensor)]], axes)
+        [inner] = _states_of([operation.outputs[keras_private.output_number_of(tensor)]], axes)
         if inner.lost_at is not None and not _is_given_mask(tensor):
             return inner
 
-    if mask is None:
-        has_mask = (any(is_masked) or _makes_masks(maker)) and _has_mask_when_run(tensor, known, axes)
-    else:
+    if mask is not None:
         has_mask = len(mask.shape) == axes
+    elif is_any_masked or _makes_masks(operation):
+        has_mask = _has_mask_when_traced(tensor, known, axes)
+    else:
+        has_mask = False
+
     if not has_mask:
-        is_lost_here = any(is_masked) and not _uses_mask_up(maker, axes)
-        return _State(False, earlier_loss or (maker if is_lost_here else None))
-    if _unmasks_points(tensor, maker, axes) and not all(is_masked):
-        return _State(True, earlier_loss or (maker if any(is_masked) else None))
-    if any(mask is not None and mask is keras_private.mask_of(source) for source in lost):
-        return _State(True, earlier_loss)
-    return _State(True)
+        if earlier_loss is None and is_any_masked and not _ends_mask_on_purpose(operation, axes):
+            return _State(has_mask=False, lost_at=operation)
+        return _State(has_mask=False, lost_at=earlier_loss)
+    if _unmasks_points(tensor, operation, axes) and not are_all_masked:
+        if earlier_loss is None and is_any_masked:
+            return _State(has_mask=True, lost_at=operation)
+        return _State(has_mask=True, lost_at=earlier_loss)
+    # A mask that hides nothing is no better for being handed on. Any other mask is a new one.
+    if mask is not None and any(mask is keras_private.mask_of(source) for source in lost_sources):
+        return _State(has_mask=True, lost_at=earlier_loss)
+    return _State(has_mask=True)
 
 
 def _is_given_mask(tensor: Any) -> bool:
@@ -151,40 +163,43 @@ def _is_given_mask(tensor: Any) -> bool:
     return any(mask is not None for mask in keras.tree.flatten(keywords.get("mask")))
 
 
-def _takes_mask(maker: Any) -> bool:
+def _takes_mask(operation: Any) -> bool:
     """Whether the layer itself reads a mask. A model and a Lambda only have the argument to hand it on."""
-    if not isinstance(maker, keras.Layer) or isinstance(maker, keras.Model | keras.layers.Lambda):
+    if not isinstance(operation, keras.Layer) or isinstance(operation, keras.Model | keras.layers.Lambda):
         return False
-    is_ours = type(maker).__module__.startswith("weightsvc.")
-    return not is_ours and any(name.endswith("mask") for name in inspect.signature(maker.call).parameters)
+    is_ours = type(operation).__module__.startswith("weightsvc.")
+    return not is_ours and any(name.endswith("mask") for name in inspect.signature(operation.call).parameters)
 
 
-def _uses_mask_up(maker: Any, axes: int) -> bool:
-    """Whether a layer ends a mask on purpose. Among rows with row splits, it may have removed the padding."""
-    return _takes_mask(maker) and (maker.supports_masking or axes == 1)
+def _ends_mask_on_purpose(operation: Any, axes: int) -> bool:
+    """Whether a layer reads a mask and means to end it. With row splits, it may have removed the padding."""
+    return _takes_mask(operation) and (operation.supports_masking or axes == 1)
 
 
-def _unmasks_points(tensor: Any, maker: Any, axes: int) -> bool:
+def _unmasks_points(tensor: Any, operation: Any, axes: int) -> bool:
     """Whether one input without a mask makes the merged mask true everywhere."""
-    if type(maker) not in _MERGES:
+    if type(operation) not in _MERGES:
         return False
-    return not isinstance(maker, keras.layers.Concatenate) or maker.axis % len(tensor.shape) >= axes
+    return not isinstance(operation, keras.layers.Concatenate) or operation.axis % len(tensor.shape) >= axes
 
 
-def _makes_masks(maker: Any) -> bool:
-    """Whether the maker is, or has inside it, one of Keras's layers that start a mask."""
-    if not isinstance(maker, keras.Layer):
+def _makes_masks(operation: Any) -> bool:
+    """Whether the operation is, or has inside it, one of Keras's layers that start a mask."""
+    if not isinstance(operation, keras.Layer):
         return False
-    if isinstance(maker, keras.layers.Masking) or getattr(maker, "mask_zero", False):
+    if isinstance(operation, keras.layers.Masking) or getattr(operation, "mask_zero", False):
         return True
-    return any(map(_makes_masks, keras_private.sublayers_of(maker)))
+    return any(map(_makes_masks, keras_private.sublayers_of(operation)))
 
 
-def _has_mask_when_run(tensor: Any, known: dict[int, _State], axes: int) -> bool:
-    """Trace the maker to see. The graph shows no mask after a nested model or block that does hand one on."""
+def _has_mask_when_traced(tensor: Any, known: dict[int, _State], axes: int) -> bool:
+    """Trace the tensor's operation on placeholders, and return whether its output then has a mask.
+
+    The symbolic graph shows no mask after a nested model or block, even if that does hand one on.
+    """
     arguments, keywords = keras_private.arguments_behind(tensor)
 
-    def stand_in(item: Any) -> Any:
+    def placeholder_for(item: Any) -> Any:
         if not keras.backend.is_keras_tensor(item):
             return item
         value = _placeholder(item.shape, item.dtype, item.ragged)
@@ -197,8 +212,8 @@ def _has_mask_when_run(tensor: Any, known: dict[int, _State], axes: int) -> bool
     masks = []
 
     def trace() -> None:
-        stand_ins, keyword_stand_ins = keras.tree.map_structure(stand_in, (arguments, keywords))
-        outputs = keras.tree.flatten(keras_private.maker_of(tensor)(*stand_ins, **keyword_stand_ins))
+        positional, named = keras.tree.map_structure(placeholder_for, (arguments, keywords))
+        outputs = keras.tree.flatten(keras_private.maker_of(tensor)(*positional, **named))
         masks.append(keras_private.mask_of(outputs[keras_private.output_number_of(tensor)]))
 
     try:

@@ -1,4 +1,4 @@
-"""Finding the one mask of a layer's points, among those that it is given and those that its inputs carry."""
+"""Finds the one mask of a layer's points, among its mask arguments and the masks attached to its inputs."""
 
 import functools
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import tensorflow as tf
 from weightsvc._base.errors import MismatchError
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._gnn.layers.lost_masks import refuse_lost_mask
-from weightsvc.ops import _checks, _ragged
+from weightsvc.ops import _batches, _checks
 
 
 def mask_for(layer_name: str, inputs: Sequence[Any], *given: Any) -> Any:
@@ -20,34 +20,37 @@ def mask_for(layer_name: str, inputs: Sequence[Any], *given: Any) -> Any:
         layer_name: The name of the layer, for errors.
         inputs: The layer's inputs that have a row for each point, with x first.
         given: The layer's mask arguments. A point counts if every one of their masks keeps it. If they hold
-            no mask, those that `inputs` carry are used.
+            no mask, those attached to `inputs` are used.
     """
     x = inputs[0]
     masks = []
     for mask in _masks_among(inputs, given):
         _check_static_shape(layer_name, mask, x)
-        masks.append(_fitted(mask, x))
+        masks.append(_as_booleans(mask, x))
     return functools.reduce(tf.logical_and, masks) if masks else None
 
 
 def symbolic_mask_for(layer_name: str, inputs: Sequence[Any], *given: Any) -> Any:
-    """As `mask_for`, while a model is being built. It also refuses inputs whose mask was lost on the way."""
+    """Return what `mask_for` does, while a model is being built. Refuse inputs whose mask was lost."""
+    x = inputs[0]
     masks = _masks_among(inputs, given)
     # A stored model must load whatever its masks are, and goes on computing what it was trained to.
     if not keras_private.is_rebuilding_model():
         for mask in masks:
-            _check_static_shape(layer_name, mask, inputs[0])
-        carried = [keras_private.mask_of(tensor) for tensor in inputs]
-        if all(any(mask is other for other in carried) for mask in masks):
+            _check_static_shape(layer_name, mask, x)
+        attached = {id(keras_private.mask_of(tensor)) for tensor in inputs}
+        has_explicit_mask = any(id(mask) not in attached for mask in masks)
+        if not has_explicit_mask:
             refuse_lost_mask(layer_name, inputs)
-    fitting = [_without_last_axis(mask, inputs[0]) for mask in masks if _fits(mask, inputs[0])]
+    fitting = [_without_last_axis(mask, x) for mask in masks if _fits(mask, x)]
     return functools.reduce(keras.ops.logical_and, fitting) if fitting else None
 
 
 def with_mask(outputs: Any, mask: Any) -> Any:
     """Attach the mask to every output. Keras's `compute_mask` would see only that of the first argument."""
     if mask is not None:
-        for output in outputs if isinstance(outputs, tuple) else [outputs]:
+        tensors = outputs if isinstance(outputs, tuple) else (outputs,)
+        for output in tensors:
             keras_private.set_mask(output, mask)
     return outputs
 
@@ -58,13 +61,19 @@ def first_mask(argument: Any) -> Any:
 
 
 def _masks_among(inputs: Sequence[Any], given: Sequence[Any]) -> list[Any]:
+    """Return the masks in the arguments `given`, or else those attached to the inputs, each once."""
     found = [mask for argument in given for mask in _masks_in(argument)]
-    found = found or [keras_private.mask_of(tensor) for tensor in inputs]
-    return list({id(mask): mask for mask in found if mask is not None}.values())
+    if not found:
+        found = [keras_private.mask_of(tensor) for tensor in inputs]
+    by_id = {id(mask): mask for mask in found if mask is not None}
+    return list(by_id.values())
 
 
 def _masks_in(argument: Any) -> list[Any]:
-    """For a list of inputs, Keras passes a list of masks. A user may also write one mask as a list."""
+    """Return the masks in one argument.
+
+    For a list of inputs, Keras passes a list of masks. A user may also write one mask as a list of booleans.
+    """
     items = argument if isinstance(argument, list | tuple) else [argument]
     if all(item is None or hasattr(item, "shape") for item in items):
         return [item for item in items if item is not None]
@@ -76,6 +85,7 @@ def _is_ragged(tensor: Any) -> bool:
 
 
 def _fits(mask: Any, x: Any) -> bool:
+    """Whether the mask has the static shape of x without its last axis, or with 1 in place of that axis."""
     # Keras does not always mark the symbolic mask of a ragged tensor as ragged.
     if not keras.backend.is_keras_tensor(mask) and _is_ragged(mask) != _is_ragged(x):
         return False
@@ -93,7 +103,8 @@ def _is_flat(mask: Any, x: Any) -> bool:
 
 def _check_static_shape(layer_name: str, mask: Any, x: Any) -> None:
     if not _fits(mask, x) and not _is_flat(mask, x):
-        wanted, seen = ("ragged " if _is_ragged(tensor) else "" for tensor in (x, mask))
+        wanted = "ragged " if _is_ragged(x) else ""
+        seen = "ragged " if _is_ragged(mask) else ""
         raise MismatchError(
             f"{layer_name} needs a {wanted}mask with one entry for each point of x, {tuple(x.shape[:-1])}, "
             f"but got a {seen}mask of shape {tuple(mask.shape)}."
@@ -104,21 +115,23 @@ def _without_last_axis(mask: Any, x: Any) -> Any:
     return keras.ops.squeeze(mask, -1) if len(mask.shape) == len(x.shape) else mask
 
 
-def _fitted(mask: Any, x: Any) -> Any:
-    """Return a mask as booleans. Its shape is checked as it runs, before it is broadcast against another."""
+def _as_booleans(mask: Any, x: Any) -> Any:
+    """Return a mask as booleans, in the shape of x without its last axis.
+
+    The shape is checked when the graph runs, because a wrong one could be broadcast against another mask.
+    """
     mask = tf.cast(mask, tf.bool)
     if isinstance(mask, tf.RaggedTensor):
-        with tf.control_dependencies([_ragged.require_same_events(mask, "mask", x, "x")]):
+        with tf.control_dependencies([_batches.require_same_events(mask, "mask", x, "x")]):
             return x.with_values(tf.reshape(mask.flat_values, [-1]))
     if _is_flat(mask, x):
         points = tf.shape(x)[:2]
         has_all = tf.equal(tf.size(mask), tf.reduce_prod(points))
-        with tf.control_dependencies(
-            [_checks.require(has_all, "mask must have an entry for each point of x")]
-        ):
+        valid = _checks.require(has_all, "mask must have an entry for each point of x")
+        with tf.control_dependencies([valid]):
             mask = tf.reshape(mask, points)
     axes = x.shape.rank - 1
     if mask.shape.rank is None:
         mask = tf.ensure_shape(mask, [None] * axes)
     column = mask if mask.shape.rank > axes else mask[..., None]
-    return tf.squeeze(_checks.with_points_of(x, "x", column, "mask", axes=axes), -1)
+    return tf.squeeze(_checks.with_leading_axes_of(x, "x", column, "mask", axes=axes), -1)

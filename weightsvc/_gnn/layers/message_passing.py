@@ -1,4 +1,4 @@
-"""DistanceWeightedMessagePassing."""
+"""Messages that are weighted by distance: the step that GravNet uses too, and the layer that repeats it."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,12 +7,27 @@ import keras
 import tensorflow as tf
 
 from weightsvc._base.errors import MismatchError
-from weightsvc._gnn.layers.arguments import positives, shapes_of, spec_like
-from weightsvc._gnn.layers.batches import batch_of
+from weightsvc._gnn.layers.batches import layout_of
+from weightsvc._gnn.layers.common import checked_widths, on_tensorflow, shapes_of, spec_like
 from weightsvc._gnn.layers.masks import first_mask, mask_for, symbolic_mask_for, with_mask
-from weightsvc._gnn.layers.messages import collect_messages
-from weightsvc._gnn.layers.on_tensorflow import on_tensorflow
+from weightsvc.ops import accumulate_knn
 from weightsvc.ops._backend import Choice, check_choice
+
+# Trained weights depend on this value.
+_DECAY_PER_SQUARED_DISTANCE = 10.0
+
+
+def distance_weights(distsq: tf.Tensor) -> tf.Tensor:
+    """Return the weight of a message from a neighbour at this squared distance."""
+    return tf.exp(-_DECAY_PER_SQUARED_DISTANCE * distsq)
+
+
+def collect_messages(
+    features: tf.Tensor, indices: tf.Tensor, distsq: tf.Tensor, backend: Choice
+) -> tf.Tensor:
+    """Return the weighted mean and max of the neighbours' features, each minus the point's own features."""
+    weights = tf.cast(distance_weights(distsq), features.dtype)
+    return accumulate_knn(weights, features, indices, backend=backend) - tf.tile(features, [1, 2])
 
 
 @keras.saving.register_keras_serializable(package="weightsvc")
@@ -33,7 +48,7 @@ class DistanceWeightedMessagePassing(keras.layers.Layer):  # type: ignore[misc]
     def __init__(self, units: int | Iterable[int], *, backend: Choice = None, **kwargs: Any) -> None:
         super().__init__(**{"autocast": False, **kwargs})
         check_choice(backend)
-        self.units = positives("units", units)
+        self.units = checked_widths("units", units)
         self.backend = backend
         self.supports_jit = backend == "tensorflow"
         self.supports_masking = True
@@ -55,12 +70,16 @@ class DistanceWeightedMessagePassing(keras.layers.Layer):  # type: ignore[misc]
         self._x_shape(shapes_of(inputs))
         x, indices, distsq = inputs
         mask = mask_for(self.name, inputs, mask)
-        batch = batch_of(x, mask)
-        indices, distsq = batch.flatten_indices(indices), batch.flatten(distsq, "distsq")
-        outputs = [tf.cast(batch.flatten(x, "x"), self.compute_dtype)]
+        layout = layout_of(x, mask)
+        indices = layout.flatten_indices(indices)
+        distsq = layout.flatten(distsq, "distsq")
+        x = tf.cast(layout.flatten(x, "x"), self.compute_dtype)
+        messages = []
+        latest = x
         for dense in self.rounds:
-            outputs.append(collect_messages(dense(outputs[-1]), indices, distsq, self.backend))
-        return with_mask(batch.unflatten(tf.concat([*outputs[1:], outputs[0]], axis=1)), mask)
+            latest = collect_messages(dense(latest), indices, distsq, self.backend)
+            messages.append(latest)
+        return with_mask(layout.unflatten(tf.concat([*messages, x], axis=1)), mask)
 
     def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
         return first_mask(previous_mask)
@@ -77,6 +96,7 @@ class DistanceWeightedMessagePassing(keras.layers.Layer):  # type: ignore[misc]
         return {**super().get_config(), "units": list(self.units), "backend": self.backend}
 
     def _x_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        """Return the shape of x. Raise unless the inputs are three matrices or three batches."""
         match input_shape:
             case [[_, _] as shape, [_, _], [_, _]] | [[_, _, _] as shape, [_, _, _], [_, _, _]]:
                 return tuple(shape)

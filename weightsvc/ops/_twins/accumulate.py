@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from weightsvc.ops._checks import nan_unless, require, require_indices, require_rows
-from weightsvc.ops._indices import widened
+from weightsvc.ops._indices import as_int64
 from weightsvc.ops._twins.common import columns_of, fold, with_spare_row
 
 _Pair = tuple[tf.Tensor, tf.Tensor]
@@ -23,14 +23,13 @@ def accumulate_knn(weights: tf.Tensor, features: tf.Tensor, indices: tf.Tensor, 
             out, max_columns = edges.mean_and_max() if mean_and_max else edges.mean()
 
         def backward(grad_out: tf.Tensor, _: None) -> list[tf.Tensor | None]:
-            grads = _Edges(weights, features, indices).gradients(
-                grad_out, max_columns if mean_and_max else None
-            )
+            edges = _Edges(weights, features, indices)
+            grads = edges.gradients(grad_out, max_columns if mean_and_max else None)
             return [*(nan_unless(valid, grad) for grad in grads), None]
 
         return (nan_unless(valid, out), max_columns), backward
 
-    out, max_columns = tf.custom_gradient(forward)(weights, features, widened(indices))
+    out, max_columns = tf.custom_gradient(forward)(weights, features, as_int64(indices))
     return out, max_columns
 
 
@@ -43,13 +42,16 @@ def push_knn(weights: tf.Tensor, features: tf.Tensor, indices: tf.Tensor) -> tf.
             out = _Edges(tf.stop_gradient(weights), tf.stop_gradient(features), indices).pushed()
 
         def backward(grad_out: tf.Tensor) -> list[tf.Tensor | None]:
+            # The mean is the transpose of pushing, divided by K. So it gives the gradients.
             edges = _Edges(weights, tf.convert_to_tensor(grad_out), indices)
-            grads = edges.gradients(features, None)[0], edges.mean()[0]
+            grad_weights, _ = edges.gradients(features, None)
+            grad_features, _ = edges.mean()
+            grads = grad_weights, grad_features
             return [*(nan_unless(valid, grad * edges.divisor) for grad in grads), None]
 
         return nan_unless(valid, out), backward
 
-    return tf.custom_gradient(forward)(weights, features, widened(indices))
+    return tf.custom_gradient(forward)(weights, features, as_int64(indices))
 
 
 def _check(weights: tf.Tensor, features: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
@@ -61,7 +63,7 @@ def _check(weights: tf.Tensor, features: tf.Tensor, indices: tf.Tensor) -> tf.Te
 
 
 class _Edges:
-    """The inputs, by column. Padding has weight zero and leads to a spare row of zeros."""
+    """The inputs of one call, by column. Padding has weight zero and leads to a spare row of zeros."""
 
     def __init__(self, weights: tf.Tensor, features: tf.Tensor, indices: tf.Tensor) -> None:
         self.rows, self.k = tf.unstack(tf.shape(indices))
@@ -79,10 +81,13 @@ class _Edges:
         self.features = with_spare_row(features)
 
     def mean(self) -> _Pair:
+        """Return the means, and an empty matrix in place of the columns of the maxima."""
         total = fold(self.k, lambda column, total: total + self._products(column), self.zeros)
         return total / self.divisor, tf.zeros([self.rows, 0], tf.int64)
 
     def mean_and_max(self) -> _Pair:
+        """Return the means beside the maxima, and the column that gave each maximum."""
+
         def add_column(column: tf.Tensor, state: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
             total, maxima, winners = state
             products = self._products(column)
@@ -90,14 +95,16 @@ class _Edges:
             return (
                 total + products,
                 tf.where(wins, products, maxima),
-                tf.where(wins, widened(column), winners),
+                tf.where(wins, as_int64(column), winners),
             )
 
-        initial = (self.zeros, self.zeros - math.inf, widened(self.zeros) - 1)
+        initial = (self.zeros, self.zeros - math.inf, as_int64(self.zeros) - 1)
         total, maxima, winners = fold(self.k, add_column, initial)
         return tf.concat([total / self.divisor, tf.where(winners < 0, self.zero, maxima)], 1), winners
 
     def pushed(self) -> tf.Tensor:
+        """Return the result of push_knn."""
+
         def add_column(column: tf.Tensor, total: tf.Tensor) -> tf.Tensor:
             shares, neighbours = self.weights[column] * self.features[:-1], self.neighbours[column, :, 0]
             return total + tf.math.unsorted_segment_sum(shares, neighbours, self.points + 1)
@@ -106,22 +113,26 @@ class _Edges:
 
     def gradients(self, grad_out: tf.Tensor, max_columns: tf.Tensor | None) -> _Pair:
         """Return the gradients of the weights and of the features."""
-        grad_mean, grad_max = (grad_out, None) if max_columns is None else tf.split(grad_out, 2, axis=1)
+        if max_columns is None:
+            grad_mean, grad_max = grad_out, None
+        else:
+            grad_mean, grad_max = tf.split(grad_out, 2, axis=1)
         grad_mean /= self.divisor
 
         def add_column(column: tf.Tensor, grads: _Pair) -> _Pair:
+            grad_weights, grad_features = grads
             grad_products = grad_mean
             if max_columns is not None:
-                grad_products += tf.where(tf.equal(max_columns, widened(column)), grad_max, self.zero)
+                grad_products += tf.where(tf.equal(max_columns, as_int64(column)), grad_max, self.zero)
             grad_products = tf.where(self.present[column], grad_products, self.zero)
             grad_column = tf.reduce_sum(grad_products * self._neighbour_features(column), 1, keepdims=True)
             shares, neighbours = grad_products * self.weights[column], self.neighbours[column, :, 0]
             return (
-                tf.tensor_scatter_nd_update(grads[0], [[column]], with_spare_row(grad_column)[None]),
-                grads[1] + tf.math.unsorted_segment_sum(shares, neighbours, self.points + 1),
+                tf.tensor_scatter_nd_update(grad_weights, [[column]], with_spare_row(grad_column)[None]),
+                grad_features + tf.math.unsorted_segment_sum(shares, neighbours, self.points + 1),
             )
 
-        # With a spare point, since nothing can be scattered into an empty array.
+        # The weights' gradient has a spare column and row, as nothing can be scattered into an empty array.
         initial = (tf.zeros([self.k + 1, self.rows + 1, 1], self.zero.dtype), tf.zeros_like(self.features))
         grad_weights, grad_features = fold(self.k, add_column, initial)
         return tf.transpose(grad_weights[:-1, :-1, 0]), grad_features[:-1]

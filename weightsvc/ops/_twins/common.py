@@ -1,4 +1,4 @@
-"""What several twins need."""
+"""The loop and the padded layouts that several twins use."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -16,12 +16,15 @@ def with_spare_row(values: tf.Tensor) -> tf.Tensor:
 
 
 def columns_of(matrix: tf.Tensor) -> tf.Tensor:
-    """Lay out [V, K] so that indexing with a column gives a contiguous [V, 1]."""
+    """Lay out [V, K] as [K + 1, V, 1], so that indexing with a column's number gives a contiguous [V, 1]."""
     return with_spare_row(tf.transpose(matrix))[:, :, None]
 
 
 def fold(count: tf.Tensor, step: Callable[[tf.Tensor, State], State], initial: State) -> State:
-    """Apply `step(i, state)` for i below `count`, one at a time so that one set of temporaries is live."""
+    """Return the state after `state = step(i, state)` for each i below `count`.
+
+    The steps run one at a time, so that only one step's temporary tensors are in memory.
+    """
 
     def advance(i: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
         # Static shapes may be partly unknown, and a loop insists that they stay as they began.

@@ -1,4 +1,4 @@
-"""What all of HGCalML's layers share."""
+"""The base class of our ports of HGCalML's layers."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -6,17 +6,22 @@ from typing import Any, ClassVar
 import keras
 
 from weightsvc._frameworks.keras.integer_outputs import Meaning, same_as
-from weightsvc._gnn.layers.on_tensorflow import on_tensorflow
-from weightsvc._gnn.precision import turn_tf32_off
+from weightsvc._gnn.layers.common import on_tensorflow, turn_tf32_off
+
+# In SETTINGS, this stands for the default of a setting that has none.
+REQUIRED = object()
 
 
 class HgcalmlLayer(keras.layers.Layer):  # type: ignore[misc]
-    """A subclass declares its settings as data, and computes in `apply`. Saved files hold its name."""
+    """A layer that declares its settings as data, and computes in `apply`, which gets each input by itself.
 
-    # What it takes, each with its default, or with ... if it has none.
+    Every subclass is registered with Keras under its own name, which saved files hold.
+    """
+
+    # The settings that the layer takes, with their defaults. Each becomes an attribute.
     SETTINGS: ClassVar[Mapping[str, Any]] = {}
     # The settings of the original that make no difference at inference.
-    IDLE_SETTINGS: ClassVar[tuple[str, ...]] = ()
+    IGNORED_SETTINGS: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -32,15 +37,17 @@ class HgcalmlLayer(keras.layers.Layer):  # type: ignore[misc]
 
     @classmethod
     def unsupported(cls, settings: Mapping[str, Any]) -> list[str]:
-        """Name those of its own settings whose values it does not implement."""
+        """Return the names of those of SETTINGS whose values the layer does not implement."""
         return []
 
     def build(self, input_shape: Any) -> None:
-        """Without this, Keras would trace the layer just to look for weights."""
+        """Build nothing. Without this method, Keras would trace the layer just to look for weights."""
 
     @on_tensorflow
     def call(self, inputs: Any) -> Any:
-        return self.apply(*inputs) if isinstance(inputs, list | tuple) else self.apply(inputs)
+        if isinstance(inputs, list | tuple):
+            return self.apply(*inputs)
+        return self.apply(inputs)
 
     def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
         """Say what an integer output holds, so that batches can be joined. Most layers only move values."""

@@ -6,10 +6,9 @@ from typing import Any, ClassVar
 import tensorflow as tf
 
 from weightsvc._frameworks.keras.integer_outputs import ROW_SPLITS, Meaning
-from weightsvc._gnn.hgcalml.layers.base import HgcalmlLayer
+from weightsvc._gnn.hgcalml.layers.base import REQUIRED, HgcalmlLayer
 from weightsvc.ops import _arguments, _checks
-from weightsvc.ops._events import event_of_each
-from weightsvc.ops._indices import on_device
+from weightsvc.ops._indices import event_of_each, via_int64
 
 
 class PassThrough(HgcalmlLayer):
@@ -25,10 +24,12 @@ class StopGradient(HgcalmlLayer):
 
 
 class CastRowSplits(HgcalmlLayer):
+    """Turns the column of row splits that HGCalML's files hold into a vector of int32."""
+
     def apply(self, row_splits: Any) -> Any:
         if row_splits.dtype.is_integer:
-            row_splits = _arguments.as_int64(row_splits)
-        # Saturating, or a large int64 could wrap around to a valid value.
+            row_splits = _arguments.saturated_int64(row_splits)
+        # A plain cast could wrap a large int64 around to a valid value.
         return tf.saturate_cast(row_splits[:, 0], tf.int32)
 
     def meaning_of_output(self, number: int, inputs: list[Any], outputs: list[Any]) -> Meaning:
@@ -36,35 +37,46 @@ class CastRowSplits(HgcalmlLayer):
 
 
 class SelectFeatures(HgcalmlLayer):
-    SETTINGS: ClassVar = {"index_left": ..., "index_right": ...}
+    SETTINGS: ClassVar = {"index_left": REQUIRED, "index_right": REQUIRED}
 
     def apply(self, x: Any) -> Any:
-        return on_device(lambda values: values[..., self.index_left : self.index_right], x)
+        return via_int64(lambda values: values[..., self.index_left : self.index_right], x)
 
 
 class RemoveSelfRef(HgcalmlLayer):
+    """Drops the first column of neighbours, which is the hit itself."""
+
     def apply(self, x: Any) -> Any:
-        return on_device(lambda values: values[:, 1:], x)
+        return via_int64(lambda values: values[:, 1:], x)
 
 
 class Slice(HgcalmlLayer):
     """Keras 2's SlicingOpLambda. An item of `index` is an integer, None, "..." or [start, stop, step]."""
 
-    SETTINGS: ClassVar = {"index": ...}
+    SETTINGS: ClassVar = {"index": REQUIRED}
 
     def apply(self, x: Any) -> Any:
-        index = tuple(slice(*at) if isinstance(at, list) else ... if at == "..." else at for at in self.index)
-        return on_device(lambda values: values[index], x)
+        index: list[Any] = []
+        for item in self.index:
+            if isinstance(item, list):
+                index.append(slice(*item))
+            elif item == "...":
+                index.append(Ellipsis)
+            else:
+                index.append(item)
+        return via_int64(lambda values: values[tuple(index)], x)
 
 
 class ScalarMultiply(HgcalmlLayer):
-    SETTINGS: ClassVar = {"factor": ...}
+    SETTINGS: ClassVar = {"factor": REQUIRED}
 
     def apply(self, x: Any) -> Any:
         return x * self.factor
 
 
 class ElementScaling(HgcalmlLayer):
+    """Multiplies each feature by a learned factor."""
+
     def build(self, input_shape: Any) -> None:
         shape = (*[1] * (len(input_shape) - 1), input_shape[-1])
         self.scales = self.add_weight(name="scales", shape=shape, initializer="ones")
@@ -74,7 +86,7 @@ class ElementScaling(HgcalmlLayer):
 
 
 class ProcessFeatures(HgcalmlLayer):
-    """Mirrors one end cap onto the other, and standardises the ten features of a hit."""
+    """Mirrors one end cap of the detector onto the other, and standardises the ten features of a hit."""
 
     SETTINGS: ClassVar = {"newformat": True}
     # Each feature's mean and standard deviation. Trained weights depend on them.
@@ -104,8 +116,10 @@ class ProcessFeatures(HgcalmlLayer):
 
 
 class GooeyBatchNorm(HgcalmlLayer):
+    """A batch normalisation with no learned scale or offset. At inference it uses its stored statistics."""
+
     SETTINGS: ClassVar = {"epsilon": 1e-4, "variance_only": False}
-    IDLE_SETTINGS = (
+    IGNORED_SETTINGS = (
         *("viscosity", "max_viscosity", "fluidity_decay", "soften_update"),
         *("soft_mean", "soft_mean_hardness", "soft_mean_turn_on"),
     )
@@ -123,7 +137,9 @@ class GooeyBatchNorm(HgcalmlLayer):
 
 
 class CreateTruthSpectatorWeights(HgcalmlLayer):
-    SETTINGS: ClassVar = {"threshold": ..., "minimum": ..., "active": ...}
+    """Gives a hit the weight `1 - minimum` if its spectator value lies above the threshold, and else 0."""
+
+    SETTINGS: ClassVar = {"threshold": REQUIRED, "minimum": REQUIRED, "active": REQUIRED}
 
     def apply(self, spectator: Any, truth_index: Any) -> Any:
         if not self.active:
@@ -132,6 +148,8 @@ class CreateTruthSpectatorWeights(HgcalmlLayer):
 
 
 class RaggedGlobalExchange(HgcalmlLayer):
+    """Puts the mean, the min and the max of its event's features before those of each hit."""
+
     def apply(self, x: Any, row_splits: Any) -> Any:
         row_splits = _arguments.row_splits(row_splits, x)
         with tf.control_dependencies([_checks.require_row_splits(row_splits, x)]):

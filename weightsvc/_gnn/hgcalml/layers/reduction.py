@@ -1,4 +1,9 @@
-"""Layers that go on with fewer hits, and bring the results back to all of them."""
+"""Layers that go on with fewer hits, and bring the results back to all of them.
+
+NeighbourGroups and NoiseFilter choose hits, and SelectFromIndices takes their rows. The first two also return
+a step back, which MultiBackScatterOrGather follows. A step is either a pair of the former number of hits and
+the indices of the chosen ones, to scatter by, or the number of each former hit's group, to gather by.
+"""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -7,15 +12,20 @@ import keras
 import tensorflow as tf
 
 from weightsvc._frameworks.keras.integer_outputs import COUNT, ROW_SPLITS, Meaning, indices_into, same_as
-from weightsvc._gnn.hgcalml.layers.base import HgcalmlLayer
+from weightsvc._gnn.hgcalml.layers.base import REQUIRED, HgcalmlLayer
 from weightsvc.ops import _arguments, _checks
-from weightsvc.ops._local_group import local_group
+from weightsvc.ops._condensation import local_group
 
 
 class NeighbourGroups(HgcalmlLayer):
+    """Groups hits around those of the highest score, as `local_group` does.
+
+    Returns the members of each hit's group, the seeds, the step back, and the row splits of the seeds.
+    """
+
     SETTINGS: ClassVar = {"return_backscatter": True}
     # The threshold in the config is only where training began.
-    IDLE_SETTINGS = (
+    IGNORED_SETTINGS = (
         "threshold",
         "initial_threshold",
         "purity_min_target",
@@ -41,7 +51,9 @@ class NeighbourGroups(HgcalmlLayer):
 
 
 class NoiseFilter(HgcalmlLayer):
-    SETTINGS: ClassVar = {"threshold": ..., "return_backscatter": ...}
+    """Returns the indices of the hits that score above the threshold, their row splits, and the step back."""
+
+    SETTINGS: ClassVar = {"threshold": REQUIRED, "return_backscatter": REQUIRED}
 
     @classmethod
     def unsupported(cls, settings: Mapping[str, Any]) -> list[str]:
@@ -61,6 +73,8 @@ class NoiseFilter(HgcalmlLayer):
 
 
 class SelectFromIndices(HgcalmlLayer):
+    """Takes the rows that its first input lists from each of its other inputs."""
+
     def apply(self, selection: Any, *values: Any) -> Any:
         selected = [tf.gather(x, selection[:, 0]) for x in values]
         return selected[0] if len(selected) == 1 else selected
@@ -70,13 +84,19 @@ class SelectFromIndices(HgcalmlLayer):
 
 
 class MultiBackScatterOrGather(HgcalmlLayer):
+    """Follows the steps back, the last first. Hits that a step has dropped get `default`."""
+
     SETTINGS: ClassVar = {"default": 0.0}
 
     def apply(self, x: Any, steps: Any) -> Any:
         for step in reversed(steps):
-            x = self._scattered(x, *step) if isinstance(step, list | tuple) else tf.gather(x, step[:, 0])
+            if isinstance(step, list | tuple):
+                hit_count, selection = step
+                x = self._scattered(x, hit_count, selection)
+            else:
+                x = tf.gather(x, step[:, 0])
         return x
 
-    def _scattered(self, x: Any, hits: Any, selection: Any) -> Any:
-        defaults = tf.fill(tf.concat([[hits], tf.shape(x)[1:]], 0), tf.cast(self.default, x.dtype))
+    def _scattered(self, x: Any, hit_count: Any, selection: Any) -> Any:
+        defaults = tf.fill(tf.concat([[hit_count], tf.shape(x)[1:]], 0), tf.cast(self.default, x.dtype))
         return tf.ensure_shape(tf.tensor_scatter_nd_update(defaults, selection, x), [None, *x.shape[1:]])
