@@ -22,7 +22,18 @@ from weightsvc.torch import cluster, ops
 pytestmark = [pytestmark, pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")]
 
 
+DIFFERENTIABLE = ("select_knn", "query_knn", "accumulate_knn", "push_knn", "repulsion")
+
+
+def copy_of(argument, has_gradient):
+    if not torch.is_tensor(argument):
+        return argument
+    return argument.detach().clone().requires_grad_(has_gradient and argument.is_floating_point())
+
+
 class Recorder(TorchDispatchMode):
+    """Keeps the arguments of the last call of each of our operators."""
+
     def __init__(self):
         super().__init__()
         self.calls = {}
@@ -40,20 +51,8 @@ def test_every_operator_passes_opcheck(device):
     assert {op.name() for op in recorder.calls} == {name for name in registered if "pyg_" not in name}
     for op, arguments in recorder.calls.items():
         # opcheck differentiates every call that has an input with a gradient.
-        has_gradient = op.name().split("::")[1] in (
-            "select_knn",
-            "query_knn",
-            "accumulate_knn",
-            "push_knn",
-            "repulsion",
-        )
-        copies = [
-            each.detach().clone().requires_grad_(has_gradient and each.is_floating_point())
-            if torch.is_tensor(each)
-            else each
-            for each in arguments
-        ]
-        torch.library.opcheck(op, copies)
+        has_gradient = op.name().split("::")[1] in DIFFERENTIABLE
+        torch.library.opcheck(op, [copy_of(argument, has_gradient) for argument in arguments])
 
 
 def test_gradients_equal_finite_differences(device):
@@ -82,7 +81,7 @@ def test_one_compiled_graph_serves_all_sizes(compiler):
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")
 def test_operators_that_a_compiler_leaves_out_of_its_graphs_run_as_they_are():
-    """Without `fullgraph`, that is each whose output's size depends on values."""
+    # Without `fullgraph`, it leaves out each operator whose output's size depends on values.
     torch.compiler.reset()
     assert_close(results(torch.compile(EveryOp(), backend="eager"), *inputs()), results(EveryOp(), *inputs()))
 

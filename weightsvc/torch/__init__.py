@@ -1,5 +1,9 @@
 """weightsvc for PyTorch: the graph ops in `ops`, and a drop-in for torch_cluster in `cluster`.
 
+Start reading at those two. Their functions call PyTorch operators (`_operators`, `_cluster_operators`), which
+compilers treat as a whole. An operator hands its work to `_backend`, which runs the compiled kernel
+(`_compiled`) or its twin of stock ops (`_twins`).
+
 Nothing here imports TensorFlow. Importing this registers the operators, so that exported programs load.
 """
 

@@ -1,5 +1,9 @@
 """Checks of what is known about an argument before any value is read: its type, its shape and its device.
 
+A function that is named after a kind of argument, such as `floats`, returns its value as a checked tensor.
+`name` is what errors call the argument, and None in a `shape` allows any extent. `like` is another argument
+of the same call, on whose device this one must lie.
+
 torch.compile traces this code, and cannot trace a union of types. So `isinstance` gets tuples.
 """
 
@@ -16,8 +20,8 @@ Shape = Sequence[int | None]
 
 INT32_MAX = 2**31 - 1
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-_SIGNED = (torch.int32, torch.int64, torch.int8, torch.int16)
-INTEGERS = (*_SIGNED, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_INDEX_TYPES = (torch.int32, torch.int64)
+INTEGERS = (*_INDEX_TYPES, torch.int8, torch.int16, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
 
 class ArgumentError(WeightsvcError, RuntimeError, ValueError):
@@ -28,20 +32,20 @@ def refuse(message: str) -> NoReturn:
     raise ArgumentError(message)
 
 
-def floats(value: Any, name: str, shape: Shape, beside: Tensor | None = None) -> Tensor:
-    tensor = as_tensor(value, name, beside, None if beside is None else beside.dtype)
-    return checked(tensor, name, FLOATS, shape, beside)
+def floats(value: Any, name: str, shape: Shape, like: Tensor | None = None) -> Tensor:
+    tensor = as_tensor(value, name, like, None if like is None else like.dtype)
+    return checked(tensor, name, FLOATS, shape, like)
 
 
-def integers(value: Any, name: str, shape: Shape, beside: Tensor | None = None) -> Tensor:
-    return checked(value, name, _SIGNED[:2], shape, beside)
+def integers(value: Any, name: str, shape: Shape, like: Tensor | None = None) -> Tensor:
+    return checked(value, name, _INDEX_TYPES, shape, like)
 
 
 def checked(
-    value: Any, name: str, dtypes: Sequence[torch.dtype], shape: Shape, beside: Tensor | None = None
+    value: Any, name: str, dtypes: Sequence[torch.dtype], shape: Shape, like: Tensor | None = None
 ) -> Tensor:
-    """Return `value` as a tensor. None in `shape` is any extent. It must lie on the device of `beside`."""
-    tensor = as_tensor(value, name, beside)
+    """Return `value` as a tensor. Refuse it unless its dtype, shape and device are as given."""
+    tensor = as_tensor(value, name, like)
     if tensor.dtype not in dtypes:
         refuse(f"{name} must be {_describe_types(dtypes)}, but is {_type_name(tensor.dtype)}")
     fits = tensor.dim() == len(shape) and all(
@@ -49,15 +53,13 @@ def checked(
     )
     if not fits:
         refuse(f"{name} must have shape {_describe(shape)}, but has shape {_describe(tensor.shape)}")
-    if beside is not None and tensor.device != beside.device:
-        refuse(f"{name} must be on {beside.device} like the other arguments, but is on {tensor.device}")
+    if like is not None and tensor.device != like.device:
+        refuse(f"{name} must be on {like.device} like the other arguments, but is on {tensor.device}")
     return tensor
 
 
-def as_tensor(
-    value: Any, name: str, beside: Tensor | None = None, dtype: torch.dtype | None = None
-) -> Tensor:
-    """Return a tensor as it is, and copy an array or a list to the device of `beside`.
+def as_tensor(value: Any, name: str, like: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """Return a tensor as it is, and copy an array or a list to the device of `like`.
 
     Python's own numbers, alone or in lists, get `dtype`. PyTorch would round floats to float32.
     """
@@ -69,14 +71,14 @@ def as_tensor(
         # It is copied, since PyTorch takes neither read-only arrays nor reversed ones.
         value, dtype = np.array(value), None
     try:
-        return torch.as_tensor(value, dtype=dtype, device=None if beside is None else beside.device)
+        return torch.as_tensor(value, dtype=dtype, device=None if like is None else like.device)
     except (TypeError, ValueError, RuntimeError, OverflowError) as error:
         refuse(f"{name} must be a tensor, an array or a list of numbers: {error}")
 
 
-def as_vector(value: Any, name: str, beside: Tensor | None = None) -> Tensor:
-    """Take [N, 1] for [N]. That is how a Linear layer gives a value for each point."""
-    tensor = as_tensor(value, name, beside)
+def as_vector(value: Any, name: str, like: Tensor | None = None) -> Tensor:
+    """Return a value as a tensor, and [N, 1] as [N]. A Linear layer gives such a column."""
+    tensor = as_tensor(value, name, like)
     return tensor[:, 0] if tensor.dim() == 2 and tensor.shape[1] == 1 else tensor
 
 
@@ -107,6 +109,7 @@ def row_splits(value: Any, points: Tensor, name: str = "row_splits") -> Tensor:
 
 
 def even_splits(events: int, size: int) -> Tensor:
+    """Return the row splits of events that all have `size` points."""
     return torch.arange(events + 1, device="cpu") * size
 
 
@@ -120,15 +123,19 @@ def count(value: Any, name: str) -> int:
 
 
 def number(value: Any, name: str) -> float:
+    """Return a number, or a tensor or an array of one, as a float."""
     if isinstance(value, (float, int)):
         return float(value)
     return float(checked(value, name, FLOATS + INTEGERS, []).detach())
 
 
 def common_type(first: Tensor, first_name: str, second: Tensor, second_name: str) -> torch.dtype:
-    """Return the type of a result. Autocast mixes types by design, and then it is float32 or wider."""
+    """Return the type of the result for two inputs, which must have the same type.
+
+    Autocast mixes types by design, so under it they may differ, and the result is float32 or wider.
+    """
     if not first.is_meta and torch.is_autocast_enabled(first.device.type):
-        return torch.promote_types(widened_type(first.dtype), second.dtype)
+        return torch.promote_types(at_least_float32(first.dtype), second.dtype)
     if second.dtype != first.dtype:
         refuse(
             f"{second_name} must be {_type_name(first.dtype)} like {first_name}, "
@@ -137,8 +144,8 @@ def common_type(first: Tensor, first_name: str, second: Tensor, second_name: str
     return first.dtype
 
 
-def widened_type(dtype: torch.dtype) -> torch.dtype:
-    """Half types are computed in float32, and only the result is rounded."""
+def at_least_float32(dtype: torch.dtype) -> torch.dtype:
+    """Return float32 for a half type. The ops compute in that, and round only their results."""
     return torch.promote_types(dtype, torch.float32)
 
 

@@ -1,7 +1,6 @@
-"""The one place that chooses between the compiled kernels and their twins of stock ops."""
+"""Chooses between the compiled kernels and their twins of stock ops. Every operator goes through `run`."""
 
 import functools
-import warnings
 from typing import Literal
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from weightsvc._base.errors import UnavailableError
 from weightsvc._kernels import self_test
-from weightsvc._kernels.library import built_without_cuda
+from weightsvc._kernels.library import built_without_cuda, warn_of_fallback
 from weightsvc.torch import _compiled, _twins
 from weightsvc.torch._arguments import refuse
 
@@ -45,7 +44,7 @@ def run(op: str, first: Tensor, *others: _compiled.Input, on_twins: bool = False
         library = _library_for(device)
         if not isinstance(library, str):
             return library.run(op, device, inputs)
-        _warn_once(library)
+        warn_of_fallback("PyTorch", reason=library)
     outputs: tuple[Tensor, ...] = getattr(_twins, op)(*inputs)
     return outputs
 
@@ -68,9 +67,3 @@ def _library_for(device: torch.device) -> _compiled.Library | str:
 
 
 _fault_on_card = functools.cache(self_test.find_fault)
-
-
-@functools.cache
-def _warn_once(reason: str) -> None:
-    message = f"The KNN ops are running on stock PyTorch ops: same results, much slower. {reason}."
-    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,4 +1,4 @@
-"""Checks of values, made of stock ops, for what no compiled kernel checks."""
+"""Checks of values that are made of stock ops, for the twins and for whatever no compiled kernel checks."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ Splits = np.ndarray[Any, np.dtype[np.int64]]
 
 
 def require(holds: Tensor, values: Tensor, name: str, rule: str) -> None:
-    """Refuse the first of `values` for which `holds` is false."""
+    """Refuse the first of `values` for which `holds` is false. `rule` completes the words "<name> must"."""
     if not holds.all():
         position = holds.logical_not().nonzero()[0].tolist()
         place = f"{name}{position} " if position else ""

@@ -1,4 +1,8 @@
-"""Point clouds as torch_cluster and PyTorch Geometric pass them, and the searches and sampling in them."""
+"""Point clouds as torch_cluster and PyTorch Geometric pass them, and the searches and sampling in them.
+
+Those libraries tell the events of points by a `batch`, which has each point's event number, or by a `ptr`,
+which is row splits. `from_batch` and `from_ptr` turn either into a `Cloud`, which the other functions take.
+"""
 
 import contextlib
 import re
@@ -70,19 +74,22 @@ def from_ptr(points: Tensor, name: str, ptr: Tensor | None, ptr_name: str) -> Cl
 
 
 def _one_event(points: Tensor, name: str, batch_name: str) -> Cloud:
-    splits = np.unique([0, len(points)])
-    return Cloud(name, points, np.arange(len(splits) - 1), splits, batch_name if len(points) else None)
+    """Return the cloud of points that came without a batch or a ptr."""
+    if not len(points):
+        return Cloud(name, points, events=np.arange(0), splits=np.array([0]))
+    return Cloud(name, points, np.array([0]), np.array([0, len(points)]), missing_batch=batch_name)
 
 
 def _coordinates(points: Tensor, name: str) -> Tensor:
     """Return points as the kernels take them. A vector has one dimension, and integers become float64."""
-    points = points.detach()[:, None] if points.dim() == 1 else points.detach()
+    points = points.detach()
+    if points.dim() == 1:
+        points = points[:, None]
     points = _arguments.checked(points, name, _arguments.FLOATS + _arguments.INTEGERS, [None, None])
     if points.shape[1] == 0:
         refuse(f"{name} must have at least one column, but has none")
-    return points.to(
-        _arguments.widened_type(points.dtype) if points.is_floating_point() else torch.float64
-    ).contiguous()
+    dtype = _arguments.at_least_float32(points.dtype) if points.is_floating_point() else torch.float64
+    return points.to(dtype).contiguous()
 
 
 def knn_edges(
@@ -99,7 +106,10 @@ def knn_edges(
         return _search("knn_edges", points, queries, k, skips_own_index, query_row)
     # Among unit vectors, the nearest is the one at the smallest angle.
     unit_points, point_rows = _directions(points)
-    unit_queries, query_rows = (unit_points, point_rows) if queries is points else _directions(queries)
+    if queries is points:
+        unit_queries, query_rows = unit_points, point_rows
+    else:
+        unit_queries, query_rows = _directions(queries)
     edges = _search("knn_edges", unit_points, unit_queries, k, skips_own_index, query_row)
     edges[query_row] = query_rows[edges[query_row]]
     edges[1 - query_row] = point_rows[edges[1 - query_row]]
@@ -111,7 +121,7 @@ def _directions(cloud: Cloud) -> tuple[Cloud, Tensor]:
     _checks.require_finite(cloud.points, cloud.name)
     largest = cloud.points.abs().amax(1, keepdim=True)
     rows = largest[:, 0].nonzero()[:, 0]
-    # Scaled first, so that no square overflows, and so that points on one ray stay an exact tie.
+    # The points are scaled first, so that no square overflows, and those on one ray stay an exact tie.
     scaled = cloud.points[rows] / largest[rows]
     splits = np.searchsorted(rows.cpu().numpy(), cloud.splits)
     return replace(cloud, points=scaled / scaled.norm(dim=1, keepdim=True), splits=splits), rows
@@ -126,6 +136,7 @@ def radius_edges(
 
 
 def nearest_of_each(queries: Cloud, points: Cloud) -> Tensor:
+    """Return for each query the index of its nearest point."""
     edges = knn_edges(points, queries, 1)
     if edges.shape[1] < len(queries.points):
         lacking = np.setdiff1d(queries.events, points.events)[0]
@@ -139,6 +150,7 @@ def require_positive(value: int, name: str) -> None:
 
 
 def _search(op: str, points: Cloud, queries: Cloud, *options: int | float) -> Tensor:
+    """Run one of the kernels that return edges, on the events that either cloud has."""
     coords, others = points.points, queries.points
     if not len(coords) or not len(others):
         return coords.new_empty((2, 0), dtype=torch.int64)
@@ -154,7 +166,7 @@ def _search(op: str, points: Cloud, queries: Cloud, *options: int | float) -> Te
 
 
 def farthest_points(cloud: Cloud, ratio: Tensor, seed: Tensor | None) -> Tensor:
-    """Sample each event. With a seed, it starts at random points."""
+    """Return the indices of a farthest-point sample of each event. With a seed, each starts at random."""
     ratio = ratio.detach().cpu().flatten()
     if not ((ratio > 0) & (ratio <= 1)).all():
         refuse(f"ratio must lie above 0 and be at most 1, but is {ratio.squeeze().tolist()}")

@@ -17,6 +17,9 @@ from weightsvc.torch._registration import operator
 _QUERY_ROWS = {"target_to_source": 0, "source_to_target": 1}
 
 
+# These three tell a compiler the shapes and types of an operator's outputs.
+
+
 def _some_edges(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty((2, torch.library.get_ctx().new_dynamic_size()), dtype=torch.int64)
 
@@ -30,6 +33,7 @@ def _an_index_for_each(x: Tensor, *_: Any) -> Tensor:
 
 
 def _query_row(flow: str) -> int:
+    """Return the row of an edge list that holds the queries. The other row holds their neighbours."""
     if flow not in _QUERY_ROWS:
         refuse(f'flow must be "source_to_target" or "target_to_source", but is {flow!r}')
     return _QUERY_ROWS[flow]
@@ -101,12 +105,12 @@ def fps(
     batch_size: int | None,
     ptr: Tensor | None,
 ) -> Tensor:
-    src = src.flatten(1) if src.dim() > 2 else src
-    cloud = (
-        from_batch(src, "src", batch, "batch", batch_size)
-        if ptr is None
-        else from_ptr(src, "src", ptr, "ptr")
-    )
+    if src.dim() > 2:
+        src = src.flatten(1)
+    if ptr is None:
+        cloud = from_batch(src, "src", batch, "batch", batch_size)
+    else:
+        cloud = from_ptr(src, "src", ptr, "ptr")
     return _clouds.farthest_points(cloud, ratio, seed)
 
 

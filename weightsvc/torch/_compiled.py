@@ -1,4 +1,8 @@
-"""Calls the C interface of the kernels, ops/bindings/c/weightsvc.h, on PyTorch's tensors."""
+"""Calls the C interface of the kernels, ops/bindings/c/weightsvc.h, on PyTorch's tensors.
+
+The structures here mirror that header. `Library.run` describes the inputs to the library, which calls back
+for the memory of each output and of its scratch space, so that all of it comes from PyTorch's allocator.
+"""
 
 import ctypes
 import multiprocessing
@@ -121,7 +125,7 @@ class Library(KernelLibrary):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.functions.weightsvc_last_error.restype = ctypes.c_char_p
-        self._run_on_team = _openmp_of_torch()
+        self._openmp_parallel = _openmp_of_torch()
 
     def run(self, op: str, device: torch.device, inputs: tuple[Input, ...]) -> tuple[Tensor, ...]:
         """Return the outputs of an op. They and its scratch memory come from PyTorch's allocator."""
@@ -130,23 +134,34 @@ class Library(KernelLibrary):
         allocations, place = _Allocations(device), place_of(device)
         allocator = allocations.serve()
         next(allocator)
-        threads = torch.get_num_threads(), self._run_on_team
-        call = _Call(arrays, len(arrays), *threads, place.device, place.stream, _SEND_TO_CONTEXT, allocator)
+        call = _Call(
+            inputs=arrays,
+            input_count=len(arrays),
+            threads=torch.get_num_threads(),
+            run_on_team=self._openmp_parallel,
+            device=place.device,
+            stream=place.stream,
+            allocate=_SEND_TO_CONTEXT,
+            context=allocator,
+        )
         self.apply_simd_cap()
         with place.guard:
             status = self.functions.weightsvc_run(op.encode(), ctypes.byref(call))
         if allocations.errors:
-            # Taken out of the list, or a cycle of references would keep the tensors alive after it.
+            # If the error stayed in the list, a cycle of references would keep the tensors alive.
             raise allocations.errors.pop()
         if status:
             message = self.functions.weightsvc_last_error().decode()
             if status == _BAD_ARGUMENT:
                 refuse(message)
-            raise (torch.OutOfMemoryError if status == _OUT_OF_MEMORY else RuntimeError)(message)
+            if status == _OUT_OF_MEMORY:
+                raise torch.OutOfMemoryError(message)
+            raise RuntimeError(message)
         return tuple(tensor for _, tensor in sorted(allocations.outputs.items()))
 
 
 def _dense(value: Input, device: torch.device) -> Tensor:
+    """Return an input as a contiguous tensor. An array or a number stays on the host."""
     if not isinstance(value, Tensor):
         return torch.from_numpy(np.array(value, np.int64 if isinstance(value, int) else None))
     if value.device != device:

@@ -1,6 +1,7 @@
 """The kernels behind weightsvc.torch.ops as PyTorch operators, with their gradients.
 
-Exported programs hold the names and the signatures, so neither may change. No half types come here.
+Exported programs hold the names and the signatures, so neither may change. The callers have checked the
+shapes and cast half types to float32. `on_twins` says that the user has asked for stock ops.
 """
 
 from typing import Any
@@ -94,7 +95,9 @@ def rows_of_batch(indices: Tensor, points: int) -> Tensor:
     """
     _checks.require_indices(indices, points)
     rows = indices.long().contiguous()
-    starts = torch.arange(len(rows), device=rows.device)[:, None, None] * points if rows.dim() == 3 else 0
+    if rows.dim() != 3:
+        return rows.clamp(min=-1)
+    starts = torch.arange(len(rows), device=rows.device)[:, None, None] * points
     return torch.where(rows < 0, -1, rows + starts)
 
 
@@ -133,7 +136,7 @@ def accumulate_knn(
 def _push_knn_backward(
     grad: Tensor, weights: Tensor, features: Tensor, indices: Tensor, on_twins: bool
 ) -> Gradients:
-    """Pushing is the transpose of accumulate_knn's sum, which that op divides by K."""
+    # Pushing is the transpose of accumulate_knn's sum, so that op gives the gradients, but divided by K.
     mean, no_columns = accumulate_knn(weights, grad, indices, False, on_twins)
     of_weights, _ = accumulate_knn_grad(features, weights, grad, indices, False, on_twins, no_columns)
     k = indices.shape[1]
@@ -158,7 +161,7 @@ def condense(
     min_beta: float,
     on_twins: bool,
 ) -> Tensor:
-    """It is sequential, so it runs on the host wherever its inputs lie."""
+    # The kernel is sequential, so it runs on the host wherever its inputs lie.
     points = (each.detach().cpu() for each in (coords, beta, scale))
     [centres] = run("condense", *points, on_host(row_splits), radius, min_beta, on_twins=on_twins)
     return centres.to(coords.device, torch.int64)
@@ -179,7 +182,7 @@ def repulsion_grad(
     on_twins: bool,
     target_slopes: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With targets and sources swapped, the kernel of `repulsion` gives the gradients of the sources."""
+    # With targets and sources swapped, the kernel of `repulsion` gives the gradients of the sources.
     swapped = sources, source_labels, on_host(source_splits), targets, target_labels, on_host(target_splits)
     of_charges, source_slopes = run("repulsion", *swapped, grad, on_twins=on_twins)
     return grad[:, None] * target_slopes, charges[:, None] * source_slopes, of_charges
@@ -200,3 +203,39 @@ def repulsion(
     points = targets, target_labels, on_host(target_splits), sources, source_labels, on_host(source_splits)
     potentials, slopes = run("repulsion", *points, charges, on_twins=on_twins)
     return potentials, slopes
+
+
+def _find_objects_outputs(*arguments: Tensor) -> tuple[Tensor, ...]:
+    *_, objects, row_splits = arguments
+    return tuple(
+        each.new_empty(each.shape, dtype=torch.int64) for each in (objects, objects, objects, row_splits)
+    )
+
+
+@operator(_find_objects_outputs)
+def find_objects(
+    coords: Tensor, beta: Tensor, q_min: Tensor, noise_weight: Tensor, objects: Tensor, row_splits: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Check the loss's values, and number the objects through the batch. An event's noise counts as one.
+
+    Returns:
+        Each hit's event, each hit's object, each object's hit of the highest beta, and the row splits of the
+        objects. The third has an entry for each hit, so that its shape does not depend on values.
+    """
+    hits = len(coords)
+    _checks.require_finite(coords, "coords")
+    _checks.require((beta >= 0) & (beta <= 1), beta, "beta", "lie from 0 to 1")
+    _checks.require(q_min.isfinite() & (q_min >= 0), q_min, "q_min", "be finite and at least 0")
+    _checks.require_finite(noise_weight, "noise_weight")
+    _checks.require_row_splits(on_host(row_splits), hits)
+
+    rows, splits = torch.arange(hits, device=coords.device), row_splits.to(coords.device).contiguous()
+    event_of_hit = torch.searchsorted(splits, rows, right=True) - 1
+    _, small_numbers = torch.unique(objects.clamp(min=-1), return_inverse=True)
+    keys, object_of_hit = torch.unique(event_of_hit * hits + small_numbers, return_inverse=True)
+    object_splits = torch.searchsorted(keys, torch.arange(len(splits), device=coords.device) * hits)
+
+    highest = beta.new_zeros(hits).scatter_reduce(0, object_of_hit, beta, "amax")
+    candidates = torch.where(beta == highest[object_of_hit], rows, hits - 1)
+    centre_of_object = torch.full_like(rows, hits - 1).scatter_reduce(0, object_of_hit, candidates, "amin")
+    return event_of_hit, object_of_hit, centre_of_object, object_splits.to(row_splits.device)

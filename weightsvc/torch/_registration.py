@@ -41,7 +41,10 @@ def operator(outputs_like: Function, backward: Function | None = None) -> Callab
 
 
 def _refusing_meta_among_real(outputs_like: Function) -> Function:
-    """With any argument on the meta device PyTorch skips the kernel, which leaves real outputs unwritten."""
+    """Wrap `outputs_like` so that it refuses a meta tensor among real ones.
+
+    With any argument on the meta device PyTorch skips the kernel, which would leave real outputs unwritten.
+    """
 
     def checked(first: torch.Tensor, *others: Any) -> Any:
         if not first.is_meta and any(isinstance(each, torch.Tensor) and each.is_meta for each in others):
@@ -57,6 +60,8 @@ def no_second_derivatives(*_: Any) -> NoReturn:
 
 
 def _differentiable(op: Function, gradients_of: Function) -> Function:
+    """Register the gradient of an operator, and return a function that calls the operator with it."""
+
     class Differentiable(torch.autograd.Function):  # type: ignore[misc]
         generate_vmap_rule = True
 

@@ -36,9 +36,8 @@ def query_knn(
     for rows, event in _tiles(query_splits, row_splits):
         candidates = torch.arange(event.start, event.stop, device=coords.device)
         if len(direction):
-            candidates = candidates[
-                (direction[event] != _ONLY_HAS_NEIGHBOURS) & (direction[event] != _ISOLATED)
-            ]
+            is_neighbour = (direction[event] != _ONLY_HAS_NEIGHBOURS) & (direction[event] != _ISOLATED)
+            candidates = candidates[is_neighbour]
         if count := min(k, len(candidates)):
             nearest, columns = _smallest(_distsq(queries[rows], coords[candidates]), count)
             indices[rows, :count] = torch.where(nearest <= max_distsq, candidates[columns], -1)
@@ -53,7 +52,7 @@ def select_knn(
     if len(direction):
         has_none = (direction == _ONLY_IS_NEIGHBOUR) | (direction == _ISOLATED)
         indices[has_none], distsq[has_none] = -1, 0
-    # The point itself comes first, wherever the search ranked it. If it is absent, the last one gives way.
+    # The point itself comes first, wherever the search ranked it. If it is absent, the last is dropped.
     own = torch.arange(len(coords), dtype=torch.int32, device=coords.device)[:, None]
     is_past_own = (indices == own).cumsum(1, dtype=torch.int32)[:, :-1] > 0
     other_indices = torch.where(is_past_own, indices[:, 1:], indices[:, :-1])
@@ -238,7 +237,10 @@ def _tiles(query_splits: Splits, row_splits: Splits) -> Iterator[tuple[slice, sl
 
 
 def _distsq(queries: Tensor, points: Tensor) -> Tensor:
-    """Sum axis by axis, as the kernels do. A matrix product would be faster, but is not exact."""
+    """Return the squared distance of every pair, summed axis by axis as in the kernels.
+
+    A matrix product would be faster, but is not exact.
+    """
     distsq = queries.new_zeros((len(queries), len(points)))
     for of_queries, of_points in zip(queries.T, points.T.contiguous(), strict=True):
         gaps = of_queries[:, None] - of_points
@@ -265,5 +267,6 @@ def _columns(indices: Tensor, points: int) -> Iterator[tuple[int, Tensor, Tensor
 
 
 def _joined(found: list[Tensor], query_row: int, device: torch.device) -> Tensor:
+    """Concatenate edge lists whose row 0 holds the queries, and move those to `query_row`."""
     edges = torch.cat([torch.empty((2, 0), dtype=torch.int64, device=device), *found], 1)
     return edges.flip(0) if query_row else edges

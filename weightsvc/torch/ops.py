@@ -11,7 +11,6 @@ from torch import Tensor
 
 from weightsvc.torch import _arguments, _operators
 from weightsvc.torch._backend import Choice, asks_for_twins, backend
-from weightsvc.torch._condensation_loss import condensation_loss
 
 __all__ = [
     "accumulate_knn",
@@ -64,12 +63,14 @@ def select_knn(
     coords, k = _arguments.coordinates(coords), _arguments.count(k, "k")
     splits = _arguments.row_splits(row_splits, coords)
     radius = math.inf if max_radius is None else _arguments.number(max_radius, "max_radius")
-    rules = radius, _direction(direction, coords), asks_for_twins(backend)
+    rules = radius, _checked_direction(direction, coords), asks_for_twins(backend)
     if queries is None:
         if query_splits is not None:
             _arguments.refuse("query_splits must come with queries")
         dtype = _arguments.common_type(coords, "coords", coords, "coords")
-        distsq, indices = _operators.select_knn(coords.to(_arguments.widened_type(dtype)), k, splits, *rules)
+        distsq, indices = _operators.select_knn(
+            coords.to(_arguments.at_least_float32(dtype)), k, splits, *rules
+        )
     else:
         if (row_splits is None) != (query_splits is None):
             _arguments.refuse("query_splits and row_splits must be given together, or neither")
@@ -78,7 +79,7 @@ def select_knn(
         if query_splits.shape[0] != splits.shape[0]:
             _arguments.refuse("query_splits must have as many events as row_splits")
         dtype = _arguments.common_type(coords, "coords", queries, "queries")
-        wide = _arguments.widened_type(dtype)
+        wide = _arguments.at_least_float32(dtype)
         distsq, indices = _operators.query_knn(
             coords.to(wide), queries.to(wide), k, splits, query_splits, *rules
         )
@@ -107,16 +108,15 @@ def _select_in_batch(
         backend=backend,
     )
     starts = torch.arange(events, device=coords.device)[:, None, None] * points
-    return indices.unflatten(0, (events, rows)).sub_(starts).clamp_(min=-1), distsq.unflatten(
-        0, (events, rows)
-    )
+    local_indices = indices.unflatten(0, (events, rows)).sub_(starts).clamp_(min=-1)
+    return local_indices, distsq.unflatten(0, (events, rows))
 
 
-def _direction(direction: Any, coords: Tensor) -> Tensor:
+def _checked_direction(direction: Any, coords: Tensor) -> Tensor:
     if direction is None:
         return coords.new_empty(0, dtype=torch.int32)
     direction = _arguments.integers(direction, "direction", coords.shape[:1], coords)
-    # Clipped, or a large int64 could wrap around to one of the three values that mean something.
+    # Without the clamping, a large int64 could wrap around to one of the values that restrict a point.
     return direction.clamp(-1, 3).int()
 
 
@@ -130,7 +130,7 @@ def gather_knn(features: Tensor, indices: Tensor, fill: float | Tensor = 0) -> T
         fill: The number that stands at padding.
     """
     numbers = _arguments.FLOATS + _arguments.INTEGERS
-    features, indices = _graph(features, indices, numbers)
+    features, indices = _checked_graph(features, indices, numbers)
     is_fractional = isinstance(fill, float) or _arguments.as_tensor(fill, "fill").is_floating_point()
     if is_fractional and not features.is_floating_point():
         _arguments.refuse("fill must be an integer like features")
@@ -160,8 +160,8 @@ def accumulate_knn(
         skipped; a row of only padding gives zeros. The last column wins a tie for the max, and takes
         its whole gradient. There are gradients with respect to `weights` and `features`.
     """
-    features, indices = _graph(features, indices, _arguments.FLOATS)
-    weights, features, dtype = _widened(weights, features, indices)
+    features, indices = _checked_graph(features, indices, _arguments.FLOATS)
+    weights, features, dtype = _in_compute_type(weights, features, indices)
     rows = _operators.rows_of_batch(indices, features.shape[1]) if indices.dim() == 3 else indices
     flat = (each.flatten(0, -2) for each in (weights, features, rows))
     out, _ = _operators.accumulate_knn(*flat, bool(mean_and_max), asks_for_twins(backend))
@@ -182,11 +182,11 @@ def push_knn(weights: Tensor, features: Tensor, indices: Tensor, *, backend: Cho
     """
     features = _arguments.floats(features, "features", [None, None])
     indices = _arguments.integers(indices, "indices", [features.shape[0], None], features)
-    weights, features, dtype = _widened(weights, features, indices)
+    weights, features, dtype = _in_compute_type(weights, features, indices)
     return _operators.push_knn(weights, features, indices, asks_for_twins(backend)).to(dtype)
 
 
-def _graph(features: Any, indices: Any, dtypes: tuple[torch.dtype, ...]) -> tuple[Tensor, Tensor]:
+def _checked_graph(features: Any, indices: Any, dtypes: tuple[torch.dtype, ...]) -> tuple[Tensor, Tensor]:
     """Check features and the indices into them, which are both matrices or both batches."""
     features = _arguments.as_tensor(features, "features")
     shape = [features.shape[0], None, None] if features.dim() == 3 else [None, None]
@@ -194,11 +194,11 @@ def _graph(features: Any, indices: Any, dtypes: tuple[torch.dtype, ...]) -> tupl
     return features, _arguments.integers(indices, "indices", shape, features)
 
 
-def _widened(weights: Any, features: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
+def _in_compute_type(weights: Any, features: Tensor, indices: Tensor) -> tuple[Tensor, Tensor, torch.dtype]:
     """Return weights and features in the type that the kernels compute in, and the type of the result."""
     weights = _arguments.floats(weights, "weights", indices.shape, features)
     dtype = _arguments.common_type(features, "features", weights, "weights")
-    wide = _arguments.widened_type(dtype)
+    wide = _arguments.at_least_float32(dtype)
     return weights.to(wide), features.to(wide), dtype
 
 
@@ -230,7 +230,7 @@ def condense(
         For each hit the index of its centre, or -1: [V].
     """
     coords = _arguments.coordinates(coords)
-    coords = coords.to(_arguments.widened_type(coords.dtype))
+    coords = coords.to(_arguments.at_least_float32(coords.dtype))
     beta = _arguments.for_each_point(beta, "beta", coords)
     scale = torch.ones_like(beta) if scale is None else _arguments.for_each_point(scale, "scale", coords)
     return _operators.condense(
@@ -242,3 +242,79 @@ def condense(
         _arguments.number(min_beta, "min_beta"),
         asks_for_twins(backend),
     )
+
+
+def condensation_loss(
+    coords: Tensor,
+    beta: Tensor,
+    objects: Tensor,
+    row_splits: Any = None,
+    *,
+    q_min: float | Tensor = 0.1,
+    noise_weight: float | Tensor = 1.0,
+    backend: Choice = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the two losses of object condensation (Kieseler 2020), with no array of hits by objects.
+
+    docs/kernels.md defines the losses.
+
+    Args:
+        coords: Finite floats, [V, D].
+        beta: Floats from 0 to 1, [V] or [V, 1].
+        objects: Integers, [V] or [V, 1]: each hit's object, by any number within its event. Negative is
+            noise.
+        row_splits: Where each event starts, and then V. By default all hits are one event.
+        q_min: The charge of a hit whose beta is 0.
+        noise_weight: The factor of the noise's mean beta in the second loss.
+        backend: "torch" to use stock ops only.
+
+    Returns:
+        The loss of the potentials and that of beta, each [events], in float64 if `coords` is and otherwise
+        in float32. There are gradients with respect to `coords` and `beta`.
+    """
+    coords = _arguments.coordinates(coords)
+    coords = coords.to(_arguments.at_least_float32(coords.dtype))
+    beta = _arguments.for_each_point(beta, "beta", coords)
+    objects = _arguments.integers(
+        _arguments.as_vector(objects, "objects", coords), "objects", beta.shape, coords
+    )
+    splits = _arguments.row_splits(row_splits, coords)
+    q_min = _arguments.scalar(q_min, "q_min", coords)
+    noise_weight = _arguments.scalar(noise_weight, "noise_weight", coords)
+
+    values = (each.detach() for each in (coords, beta, q_min, noise_weight))
+    event_of_hit, object_of_hit, centre_of_object, object_splits = _operators.find_objects(
+        *values, objects, splits
+    )
+    rows, is_noise = torch.arange(coords.shape[0], device=coords.device), objects < 0
+    own_centre = centre_of_object[object_of_hit]
+
+    # A saturated sigmoid's 1 gets the charge of the float below it.
+    below_one = 1 - torch.finfo(beta.dtype).eps / 2
+    charges = torch.atanh(beta.clamp(max=below_one)).square() + q_min
+    charges_as_centre = torch.where(is_noise, 0, charges)
+    attraction = charges_as_centre[own_centre] * (coords - coords[own_centre]).square().sum(1)
+    # Only the repulsion takes every pair of a hit and an object, so only it has a kernel. The unused
+    # entries at the end of the arrays over objects form one more event, which has no hits.
+    repulsion, _ = _operators.repulsion(
+        coords,
+        coords[centre_of_object],
+        charges_as_centre[centre_of_object],
+        object_of_hit.int(),
+        rows.int(),
+        torch.cat([splits, splits[-1:]]),
+        torch.cat([object_splits, splits[-1:]]),
+        asks_for_twins(backend),
+    )
+
+    def mean(values: Tensor, among: Tensor) -> Tensor:
+        """Return each event's mean. float32 would lose half its digits in a sum over 100,000 hits."""
+        # The sums have a spare entry, since Inductor cannot compile an index_add into a single one.
+        zeros = coords.new_zeros(splits.shape[0], dtype=torch.float64)
+        total = zeros.index_add(0, event_of_hit, torch.where(among, values, 0).double())
+        count = zeros.index_add(0, event_of_hit, among.double())
+        return (total / count.clamp(min=1))[:-1].to(coords.dtype)
+
+    potential_loss = mean(charges * (attraction + repulsion), torch.ones_like(is_noise))
+    beta_loss = mean(1 - beta, (own_centre == rows) & ~is_noise) + noise_weight * mean(beta, is_noise)
+    return potential_loss, beta_loss
