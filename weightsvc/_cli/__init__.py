@@ -1,36 +1,51 @@
-"""The command line, one verb to a file. A verb imports what is slow only once it runs."""
+"""The command line. Each verb is a function, from whose signature and docstring Typer makes its help.
+
+    ls.py            ls
+    checkpoints.py   push, pull and diff
+    history.py       log, tag, rollback, rm and undelete
+    upkeep.py        gc, check and recover
+    serving.py       serve and token
+    running.py       demo, run, verify and doctor, the only verbs that load Keras or TensorFlow
+    common.py        the options and the printing that verbs share
+
+Every call imports all of these. To keep `--help` quick, a verb imports what is slow, including NumPy,
+only once it runs.
+"""
 
 import atexit
+import gc
 import sys
 import warnings
-from gc import freeze, set_threshold
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
 from weightsvc._base.environment import installed_version
 from weightsvc._base.errors import WeightsvcError
-from weightsvc._cli import (
-    check,
-    demo,
-    diff,
-    doctor,
-    gc,
-    log,
-    ls,
-    pull,
-    push,
-    recover,
-    rm,
-    rollback,
-    run,
-    serve,
-    tag,
-    token,
-    undelete,
-    verify,
+from weightsvc._cli import checkpoints, history, ls, running, serving, upkeep
+from weightsvc._cli.common import print_to_stderr
+
+# In the order in which `--help` lists them.
+_VERBS = (
+    running.demo,
+    serving.serve,
+    checkpoints.push,
+    checkpoints.pull,
+    ls.ls,
+    history.log,
+    checkpoints.diff,
+    history.tag,
+    history.rollback,
+    history.rm,
+    history.undelete,
+    running.run,
+    running.verify,
+    upkeep.gc,
+    upkeep.check,
+    upkeep.recover,
+    running.doctor,
 )
-from weightsvc._cli.output import complain
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -39,27 +54,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for verb in (
-    demo,
-    serve,
-    push,
-    pull,
-    ls,
-    log,
-    diff,
-    tag,
-    rollback,
-    rm,
-    undelete,
-    run,
-    verify,
-    gc,
-    check,
-    recover,
-    doctor,
-):
-    app.command()(getattr(verb, verb.__name__.rpartition(".")[2]))
-app.add_typer(token.token, name="token")
+for verb in _VERBS:
+    app.command()(verb)
+app.add_typer(serving.token, name="token")
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -77,14 +74,21 @@ def _weightsvc(
     """A registry for model weights that addresses variables and slices."""
 
 
+def run_command(arguments: Sequence[str]) -> None:
+    """Run one command, printing its warnings and errors as single lines. It always ends in SystemExit."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print_to_stderr("warning", message)
+        try:
+            app(list(arguments), prog_name="weightsvc")
+        except WeightsvcError as error:
+            print_to_stderr("error", error)
+            sys.exit(1)
+
+
 def main() -> None:
-    # Looking for cycles among modules and manifests, also at exit, took a fifth of a short verb's time.
-    set_threshold(20_000)
-    atexit.register(freeze)
+    """Set up the process for the `weightsvc` program, and run the command that it was given."""
+    # By default, Python's search for reference cycles takes a fifth of a short verb's time.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    warnings.showwarning = lambda message, *_, **__: complain("warning", message)
-    try:
-        app(prog_name="weightsvc")
-    except WeightsvcError as error:
-        complain("error", error)
-        sys.exit(1)
+    run_command(sys.argv[1:])
