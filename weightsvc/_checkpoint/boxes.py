@@ -1,4 +1,8 @@
-"""Boxes within a variable, and the check that a set of them tiles it."""
+"""Box, a rectangle of an array, and the check that the parts of a variable tile it.
+
+A variable may be saved in parts, for instance one by each worker. Its values are defined only if the parts
+tile it: every element lies in exactly one of them.
+"""
 
 import itertools
 from collections import Counter
@@ -12,6 +16,8 @@ Shape = tuple[int, ...]
 
 
 class Box(NamedTuple):
+    """A rectangle of an array: the position of its first element, and its size on each axis."""
+
     offset: Shape
     shape: Shape
 
@@ -20,15 +26,17 @@ class Box(NamedTuple):
 
 
 def whole(shape: Shape) -> Box:
+    """Return the box that covers an array of this shape."""
     return Box((0,) * len(shape), shape)
 
 
 def describe(box: Box) -> str:
+    """Return the box as a NumPy index, such as "[2:3, 0:6]"."""
     return "[" + ", ".join(f"{start}:{start + size}" for start, size in zip(*box, strict=True)) + "]"
 
 
 def tiling_fault(shape: Shape, parts: Sequence[Box]) -> str | None:
-    """Say where `parts` fail to cover `shape` exactly once, or return None if they do."""
+    """Return where the parts fail to tile the shape, as a clause for an error, or None if they tile it."""
     if len(parts) == 1 and parts[0] == whole(shape):
         return None
     if not parts:
@@ -44,44 +52,49 @@ def tiling_fault(shape: Shape, parts: Sequence[Box]) -> str | None:
     point = _first_miscovered_point(shape, filled)
     if point is None:
         return None
-    covering = [part for part in filled if _meets(part, Box(point, (1,) * len(shape)))]
+    element = Box(point, (1,) * len(shape))
+    covering = [part for part in filled if _intersect(part, element)]
     if covering:
         return f"the parts {describe(covering[0])} and {describe(covering[1])} overlap"
-    return f"no part covers {describe(_grow_gap(point, shape, filled))}"
+    return f"no part covers {describe(_gap_at(point, shape, filled))}"
 
 
 def _first_miscovered_point(shape: Shape, parts: Sequence[Box]) -> Shape | None:
-    """Find a point that lies in no part or in several, in time linear in the number of parts.
+    """Return the first point that lies in no part or in several, in time linear in the number of parts.
 
-    How often a point is covered is the sum of the signed corners at or before it on every axis. So the
-    parts tile the whole exactly when their corners cancel its corner, and the first corner left is a fault.
+    On one axis, put +1 where a part starts and -1 where it ends. The sum up to a point then says how many
+    parts cover it. On several axes the same holds for the parts' corners, whose sign flips with each axis on
+    which they lie at the end. The whole array has just one corner within it, at the origin. So the parts tile
+    it exactly if their corners cancel down to that one, and otherwise the first that is left is a fault.
     """
     corners: Counter[Shape] = Counter({(0,) * len(shape): -1})
     for part in parts:
+        # For each axis: where the part starts, and where it ends unless the array ends there too.
         edges = [
-            ((at, 1), (at + size, -1)) if at + size < end else ((at, 1),)
-            for at, size, end in zip(*part, shape, strict=True)
+            (start, start + size) if start + size < end else (start,)
+            for start, size, end in zip(*part, shape, strict=True)
         ]
         if sum(len(edge) == 2 for edge in edges) > MAX_SPLIT_AXES:
             raise LimitError(f"A variable may be split along at most {MAX_SPLIT_AXES} axes.")
         for corner in itertools.product(*edges):
-            far_edges = sum(sign < 0 for _, sign in corner)
-            corners[tuple(at for at, _ in corner)] += -1 if far_edges % 2 else 1
+            ends = sum(position != start for position, start in zip(corner, part.offset, strict=True))
+            corners[corner] += (-1) ** ends
     return min((point for point, count in corners.items() if count), default=None)
 
 
-def _grow_gap(point: Shape, shape: Shape, parts: Sequence[Box]) -> Box:
+def _gap_at(point: Shape, shape: Shape, parts: Sequence[Box]) -> Box:
+    """Return a box that no part covers, by growing an uncovered point along each axis until it meets one."""
     sizes = [1] * len(shape)
     for axis in reversed(range(len(shape))):
         sizes[axis] = shape[axis] - point[axis]
-        reach = Box(point, tuple(sizes))
-        in_the_way = (part.offset[axis] for part in parts if _meets(part, reach))
+        up_to_the_end = Box(point, tuple(sizes))
+        in_the_way = (part.offset[axis] for part in parts if _intersect(part, up_to_the_end))
         sizes[axis] = min(in_the_way, default=shape[axis]) - point[axis]
     return Box(point, tuple(sizes))
 
 
-def _meets(a: Box, b: Box) -> bool:
+def _intersect(a: Box, b: Box) -> bool:
     return all(
-        a_at < b_at + b_size and b_at < a_at + a_size
-        for a_at, a_size, b_at, b_size in zip(*a, *b, strict=True)
+        a_start < b_start + b_size and b_start < a_start + a_size
+        for a_start, a_size, b_start, b_size in zip(*a, *b, strict=True)
     )

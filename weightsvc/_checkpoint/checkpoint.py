@@ -1,7 +1,11 @@
-"""Checkpoint and Variable: what every source produces and every consumer takes.
+"""Checkpoint and Variable: what every source of weights produces, and what every consumer takes.
 
-The functions at the end tell the rest of the package what the public surface leaves out. Only those that
-produce a Checkpoint see an Entry.
+Both are thin views. A Checkpoint is a Reader and perhaps a scope, and a Variable is one of that Reader's
+entries.
+
+Both classes are public, so a method could never be taken back. What the rest of weightsvc needs beyond their
+methods is therefore in the functions below them, such as `dtype_of` and `label_of`. No other module touches
+their private attributes.
 """
 
 import copy
@@ -15,11 +19,14 @@ import numpy as np
 
 from weightsvc._base import names as naming
 from weightsvc._base.errors import FormatError, NotFoundError, UnavailableError
-from weightsvc._checkpoint.attachments import Files
+from weightsvc._checkpoint.attachments import no_such_file
 from weightsvc._checkpoint.boxes import Box, Shape
-from weightsvc._checkpoint.dtypes import DTYPES, STRING, VARIANT, Array
+from weightsvc._checkpoint.dtypes import DTYPES, VARIANT, Array
 from weightsvc._checkpoint.reader import Entry, Lookup, Reader, Request
 from weightsvc._checkpoint.selection import Selection, apply_finish, resolve_index, select_all
+
+# Added to a quantised variable's name, these give the name of its scales in the files of transformers.
+_SUFFIXES_OF_SCALES = ("_scale", "_scale_inv", "/absmax")
 
 
 class Variable:
@@ -38,7 +45,7 @@ class Variable:
 
     @property
     def key(self) -> str:
-        """The name that the original file used."""
+        """The name that the original file used. It also finds the variable in its checkpoint."""
         return self._entry.key
 
     @property
@@ -60,7 +67,7 @@ class Variable:
         return apply_finish(read_selections([(self, selection)])[0], finish)
 
     def __eq__(self, other: object) -> bool:
-        """Whether the two are one stored variable, under whichever names. It compares no values."""
+        """Return whether both are the same stored variable, under whichever names. No values are compared."""
         return isinstance(other, Variable) and self._entry is other._entry
 
     def __hash__(self) -> int:
@@ -83,9 +90,10 @@ class Checkpoint(Mapping[str, Variable]):
         self._reader = reader
         self._ref = ref
         self._digest = digest
+        # `scope` sets these two on the view that it returns.
         self._scope = ""
         self._parent: Checkpoint | None = None
-        self._scoped: Lookup | None = None
+        self._scoped_lookup: Lookup | None = None
         self._closed = False
 
     @property
@@ -100,12 +108,13 @@ class Checkpoint(Mapping[str, Variable]):
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """A copy of what was stored with the weights as JSON, such as the loss or the step."""
         return copy.deepcopy(dict(self._reader.metadata))
 
     @property
     def files(self) -> Mapping[str, bytes]:
-        """What belongs to the model beside its weights, such as its config and tokenizer, by path."""
-        return Files(files_of(self), label_of(self))
+        """The model's other files, such as its config and tokenizer, by path. Each is read on access."""
+        return _Files(files_of(self), label_of(self))
 
     def scope(self, scope: str) -> "Checkpoint":
         """Return the variables under `scope`, with that prefix removed from their names."""
@@ -123,17 +132,25 @@ class Checkpoint(Mapping[str, Variable]):
 
     def read(self, names: Iterable[str] | None = None) -> dict[str, Array]:
         """Read the named variables, or all of them, in one batch."""
-        wanted = [names] if isinstance(names, str) else list(self if names is None else names)
+        if names is None:
+            wanted = list(self)
+        elif isinstance(names, str):
+            wanted = [names]
+        else:
+            wanted = list(names)
         self._lookup.expect(len(wanted))
         return dict(zip(wanted, read_whole(self[name] for name in wanted), strict=True))
 
     def export(self, path: str | os.PathLike[str]) -> None:
-        """Write a file, whole or not at all, in the format that its suffix names.
+        """Write the checkpoint to a file, in the format that the file's suffix names.
 
-        That is .safetensors, .npz, .h5 or .ckpt (a TensorFlow checkpoint's prefix); for what came from
-        Keras 3, also .weights.h5, .weights.json or .keras. What the format cannot hold is an error.
-        Text that ends in a slash names a new folder, for the weights and the files.
+        The suffixes are .safetensors, .npz, .h5 and .ckpt (a TensorFlow checkpoint's prefix). Weights that
+        came from Keras 3 can also go to .weights.h5, .weights.json and .keras. A string that ends in a slash
+        names a new folder, which gets the weights and the model's other files.
+
+        The file is written whole or not at all. It is an error if the format cannot hold a variable.
         """
+        # The formats are built on this module, so they can be imported only once it is loaded.
         from weightsvc._formats.export import export
 
         export(self, path)
@@ -179,167 +196,158 @@ class Checkpoint(Mapping[str, Variable]):
     def __repr__(self) -> str:
         return f"<weightsvc.Checkpoint {label_of(self)}: {len(self)} variables>"
 
-    # Python 3.11's cached_property has one lock for all instances, and the entries may take a download.
     @property
     def _lookup(self) -> Lookup:
+        """The index of the names under this view's scope, which is built on first use."""
         if not self._scope:
             return self._reader.lookup
-        if self._scoped is None:
-            self._scoped = Lookup(self._reader.entries, self._scope)
-        return self._scoped
+        # This may take a download. Python 3.11's cached_property would make all other instances wait for it.
+        if self._scoped_lookup is None:
+            self._scoped_lookup = Lookup(self._reader.entries, self._scope)
+        return self._scoped_lookup
 
     def _is_closed(self) -> bool:
         return self._closed or (self._parent is not None and self._parent._is_closed())
 
 
-def read_whole(variables: Iterable[Variable]) -> list[Array]:
-    return read_selections([(variable, select_all(variable.shape)) for variable in variables])
+class _Files(Mapping[str, bytes]):
+    """What `Checkpoint.files` returns: a mapping that reads a file only when it is looked up."""
+
+    def __init__(self, variables: Mapping[str, Variable], label: str) -> None:
+        self._variables = variables
+        self._label = label
+
+    def __getitem__(self, path: str) -> bytes:
+        if path not in self:
+            raise no_such_file(path, self, self._label)
+        return self._variables[path][...].tobytes()
+
+    def __contains__(self, path: object) -> bool:
+        return isinstance(path, str) and path in self._variables
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._variables)
+
+    def __len__(self) -> int:
+        return len(self._variables)
+
+    def __repr__(self) -> str:
+        return f"<files of {self._label}: {list(self)}>"
+
+
+# Reading.
 
 
 def read_selections(wanted: Sequence[tuple[Variable, Selection]]) -> list[Array]:
-    """Read from variables of any checkpoints, with one batch for each source."""
+    """Return the values of each selection, in order. Every read of a Checkpoint goes through here.
+
+    The variables may belong to different checkpoints. Each Reader gets its requests in one call, so that it
+    can merge them and run them in parallel.
+    """
+    # The requests to each reader, by their position in `wanted`.
     batches: dict[Reader, dict[int, Request]] = {}
     for position, (variable, selection) in enumerate(wanted):
-        checkpoint, entry = variable._checkpoint, variable._entry
-        if checkpoint._is_closed():
-            raise UnavailableError(f"Cannot read {entry.name!r}: {label_of(checkpoint)} has been closed.")
-        if entry.dtype == VARIANT:
-            why = entry.why_unreadable or "it is a variant tensor, a TensorFlow object with no array form"
-            raise FormatError(f"Cannot read {entry.name!r} in {label_of(checkpoint)}: {why}.")
-        batches.setdefault(checkpoint._reader, {})[position] = Request(entry, selection)
+        _check_readable(variable)
+        batches.setdefault(variable._checkpoint._reader, {})[position] = Request(variable._entry, selection)
     results: dict[int, Array] = {}
     for reader, batch in batches.items():
-        results.update(zip(batch, reader.read(list(batch.values())), strict=True))
+        arrays = reader.read(list(batch.values()))
+        results.update(zip(batch, arrays, strict=True))
     return [results[position] for position in range(len(wanted))]
 
 
+def read_whole(variables: Iterable[Variable]) -> list[Array]:
+    """Return all values of each variable, read in one batch."""
+    return read_selections([(variable, select_all(variable.shape)) for variable in variables])
+
+
+def _check_readable(variable: Variable) -> None:
+    checkpoint, entry = variable._checkpoint, variable._entry
+    if checkpoint._is_closed():
+        raise UnavailableError(f"Cannot read {entry.name!r}: {label_of(checkpoint)} has been closed.")
+    if entry.dtype == VARIANT:
+        why = entry.why_unreadable or "it is a variant tensor, a TensorFlow object with no array form"
+        raise FormatError(f"Cannot read {entry.name!r} in {label_of(checkpoint)}: {why}.")
+
+
+# What the rest of weightsvc may know about a Variable.
+
+
 def checkpoint_of(variable: Variable) -> Checkpoint:
+    """Return the checkpoint or scope that the variable was taken from."""
     return variable._checkpoint
 
 
-def reader_of(checkpoint: Checkpoint) -> Reader:
-    return checkpoint._reader
-
-
-def dtype_of(variable: Variable) -> str:
-    """Return the dtype by the name that manifests and the REST API use."""
-    return variable._entry.dtype
-
-
-def boxes_of(variable: Variable) -> tuple[Box, ...]:
-    """Return its parts."""
-    return variable._entry.parts
-
-
-def itemsize_of(variable: Variable) -> int:
-    """Return the bytes of one element. For a string that is an estimate, by which work is cut."""
-    return variable._entry.itemsize
-
-
-def nbytes_of(variable: Variable) -> int:
-    """Return the size of its values, or 0 for strings, whose size only a read reveals."""
-    return variable._entry.nbytes or 0
-
-
 def full_name_of(variable: Variable) -> str:
-    """Return its name in the whole checkpoint, even if it was taken from a scope."""
+    """Return the variable's name in the whole checkpoint, even if it was taken from a scope."""
     return variable._entry.name
 
 
 def aliases_of(variable: Variable) -> tuple[str, ...]:
+    """Return the further names that find the variable, beside its name and its key."""
     return variable._entry.aliases
 
 
+def dtype_of(variable: Variable) -> str:
+    """Return the name of the variable's dtype. Unlike `variable.dtype`, this never imports ml_dtypes."""
+    return variable._entry.dtype
+
+
+def itemsize_of(variable: Variable) -> int:
+    """Return the bytes of one element. For a string, this is an estimate by which reads are batched."""
+    return variable._entry.itemsize
+
+
+def nbytes_of(variable: Variable) -> int:
+    """Return the bytes of all values, or 0 for strings, whose size is unknown until they are read."""
+    return variable._entry.nbytes or 0
+
+
+def boxes_of(variable: Variable) -> tuple[Box, ...]:
+    """Return the parts in which the variable was saved, as boxes."""
+    return variable._entry.parts
+
+
+def chunks_of(variable: Variable) -> Iterable[tuple[Box, bytes]] | None:
+    """Return the box and digest of each of the variable's chunks, or None if it is not in a registry."""
+    return variable._checkpoint._reader.chunks_of(variable._entry)
+
+
+def is_quantised(variable: Variable) -> bool:
+    """Return whether the variable's values have a meaning only together with scales.
+
+    Some formats mark such variables. In the others, they have one byte for each value, and scales that are
+    named after them.
+    """
+    entry = variable._entry
+    if naming.QUANTISED in entry.aliases:
+        return True
+    if entry.itemsize != 1 or entry.dtype == "bool":
+        return False
+    names = variable._checkpoint._reader.lookup.listed
+    return any(entry.name + suffix in names for suffix in _SUFFIXES_OF_SCALES)
+
+
+def marks_of(variable: Variable) -> tuple[str, ...]:
+    """Return the aliases that describe the variable's values, and so must stay when it is renamed.
+
+    There is one such alias, which marks quantised values. A manifest has no other place for that fact.
+    """
+    return (naming.QUANTISED,) if naming.QUANTISED in variable._entry.aliases else ()
+
+
 def standalone_entry(variable: Variable) -> Entry:
-    """Return the entry that it has once its scope is a checkpoint of its own."""
+    """Return the Entry under which the variable is saved when its checkpoint or scope is saved.
+
+    A variable of a scope loses the scope's prefix, and the other names that it had in its file.
+    """
     entry = variable._entry
     if variable.name == entry.name:
         return entry
     return dataclasses.replace(entry, name=variable.name, key=variable.name, aliases=marks_of(variable))
 
 
-def chunks_of(variable: Variable) -> Iterable[tuple[Box, bytes]] | None:
-    """Return the box and the digest of each of its chunks, if it is stored in a registry."""
-    return variable._checkpoint._reader.chunks_of(variable._entry)
-
-
-def hidden_variables(checkpoint: Checkpoint) -> list[Variable]:
-    return [Variable(checkpoint, entry) for entry in checkpoint._lookup.hidden.values()]
-
-
-def assets_of(checkpoint: Checkpoint) -> dict[str, Variable]:
-    """Return the files, such as vocabularies, that a Keras model keeps beside its weights."""
-    return {
-        v.name: v for v in hidden_variables(checkpoint) if naming.relative_to(v.name, naming.ASSETS_SCOPE)
-    }
-
-
-def files_of(checkpoint: Checkpoint) -> dict[str, Variable]:
-    """Return its files by their paths, which may come from a stranger. A scope has none."""
-    return {
-        path: Variable(checkpoint, entry)
-        for name, entry in checkpoint._lookup.hidden.items()
-        if (path := naming.relative_to(name, naming.VERSION_FILES_SCOPE))
-        and (entry.dtype, len(entry.shape)) == ("uint8", 1)
-    }
-
-
-def files_left_by(checkpoint: Checkpoint) -> Sequence[str]:
-    """Return what else lies in the folder that its files came from."""
-    return checkpoint._reader.files_left
-
-
-def is_quantised(variable: Variable) -> bool:
-    """Whether its values mean nothing without scales, as its format or the names beside it say."""
-    entry, lookup = variable._entry, variable._checkpoint._reader.lookup
-    beside = (f"{entry.name}_scale", f"{entry.name}_scale_inv", f"{entry.name}/absmax")
-    is_narrow = entry.itemsize == 1 and entry.dtype != "bool"
-    return naming.QUANTISED in entry.aliases or (is_narrow and any(name in lookup.listed for name in beside))
-
-
-def marks_of(variable: Variable) -> tuple[str, ...]:
-    """Return the aliases that it keeps under any other name."""
-    return (naming.QUANTISED,) if naming.QUANTISED in variable._entry.aliases else ()
-
-
-def variables_by_key(checkpoint: Checkpoint, *, hidden: bool = True) -> dict[str, Variable]:
-    """Return them in the order of listing. For a scope, that includes those outside it."""
-    return {e.key: Variable(checkpoint, e) for e in checkpoint._reader.entries if hidden or not e.hidden}
-
-
-def whole_of(checkpoint: Checkpoint) -> Checkpoint:
-    """Return the checkpoint that a scope was taken from."""
-    return checkpoint if checkpoint._parent is None else whole_of(checkpoint._parent)
-
-
-def scope_of(checkpoint: Checkpoint) -> str:
-    """Return the prefix that `Checkpoint.scope` has removed, or "" for a whole checkpoint."""
-    return checkpoint._scope
-
-
-def origin_of(checkpoint: Checkpoint) -> str | None:
-    """Return the format that the keys belong to. A scope is no longer the file that it came from."""
-    return None if checkpoint._scope else checkpoint._reader.origin
-
-
-def label_of(checkpoint: Checkpoint) -> str:
-    label = checkpoint._reader.label
-    return f"scope {checkpoint._scope!r} of {label}" if checkpoint._scope else label
-
-
-def sources_of(checkpoint: Checkpoint) -> tuple[str, ...]:
-    """Return where its values come from: paths, and versions as REGISTRY/MODEL:NUMBER."""
-    return checkpoint._reader.sources
-
-
-def with_sources(checkpoint: Checkpoint, sources: Iterable[str]) -> Checkpoint:
-    checkpoint._reader.sources = tuple(dict.fromkeys(sources))
-    return checkpoint
-
-
-# A variable as `weightsvc ls` shows it.
-
-
+# A variable as `weightsvc ls --json` and the REST API list it.
 @dataclass(frozen=True)
 class Listing:
     name: str
@@ -352,9 +360,88 @@ class Listing:
 
 
 def listing_of(variable: Variable) -> Listing:
-    dtype, parts = (
-        dtype_of(variable),
-        [{"offset": offset, "shape": shape} for offset, shape in variable.parts],
-    )
-    size = None if dtype == STRING else nbytes_of(variable)
-    return Listing(full_name_of(variable), variable.key, dtype, variable.shape, parts, size)
+    entry = variable._entry
+    parts = [{"offset": part.offset, "shape": part.shape} for part in entry.parts]
+    return Listing(entry.name, entry.key, entry.dtype, entry.shape, parts, entry.nbytes)
+
+
+# What the rest of weightsvc may know about a Checkpoint.
+
+
+def reader_of(checkpoint: Checkpoint) -> Reader:
+    return checkpoint._reader
+
+
+def label_of(checkpoint: Checkpoint) -> str:
+    """Return what messages call the checkpoint: its path or ref, and its scope if it has one."""
+    label = checkpoint._reader.label
+    return f"scope {checkpoint._scope!r} of {label}" if checkpoint._scope else label
+
+
+def scope_of(checkpoint: Checkpoint) -> str:
+    """Return the prefix that `Checkpoint.scope` has removed, or "" for a whole checkpoint."""
+    return checkpoint._scope
+
+
+def whole_of(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the whole checkpoint that a scope was taken from. For a whole one, that is itself."""
+    while checkpoint._parent is not None:
+        checkpoint = checkpoint._parent
+    return checkpoint
+
+
+def origin_of(checkpoint: Checkpoint) -> str | None:
+    """Return the file format whose conventions the variables' keys follow, such as "safetensors".
+
+    A scope has None, because its variables no longer make up such a file.
+    """
+    return None if checkpoint._scope else checkpoint._reader.origin
+
+
+def sources_of(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """Return where the checkpoint's values come from: paths, and versions as REGISTRY/MODEL:NUMBER."""
+    return checkpoint._reader.sources
+
+
+def with_sources(checkpoint: Checkpoint, sources: Iterable[str]) -> Checkpoint:
+    """Set what `sources_of` returns for a newly opened checkpoint, and return that checkpoint."""
+    checkpoint._reader.sources = tuple(dict.fromkeys(sources))
+    return checkpoint
+
+
+def variables_by_key(checkpoint: Checkpoint, *, hidden: bool = True) -> dict[str, Variable]:
+    """Return the variables by the names that their file used. For a scope, those outside it are included."""
+    entries = checkpoint._reader.entries
+    return {entry.key: Variable(checkpoint, entry) for entry in entries if hidden or not entry.hidden}
+
+
+def hidden_variables(checkpoint: Checkpoint) -> list[Variable]:
+    """Return the variables that iteration leaves out: they hold a model's config, files and the like."""
+    return [Variable(checkpoint, entry) for entry in checkpoint._lookup.hidden.values()]
+
+
+def assets_of(checkpoint: Checkpoint) -> dict[str, Variable]:
+    """Return by name the hidden variables that hold a Keras model's assets, such as its vocabularies."""
+    return {
+        variable.name: variable
+        for variable in hidden_variables(checkpoint)
+        if naming.relative_to(variable.name, naming.ASSETS_SCOPE)
+    }
+
+
+def files_of(checkpoint: Checkpoint) -> dict[str, Variable]:
+    """Return by path the hidden variables that hold `Checkpoint.files`. A scope has none.
+
+    The paths may come from an untrusted source, so pass them to `check_paths` before writing to them.
+    """
+    files = {}
+    for name, entry in checkpoint._lookup.hidden.items():
+        path = naming.relative_to(name, naming.VERSION_FILES_SCOPE)
+        if path and entry.dtype == "uint8" and len(entry.shape) == 1:
+            files[path] = Variable(checkpoint, entry)
+    return files
+
+
+def files_left_by(checkpoint: Checkpoint) -> Sequence[str]:
+    """Return the paths in the checkpoint's folder that were not taken into `Checkpoint.files`."""
+    return checkpoint._reader.files_left

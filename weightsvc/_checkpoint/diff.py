@@ -1,151 +1,26 @@
-"""What changed between two checkpoints."""
+"""Comparing two checkpoints, in bounded memory.
 
-import itertools
+Variables with the same name are compared element by element. Between versions in a registry, only the chunks
+whose digests differ are read. Among the variables that only one side has, those with equal values count as
+renamed; renames.py finds them.
+"""
+
 import math
-import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from blake3 import blake3
 
-from weightsvc._base.limits import MIB
 from weightsvc._base.terminal import format_table
 from weightsvc._checkpoint.boxes import Shape
-from weightsvc._checkpoint.checkpoint import (
-    Checkpoint,
-    Variable,
-    assets_of,
-    chunks_of,
-    dtype_of,
-    files_of,
-)
-from weightsvc._checkpoint.dtypes import STRING, VARIANT, Array, to_bytes
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, assets_of, chunks_of, dtype_of, files_of
+from weightsvc._checkpoint.dtypes import STRING, VARIANT, Array
+from weightsvc._checkpoint.renames import BATCH_BYTES, are_chunked_alike, find_renamed, fingerprints
 from weightsvc._checkpoint.selection import Selection, select_all, select_box, split
 from weightsvc._checkpoint.streaming import Stream
 
-# Finding variables that hold the same values under another name.
-
-
-_BATCH_BYTES = 8 * MIB
-# So few values nearly always show that a variable is not blank.
-_GLIMPSE_ELEMENTS = 64
-
-# The old and the new variables that hold the same values.
-_Equals = tuple[list[Variable], list[Variable]]
-
-
-def find_renamed(removed: Mapping[str, Variable], added: Mapping[str, Variable]) -> dict[str, str]:
-    """Pair equal variables, in order. Blank ones, such as fresh biases, are equal by chance.
-
-    So those are paired only where other variables show that their scope was renamed.
-    """
-    groups = list(_equal_groups(removed, added))
-    are_blank = list(_are_blank([old[0] for old, _ in groups]))
-    renamed: dict[str, str] = {}
-    for (old, new), is_blank in zip(groups, are_blank, strict=True):
-        if not is_blank:
-            renamed |= {a.name: b.name for a, b in zip(old, new, strict=False)}
-    scopes = {old: new for pair in renamed.items() for old, new in _renamed_scopes(*pair)}
-    for old, new in itertools.compress(groups, are_blank):
-        renamed |= _paired_by_scope([v.name for v in old], [v.name for v in new], scopes)
-    return {name: renamed[name] for name in removed if name in renamed}
-
-
-def _equal_groups(removed: Mapping[str, Variable], added: Mapping[str, Variable]) -> Iterator[_Equals]:
-    """A variable with no counterpart of its dtype and shape is not read."""
-    alike: dict[Hashable, _Equals] = defaultdict(lambda: ([], []))
-    for side, variables in enumerate((removed, added)):
-        for variable in variables.values():
-            if dtype_of(variable) != VARIANT:
-                alike[dtype_of(variable), variable.shape][side].append(variable)
-    for candidates in filter(all, alike.values()):
-        equal: dict[Hashable, _Equals] = defaultdict(lambda: ([], []))
-        prints = fingerprints([*candidates[0], *candidates[1]])
-        for side, listed in enumerate(candidates):
-            for variable in listed:
-                equal[next(prints)][side].append(variable)
-        yield from filter(all, equal.values())
-
-
-def _are_blank(variables: list[Variable]) -> Iterator[bool]:
-    """Blank is one value throughout, as an initializer leaves it. A lone value is so only if it is 0 or 1."""
-    filled = [variable for variable in variables if 0 not in variable.shape]
-    glimpses = Stream(
-        [(v, next(iter(split(select_all(v.shape), _GLIMPSE_ELEMENTS)))) for v in filled],
-        max_bytes=_BATCH_BYTES,
-    )
-    for variable in variables:
-        if (size := math.prod(variable.shape)) == 0:
-            yield True
-            continue
-        seen = np.concatenate([array.reshape(-1) for _, array in glimpses.take()])
-        if size == 1 or (seen != seen[0]).any():
-            yield size == 1 and seen[0] in (0, 1)
-        else:
-            whole = Stream([(variable, select_all(variable.shape))], max_bytes=_BATCH_BYTES)
-            yield size == seen.size or all((array == seen[0]).all() for _, array in whole.take())
-
-
-def _segments(name: str) -> list[str]:
-    """Each but the last keeps the slash or the dot after it."""
-    return re.split(r"(?<=[/.])", name)
-
-
-def _scope_of(name: str) -> str:
-    return "".join(_segments(name)[:-1])
-
-
-def _renamed_scopes(old: str, new: str) -> Iterator[tuple[str, str]]:
-    """From a/x/w to b/x/v, a/x became b/x, and a became b."""
-    before, after = _segments(old)[:-1], _segments(new)[:-1]
-    while before != after:
-        yield "".join(before), "".join(after)
-        if not (before and after) or before.pop() != after.pop():
-            return
-
-
-def _paired_by_scope(old: list[str], new: list[str], scopes: Mapping[str, str]) -> dict[str, str]:
-    """A name keeps its ending, or else takes the only one that is left in its new scope."""
-    free: dict[str, set[str]] = defaultdict(set)
-    for name in new:
-        free[_scope_of(name)].add(name)
-    paired = {}
-    for name in old:
-        prefixes = itertools.accumulate(_segments(name)[:-1], initial="")
-        if known := [prefix for prefix in prefixes if prefix in scopes]:
-            moved = scopes[known[-1]] + name.removeprefix(known[-1])
-            if moved in free[_scope_of(moved)]:
-                paired[name] = moved
-                free[_scope_of(moved)].remove(moved)
-    for name in old:
-        if name not in paired and (scope := _scope_of(name)) in scopes and len(free[scopes[scope]]) == 1:
-            paired[name] = free[scopes[scope]].pop()
-    return paired
-
-
-def same_chunking(a: Variable, b: Variable) -> bool:
-    return a.dtype == b.dtype and a.parts == b.parts and None not in (chunks_of(a), chunks_of(b))
-
-
-def fingerprints(variables: list[Variable]) -> Iterator[Hashable]:
-    if all(same_chunking(variables[0], variable) for variable in variables):
-        yield from (tuple(chunks_of(variable) or ()) for variable in variables)
-        return
-    stream = Stream(
-        [(variable, select_all(variable.shape)) for variable in variables], max_bytes=_BATCH_BYTES
-    )
-    for _ in variables:
-        hasher = blake3()
-        for _, array in stream.take():
-            hasher.update(to_bytes(array))
-        yield hasher.digest()
-
-
-# Values are compared in float64, which takes several times their size.
+# Values are compared in float64, which takes several times their size, and so in slices of this many.
 _SLICE_ELEMENTS = 1 << 18
-_COUNTED = ("added", "removed", "renamed", "changed", "unchanged")
 
 
 @dataclass(frozen=True)
@@ -157,29 +32,37 @@ class Change:
     old_dtype: str
     new_dtype: str
     elements: int | None = None
-    """How many differ."""
+    """How many elements differ."""
     largest: float | None = None
-    """The largest absolute change between finite values."""
+    """The largest absolute difference between finite values."""
     relative: float | None = None
-    """The norm of those changes over the norm of the values that they replaced."""
+    """The norm of those differences over the norm of the values that they replaced."""
     nan: int = 0
+    """How many of the new values are NaN."""
     infinite: int = 0
-    """How many of the new values are NaN, and how many are infinite."""
+    """How many of the new values are infinite."""
     overall: float | None = None
-    """If asked for: the norm of the change over that of the whole old variable, as far as it is finite."""
+    """With `overall=True`: `norm(new - old) / norm(old)`, over the finite values of the whole variable."""
 
     def __str__(self) -> str:
-        facts = [
-            self.old_shape != self.new_shape and f"{self.old_shape} -> {self.new_shape}",
-            self.old_dtype != self.new_dtype and f"{self.old_dtype} -> {self.new_dtype}",
-            self.elements and f"{self.elements:,} of {math.prod(self.new_shape):,} values",
-            self.overall is not None and f"overall {self.overall:.3g}",
-            self.largest is not None and f"largest {self.largest:.3g}",
-            self.relative is not None and f"relative {self.relative:.3g}",
-            self.nan and f"{self.nan:,} NaN",
-            self.infinite and f"{self.infinite:,} infinite",
-        ]
-        return ", ".join(fact for fact in facts if isinstance(fact, str)) or "cannot be compared"
+        facts = []
+        if self.old_shape != self.new_shape:
+            facts.append(f"{self.old_shape} -> {self.new_shape}")
+        if self.old_dtype != self.new_dtype:
+            facts.append(f"{self.old_dtype} -> {self.new_dtype}")
+        if self.elements:
+            facts.append(f"{self.elements:,} of {math.prod(self.new_shape):,} values")
+        if self.overall is not None:
+            facts.append(f"overall {self.overall:.3g}")
+        if self.largest is not None:
+            facts.append(f"largest {self.largest:.3g}")
+        if self.relative is not None:
+            facts.append(f"relative {self.relative:.3g}")
+        if self.nan:
+            facts.append(f"{self.nan:,} NaN")
+        if self.infinite:
+            facts.append(f"{self.infinite:,} infinite")
+        return ", ".join(facts) or "cannot be compared"
 
 
 @dataclass(frozen=True)
@@ -189,180 +72,240 @@ class Diff:
     added: list[str]
     removed: list[str]
     renamed: dict[str, str]
-    """Old names to new ones, for variables whose values are the same."""
+    """The new name for each old name, of variables whose values are the same."""
     changed: dict[str, Change]
     unchanged: list[str]
     reshaped: list[str]
-    """Those of the changed whose shape differs."""
+    """The changed variables whose shape differs."""
     files: dict[str, str] = field(default_factory=dict)
-    """The path of each file that differs, to "added", "removed" or "changed"."""
+    """For the path of each file that differs: "added", "removed" or "changed"."""
 
     def __str__(self) -> str:
-        rows = [
-            *(("added", name, "") for name in self.added),
-            *(("removed", name, "") for name in self.removed),
-            *(("renamed", old, f"-> {new}") for old, new in self.renamed.items()),
-            *(
-                ("changed" if c.old_shape == c.new_shape else "reshaped", name, str(c))
-                for name, c in self.changed.items()
-            ),
-            *((how, path, "(a file)") for path, how in self.files.items()),
-        ]
-        return f"{format_table(rows)}\n{self._counts()}".lstrip("\n")
+        rows = [("added", name, "") for name in self.added]
+        rows += [("removed", name, "") for name in self.removed]
+        rows += [("renamed", old, f"-> {new}") for old, new in self.renamed.items()]
+        for name, change in self.changed.items():
+            how = "changed" if change.old_shape == change.new_shape else "reshaped"
+            rows.append((how, name, str(change)))
+        rows += [(how, path, "(a file)") for path, how in self.files.items()]
+        return f"{format_table(rows)}\n{self._summary()}" if rows else self._summary()
 
     def __repr__(self) -> str:
-        return f"<weightsvc.Diff: {self._counts()}>"
+        return f"<weightsvc.Diff: {self._summary()}>"
 
-    def _counts(self) -> str:
-        counts = (f"{len(getattr(self, kind))} {kind}" for kind in _COUNTED)
-        return ", ".join(counts) + (f"; files that differ: {len(self.files)}" if self.files else "")
+    def _summary(self) -> str:
+        summary = (
+            f"{len(self.added)} added, {len(self.removed)} removed, {len(self.renamed)} renamed, "
+            f"{len(self.changed)} changed, {len(self.unchanged)} unchanged"
+        )
+        if self.files:
+            summary += f"; files that differ: {len(self.files)}"
+        return summary
 
 
 def diff_checkpoints(a: Checkpoint, b: Checkpoint, *, overall: bool = False) -> Diff:
-    assets = assets_of(a)
-    old, new = dict(a) | assets, dict(b) | assets_of(b)
-    plans = {name: list(_to_compare(old[name], new[name])) for name in old if name in new}
-    old_values = Stream(
-        [(old[name], at) for name, plan in plans.items() for at in plan if _alike(old[name], new[name])],
-        max_bytes=_BATCH_BYTES,
-    )
-    new_values = Stream(
-        [(new[name], at) for name, plan in plans.items() for at in plan], max_bytes=_BATCH_BYTES
-    )
-    changed, moved = {}, {}
-    for name, plan in plans.items():
-        is_alike = _alike(old[name], new[name])
-        pairs = ((_joined(old_values) if is_alike else None, _joined(new_values)) for _ in plan)
-        if measured := _measure(old[name], new[name], pairs):
-            changed[name], moved[name] = measured
-    measurable = [name for name, change in changed.items() if overall and change.largest is not None]
-    for name, norm in zip(measurable, _norms([old[name] for name in measurable]), strict=True):
-        changed[name] = replace(changed[name], overall=_ratio(moved[name], norm) if moved[name] else 0.0)
-    removed = {name: variable for name, variable in old.items() if name not in new}
-    added = {name: variable for name, variable in new.items() if name not in old}
-    renamed = find_renamed(removed, added)
-    taken = set(renamed.values())
+    """Return what changed from `a` to `b`. `overall` reads each changed variable of `a` whole."""
+    # A Keras model's assets are hidden, but they decide what it computes. So they show where they differ.
+    old_assets = assets_of(a)
+    old = dict(a) | old_assets
+    new = dict(b) | assets_of(b)
+
+    comparisons = {name: _Comparison(old[name], new[name]) for name in old if name in new}
+    _compare_values(list(comparisons.values()))
+    changed = {name: each.change() for name, each in comparisons.items() if each.is_changed}
+    if overall:
+        measurable = [name for name, change in changed.items() if change.largest is not None]
+        old_norms = _norms([old[name] for name in measurable])
+        for name, old_norm in zip(measurable, old_norms, strict=True):
+            changed[name] = replace(changed[name], overall=comparisons[name].distance_over(old_norm))
+
+    only_old = {name: variable for name, variable in old.items() if name not in new}
+    only_new = {name: variable for name, variable in new.items() if name not in old}
+    renamed = find_renamed(only_old, only_new)
+    new_names = set(renamed.values())
     return Diff(
-        added=[name for name in added if name not in taken],
-        removed=[name for name in removed if name not in renamed],
+        added=[name for name in only_new if name not in new_names],
+        removed=[name for name in only_old if name not in renamed],
         renamed=renamed,
         changed=changed,
-        unchanged=[name for name in plans if name not in changed and name not in assets],
+        unchanged=[name for name in comparisons if name not in changed and name not in old_assets],
         reshaped=[name for name, change in changed.items() if change.old_shape != change.new_shape],
         files=_differing_files(files_of(a), files_of(b)),
     )
 
 
-def _differing_files(old: dict[str, Variable], new: dict[str, Variable]) -> dict[str, str]:
-    def is_same(path: str) -> bool:
-        return old[path].shape == new[path].shape and len(set(fingerprints([old[path], new[path]]))) == 1
-
-    changed = {path: "changed" for path in old if path in new and not is_same(path)}
-    removed = {path: "removed" for path in old if path not in new}
-    return {path: "added" for path in new if path not in old} | removed | changed
+def _differing_files(old: Mapping[str, Variable], new: Mapping[str, Variable]) -> dict[str, str]:
+    differing = {path: "added" for path in new if path not in old}
+    differing |= {path: "removed" for path in old if path not in new}
+    differing |= {path: "changed" for path in old if path in new and not _is_same_file(old[path], new[path])}
+    return differing
 
 
-def _alike(a: Variable, b: Variable) -> bool:
-    """Whether they can be compared element by element."""
-    dtypes = {dtype_of(a), dtype_of(b)}
-    return a.shape == b.shape and VARIANT not in dtypes and (STRING not in dtypes or len(dtypes) == 1)
+def _is_same_file(old: Variable, new: Variable) -> bool:
+    if old.shape != new.shape:
+        return False
+    old_fingerprint, new_fingerprint = fingerprints([old, new])
+    return old_fingerprint == new_fingerprint
 
 
-def _to_compare(a: Variable, b: Variable) -> Iterator[Selection]:
-    if dtype_of(b) == VARIANT or 0 in b.shape:
-        return
-    if not same_chunking(a, b):
-        yield from split(select_all(b.shape), _SLICE_ELEMENTS)
-        return
-    for (box, before), (_, after) in zip(chunks_of(a) or (), chunks_of(b) or (), strict=True):
-        if before != after:
-            yield select_box(box)
+class _Comparison:
+    """The running totals of how a variable differs from the older one of the same name."""
+
+    def __init__(self, old: Variable, new: Variable) -> None:
+        self.old = old
+        self.new = new
+        self.is_elementwise = _can_compare_elements(old, new)
+        # What must be read, of the new variable and, if `is_elementwise`, of the old one too.
+        self.selections = _selections_to_compare(old, new)
+        self._is_numeric = dtype_of(new) not in (STRING, VARIANT)
+        self._differing = self._nan = self._infinite = 0
+        # These cover the differing elements that are finite on both sides.
+        self._finite = 0
+        self._largest = self._distance = 0.0
+        self._replaced = 0.0
+
+    def add(self, before: Array, after: Array) -> None:
+        """Count the differences between the old and the new values of one selection."""
+        differs = _differs(before, after)
+        before, after = before[differs], after[differs]
+        self._differing += after.size
+        if not self._is_numeric:
+            return
+        self.count_not_finite(after)
+        is_finite = np.isfinite(_widened(before)) & np.isfinite(_widened(after))
+        distances = _distances(before[is_finite], after[is_finite])
+        self._finite += distances.size
+        self._largest = max(self._largest, float(distances.max(initial=0)))
+        self._distance = math.hypot(self._distance, _norm(distances))
+        self._replaced = math.hypot(self._replaced, _norm(_widened(before[is_finite])))
+
+    def count_not_finite(self, after: Array) -> None:
+        """Count the NaNs and infinities among new values."""
+        if self._is_numeric:
+            widened = _widened(after)
+            self._nan += int(np.isnan(widened).sum())
+            self._infinite += int(np.isinf(widened).sum())
+
+    @property
+    def is_changed(self) -> bool:
+        return not self.is_elementwise or self._differing > 0 or dtype_of(self.old) != dtype_of(self.new)
+
+    def change(self) -> Change:
+        shapes_and_dtypes = self.old.shape, self.new.shape, dtype_of(self.old), dtype_of(self.new)
+        if not self.is_elementwise:
+            return Change(*shapes_and_dtypes, nan=self._nan, infinite=self._infinite)
+        # If only the dtype has changed, the largest difference is 0.
+        has_largest = self._is_numeric and (self._finite > 0 or self._differing == 0)
+        return Change(
+            *shapes_and_dtypes,
+            elements=self._differing,
+            largest=_finite_or_none(self._largest) if has_largest else None,
+            relative=_finite_or_none(self._distance / self._replaced) if self._replaced else None,
+            nan=self._nan,
+            infinite=self._infinite,
+        )
+
+    def distance_over(self, old_norm: float) -> float | None:
+        """Return `norm(new - old) / old_norm`, or None where that is not defined."""
+        if self._distance == 0:
+            return 0.0
+        if old_norm in (0, math.inf):
+            return None
+        return _finite_or_none(self._distance / old_norm)
 
 
-def _joined(stream: Stream) -> Array:
+def _compare_values(comparisons: list[_Comparison]) -> None:
+    """Read what the comparisons need, and add it to them. Small variables are read together."""
+    old_wanted, new_wanted = [], []
+    for comparison in comparisons:
+        new_wanted += [(comparison.new, selection) for selection in comparison.selections]
+        if comparison.is_elementwise:
+            old_wanted += [(comparison.old, selection) for selection in comparison.selections]
+    old_values = Stream(old_wanted, max_bytes=BATCH_BYTES)
+    new_values = Stream(new_wanted, max_bytes=BATCH_BYTES)
+
+    for comparison in comparisons:
+        for _ in comparison.selections:
+            if comparison.is_elementwise:
+                comparison.add(_take_vector(old_values), _take_vector(new_values))
+            else:
+                comparison.count_not_finite(_take_vector(new_values))
+
+
+def _can_compare_elements(old: Variable, new: Variable) -> bool:
+    dtypes = dtype_of(old), dtype_of(new)
+    if old.shape != new.shape or VARIANT in dtypes:
+        return False
+    return STRING not in dtypes or dtypes == (STRING, STRING)
+
+
+def _selections_to_compare(old: Variable, new: Variable) -> list[Selection]:
+    """Return the chunks whose digests differ. Where digests cannot tell, return all of the new variable."""
+    if not are_chunked_alike(old, new):
+        return _slices_of(new)
+    chunks = zip(chunks_of(old) or (), chunks_of(new) or (), strict=True)
+    return [select_box(box) for (box, old_digest), (_, new_digest) in chunks if old_digest != new_digest]
+
+
+def _slices_of(variable: Variable) -> list[Selection]:
+    if dtype_of(variable) == VARIANT or 0 in variable.shape:
+        return []
+    return list(split(select_all(variable.shape), _SLICE_ELEMENTS))
+
+
+def _take_vector(stream: Stream) -> Array:
+    """Return the values of the stream's next selection, flattened."""
     return np.concatenate([array.reshape(-1) for _, array in stream.take()])
 
 
-def _measure(
-    a: Variable, b: Variable, pairs: Iterator[tuple[Array | None, Array]]
-) -> tuple[Change, float] | None:
-    """Also return the norm of the change."""
-    elements = compared = nan = infinite = 0
-    largest = moved = replaced = 0.0
-    is_numeric = dtype_of(b) not in (STRING, VARIANT)
-    for before, after in pairs:
-        if before is not None:
-            differs = _differs(before, after)
-            before, after, elements = before[differs], after[differs], elements + int(differs.sum())
-        if not is_numeric:
-            continue
-        wide = _widened(after)
-        nan, infinite = nan + int(np.isnan(wide).sum()), infinite + int(np.isinf(wide).sum())
-        if before is not None:
-            finite = np.isfinite(wide) & np.isfinite(_widened(before))
-            changes = _distances(before[finite], after[finite])
-            largest, compared = max(largest, float(changes.max(initial=0))), compared + changes.size
-            moved, replaced = (
-                math.hypot(moved, _norm(changes)),
-                math.hypot(replaced, _norm(_widened(before[finite]))),
-            )
-    outline = a.shape, b.shape, dtype_of(a), dtype_of(b)
-    if not _alike(a, b):
-        return Change(*outline, nan=nan, infinite=infinite), 0.0
-    if not elements and a.dtype == b.dtype:
-        return None
-    relative = moved / replaced if replaced else math.nan
-    largest = math.nan if elements and not compared else largest
-    # JSON has no infinity, which the difference of two huge numbers may be.
-    figures = [value if is_numeric and math.isfinite(value) else None for value in (largest, relative)]
-    return Change(*outline, elements, figures[0], figures[1], nan, infinite), moved
-
-
 def _norms(variables: list[Variable]) -> Iterator[float]:
-    plans = [
-        list(split(select_all(variable.shape), _SLICE_ELEMENTS)) if 0 not in variable.shape else []
-        for variable in variables
-    ]
-    stream = Stream(
-        [(v, at) for v, plan in zip(variables, plans, strict=True) for at in plan], max_bytes=_BATCH_BYTES
-    )
-    for plan in plans:
-        slices = (_widened(_joined(stream)) for _ in plan)
-        yield math.hypot(*(_norm(values[np.isfinite(values)]) for values in slices))
-
-
-def _ratio(part: float, whole: float) -> float | None:
-    return part / whole if 0 < whole < math.inf and math.isfinite(part / whole) else None
+    """Yield the Euclidean norm of each variable's finite values."""
+    wanted = [(variable, selection) for variable in variables for selection in _slices_of(variable)]
+    stream = Stream(wanted, max_bytes=BATCH_BYTES)
+    for variable in variables:
+        norm = 0.0
+        for _ in _slices_of(variable):
+            values = _widened(_take_vector(stream))
+            norm = math.hypot(norm, _norm(values[np.isfinite(values)]))
+        yield norm
 
 
 def _differs(before: Array, after: Array) -> Array:
+    """Return a mask of the elements that differ. A NaN that has stayed a NaN does not."""
     if before.dtype == object:
         return np.asarray(before != after)
     if before.dtype == after.dtype:
-        # By their bits, so that a NaN equals itself.
         bits = f"u{before.itemsize}" if before.itemsize <= 8 else f"V{before.itemsize}"
         return np.asarray(before.view(bits) != after.view(bits))
     before, after = _widened(before), _widened(after)
     return np.asarray((before != after) & ~(np.isnan(before) & np.isnan(after)))
 
 
-def _widened(array: Array) -> Array:
-    with np.errstate(invalid="ignore"):
-        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-
-
 def _distances(before: Array, after: Array) -> Array:
+    """Return `abs(after - before)` in float64."""
     with np.errstate(over="ignore"):
         if before.dtype == after.dtype and before.dtype.kind in "iu":
-            # float64 cannot tell neighbours apart beyond 2**53.
-            high, low = (
-                np.maximum(before, after).astype(np.uint64),
-                np.minimum(before, after).astype(np.uint64),
-            )
+            # Integers are subtracted first, because beyond 2**53 float64 cannot tell neighbours apart.
+            high = np.maximum(before, after).astype(np.uint64)
+            low = np.minimum(before, after).astype(np.uint64)
             return np.asarray(high - low, np.float64)
         return np.asarray(np.abs(_widened(after) - _widened(before)))
 
 
+def _widened(array: Array) -> Array:
+    """Return the values in float64, or in complex128 if they are complex."""
+    with np.errstate(invalid="ignore"):
+        return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
 def _norm(values: Array) -> float:
+    """Return the Euclidean norm. The values are scaled first, so that their squares cannot overflow."""
     scale = float(np.abs(values).max(initial=0))
-    return scale * float(np.linalg.norm(values / scale)) if 0 < scale < math.inf else scale
+    if scale in (0, math.inf):
+        return scale
+    return scale * float(np.linalg.norm(values / scale))
+
+
+def _finite_or_none(figure: float) -> float | None:
+    """Return None for infinity, which the difference of two huge numbers may be, and which JSON lacks."""
+    return figure if math.isfinite(figure) else None

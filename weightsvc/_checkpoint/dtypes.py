@@ -1,4 +1,8 @@
-"""Element types, by the names that manifests and the REST API use."""
+"""Element types, and what depends on them: allocating arrays, their form as bytes, and casts.
+
+Within weightsvc a dtype is a name, such as "float32" or "bfloat16". Manifests and the REST API use the same
+names. `ITEMSIZES` and `DTYPES` give a name's size and NumPy dtype, and `dtype_name` goes the other way.
+"""
 
 import ctypes
 import functools
@@ -16,7 +20,8 @@ Array = NDArray[Any]
 
 # Byte strings of any length. In NumPy they are object arrays of `bytes`, as in TensorFlow.
 STRING = "string"
-# What has no array form, such as an iterator's state or a sparse tensor. It can be listed but not read.
+# The dtype of anything that has no array form, such as an iterator's state or a sparse tensor. Such a
+# variable can be listed but not read.
 VARIANT = "variant"
 
 _NUMPY_NAMES = (
@@ -41,11 +46,16 @@ ITEMSIZES: dict[str, int] = {
 
 
 class _Dtypes(Mapping[str, np.dtype[Any]]):
-    """Importing ml_dtypes takes most of a second, so that waits until values of its types are handled."""
+    """The NumPy dtype of each name.
+
+    Importing ml_dtypes takes most of a second, so that happens only when one of its types is looked up.
+    """
 
     def __getitem__(self, name: str) -> np.dtype[Any]:
-        if name in _BUILT_IN or name not in ITEMSIZES:
+        if name in _BUILT_IN:
             return _BUILT_IN[name]
+        if name not in ITEMSIZES:
+            raise KeyError(name)
         import ml_dtypes
 
         dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
@@ -68,7 +78,7 @@ OPAQUE_BFLOAT16 = np.dtype("V2")
 
 @functools.lru_cache(256)
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    """Return our name for a NumPy dtype of either byte order."""
+    """Return the name of a NumPy dtype of either byte order. Objects and all kinds of text are STRING."""
     if dtype.kind in "OSUT":
         return STRING
     if dtype.name in DTYPES:
@@ -81,7 +91,7 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 
 # TensorFlow adopts a buffer with this alignment without a copy, and aborts on one without it.
 ALIGNMENT = 64
-# Below this, aligning is left to those who need it: it costs as much as a copy.
+# Aligning a smaller array costs as much as copying it, so a caller that needs that uses `aligned_copy`.
 MIN_ALIGNED_BYTES = 64 * 1024
 
 _STRING_LENGTH = np.dtype("<u8")
@@ -93,31 +103,34 @@ def allocate(shape: Shape, dtype: str) -> Array:
     size = math.prod(shape) * element.itemsize
     if dtype == STRING or size < MIN_ALIGNED_BYTES:
         return np.empty(shape, element)
-    return _aligned(shape, element, size)
+    return _allocate_aligned(shape, element, size)
 
 
 def aligned_copy(array: Array) -> Array:
-    """Of a numeric array, in C order."""
-    copy = _aligned(array.shape, array.dtype, array.nbytes)
+    """Return an aligned, C-ordered copy of a numeric array."""
+    copy = _allocate_aligned(array.shape, array.dtype, array.nbytes)
     copy[...] = array
     return copy
 
 
-def _aligned(shape: Shape, element: np.dtype[Any], size: int) -> Array:
+def _allocate_aligned(shape: Shape, element: np.dtype[Any], size: int) -> Array:
     raw = np.empty(size + ALIGNMENT, np.uint8)
-    # Several times as quick as `raw.ctypes.data`.
+    # This is several times as quick as `raw.ctypes.data`.
     address = ctypes.addressof(ctypes.c_char.from_buffer(raw.data))
     return np.ndarray(shape, element, raw, -address % ALIGNMENT)
 
 
 def byte_view(array: Array) -> memoryview:
-    """View a C-contiguous numeric array as bytes. `memoryview(array)` refuses bfloat16 and its kin."""
+    """View a C-contiguous numeric array as bytes. `memoryview(array)` refuses the types of ml_dtypes."""
     assert array.flags.c_contiguous
     return array.reshape(-1).view(np.uint8).data
 
 
 def to_bytes(array: Array) -> memoryview:
-    """Return an array's stored form: its elements in C order; for strings, all lengths and then all bytes."""
+    """Return an array as a registry stores and hashes it.
+
+    That is its elements in C order. For strings it is the lengths of all, and then the bytes of all.
+    """
     if array.dtype != object:
         return byte_view(np.ascontiguousarray(array))
     strings = array.reshape(-1).tolist()
@@ -126,6 +139,7 @@ def to_bytes(array: Array) -> memoryview:
 
 
 def strings_from_bytes(data: bytes | bytearray | memoryview, shape: Shape) -> Array:
+    """Return the array of strings that `to_bytes` turned into `data`."""
     count = math.prod(shape)
     start = count * _STRING_LENGTH.itemsize
     lengths = np.frombuffer(data, _STRING_LENGTH, count).tolist() if start <= len(data) else []
@@ -138,32 +152,35 @@ def strings_from_bytes(data: bytes | bytearray | memoryview, shape: Shape) -> Ar
     return strings.reshape(shape)
 
 
-# What `cast=True` allows: floats may be rounded, but no value may turn into a different one.
+# Casts. A float may be rounded, but no other value may change.
 
 
 def can_cast(stored: str, wanted: str) -> bool:
+    """Return whether a cast between two dtypes is allowed at all. `cast_array` checks the values."""
     if {stored, wanted} & {STRING, VARIANT}:
         return False
     return "complex" in wanted or "complex" not in stored
 
 
 def cast_array(array: Array, dtype: str, name: str) -> Array:
+    """Return the values of the variable `name` in another dtype. Raise MismatchError if one does not fit."""
     result = allocate(array.shape, dtype)
     with np.errstate(all="ignore"):
-        # ml_dtypes converts between its own types only by way of one of NumPy's.
-        exact = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
-        np.copyto(result, exact, casting="unsafe")
+        # ml_dtypes converts between its own types only by way of one of NumPy's. float32 holds them all.
+        original = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+        np.copyto(result, original, casting="unsafe")
         if "float" in dtype or "complex" in dtype:
-            spoilt = np.isfinite(exact) & ~np.isfinite(result)
+            is_changed = np.isfinite(original) & ~np.isfinite(result)
             if "int" in array.dtype.name:
-                # An integer is a count or an id, so it is not rounded. Long doubles hold every one of them.
-                spoilt |= result.real.astype(np.float64).astype(np.longdouble) != exact.astype(np.longdouble)
+                # An integer is a count or an id, so it must not be rounded. A long double holds any of them.
+                widened = result.real.astype(np.float64).astype(np.longdouble)
+                is_changed |= widened != original.astype(np.longdouble)
         else:
-            # The round trip alone would miss a change of sign.
-            spoilt = (result.astype(exact.dtype) != exact) | ((result < 0) != (exact < 0))
-    if spoilt.any():
+            # Casting back would not show a change of sign.
+            is_changed = (result.astype(original.dtype) != original) | ((result < 0) != (original < 0))
+    if is_changed.any():
         raise MismatchError(
             f"Cannot cast {name!r} from {array.dtype} to {dtype}, which cannot hold its value "
-            f"{array[spoilt].flat[0]}. Nothing was restored; give the model's variable a wider dtype."
+            f"{array[is_changed].flat[0]}. Nothing was restored; give the model's variable a wider dtype."
         )
     return result

@@ -1,4 +1,10 @@
-"""What a file format, the store or the client implements to stand behind a Checkpoint."""
+"""Reader: what a file format or a registry implements to produce a Checkpoint.
+
+A producer describes each of its variables as an Entry, and subclasses Reader to fetch their values. If it
+can read each saved part of a variable by itself, it subclasses PartReader, which joins the parts for it.
+`Checkpoint(reader)` then adds scopes, NumPy's indexing and the messages for wrong names. Lookup is the index
+by which it finds an Entry.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,37 +24,41 @@ from weightsvc._checkpoint.boxes import Box, Shape
 from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, Array, allocate
 from weightsvc._checkpoint.selection import Overlap, Selection, overlap, shape_of, size_of
 
-# What is known about a variable without reading it.
-
-
-# Where work is cut by size before strings are read, each counts as this many bytes.
+# The size of a string is unknown until it is read, so reads are batched as if each had this many bytes.
 _NOMINAL_STRING_BYTES = 64
+# Up to this many parts, looking at each is quicker than a search with NumPy.
 _FEW_PARTS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """What is known about a variable without reading its values. An Entry equals only itself."""
+
+    # A path of scopes with slashes, such as "encoder/dense/kernel".
     name: str
-    # The variable's name in the file that it came from.
+    # The variable's name in the file that it came from, such as "encoder.dense.kernel".
     key: str
+    # One of the names in `dtypes.DTYPES`.
     dtype: str
     shape: Shape
-    # These tile the shape exactly.
+    # The boxes in which the variable was saved. Each element lies in exactly one.
     parts: tuple[Box, ...]
-    # Further names that find the variable, where no other variable claims them.
+    # Further names that find the variable, unless another variable has them too.
     aliases: tuple[str, ...] = ()
-    # Bookkeeping, such as a model's config: stored and found by name, but never listed.
+    # A hidden variable holds something other than weights, such as a model's config. It is stored and found
+    # by name like any other, but never listed.
     hidden: bool = False
-    # For a variant that is not TensorFlow's: a clause such as "it is a sparse tensor".
+    # For the dtype VARIANT, a clause for the error, such as "it is a sparse tensor".
     why_unreadable: str | None = None
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element. For a string, this is an estimate."""
         return _NOMINAL_STRING_BYTES if self.dtype == STRING else ITEMSIZES[self.dtype]
 
     @cached_property
     def nbytes(self) -> int | None:
-        """The size of the values, or None for strings, whose size only a read reveals."""
+        """The bytes of all values, or None for strings."""
         return None if self.dtype == STRING else math.prod(self.shape) * self.itemsize
 
     def overlaps(self, selection: Selection) -> Iterator[tuple[int, Overlap]]:
@@ -60,6 +70,7 @@ class Entry:
                 yield number, found
 
     def _nearby_parts(self, selection: Selection) -> range | list[int]:
+        """Return the numbers of the parts that meet the bounding box of the selection, and perhaps more."""
         if len(self.parts) <= _FEW_PARTS:
             return range(len(self.parts))
         starts, ends = self._part_bounds
@@ -70,12 +81,16 @@ class Entry:
 
     @cached_property
     def _part_bounds(self) -> tuple[Array, Array]:
+        """Where the parts start and where they end, each indexed by axis and then by part."""
         offsets, shapes = np.array(self.parts, np.int64).transpose(1, 2, 0).copy()
         return offsets, offsets + shapes
 
 
 def check_size(name: str, dtype: str, shape: Shape, file: object = None) -> None:
-    """Refuse a shape that NumPy could not hold, even if it is empty."""
+    """Raise LimitError if a variable has too many axes or bytes.
+
+    An axis of size 0 counts as 1, because NumPy refuses a huge shape even if it has no elements.
+    """
     what = f"{name!r} in {file}" if file else repr(name)
     if len(shape) > MAX_RANK:
         raise LimitError(f"{what} has {len(shape)} axes; the limit is {MAX_RANK}.")
@@ -84,75 +99,33 @@ def check_size(name: str, dtype: str, shape: Shape, file: object = None) -> None
 
 
 def check_count(variables: int) -> None:
+    """Raise LimitError if a version could not hold so many variables."""
     if variables > MAX_VARIABLES:
         raise LimitError(f"A version may hold {MAX_VARIABLES} variables, not {variables}.")
 
 
-# Finding a variable by its name, its key or an alias.
-
-
-class Lookup:
-    """The variables under one scope, named relative to it."""
-
-    def __init__(self, entries: Iterable[Entry], scope: str = "") -> None:
-        self._scope = scope
-        self.listed: dict[str, Entry] = {}
-        self.hidden: dict[str, Entry] = {}
-        self._others: dict[str, Entry | None] | None = None
-        for entry in entries:
-            if (name := relative_to(entry.name, scope)) is not None:
-                (self.hidden if entry.hidden else self.listed)[name] = entry
-
-    def find(self, name: str) -> Entry | None:
-        if entry := self._find_exactly(name):
-            return entry
-        return self._find_exactly(spellings_of(name)[1])
-
-    def expect(self, lookups: int) -> None:
-        """Announce so many calls of `find`, for a lookup that fetches what it is asked for."""
-
-    def claims(self) -> dict[str, Entry]:
-        """Return every name that finds a variable as it is spelled."""
-        return {name: entry for name, entry in self._other_names.items() if entry} | self.hidden | self.listed
-
-    def _find_exactly(self, name: str) -> Entry | None:
-        return self.listed.get(name) or self.hidden.get(name) or self._other_names.get(name)
-
-    @property
-    def _other_names(self) -> dict[str, Entry | None]:
-        if self._others is None:
-            about_to_wait()
-            entries = [*self.listed.values(), *self.hidden.values()]
-            aliases = ((relative_to(a, self._scope), entry) for entry in entries for a in entry.aliases)
-            self._others = _unique(aliases) | _unique((entry.key, entry) for entry in entries)
-        return self._others
-
-
-def spellings_of(name: str) -> tuple[str, str]:
-    """Return what `find` tries, in order."""
-    return name, name.removesuffix(":0") if name.endswith(":0") else name + ":0"
-
-
-def _unique(claims: Iterable[tuple[str | None, Entry]]) -> dict[str, Entry | None]:
-    """Map each name to its entry, or to None where several claim it."""
-    owners: dict[str, Entry | None] = {}
-    for name, entry in claims:
-        if name is not None:
-            owners[name] = entry if owners.get(name, entry) is entry else None
-    return owners
-
-
 class Request(NamedTuple):
+    """The values of one variable that a Reader is asked for."""
+
     entry: Entry
     selection: Selection
 
 
 class Reader(ABC):
-    """A fixed set of variables. Several threads may read at once, and forgetting `close` leaks nothing."""
+    """A fixed set of variables, and the means to fetch their values.
 
-    # What a push of it names as parents: paths, and versions as REGISTRY/MODEL:NUMBER.
+    A subclass must allow several threads to read at once, and must leak nothing if `close` is never called.
+
+    Args:
+        label: The path or ref by which messages call it.
+        entries: The variables. The producer has checked that their names are valid and distinct.
+        metadata: What `Checkpoint.metadata` returns.
+        origin: The file format whose conventions the entries' keys follow.
+    """
+
+    # Where the values come from: paths, and versions as REGISTRY/MODEL:NUMBER. A push stores them as parents.
     sources: tuple[str, ...] = ()
-    # What lies beside it, and was not taken as one of its files.
+    # The paths in its folder that were not taken as the model's files. `weightsvc push` lists them.
     files_left: Sequence[str] = ()
 
     def __init__(
@@ -162,36 +135,43 @@ class Reader(ABC):
         metadata: Mapping[str, Any] | None = None,
         origin: str | None = None,
     ) -> None:
-        # The path or ref that error messages show.
         self.label = label
-        # Their names are valid and distinct.
         self.entries = entries
         self.metadata = metadata or {}
-        # The file format that the entries' keys belong to.
         self.origin = origin
 
     @abstractmethod
     def read(self, requests: Sequence[Request]) -> list[Array]:
-        """Return for each request a fresh array from `allocate`, verified where there are checksums."""
+        """Return an array for each request, verified against any checksums that the source has.
+
+        Each array comes fresh from `dtypes.allocate`, since the caller may change it or give it away.
+        """
 
     def chunks_of(self, entry: Entry) -> Iterable[tuple[Box, bytes]] | None:
-        """Return boxes that tile the variable, each with a digest of its values, if those cost no read."""
+        """Return the box and digest of each chunk of a variable, or None if that would take a read.
+
+        With these, `diff` and `push` skip the chunks that are equal.
+        """
         return None
 
     def close(self) -> None:  # noqa: B027
         """Release files and connections."""
 
     @cached_property
-    def lookup(self) -> Lookup:
+    def lookup(self) -> "Lookup":
+        """The index of all entries."""
         return Lookup(self.entries)
 
 
 class PartReader(Reader):
-    """A reader that fetches one saved part at a time, and leaves it to this class to join them."""
+    """A Reader whose subclass fetches from one saved part at a time. This class joins the parts."""
 
     @abstractmethod
     def read_part(self, entry: Entry, part: int, selection: Selection, out: Array) -> None:
-        """Fill `out` with a non-empty selection, given relative to the part. `out` may be strided."""
+        """Fill `out` with a non-empty selection of one part, whose positions count from the part's offset.
+
+        `out` is a view of the result, and so may be strided. Several threads may call this at once.
+        """
 
     def read(self, requests: Sequence[Request]) -> list[Array]:
         results = [allocate(shape_of(selection), entry.dtype) for entry, selection in requests]
@@ -202,3 +182,72 @@ class PartReader(Reader):
         ]
         run_all(lambda job: self.read_part(*job), jobs, sum(result.nbytes for result in results))
         return results
+
+
+class Lookup:
+    """An index of the entries under one scope, by their names relative to that scope.
+
+    A variable is also found by its key or an alias, unless several variables share that. A name wins over a
+    key, and a key over an alias.
+    """
+
+    def __init__(self, entries: Iterable[Entry], scope: str = "") -> None:
+        self._scope = scope
+        self.listed: dict[str, Entry] = {}
+        self.hidden: dict[str, Entry] = {}
+        self._by_key_or_alias: dict[str, Entry | None] | None = None
+        for entry in entries:
+            name = relative_to(entry.name, scope)
+            if name is None:
+                continue
+            if entry.hidden:
+                self.hidden[name] = entry
+            else:
+                self.listed[name] = entry
+
+    def find(self, name: str) -> Entry | None:
+        """Return the entry with this name, key or alias, with or without TensorFlow's suffix ":0"."""
+        if entry := self._find_exactly(name):
+            return entry
+        _, other_spelling = spellings_of(name)
+        return self._find_exactly(other_spelling)
+
+    def expect(self, lookups: int) -> None:
+        """Announce so many calls of `find`, so that a subclass that downloads entries can get all at once."""
+
+    def claims(self) -> dict[str, Entry]:
+        """Return every name, key and alias that finds an entry, with that entry."""
+        unambiguous = {name: entry for name, entry in self._keys_and_aliases().items() if entry}
+        return unambiguous | self.hidden | self.listed
+
+    def _find_exactly(self, name: str) -> Entry | None:
+        return self.listed.get(name) or self.hidden.get(name) or self._keys_and_aliases().get(name)
+
+    def _keys_and_aliases(self) -> dict[str, Entry | None]:
+        """Return the entries by key and alias. Most lookups are by name, so this is built on first use."""
+        if self._by_key_or_alias is None:
+            about_to_wait()
+            entries = [*self.listed.values(), *self.hidden.values()]
+            aliases = (
+                (relative_to(alias, self._scope), entry) for entry in entries for alias in entry.aliases
+            )
+            keys = ((entry.key, entry) for entry in entries)
+            self._by_key_or_alias = _index_by_name(aliases) | _index_by_name(keys)
+        return self._by_key_or_alias
+
+
+def spellings_of(name: str) -> tuple[str, str]:
+    """Return the name as it is, and then with TensorFlow's suffix ":0" removed or added."""
+    if name.endswith(":0"):
+        return name, name.removesuffix(":0")
+    return name, name + ":0"
+
+
+def _index_by_name(named: Iterable[tuple[str | None, Entry]]) -> dict[str, Entry | None]:
+    """Map each name to its entry, or to None if several entries have that name."""
+    index: dict[str, Entry | None] = {}
+    for name, entry in named:
+        if name is not None:
+            is_shared = index.get(name, entry) is not entry
+            index[name] = None if is_shared else entry
+    return index

@@ -1,7 +1,10 @@
 """Selections: the one form in which readers are asked for data.
 
-A selection gives, for each axis, the strictly rising positions wanted, and means their cross product.
-Because positions rise, whatever a box contributes to the result is again a box of the result.
+A selection lists the wanted positions on each axis, strictly rising, and stands for their cross product. So
+`(range(10, 20), np.array([3, 7]))` is columns 3 and 7 of ten rows, and its result has the shape (10, 2).
+Because positions rise, whatever a box of the variable contributes to the result is a box of the result.
+
+The first half of this file computes with selections. The second half turns a NumPy index into one.
 """
 
 import itertools
@@ -20,12 +23,17 @@ from weightsvc._checkpoint.dtypes import Array
 Positions = range | NDArray[np.int64]
 Selection = tuple[Positions, ...]
 
+_ALL = slice(None)
+_REVERSED = slice(None, None, -1)
+
 
 class Overlap(NamedTuple):
     """What a box contributes to a selection."""
 
+    # The selected positions that lie in the box, counted from the box's offset.
     within_box: Selection
-    # Indexes the result. It ends in an Ellipsis, so that it gives a view of a scalar too.
+    # Where their values go in the result, as a NumPy index. It ends in an Ellipsis, so that it gives a view
+    # even of a scalar.
     within_result: tuple[Any, ...]
 
 
@@ -42,10 +50,12 @@ def shape_of(selection: Selection) -> Shape:
 
 
 def size_of(selection: Selection) -> int:
+    """Return the number of selected elements."""
     return math.prod(map(len, selection))
 
 
 def overlap(selection: Selection, box: Box) -> Overlap | None:
+    """Return what the box contributes to the selection, or None if no selected element lies in it."""
     within_box: list[Positions] = []
     within_result = []
     for positions, start, size in zip(selection, *box, strict=True):
@@ -61,38 +71,55 @@ def overlap(selection: Selection, box: Box) -> Overlap | None:
     return Overlap(tuple(within_box), (*within_result, ...))
 
 
+def _count_below(positions: Positions, bound: int) -> int:
+    if isinstance(positions, range):
+        return len(range(positions.start, min(bound, positions.stop), positions.step))
+    return int(positions.searchsorted(bound))
+
+
 def shifted(selection: Selection, offset: Shape) -> Selection:
-    return tuple(
-        range(axis.start + by, axis.stop + by, axis.step) if isinstance(axis, range) else axis + by
-        for axis, by in zip(selection, offset, strict=True)
-    )
+    """Return the selection with `offset` added to its positions."""
+    moved: list[Positions] = []
+    for positions, distance in zip(selection, offset, strict=True):
+        if isinstance(positions, range):
+            moved.append(range(positions.start + distance, positions.stop + distance, positions.step))
+        else:
+            moved.append(positions + distance)
+    return tuple(moved)
 
 
 def gather(array: Array, selection: Selection) -> Array:
-    """Apply a selection to an array. The result is a view unless the selection lists positions."""
-    slices = (slice(p.start, p.stop, p.step) if isinstance(p, range) else slice(None) for p in selection)
+    """Return the selected elements of an array. That is a view of it if every axis has a range."""
+    slices = [
+        slice(positions.start, positions.stop, positions.step) if isinstance(positions, range) else _ALL
+        for positions in selection
+    ]
     result = array[(*slices, ...)]
+    # Given several lists at once, NumPy would pair their positions up instead of crossing them.
     for axis, positions in enumerate(selection):
         if not isinstance(positions, range):
-            index: tuple[Any, ...] = (*[slice(None)] * axis, positions)
+            index: tuple[Any, ...] = (*[_ALL] * axis, positions)
             result = result[index]
     return result
 
 
 def cut(shape: Shape, max_elements: int) -> tuple[int, int]:
-    """Choose how to cut a shape of rank 1 or more into runs that are contiguous in C order.
+    """Return the axis and the step at which to cut an array into contiguous pieces of bounded size.
 
-    Returns the axis to cut and the step along it. Axes before it are taken one position at a time.
+    A piece has one position of each earlier axis, up to `step` positions of that axis, and all of the later
+    axes. The array must have at least one axis. A registry's chunks are cut in this way, so stored data
+    depends on the result.
     """
-    axis, row = len(shape) - 1, 1
-    while axis > 0 and row * shape[axis] <= max_elements:
-        row *= shape[axis]
+    axis = len(shape) - 1
+    elements_per_position = 1
+    while axis > 0 and elements_per_position * shape[axis] <= max_elements:
+        elements_per_position *= shape[axis]
         axis -= 1
-    return axis, max_elements // row
+    return axis, max_elements // elements_per_position
 
 
 def split(selection: Selection, max_elements: int) -> Iterator[Selection]:
-    """Cut a selection into ones of bounded size whose results, laid end to end, are its result."""
+    """Yield selections of at most `max_elements` whose results, joined in C order, are this one's result."""
     if size_of(selection) <= max_elements:
         yield selection
         return
@@ -104,22 +131,14 @@ def split(selection: Selection, max_elements: int) -> Iterator[Selection]:
             yield (*head, selection[axis][start : start + step], *selection[axis + 1 :])
 
 
-def _count_below(positions: Positions, bound: int) -> int:
-    if isinstance(positions, range):
-        return len(range(positions.start, min(bound, positions.stop), positions.step))
-    return int(positions.searchsorted(bound))
-
-
-# NumPy indexing, as a selection to read and an index that NumPy then applies to what was read.
-
-
-_ALL = slice(None)
-_REVERSED = slice(None, None, -1)
+# From a NumPy index to a selection.
 
 
 class ResolvedIndex(NamedTuple):
+    """A NumPy index in two steps: what to read, and what to do with the array that was read."""
+
     selection: Selection
-    # Drops, adds, reverses and reorders axes. Leaving that to NumPy keeps its rules exactly.
+    # An index that drops, adds, reverses and reorders. NumPy applies it, so its rules are kept exactly.
     finish: tuple[Any, ...]
 
 
@@ -138,7 +157,7 @@ def resolve_index(index: object, shape: Shape, name: str) -> ResolvedIndex:
 
 
 def apply_finish(array: Array, finish: tuple[Any, ...]) -> Array:
-    """Turn what was read into the indexed result: always an array, with its strides in C order."""
+    """Return the result of an index, given its `finish` and what was read. It is always a C-ordered array."""
     return np.asarray(array[finish], order="C")
 
 
@@ -147,12 +166,15 @@ def _resolve(items: tuple[Any, ...], shape: Shape, unindexed_axes: int) -> Resol
     finish: list[Any] = []
     axis = 0
     for item in items:
-        if item is ...:
+        if item is None:
+            finish.append(None)
+        elif item is ...:
+            finish.append(...)
             axis += unindexed_axes
-        elif item is not None:
-            selection[axis], item = _resolve_axis(item, shape[axis], axis)
+        else:
+            selection[axis], finishing_item = _resolve_axis(item, shape[axis], axis)
+            finish.append(finishing_item)
             axis += 1
-        finish.append(item)
     lists = [item.shape for item in finish if isinstance(item, np.ndarray)]
     try:
         np.broadcast_shapes(*lists)
@@ -165,6 +187,7 @@ def _resolve(items: tuple[Any, ...], shape: Shape, unindexed_axes: int) -> Resol
 
 
 def _resolve_axis(item: Any, size: int, axis: int) -> tuple[Positions, Any]:
+    """Return the positions to read for one item of an index, and the item that NumPy then applies."""
     if isinstance(item, slice):
         return _resolve_slice(item, size, axis)
     wanted = _as_positions(item, size, axis)
@@ -180,6 +203,7 @@ def _resolve_axis(item: Any, size: int, axis: int) -> tuple[Positions, Any]:
 
 
 def _as_positions(item: Any, size: int, axis: int) -> Array:
+    """Return an integer, a list of integers or a mask as an array of positions, which may be negative."""
     unusable = SelectionError(f"{item!r:.80} is not an integer, a slice or a list of integers")
     try:
         wanted = np.asarray(item)
@@ -202,13 +226,22 @@ def _resolve_slice(item: slice, size: int, axis: int) -> tuple[Positions, slice]
         positions = range(*item.indices(size))
     except (TypeError, ValueError):
         raise SelectionError(f"{item} needs integer bounds and a step other than 0") from None
-    low, high = (item.start, item.stop) if positions.step > 0 else (item.stop, item.start)
-    # NumPy would return nothing here, which for weights hides a mistake. A mere overhang is clipped.
-    if (low is not None and operator.index(low) > size) or (
-        high is not None and operator.index(high) < -size - (positions.step < 0)
-    ):
+    is_forward = positions.step > 0
+    if is_forward:
+        low, high, least_high = item.start, item.stop, -size
+    else:
+        low, high, least_high = item.stop, item.start, -size - 1
+    # For a slice that lies wholly outside the axis, NumPy returns nothing, which would hide a mistake.
+    # One that only reaches beyond the axis is clipped, as in NumPy.
+    lies_after = low is not None and operator.index(low) > size
+    lies_before = high is not None and operator.index(high) < least_high
+    if lies_after or lies_before:
         text = ":".join("" if bound is None else str(bound) for bound in (item.start, item.stop))
         raise SelectionError(f"the slice {text} lies outside axis {axis} of size {size}")
-    if len(positions) <= 1:
-        return (range(positions[0], positions[0] + 1) if positions else range(0)), _ALL
-    return (positions, _ALL) if positions.step > 0 else (positions[::-1], _REVERSED)
+    if not positions:
+        return range(0), _ALL
+    if len(positions) == 1:
+        return range(positions[0], positions[0] + 1), _ALL
+    if is_forward:
+        return positions, _ALL
+    return positions[::-1], _REVERSED
