@@ -1,3 +1,5 @@
+"""Tiling a variable with parts, and cutting it into chunks."""
+
 import numpy as np
 import pytest
 from hypothesis import given

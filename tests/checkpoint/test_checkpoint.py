@@ -36,6 +36,7 @@ PARTS = {
 
 @pytest.fixture(scope="module", params=["file", "embedded", "remote"])
 def reopen(request, tmp_path_factory, server):
+    """A function that opens VALUES anew, from each kind of source in turn."""
     directory = tmp_path_factory.mktemp("checkpoint")
     prefix = write_parts(directory / "model", VALUES, PARTS)
     if request.param == "file":
@@ -77,7 +78,7 @@ def test_indexing_follows_numpy(checkpoint, name, data):
     assert_same(checkpoint[name][index], np.asarray(VALUES[name][index], VALUES[name].dtype))
 
 
-def test_masks_overhangs_and_iteration(checkpoint):
+def test_masks_slices_beyond_the_end_and_iteration(checkpoint):
     cube, expected = checkpoint["cube"], VALUES["cube"]
     assert_same(cube[np.arange(7) % 3 == 0], expected[::3])
     assert_same(cube[5:100], expected[5:])

@@ -1,3 +1,5 @@
+"""The table of dtypes, and the late import of ml_dtypes."""
+
 import subprocess
 import sys
 
@@ -12,7 +14,10 @@ def test_itemsizes_are_those_of_the_dtypes():
     assert {name: dtype.itemsize for name, dtype in DTYPES.items()} == ITEMSIZES
 
 
-@pytest.mark.parametrize("suffix", ["safetensors", "h5", "ckpt"])
+@pytest.mark.parametrize(
+    "suffix",
+    ["safetensors", pytest.param("h5", marks=pytest.mark.slow), pytest.param("ckpt", marks=pytest.mark.slow)],
+)
 def test_ml_dtypes_is_imported_for_values_but_not_for_listings(suffix, tmp_path):
     values = {"half": counting(2, 3, dtype="bfloat16"), "full": counting(2, 3)}
     weightsvc.save(values, "net").export(path := tmp_path / f"net.{suffix}")

@@ -1,18 +1,24 @@
-"""The command line, run as users run it."""
+"""The verbs that run no model: what they do, what they print, and how they exit."""
 
 import json
+import logging.config
 import os
 import shlex
 import signal
 import socket
 import subprocess
+import sys
+from datetime import datetime, timedelta
+from unittest import mock
 
+import numpy as np
 import pytest
 
 import weightsvc
+from tests.cli.commands import run_cli
 from tests.frameworks.graphs import write_parts
 from tests.relay import Relay
-from tests.servers import COMMAND, run_cli, serve_in_process, serve_in_thread
+from tests.servers import COMMAND, serve_in_process, serve_in_thread
 from tests.services import eventually
 from tests.values import assert_same, counting, flip_bit
 
@@ -21,8 +27,15 @@ VALUES = {"encoder/[b]kernel": counting(10, 100), "head": counting(2), "encoder/
 
 @pytest.fixture
 def prefix(tmp_path):
+    """The prefix of a TensorFlow checkpoint of VALUES, whose kernel is saved in two parts."""
     parts = {"encoder/[b]kernel": [((0, 0), (4, 100)), ((4, 0), (6, 100))]}
     return write_parts(tmp_path / "model.ckpt", VALUES, parts)
+
+
+@pytest.fixture
+def unchanged_logging(monkeypatch):
+    """Keeps `serve` from setting up the logging of the tests' process."""
+    monkeypatch.setattr(logging.config, "dictConfig", lambda config: None)
 
 
 def words(text):
@@ -52,6 +65,16 @@ def test_ls_of_a_source_is_a_scope_tree(prefix):
     ]
 
 
+def test_ls_of_a_name_that_is_both_a_variable_and_a_scope():
+    weightsvc.save({"a/b": counting(2), "words": np.array(["x"]), "a": counting(1)}, "net")
+    assert words(run_cli("ls", "net:1").stdout)[1:-1] == [
+        ["a", "[1]", "float32", "1", "4", "B"],
+        ["a/", "8", "B"],
+        ["b", "[2]", "float32", "1", "8", "B"],
+        ["words", "[1]", "string", "1"],
+    ]
+
+
 def test_ls_of_models_and_versions(own_server):
     weightsvc.save(VALUES, f"{own_server.url}/net:prod")
     assert "No models" in run_cli("ls").stdout
@@ -68,8 +91,8 @@ def test_ls_of_models_and_versions(own_server):
         (["push", "a.h5", "net:7"], 1, "cannot be a tag"),
         (["push", "a.h5", "127.0.0.1:8470/net"], 1, "Start a server's URL with http://"),
         (["ls", "\x1b[2J"], 1, r"'\x1b[2J'"),
-        (["serve", "--host", "0.0.0.0", "--port", "0"], 1, "Refusing to listen on 0.0.0.0"),
-        (["serve", "--registry", "http://127.0.0.1:1"], 1, "needs a directory"),
+        (["tag", "net", "prod", "--remove", "--if-at", "1"], 2, "not for --remove"),
+        (["token", "create", "--expires", "soon"], 2, "expected a time such as 12h"),
         (["push", "a.h5"], 2, "Missing argument"),
         (["frobnicate"], 2, "No such command"),
     ],
@@ -84,7 +107,16 @@ def test_a_damaged_file_leaves_no_version(prefix):
     assert weightsvc.connect().models() == []
 
 
-def test_a_port_that_is_taken():
+def test_serve_needs_a_token_to_listen_beyond_loopback(unchanged_logging):
+    with mock.patch.object(socket, "create_server", side_effect=AssertionError("It tried to listen.")):
+        assert "Refusing to listen on 0.0.0.0" in run_cli("serve", "--host", "0.0.0.0", status=1).stderr
+
+
+def test_serve_refuses_another_server_as_its_registry(server):
+    assert "needs a directory" in run_cli("serve", "--registry", server.url, "--port", 0, status=1).stderr
+
+
+def test_serve_on_a_port_that_is_taken(unchanged_logging):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "Try another --port" in run_cli("serve", "--port", taken.getsockname()[1], status=1).stderr
 
@@ -99,13 +131,42 @@ def test_serve_answers_and_stops_on_a_signal(registry_path, workers):
     assert_same(weightsvc.open("net:1")["head"][...], VALUES["head"])
 
 
+RUN_COMMANDS = """
+import json, sys
+from weightsvc._cli import run_command
+for arguments in json.loads(sys.argv[1]):
+    try:
+        run_command(arguments)
+    except SystemExit as ended:
+        print(arguments[0], "ended with", ended.code)
+"""
+
+
 def test_verbs_that_run_no_model_leave_tensorflow_alone(prefix, registry_path, tmp_path):
+    """The demo comes last, to show that the stand-in for TensorFlow would have been noticed."""
     (tmp_path / "tensorflow.py").write_text("raise SystemExit('TensorFlow was imported')")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     with serve_in_process(registry_path, PYTHONPATH=str(tmp_path)) as server:
-        run_cli("push", prefix, f"{server.url}/net", env=environment)
-        assert "3 variables" in run_cli("ls", "net:1", env=environment).stdout
-    assert "TensorFlow was imported" in run_cli("demo", env=environment, status=1).stderr
+        commands = [["push", str(prefix), f"{server.url}/net"], ["ls", "net:1"], ["check"], ["gc"], ["demo"]]
+        printed = subprocess.check_output(
+            [sys.executable, "-c", RUN_COMMANDS, json.dumps(commands)],
+            env=os.environ | {"PYTHONPATH": str(tmp_path)},
+            text=True,
+        )
+    assert [line for line in printed.splitlines() if " ended with " in line] == [
+        *(f"{verb} ended with 0" for verb in ("push", "ls", "check", "gc")),
+        "demo ended with TensorFlow was imported",
+    ]
+
+
+def test_the_program_reports_an_error_in_one_line_that_its_terminal_can_encode():
+    done = subprocess.run(
+        [*COMMAND, "push", "größe.h5", "net"],
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert done.stderr == "error: No file, directory or checkpoint prefix 'gr\\xf6\\xdfe.h5'.\n"
 
 
 def test_tag_rm_gc_and_check(registry_path):
@@ -122,7 +183,9 @@ def test_tag_rm_gc_and_check(registry_path):
     assert json.loads(run_cli("gc", "--json").stdout)["chunks"] == 1
     for pack in (registry_path / "packs").iterdir():
         flip_bit(pack, 100)
-    assert run_cli("check", status=1).stdout.split("\n")[1:3] == ["net:1    w", "net:2    w"]
+    _, *damaged, verdict = run_cli("check", status=1).stdout.splitlines()
+    assert damaged == ["net:1    w", "net:2    w"]
+    assert verdict.endswith("Push the same weights again to heal them, or restore a backup.")
     run_cli("tag", "net", "prod", "--remove")
     run_cli("rm", "net")
     assert weightsvc.connect().models() == []
@@ -134,6 +197,19 @@ def test_a_tag_is_not_removed_from_another_version_than_the_one_named():
     assert "net:1 has no tag 'prod'" in run_cli("tag", "net:1", "prod", "--remove", status=1).stderr
     run_cli("tag", "net:2", "prod", "--remove")
     assert [version.tags for version in weightsvc.connect().versions("net")] == [[], []]
+
+
+def test_token_list_says_how_long_each_is_valid():
+    revoked = json.loads(run_cli("token", "create", "gone", "--json").stdout)["id"]
+    assert run_cli("token", "revoke", revoked).stdout == f"Revoked the token {revoked}.\n"
+    run_cli("token", "create", "lasting")
+    run_cli("token", "create", "dated", "--expires", "2999-01-31")
+    timed = json.loads(run_cli("token", "create", "timed", "--expires", "2d", "--json").stdout)
+    lifetime = datetime.fromisoformat(timed["expires"]) - datetime.fromisoformat(timed["created"])
+    assert round(lifetime / timedelta(hours=1)) == 48
+    validity = {row[-1]: " ".join(row[5:-1]) for row in words(run_cli("token", "list").stdout)[1:]}
+    del validity["timed"]
+    assert validity == {"gone": "revoked", "lasting": "for ever", "dated": "until 2999-01-31 00:00"}
 
 
 def test_ls_of_a_server_under_a_prefix(registry_path):
@@ -176,15 +252,20 @@ def test_a_pull_that_is_terminated_leaves_nothing(own_server, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_pull_puts_back_the_handler_of_sigterm(prefix, tmp_path):
+    handler = signal.getsignal(signal.SIGTERM)
+    assert run_cli("pull", prefix, tmp_path / "out.npz").stdout.startswith("Wrote 3 variables of ")
+    assert signal.getsignal(signal.SIGTERM) is handler
+
+
 def test_log_rollback_and_the_line_that_undoes_rm(tmp_path):
     where = ("--registry", str(tmp_path / "my registry"))
-    weightsvc.open(VALUES).export(file := tmp_path / "net.npz")
+    file = tmp_path / "net.npz"
+    weightsvc.open(VALUES).export(file)
     given = ("--metadata", "loss=0.5", "--metadata", "note=a=b", "--metadata", "commit=12e4567")
     pushed = json.loads(run_cli("push", file, "net:prod", *given, "--json", *where).stdout)
-    assert (pushed["metadata"], pushed["parents"]) == (
-        {"loss": 0.5, "note": "a=b", "commit": "12e4567"},
-        [str(file)],
-    )
+    assert pushed["metadata"] == {"loss": 0.5, "note": "a=b", "commit": "12e4567"}
+    assert pushed["parents"] == [str(file)]
     weightsvc.connect(where[1]).save(VALUES, "net:prod")
     assert "is at version 2" in run_cli("tag", "net:1", "prod", "--if-at", 0, *where, status=1).stderr
     assert run_cli("rollback", "net:prod", *where).stdout == "net:prod is now version 1.\n"

@@ -10,9 +10,9 @@ import safetensors.numpy
 import tensorflow as tf
 
 import weightsvc
+from tests.cli.commands import run_cli
 from tests.frameworks.graphs import write_parts
 from tests.frameworks.models import assert_weights
-from tests.servers import run_cli
 from tests.values import assert_same, counting
 from weightsvc import FormatError, MismatchError, Recipe
 
