@@ -1,4 +1,8 @@
-"""Files of formats that we only read. Each writer takes a directory and arrays, and returns what to open."""
+"""Files of the formats that weightsvc only reads.
+
+Each writer takes a directory and arrays, and returns the path to open. test_real_writers.py checks the
+formats that are imitated here against their own libraries.
+"""
 
 import io
 import json
@@ -44,16 +48,17 @@ def write_frozen(directory, values):
 
 
 def write_tflite(directory, values, scaled=(), tables_end=0):
-    """With `tables_end` the values lie after the tables, as in a large model."""
+    """Write a model in which the `scaled` keys are quantised. With `tables_end`, the values start there."""
     tensors, buffers, after = [], [lite.BufferT()], b""
     for key, value in values.items():
-        tensors.append(tensor := lite.TensorT())
+        tensor, buffer = lite.TensorT(), lite.BufferT()
+        tensors.append(tensor)
         tensor.name, tensor.shape, tensor.buffer = key, list(value.shape), len(buffers)
         tensor.type = getattr(lite.TensorType, value.dtype.name.upper())
         if key in scaled:
             tensor.quantization = lite.QuantizationParametersT()
             tensor.quantization.scale = [0.5]
-        buffers.append(buffer := lite.BufferT())
+        buffers.append(buffer)
         if tables_end:
             buffer.offset, buffer.size = tables_end + len(after), value.nbytes
             after += value.tobytes()
@@ -66,7 +71,7 @@ def write_tflite(directory, values, scaled=(), tables_end=0):
 
 
 def write_gguf(directory, values, kinds=None):
-    """`kinds` gives a key another type number and shape."""
+    """Write a file with two settings. `kinds` gives a key another type number and shape."""
 
     def text(value):
         return struct.pack("<Q", len(value)) + value.encode()
@@ -92,7 +97,7 @@ def write_flax(directory, values):
 
 
 def write_tfjs(directory, values, fields=None, signature=0):
-    """In shards that end within tensors. `fields` are laid over a key's description."""
+    """Write a model whose first shard ends within a tensor. `fields` are laid over a key's description."""
     data = b"".join(value.tobytes() for value in values.values())
     shards = {"sample1.bin": data[:5], "sample2.bin": data[5:]}
     for name, shard in shards.items():
@@ -110,9 +115,9 @@ def write_tfjs(directory, values, fields=None, signature=0):
 
 
 def write_distributed(directory, values, objects=None):
-    """Each row is a chunk."""
+    """Write a checkpoint with a chunk for each row. `objects` are further values that are no tensors."""
 
-    def made(kind, **fields):
+    def instance(kind, **fields):
         return Call(f"torch.distributed.checkpoint.metadata.{kind}", (), fields)
 
     class Key(Call):
@@ -124,23 +129,25 @@ def write_distributed(directory, values, objects=None):
         for row in range(len(value)):
             offset, chunk = (row, *[0] * (value.ndim - 1)), value[row : row + 1]
             saved = torch_files.archive(torch_files.tensor(chunk))
-            chunks.append(made("ChunkStorageMetadata", offsets=offset, sizes=chunk.shape))
-            place = made("Info", relative_path="sample.distcp", offset=len(data), length=len(saved))
-            places[Key(*made("MetadataIndex", fqn=key, offset=offset))] = place
+            chunks.append(instance("ChunkStorageMetadata", offsets=offset, sizes=chunk.shape))
+            place = instance("Info", relative_path="sample.distcp", offset=len(data), length=len(saved))
+            places[Key(*instance("MetadataIndex", fqn=key, offset=offset))] = place
             data += saved
-        described[key] = made("TensorStorageMetadata", properties=properties, size=value.shape, chunks=chunks)
+        described[key] = instance(
+            "TensorStorageMetadata", properties=properties, size=value.shape, chunks=chunks
+        )
     for key, value in (objects or {}).items():
-        described[key], saved = made("BytesStorageMetadata"), torch_files.archive(value)
-        place = made("Info", relative_path="sample.distcp", offset=len(data), length=len(saved))
-        places[Key(*made("MetadataIndex", fqn=key))] = place
+        described[key], saved = instance("BytesStorageMetadata"), torch_files.archive(value)
+        place = instance("Info", relative_path="sample.distcp", offset=len(data), length=len(saved))
+        places[Key(*instance("MetadataIndex", fqn=key))] = place
         data += saved
-    root = made("Metadata", state_dict_metadata=described, storage_data=places)
+    root = instance("Metadata", state_dict_metadata=described, storage_data=places)
     written(directory / ".metadata", torch_files.pickled(root)[0])
     return written(directory / "sample.distcp", data)
 
 
 def write_orbax(directory, values):
-    """Each row is a shard."""
+    """Write a tree with a shard for each row."""
     tree, root = {}, directory / "sample"
     for key, value in values.items():
         shard = [1, *value.shape[1:]]
@@ -160,7 +167,9 @@ def write_orbax(directory, values):
 
 
 def tarred(directory, path, mode="w:gz", inside="./model/1"):
-    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode=mode) as archive:
+    """Pack a directory as the folder `inside` of a tar archive, and return the archive's path."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode=mode) as archive:
         archive.add(directory, inside)
     return written(path, buffer.getvalue())
 

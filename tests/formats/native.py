@@ -1,27 +1,37 @@
-"""Each format's own writer and reader."""
+"""The formats that weightsvc also writes, written and read by their own libraries."""
 
+import functools
 import json
 
 import h5py
 import numpy as np
 import safetensors
 import tensorflow as tf
+from safetensors.numpy import save_file
 
 from tests.strategies import slices_of
 from weightsvc._checkpoint.dtypes import DTYPES
 
 PLAIN = [name for name, dtype in DTYPES.items() if dtype.isbuiltin == 1 and dtype.kind in "biufc"]
+SMALL_FLOATS = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
 SLICEABLE = ["float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool", "complex64"]
 
 
 def write_tensorflow(path, values, parts=None, v1=False):
+    """Write a checkpoint. `parts` gives some of the names a list of boxes, to save as slices."""
     names, specs, tensors = [], [], []
     for name, value in values.items():
-        for box in (parts or {}).get(name) or [None]:
-            extents = ":".join(f"{start},{size}" for start, size in zip(*box, strict=True)) if box else ""
+        boxes = (parts or {}).get(name)
+        if not boxes:
             names.append(name)
-            specs.append(" ".join([*map(str, value.shape), extents]) if extents else "")
-            tensors.append(tf.constant(value[slices_of(box)] if box else value))
+            specs.append("")
+            tensors.append(tf.constant(value))
+            continue
+        for box in boxes:
+            extents = ":".join(f"{start},{size}" for start, size in zip(*box, strict=True))
+            names.append(name)
+            specs.append(" ".join([*map(str, value.shape), extents]))
+            tensors.append(tf.constant(value[slices_of(box)]))
     if v1:
         tf.raw_ops.SaveSlices(filename=str(path), tensor_names=names, shapes_and_slices=specs, data=tensors)
     else:
@@ -43,8 +53,6 @@ def write_npz(path, values, save=np.savez):
 
 
 def write_safetensors(path, values):
-    from safetensors.numpy import save_file
-
     save_file(values, path)
     return path
 
@@ -54,12 +62,38 @@ def write_safetensors_shards(directory, values):
     weight_map = {name: f"shard-{number}.safetensors" for number, name in enumerate(values)}
     for name, shard in weight_map.items():
         write_safetensors(directory / shard, {name: values[name]})
-    (index := directory / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    index = directory / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": weight_map}))
     return index
 
 
+def write_big_endian_fortran_npz(path, values):
+    swapped = {name: value.astype(value.dtype.newbyteorder(">"), order="F") for name, value in values.items()}
+    return write_npz(path, swapped)
+
+
+# Each kind of file has a function that writes it, and the dtypes that it holds.
+WRITERS = {
+    "tensorflow": (write_tensorflow, [*PLAIN, *SMALL_FLOATS, "string"]),
+    "tensorflow v1": (
+        functools.partial(write_tensorflow, v1=True),
+        [*SLICEABLE, "float16", "string"],
+    ),
+    "hdf5": (write_hdf5, PLAIN),
+    "hdf5, compressed": (
+        functools.partial(write_hdf5, compression="gzip", fletcher32=True),
+        PLAIN,
+    ),
+    "npz": (write_npz, [*PLAIN, "bfloat16"]),
+    "npz, compressed": (functools.partial(write_npz, save=np.savez_compressed), PLAIN),
+    "npz, swapped and in Fortran order": (write_big_endian_fortran_npz, PLAIN),
+    "safetensors": (write_safetensors, [*set(PLAIN) - {"complex128"}, *SMALL_FLOATS]),
+    "safetensors, sharded": (write_safetensors_shards, ["float32", "uint8"]),
+}
+
+
 def read(path):
-    """Return each key's shape and bytes, or its list of strings."""
+    """Return the `summary` of each tensor in a file, by its key."""
     if path.suffix == ".safetensors":
         return {
             key: (tuple(t["shape"]), bytes(t["data"]))
@@ -70,21 +104,20 @@ def read(path):
             return {key: summary(arrays[key]) for key in arrays}
     if path.suffix == ".h5":
         with h5py.File(path) as file:
-            file.visit((keys := []).append)
+            keys = []
+            file.visit(keys.append)
             return {key: summary(file[key][...]) for key in keys if isinstance(file[key], h5py.Dataset)}
-    reader = tf.train.load_checkpoint(str(path))
-    dtypes = reader.get_variable_to_dtype_map()
-    return {
-        key: summary(
-            tf.raw_ops.RestoreV2(prefix=str(path), tensor_names=[key], shape_and_slices=[""], dtypes=[dtype])[
-                0
-            ]
+    summaries = {}
+    for key, dtype in tf.train.load_checkpoint(str(path)).get_variable_to_dtype_map().items():
+        [tensor] = tf.raw_ops.RestoreV2(
+            prefix=str(path), tensor_names=[key], shape_and_slices=[""], dtypes=[dtype]
         )
-        for key, dtype in dtypes.items()
-    }
+        summaries[key] = summary(tensor)
+    return summaries
 
 
 def summary(array):
+    """Return an array's shape and bytes, or its list of strings, in a form that `==` can compare."""
     if tf.is_tensor(array):
         array = np.asarray(array.numpy(), object if array.dtype == tf.string else None)
     return array.shape, array.tolist() if array.dtype.kind in "OS" else array.tobytes()

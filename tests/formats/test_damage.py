@@ -1,6 +1,5 @@
 """Damaged and hostile files get an error that names the damage."""
 
-import contextlib
 import io
 import json
 import pickle
@@ -8,6 +7,7 @@ import random
 import shutil
 import struct
 import zipfile
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -15,7 +15,8 @@ import pytest
 
 import weightsvc
 from tests.formats import native
-from tests.formats.test_readers import WRITERS
+from tests.formats.damage import files_in, mutate, replaced, zipped
+from tests.formats.native import WRITERS
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import CorruptionError, FormatError, LimitError, NotFoundError, WeightsvcError
 
@@ -24,14 +25,12 @@ CHECKSUMMED = ["tensorflow", "tensorflow v1", "npz", "npz, compressed", "hdf5, c
 
 
 def written(kind, directory, values=VALUES):
-    """Return what to open, and the largest file."""
-    source = WRITERS[kind][0](
-        directory / "file",
-        {name.replace("/", ".") if "sharded" in kind else name: v for name, v in values.items()},
-    )
-    return source, max(
-        (path for path in directory.rglob("*") if path.is_file()), key=lambda p: p.stat().st_size
-    )
+    """Write a checkpoint. Return the path to open, and its largest file."""
+    if "sharded" in kind:
+        values = {name.replace("/", "."): value for name, value in values.items()}
+    write, _ = WRITERS[kind]
+    source = write(directory / "file", values)
+    return source, max(files_in(directory), key=lambda path: path.stat().st_size)
 
 
 def safetensors_with(header, data=b""):
@@ -39,17 +38,10 @@ def safetensors_with(header, data=b""):
     return len(text).to_bytes(8, "little") + text + data
 
 
-def zipped(members, compression=zipfile.ZIP_STORED):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", compression) as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-    return buffer.getvalue()
-
-
 def npy(shape, descr="<f4"):
-    np.lib.format.write_array_header_1_0(
-        buffer := io.BytesIO(), {"descr": descr, "fortran_order": False, "shape": shape}
-    )
+    """Return the header of a .npy file."""
+    buffer = io.BytesIO()
+    np.lib.format.write_array_header_1_0(buffer, {"descr": descr, "fortran_order": False, "shape": shape})
     return buffer.getvalue()
 
 
@@ -87,7 +79,10 @@ def test_a_flipped_bit(kind, tmp_path):
 )
 def test_a_shard_that_did_not_arrive(kind, content, message, tmp_path):
     source, file = written(kind, tmp_path)
-    file.unlink() if content is None else file.write_bytes(content)
+    if content is None:
+        file.unlink()
+    else:
+        file.write_bytes(content)
     with pytest.raises((NotFoundError, FormatError), match=f"{file.name}.*{message}"):
         weightsvc.open(source)
 
@@ -235,49 +230,38 @@ def test_one_tensor_that_cannot_be_held_spoils_no_other(kind, tmp_path):
         assert list(weightsvc.save(checkpoint, "a")) == ["w"]
 
 
-def mutate(data, chance):
-    data, at = bytearray(data), chance.randrange(len(data))
-    match chance.randrange(4):
-        case 0:
-            data[at] ^= 1 << chance.randrange(8)
-        case 1:
-            data[at : at + 4] = chance.choice(
-                [b"\xff" * 4, bytes(4), b"\xff\xff\xff\x7f", b"9999", b"[[[[", b"null"]
-            )
-        case 2:
-            del data[at : at + chance.choice([1, 8, len(data)])]
-        case 3:
-            data[at:at] = chance.randbytes(chance.choice([1, 8]))
-    return data
-
-
-# HDF5's parser is not ours.
-@pytest.mark.parametrize("kind", [kind for kind in WRITERS if "hdf5" not in kind])
-@pytest.mark.parametrize("checksums", ["as they are", "ignored"])
-def test_fuzzing_gives_our_errors_or_values(kind, checksums, tmp_path, monkeypatch, request):
-    values = {"a": counting(2, 3), "b": counting(4, dtype="string" if "tensorflow" in kind else "uint8")}
-    parts = [{"a": [((0, 0), (1, 3)), ((1, 0), (1, 3))]}] if "tensorflow" in kind else []
-    source = WRITERS[kind][0](tmp_path / "file", values, *parts)
-    if checksums == "ignored":
-        if "tensorflow" not in kind:
-            pytest.skip("no checksum guards its index")
-        # As in a file that was crafted, and so has valid ones.
-        monkeypatch.setattr(
-            "weightsvc._formats.tensorflow.table.unmask", lambda _: pytest.approx(0, abs=2**33)
-        )
-    files, chance, refused = sorted(p for p in tmp_path.rglob("*") if p.is_file()), random.Random(0), 0
-    rounds = request.config.getoption("--fuzz-rounds")
+def fuzz(kind, directory, rounds):
+    """Yield the values of a checkpoint, and what was read after each mutation that was not refused."""
+    write, _ = WRITERS[kind]
+    if "tensorflow" in kind:
+        values = {"a": counting(2, 3), "b": counting(4, dtype="string")}
+        source = write(directory / "file", values, {"a": [((0, 0), (1, 3)), ((1, 0), (1, 3))]})
+    else:
+        values = {"a": counting(2, 3), "b": counting(4, dtype="uint8")}
+        source = write(directory / "file", values)
+    files, chance, refused = files_in(directory), random.Random(0), 0
     for _ in range(rounds):
         file = chance.choice(files)
-        intact = file.read_bytes()
-        file.write_bytes(mutate(intact, chance))
-        refused += 1
-        with contextlib.suppress(WeightsvcError):
-            read = weightsvc.open(source).read()
-            refused -= 1
-            if kind in CHECKSUMMED and checksums == "as they are":
-                assert set(read) == set(values)
-                for name, value in values.items():
-                    assert_same(read[name], value)
-        file.write_bytes(intact)
+        with replaced(file, mutate(file.read_bytes(), chance)):
+            try:
+                yield values, weightsvc.open(source).read()
+            except WeightsvcError:
+                refused += 1
     assert refused > rounds / 4
+
+
+# HDF5 is left out, since its parser is h5py's.
+@pytest.mark.parametrize("kind", [kind for kind in WRITERS if "hdf5" not in kind])
+def test_fuzzing_gives_our_errors_or_values(kind, tmp_path, fuzz_rounds):
+    for values, read in fuzz(kind, tmp_path, fuzz_rounds):
+        if kind in CHECKSUMMED:
+            assert set(read) == set(values)
+            for name, value in values.items():
+                assert_same(read[name], value)
+
+
+@pytest.mark.parametrize("kind", ["tensorflow", "tensorflow v1"])
+def test_fuzzing_a_table_whose_checksums_all_pass(kind, tmp_path, fuzz_rounds, monkeypatch):
+    """A crafted file has valid checksums, so they must not be all that protects the parser."""
+    monkeypatch.setattr("weightsvc._formats.tensorflow.table.unmask", lambda _: mock.ANY)
+    assert len(list(fuzz(kind, tmp_path, fuzz_rounds))) < fuzz_rounds * 3 / 4

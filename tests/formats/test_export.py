@@ -1,4 +1,4 @@
-"""What we write, each format's own reader reads."""
+"""What weightsvc writes, each format's own reader reads."""
 
 import subprocess
 import sys
@@ -70,8 +70,6 @@ def test_an_object_checkpoint_is_restored_by_tensorflow_after_a_push(tmp_path):
 
 
 def test_safetensors_gets_its_keys_and_metadata_back(tmp_path):
-    from safetensors.numpy import safe_open, save_file
-
     save_file({"a.b": counting(2)}, tmp_path / "in", {"format": "pt"})
     weightsvc.save(weightsvc.open(tmp_path / "in"), "net", metadata={"step": 3}).export(
         out := tmp_path / "out.safetensors"
@@ -118,7 +116,10 @@ def test_pull_converts_a_scope(tmp_path):
     assert_same(weightsvc.open(tmp_path / "OUT.H5").read()["w"], counting(3))
 
 
-def test_one_large_variable_streams_through_every_format_without_tensorflow(tmp_path):
+@pytest.mark.parametrize(
+    "way", ["1.ckpt", pytest.param("1.npz 2.h5 3.ckpt net:1 4.safetensors", marks=pytest.mark.slow)]
+)
+def test_one_large_variable_streams_through_the_formats_without_tensorflow(way, tmp_path):
     """It is larger than the memory that the process may use. benchmarks/scale.py does this with 4 GB."""
     with (tmp_path / "0.safetensors").open("wb") as file:
         header = b'{"w":{"dtype":"F32","shape":[100,1000000],"data_offsets":[0,400000000]}}'
@@ -128,14 +129,17 @@ def test_one_large_variable_streams_through_every_format_without_tensorflow(tmp_
     code = """
 import re, sys, weightsvc
 source = "0.safetensors"
-for target in ("1.npz", "2.h5", "3.ckpt"):
-    weightsvc.open(source).export(source := target)
-weightsvc.save(weightsvc.open(source), "net").export("4.safetensors")
-assert weightsvc.open("4.safetensors")["w"][-1, -1] == 7 and "tensorflow" not in sys.modules
+for target in sys.argv[1:]:
+    if target == "net:1":
+        weightsvc.save(weightsvc.open(source), "net")
+    else:
+        weightsvc.open(source).export(target)
+    source = target
+assert weightsvc.open(source)["w"][-1, -1] == 7 and "tensorflow" not in sys.modules
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
     peak = subprocess.run(
-        [sys.executable, "-c", code], cwd=tmp_path, check=True, stdout=subprocess.PIPE
+        [sys.executable, "-c", code, *way.split()], cwd=tmp_path, check=True, stdout=subprocess.PIPE
     ).stdout
     for path in tmp_path.iterdir():
         path.unlink()

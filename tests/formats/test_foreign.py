@@ -1,10 +1,10 @@
 """ONNX, frozen graphs, TFLite, GGUF, flax, TensorFlow.js, sharded checkpoints, and archives of them."""
 
-import contextlib
 import gzip
 import io
 import itertools
 import json
+import math
 import pickle
 import random
 import shutil
@@ -20,19 +20,13 @@ import tensorflow as tf
 
 import weightsvc
 from tests.formats import foreign, native, torch_files
+from tests.formats.damage import files_in, mutate, replaced
 from tests.formats.foreign import WRITERS, written
-from tests.formats.test_damage import mutate
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import CorruptionError, FormatError, LimitError, MismatchError, NotFoundError, WeightsvcError
 from weightsvc._io import archives as our_gzip
 
 VALUES = {"net/bias": counting(3, start=1), "net/kernel": counting(4, 5, 3, start=7)}
-
-
-@pytest.fixture
-def folder(tmp_path):
-    (tmp_path / "folder").mkdir()
-    return tmp_path / "folder"
 
 
 def assert_holds(checkpoint, values):
@@ -61,47 +55,87 @@ def test_by_its_file_its_directory_and_in_archives(kind, folder, tmp_path):
 
 
 @pytest.mark.parametrize("kind", WRITERS)
-def test_a_released_format_beside_it_still_wins(kind, folder):
+def test_weights_of_another_format_beside_it_are_not_taken_instead(kind, folder):
     source = WRITERS[kind](folder, VALUES)
     directory = source if source.is_dir() else folder
-    np.savez(directory / "old.npz", old=1)
-    assert list(weightsvc.open(directory)) == ["old"]
+    np.savez(directory / "predictions.npz", scores=1)
+    with pytest.raises(FormatError, match=r"several checkpoints: .*'predictions\.npz'"):
+        weightsvc.open(directory)
 
 
-def test_a_gzip_file_that_is_named_as_weights_gives_way(folder):
-    written(folder / "data.bin", gzip.compress(b"examples"))
-    np.savez(folder / "old.npz", old=1)
-    assert list(weightsvc.open(folder)) == ["old"]
+SMALL = {"a/b": counting(2, 2, start=1), "c": counting(1, start=7)}
+TAR_MODES = {"tar": "w", "tar.gz": "w:gz"}
 
 
-@pytest.mark.parametrize("kind", [*WRITERS, "tar", "tar.gz"])
-def test_fuzzing_gives_our_errors_or_values(kind, folder, tmp_path, request):
-    source = WRITERS.get(kind, foreign.write_gguf)(folder, {"a/b": counting(2, 2), "c": counting(1)})
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    if kind not in WRITERS:
-        files = [source := foreign.tarred(folder, tmp_path / "a", kind.replace("tar", "w").replace(".", ":"))]
-    chance, refused = random.Random(0), 0
-    for _ in range(request.config.getoption("--fuzz-rounds") // 2):
-        intact = (file := chance.choice(files)).read_bytes()
-        file.write_bytes(mutate(intact, chance))
-        refused += 1
-        with contextlib.suppress(WeightsvcError), warnings.catch_warnings(action="ignore"):
-            weightsvc.open(source).read()
-            refused -= 1
-        file.write_bytes(intact)
-    assert refused
+def sample_to_damage(kind, folder):
+    """Write SMALL. Return the path to open, and the files that it consists of."""
+    if kind in TAR_MODES:
+        foreign.write_gguf(folder, SMALL)
+        source = foreign.tarred(folder, folder.parent / "sample", TAR_MODES[kind])
+        files = [source]
+    else:
+        source = WRITERS[kind](folder, SMALL)
+        files = files_in(folder)
+    assert_holds(weightsvc.open(source), SMALL)
+    return source, files
+
+
+def read_or_refusal(source):
+    """Return a checkpoint's values, or None if weightsvc refuses it with an error that says where it is."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return weightsvc.open(source).read()
+    except WeightsvcError as error:
+        refusal = str(error)
+    assert str(source.parent) in refusal
+    return None
+
+
+@pytest.mark.parametrize("kind", [*WRITERS, *TAR_MODES])
+def test_fuzzing_gives_our_errors_or_the_values_in_the_file(kind, folder, fuzz_rounds):
+    source, files = sample_to_damage(kind, folder)
+    originals = [value.tobytes() for value in SMALL.values()]
+    chance, rounds, refused = random.Random(0), fuzz_rounds // 2, 0
+    for _ in range(rounds):
+        file = chance.choice(files)
+        with replaced(file, mutate(file.read_bytes(), chance)):
+            read = read_or_refusal(source)
+            stored = b"".join(path.read_bytes() for path in files)
+        if read is None:
+            refused += 1
+            continue
+        # A mutation may hit a name, a shape or a value unnoticed. But no value may be made up.
+        for value in read.values():
+            if kind in ("orbax", "pytorch.distributed", "tar.gz"):
+                assert value.tobytes() in originals, "these kinds have checksums"
+            else:
+                assert value.tobytes() in stored
+    assert refused >= rounds / 10
+
+
+@pytest.mark.parametrize("kind", [*WRITERS, *TAR_MODES])
+def test_a_file_that_is_cut_anywhere_is_refused_or_has_lost_nothing(kind, folder, fuzz_rounds):
+    source, files = sample_to_damage(kind, folder)
+    cuts = [(file, size) for file in files for size in range(file.stat().st_size)]
+    step = math.ceil(len(cuts) / fuzz_rounds)
+    for file, size in cuts[::step]:
+        with replaced(file, file.read_bytes()[:size]):
+            read = read_or_refusal(source)
+        if read is None:
+            continue
+        # A graph that is cut between two nodes is a valid graph, which nothing can tell from a whole one.
+        names = list(SMALL)[: len(read)] if kind == "tensorflow.frozen" else list(SMALL)
+        assert_holds(read, {name: SMALL[name] for name in names})
 
 
 def test_every_dtype_of_onnx_in_both_encodings(folder):
     tensors = []
     for number, shape in itertools.product(range(1, 27), [(), (0, 2), (3, 3)]):
         dtype = onnx.helper.tensor_dtype_to_np_dtype(number)
-        values = counting(*shape, start=-4, dtype="string" if dtype == "O" else "int64").astype(dtype)
-        values = (
-            np.array([b"a%d" % n for n in range(values.size)], object).reshape(shape)
-            if dtype == "O"
-            else values
-        )
+        if dtype == "O":
+            values = np.array([b"a%d" % n for n in range(math.prod(shape))], object).reshape(shape)
+        else:
+            values = counting(*shape, start=-4, dtype="int64").astype(dtype)
         tensors.append(onnx.numpy_helper.from_array(values, f"raw{len(tensors)}"))
         with warnings.catch_warnings(action="ignore"):
             tensors.append(

@@ -1,5 +1,6 @@
 """Files that Keras wrote: their names, and their way back into Keras."""
 
+import functools
 import shutil
 import zipfile
 
@@ -16,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:Depreca
 
 
 def zoo(library=keras):
+    """Return a model with random weights, and with a layer of each class whose weights get names."""
     layers, inputs = library.layers, library.Input((4,), dtype="int32")
     inner = library.Sequential([layers.Dense(4, name="dense"), layers.PReLU(name="slope")], name="inner")
     x = inputs
@@ -36,35 +38,54 @@ def zoo(library=keras):
     ):
         x = layer(x)
     x = layers.MultiHeadAttention(2, 2, name="attention")(x, x)
-    return randomised(
-        library.Model(
-            inputs, layers.Dense(2, name="dense", dtype="bfloat16")(x) if library is keras else x, name="zoo"
-        )
-    )
+    if library is keras:
+        x = layers.Dense(2, name="dense", dtype="bfloat16")(x)
+    return randomised(library.Model(inputs, x, name="zoo"))
+
+
+@functools.cache
+def zoo_to_save(library):
+    """Return a model that tests share, and so must not change."""
+    return zoo(library)
+
+
+@functools.cache
+def _zoo_to_load_into(library):
+    return zoo(library)
+
+
+def zeroed_zoo(library):
+    model = _zoo_to_load_into(library)
+    model.set_weights([np.zeros_like(weight) for weight in model.get_weights()])
+    return model
 
 
 def save(model, path):
     if path.suffix == ".keras":
         model.save(path)
+    elif path.suffix == ".json":
+        model.save_weights(path, max_shard_size=4e-7)
     else:
-        model.save_weights(path, **({"max_shard_size": 4e-7} if path.suffix == ".json" else {}))
+        model.save_weights(path)
     return path
 
 
 @pytest.mark.parametrize("name", ["m.keras", "m.weights.h5", "m.weights.json"])
 def test_keras_3_files(name, tmp_path):
-    model = zoo()
+    model = zoo_to_save(keras)
     live = weightsvc.save(model, "live")
     version = weightsvc.save(weightsvc.open(save(model, tmp_path / name)), "pushed")
     uncertain = {} if name == "m.keras" else {"uncentred": "gamma", "unscaled": "beta", "layer_norm": "beta"}
     assert set(version) - set(live) == {f"{layer}/0" for layer in uncertain}
     assert set(live) - set(version) == {f"{layer}/{leaf}" for layer, leaf in uncertain.items()}
 
-    weightsvc.restore(restored := zoo(), version)
+    restored = zeroed_zoo(keras)
+    weightsvc.restore(restored, version)
     assert_weights(restored, model.get_weights())
     (tmp_path / "out").mkdir()
     version.export(tmp_path / "out" / name)
-    (loaded := zoo()).load_weights(tmp_path / "out" / name)
+    loaded = zeroed_zoo(keras)
+    loaded.load_weights(tmp_path / "out" / name)
     assert_weights(loaded, model.get_weights())
 
 
@@ -120,14 +141,17 @@ def test_unknown_layers_keep_positions_that_restore_resolves(tmp_path):
 @pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
 @pytest.mark.parametrize("whole_model", [False, True])
 def test_keras_2_files(whole_model, tmp_path):
-    model = zoo(tf_keras)
-    (model.save if whole_model else model.save_weights)(str(tmp_path / "m.h5"))
+    model = zoo_to_save(tf_keras)
+    if whole_model:
+        model.save(str(tmp_path / "m.h5"))
+    else:
+        model.save_weights(str(tmp_path / "m.h5"))
     version = weightsvc.save(weightsvc.open(tmp_path / "m.h5"), "net")
     assert {"embed/embeddings", "unscaled/beta", "inner/dense/kernel", "attention/query/bias"} < set(version)
     version.export(path := str(tmp_path / "out.h5"))
     with pytest.raises(weightsvc.FormatError, match="Keras could not load"):
         version.export(tmp_path / "out.weights.h5")
-    loaded = tf_keras.models.load_model(path) if whole_model else zoo(tf_keras)
+    loaded = tf_keras.models.load_model(path) if whole_model else zeroed_zoo(tf_keras)
     loaded.load_weights(path)
     assert_weights(loaded, model.get_weights())
 

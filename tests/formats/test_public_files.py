@@ -10,11 +10,7 @@ import pytest
 import weightsvc
 from tests.shared_data import shared_path
 from weightsvc._base.names import RESERVED_SCOPE
-from weightsvc._checkpoint.checkpoint import (
-    dtype_of,
-    hidden_variables,
-    origin_of,
-)
+from weightsvc._checkpoint.checkpoint import dtype_of, hidden_variables, origin_of
 
 ORIGINS = {
     "burn-safetensors": "safetensors",
@@ -39,6 +35,16 @@ ORIGINS = {
     "tfx-estimator-run": "tensorflow",
     "xception-with-optimizer": "keras2-h5",
 }
+# The default suite pushes and exports only these cases.
+ONE_OF_EACH_KIND = (
+    "hls4ml-weights-only",
+    "keras3-sharded",
+    "keras3-zip",
+    "mlx-npz",
+    "safetensors-sharded-bf16",
+    "tf-v1-sliced",
+    "tf2-dtypes",
+)
 SUFFIXES = {
     "safetensors": ".safetensors",
     "keras3": ".weights.h5",
@@ -58,33 +64,11 @@ def test_no_case_is_left_out():
     assert {path.parent.name for path in shared_path("checkpoints").glob("*/expected.json")} == set(ORIGINS)
 
 
-@pytest.mark.parametrize("case", ORIGINS)
-@pytest.mark.parametrize("way", ["directly", "by its directory", "over HTTP", "exported"])
-def test_every_tensor_is_as_expected(case, way, server, tmp_path):
-    checkpoint, expected = open_case(case)
-    parts = {name: variable.parts for name, variable in checkpoint.items()}
-    if way == "by its directory":
-        checkpoint = weightsvc.open(shared_path(f"checkpoints/{case}") / Path(expected["open"]).parent)
-    elif way != "directly":
-        variants = [key for key, tensor in expected["tensors"].items() if tensor["dtype"] == "variant"]
-        with pytest.warns(UserWarning, match="left out") if variants else contextlib.nullcontext():
-            checkpoint = weightsvc.save(checkpoint, f"{server.url}/{case}")
-        for key in variants:
-            del expected["tensors"][key]
-    if way == "exported":
-        checkpoint.export(
-            path := tmp_path / f"again{SUFFIXES[ORIGINS[case]] if case != 'keras3-zip' else '.keras'}"
-        )
-        checkpoint = weightsvc.open(path)
-    assert all(variable.parts == parts[name] for name, variable in checkpoint.items())
-    for key, name in expected.get("names", {}).items():
-        # Without a config, nothing in a file tells a lone gamma from a lone beta.
-        is_uncertain = case == "keras3-sharded" and name == "encoder/bn/gamma"
-        assert checkpoint[key].name == ("encoder/bn/0" if is_uncertain else name)
-    assert origin_of(checkpoint) == ORIGINS[case]
+def assert_tensors(checkpoint, tensors):
+    """Check a checkpoint against the "tensors" of an expected.json, which lists hidden ones too."""
     keys = [variable.key for variable in [*checkpoint.values(), *hidden_variables(checkpoint)]]
-    assert sorted(key for key in keys if not key.startswith(RESERVED_SCOPE)) == sorted(expected["tensors"])
-    for key, tensor in expected["tensors"].items():
+    assert sorted(key for key in keys if not key.startswith(RESERVED_SCOPE)) == sorted(tensors)
+    for key, tensor in tensors.items():
         variable = checkpoint[key]
         assert variable.key == key
         assert (dtype_of(variable), list(variable.shape)) == (tensor["dtype"], tensor["shape"])
@@ -92,6 +76,44 @@ def test_every_tensor_is_as_expected(case, way, server, tmp_path):
             assert hashlib.sha256(variable[...].tobytes()).hexdigest() == tensor["sha256"], key
         elif tensor["dtype"] == "string":
             assert all(type(item) is bytes for item in variable[...].flat)
+
+
+def assert_is_case(checkpoint, case, expected):
+    original, _ = open_case(case)
+    assert all(variable.parts == original[name].parts for name, variable in checkpoint.items())
+    for key, name in expected.get("names", {}).items():
+        # Without a config, nothing in a file tells a lone gamma from a lone beta.
+        is_uncertain = case == "keras3-sharded" and name == "encoder/bn/gamma"
+        assert checkpoint[key].name == ("encoder/bn/0" if is_uncertain else name)
+    assert origin_of(checkpoint) == ORIGINS[case]
+    assert_tensors(checkpoint, expected["tensors"])
+
+
+@pytest.mark.parametrize("case", ORIGINS)
+def test_a_case_by_its_path_and_by_its_directory(case):
+    checkpoint, expected = open_case(case)
+    assert_is_case(checkpoint, case, expected)
+    directory = shared_path(f"checkpoints/{case}") / Path(expected["open"]).parent
+    assert_is_case(weightsvc.open(directory), case, expected)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(case, marks=() if case in ONE_OF_EACH_KIND else pytest.mark.slow) for case in ORIGINS],
+)
+def test_a_case_after_a_push_over_http_and_after_an_export(case, server, tmp_path):
+    checkpoint, expected = open_case(case)
+    variants = [key for key, tensor in expected["tensors"].items() if tensor["dtype"] == "variant"]
+    for key in variants:
+        del expected["tensors"][key]
+    warning = pytest.warns(UserWarning, match="left out") if variants else contextlib.nullcontext()
+    with warning:
+        version = weightsvc.save(checkpoint, f"{server.url}/{case}")
+    assert_is_case(version, case, expected)
+
+    suffix = ".keras" if case == "keras3-zip" else SUFFIXES[ORIGINS[case]]
+    version.export(tmp_path / f"again{suffix}")
+    assert_is_case(weightsvc.open(tmp_path / f"again{suffix}"), case, expected)
 
 
 @pytest.mark.parametrize(
@@ -121,17 +143,13 @@ def test_names(case, name, key):
     assert checkpoint[key].name == name
 
 
-def test_every_further_file_is_as_expected():
+@pytest.mark.parametrize("way", ["directly", pytest.param("after a push", marks=pytest.mark.slow)])
+def test_every_further_file_is_as_expected(way):
     cases = sorted(shared_path("files").glob("*/expected.json"))
     assert len(cases) > 30
     for case in cases:
         expected = json.loads(case.read_text())
-        source = weightsvc.open(case.parent / expected["open"])
-        for checkpoint in (source, weightsvc.save(source, case.parent.name)):
-            variables = [*checkpoint.values(), *hidden_variables(checkpoint)]
-            found = {v.key: v for v in variables if not v.key.startswith(RESERVED_SCOPE)}
-            assert found.keys() == expected["tensors"].keys(), case
-            for key, tensor in expected["tensors"].items():
-                assert (dtype_of(found[key]), list(found[key].shape)) == (tensor["dtype"], tensor["shape"])
-                if "sha256" in tensor:
-                    assert hashlib.sha256(checkpoint[key][...].tobytes()).hexdigest() == tensor["sha256"], key
+        checkpoint = weightsvc.open(case.parent / expected["open"])
+        if way == "after a push":
+            checkpoint = weightsvc.save(checkpoint, case.parent.name)
+        assert_tensors(checkpoint, expected["tensors"])

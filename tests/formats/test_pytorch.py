@@ -1,7 +1,5 @@
 """What `torch.save` writes."""
 
-import contextlib
-import hashlib
 import json
 import random
 import sys
@@ -14,13 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import weightsvc
-from tests.formats import native
-from tests.formats.test_damage import mutate, zipped
+from tests.formats.damage import mutate, zipped
 from tests.formats.torch_files import Call, Stored, archive, legacy, tensor
-from tests.shared_data import shared_path
 from tests.values import assert_same, counting
 from weightsvc import CorruptionError, FormatError, LimitError, WeightsvcError
-from weightsvc._formats import strided
+from weightsvc._formats import runs
 from weightsvc._formats.pytorch import contents, pickles
 
 KERNEL = counting(3, 4)
@@ -62,7 +58,7 @@ def test_a_view_with_any_strides(tmp_path_factory, axes, offset):
     path.write_bytes(archive({"view": view}))
     expected = np.lib.stride_tricks.as_strided(storage[offset:], shape, [4 * stride for stride in strides])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(strided, "RUN_BYTES", 24)
+        patch.setattr(runs, "RUN_BYTES", 24)
         for index in (
             ...,
             tuple(slice(None, None, step) for step in steps),
@@ -95,7 +91,10 @@ def test_a_tensor_without_an_array_form_spoils_no_other(opened):
 
 
 def doubled(node, times):
-    return node if not times else doubled([node, node], times - 1)
+    """Return nested lists that share their halves, and so hold the node 2**times times."""
+    for _ in range(times):
+        node = [node, node]
+    return node
 
 
 def holding_itself():
@@ -141,18 +140,15 @@ def test_another_byte_order_is_refused(tmp_path):
         weightsvc.open(tmp_path / "model.pt")
 
 
-def test_a_folder_from_a_hub(tmp_path):
+def test_shards_with_an_index_are_one_checkpoint(tmp_path):
     shards = {f"net.w{n}": f"pytorch_model-0000{n}-of-00002.bin" for n in (1, 2)}
     for number, (key, name) in enumerate(shards.items()):
         (tmp_path / name).write_bytes(archive({key: tensor(KERNEL + number)}))
     (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
-    (tmp_path / "optimizer.pt").write_bytes(archive({"moment": tensor(KERNEL)}))
     for source in (tmp_path, tmp_path / shards["net.w1"]):
         assert_same(weightsvc.open(source)["net/w2"][...], KERNEL + 1)
     weightsvc.open(tmp_path).export(converted := tmp_path / "model.safetensors")
     assert list(safetensors.numpy.load_file(converted)) == list(shards)
-    native.write_safetensors(converted, {"released": KERNEL})
-    assert list(weightsvc.open(tmp_path)) == ["released"]
 
 
 def test_a_zip_archive_around_a_checkpoint(tmp_path):
@@ -165,39 +161,20 @@ def test_a_zip_archive_around_a_checkpoint(tmp_path):
     assert_same(weightsvc.open(tmp_path / "all.zip")["w"][...], KERNEL)
 
 
-def test_fuzzing_gives_our_errors_or_values(tmp_path, request):
+def test_fuzzing_gives_our_errors_or_values(tmp_path, fuzz_rounds):
     view = tensor(Stored(KERNEL), (2, 2), (5, 2), 1, {"neg": True})
-    root = {
-        "a": [view, view],
-        "b": Call("collections.OrderedDict", ([["c", tensor(KERNEL)]],), {"_metadata": {}}),
-    }
-    intact, chance, refused = legacy(root), random.Random(0), 0
-    rounds = 5 * request.config.getoption("--fuzz-rounds")
+    mapping = Call("collections.OrderedDict", ([["c", tensor(KERNEL)]],), {"_metadata": {}})
+    intact = legacy({"a": [view, view], "b": mapping})
+    chance, rounds, refused = random.Random(0), 5 * fuzz_rounds, 0
     for _ in range(rounds):
-        (tmp_path / "model.pt").write_bytes(
-            mutate(mutate(intact, chance) or intact, chance)
-            if chance.random() < 0.3
-            else mutate(intact, chance)
-        )
-        refused += 1
-        with contextlib.suppress(WeightsvcError), warnings.catch_warnings():
+        damaged = mutate(intact, chance)
+        if damaged and chance.random() < 0.3:
+            damaged = mutate(damaged, chance)
+        (tmp_path / "model.pt").write_bytes(damaged)
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Objects in")
-            weightsvc.open(tmp_path / "model.pt").read()
-            refused -= 1
+            try:
+                weightsvc.open(tmp_path / "model.pt").read()
+            except WeightsvcError:
+                refused += 1
     assert rounds / 4 < refused < rounds
-
-
-@pytest.mark.parametrize(
-    "case",
-    ["burn-torch-zip-checkpoint", "burn-torch-zip-nested", "facenet-torch-legacy", "foqus-savedmodel-zip"],
-)
-def test_public_files(case):
-    expected = json.loads(shared_path(f"files/{case}/expected.json").read_text())
-    direct = weightsvc.open(shared_path(f"files/{case}/{expected['open']}"))
-    assert {variable.key for variable in direct.values()} <= expected["tensors"].keys()
-    for checkpoint in (direct, weightsvc.save(direct, "net")):
-        for key, known in expected["tensors"].items():
-            if "sha256" in known:
-                value = checkpoint[key][...]
-                assert (value.dtype.name, list(value.shape)) == (known["dtype"], known["shape"])
-                assert hashlib.sha256(value.tobytes()).hexdigest() == known["sha256"]

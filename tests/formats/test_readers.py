@@ -1,7 +1,8 @@
-"""What a format's own writer wrote is what we read, whole and in slices."""
+"""What a format's own writer wrote is what weightsvc reads, whole and in slices."""
 
-import functools
+import pickle
 
+import h5py
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,35 +11,10 @@ from hypothesis import strategies as st
 
 import weightsvc
 from tests.formats import native
+from tests.formats.native import WRITERS
 from tests.strategies import indices, tilings
 from tests.values import assert_same, counting
 
-SMALL_FLOATS = ["bfloat16", "float8_e4m3fn", "float8_e5m2"]
-
-
-def swapped_and_fortran(path, values):
-    return native.write_npz(
-        path, {k: v.astype(v.dtype.newbyteorder(">"), order="F") for k, v in values.items()}
-    )
-
-
-WRITERS = {
-    "tensorflow": (native.write_tensorflow, [*native.PLAIN, *SMALL_FLOATS, "string"]),
-    "tensorflow v1": (
-        functools.partial(native.write_tensorflow, v1=True),
-        [*native.SLICEABLE, "float16", "string"],
-    ),
-    "hdf5": (native.write_hdf5, native.PLAIN),
-    "hdf5, compressed": (
-        functools.partial(native.write_hdf5, compression="gzip", fletcher32=True),
-        native.PLAIN,
-    ),
-    "npz": (native.write_npz, [*native.PLAIN, "bfloat16"]),
-    "npz, compressed": (functools.partial(native.write_npz, save=np.savez_compressed), native.PLAIN),
-    "npz, swapped and in Fortran order": (swapped_and_fortran, native.PLAIN),
-    "safetensors": (native.write_safetensors, [*set(native.PLAIN) - {"complex128"}, *SMALL_FLOATS]),
-    "safetensors, sharded": (native.write_safetensors_shards, ["float32", "uint8"]),
-}
 SHAPES = st.lists(st.integers(1, 6), max_size=3).map(tuple)
 
 
@@ -137,3 +113,23 @@ def test_a_v1_checkpoint_in_shards(tmp_path):
     path.unlink()
     with pytest.raises(weightsvc.NotFoundError, match=r"model-00001-of-00002, a shard .* is missing"):
         weightsvc.open(tmp_path / "model")
+
+
+@pytest.mark.parametrize("kind", WRITERS)
+def test_a_checkpoint_that_was_read_can_be_pickled(kind, tmp_path):
+    checkpoint = weightsvc.open(WRITERS[kind][0](tmp_path / "file", {"w": counting(2, 3)}))
+    checkpoint.read()
+    assert_same(pickle.loads(pickle.dumps(checkpoint))["w"][...], counting(2, 3))
+
+
+def test_weights_tied_by_soft_links_are_listed_under_each_name(tmp_path):
+    with h5py.File(tmp_path / "tied.h5", "w") as file:
+        file["embed/w"] = counting(3)
+        links = {"head/w": "/embed/w", "head/again": "w", "alias": "/embed", "loop": "/loop"}
+        for name, target in links.items():
+            file[name] = h5py.SoftLink(target)
+    with pytest.warns(UserWarning, match="left out: 'alias', 'loop'"):
+        values = weightsvc.open(tmp_path / "tied.h5").read()
+    assert {name: value.tolist() for name, value in values.items()} == {
+        name: [0, 1, 2] for name in ("embed/w", "head/w", "head/again")
+    }

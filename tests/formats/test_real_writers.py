@@ -84,6 +84,67 @@ expected = {t.name.replace(".", "/"): t.data for file in files for t in gguf.GGU
 expected["blk/BF16"] = expected["blk/BF16"].view(counting(dtype="bfloat16").dtype)
 assert (len(files), assert_holds(files[1], expected).metadata) == (2, {"general.architecture": "llama"})
 """
+TORCH_SAVE = """
+import argparse, collections, warnings, torch
+
+path = root / "model.pt"
+DTYPES = "float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 complex128".split()
+NEWER = "uint16 uint32 uint64 float8_e4m3fn float8_e5m2".split()
+
+
+def view(dtype):
+    shape = [dice.randrange(1, 7) for _ in range(dice.randrange(4))]
+    values = torch.rand(shape, dtype=torch.complex128 if "complex" in dtype else None) * 9
+    values = values.to(getattr(torch, dtype))
+    values = values.permute(dice.sample(range(len(shape)), len(shape)))
+    values = values[tuple(slice(dice.randrange(2), None, dice.choice([1, 1, 2])) for _ in shape)]
+    values = values.expand(2, *values.shape) if dice.random() < 0.2 else values
+    return dice.choice([values, values.conj(), values.conj().imag]) if "complex" in dtype else values
+
+
+def raw(tensor):
+    dense = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
+    return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
+
+
+for is_zip, protocol, _ in itertools.product((True, False), (2, 4, 5), range(5)):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.rand(4, 3)).sum().backward()
+    optimizer.step()
+    views = {dtype: view(dtype) for dtype in DTYPES + NEWER * is_zip}
+    marked = torch.rand(2)
+    marked.note = "an attribute"
+    views |= {"parameter": model[0].weight, "row": model[0].weight.data[1], "marked": marked}
+    saved = {
+        "views": collections.defaultdict(list, views), "state_dict": model.state_dict(), "epoch": 3,
+        "optimizer_states": [optimizer.state_dict()], "hparams": argparse.Namespace(rate=0.1),
+    }
+    torch.save(saved, path, pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    expected = {f"views/{key}": value for key, value in views.items()}
+    expected |= {f"state_dict/{key}": value for key, value in model.state_dict().items()}
+    for number, state in optimizer.state_dict()["state"].items():
+        expected |= {f"optimizer_states/0/state/{number}/{key}": value for key, value in state.items()}
+    with warnings.catch_warnings(record=True, action="always") as said:
+        checkpoint = weightsvc.open(path)
+    assert [str(each.message).partition("left out: ")[2] for each in said] == ["'argparse.Namespace'."]
+    assert [variable.key for variable in checkpoint.values()] == list(expected)
+    for key, tensor in expected.items():
+        ours = checkpoint[key][...]
+        assert (f"torch.{ours.dtype}", ours.shape) == (str(tensor.dtype), tensor.shape), key
+        assert ours.tobytes() == raw(tensor), key
+
+odd = {"sparse": torch.eye(3).to_sparse(), "meta": torch.empty(3, device="meta")}
+torch.save({**odd, "w": torch.ones(1)}, path)
+checkpoint = weightsvc.open(path)
+assert (list(checkpoint), checkpoint["w"][0]) == (["sparse", "meta", "w"], 1)
+for is_zip in (True, False):
+    torch.save(model, path, _use_new_zipfile_serialization=is_zip)
+    try:
+        sys.exit(weightsvc.open(path))
+    except weightsvc.FormatError as error:
+        assert "state_dict()" in str(error), error
+"""
 DISTRIBUTED = """
 import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
 from torch.distributed.device_mesh import init_device_mesh
@@ -108,7 +169,7 @@ checkpoint = assert_holds(root / "saved", expected)
 assert len(checkpoint["model.layer.0"].parts) == 2
 """
 TRANSFORMERS = """
-import torch, transformers
+import json, safetensors.torch, torch, transformers
 
 config = transformers.BertConfig(vocab_size=9, hidden_size=12, num_hidden_layers=1, intermediate_size=8)
 model, tokens = transformers.BertModel(config).eval(), torch.tensor([[1, 5, 2]])
@@ -119,10 +180,27 @@ for name in ("sharded", "pickled"):
     weightsvc.save(weightsvc.open(root / name), name).export(f"{root}/{name}-again/")
     again = transformers.AutoModel.from_pretrained(root / f"{name}-again")
     assert torch.equal(again(tokens)[0], model(tokens)[0])
+
+# Each file gets other values. As the files are removed, weightsvc must keep choosing as transformers does.
+key, folder = "pooler.dense.bias", root / "several"
+config.save_pretrained(folder)
+torch.save({"rate": torch.ones(1)}, folder / "optimizer.pt")
+names = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
+for number, name in enumerate([*names, "model.fp16.safetensors"]):
+    state = model.state_dict() | {key: torch.full((12,), float(number))}
+    file = name.replace("model", "shard").removesuffix(".index.json") if "index" in name else name
+    save = torch.save if ".bin" in name else safetensors.torch.save_file
+    save(state, folder / file)
+    if "index" in name:
+        (folder / name).write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(state, file)}))
+for number, name in enumerate(names):
+    theirs = transformers.AutoModel.from_pretrained(folder).state_dict()[key][0]
+    assert weightsvc.open(folder)[key][0] == theirs == number, name
+    (folder / name).unlink()
 """
 
 
-@pytest.mark.parametrize("writer", ["JAX", "GGUF", "DISTRIBUTED", "TRANSFORMERS"])
+@pytest.mark.parametrize("writer", ["JAX", "GGUF", "TORCH_SAVE", "DISTRIBUTED", "TRANSFORMERS"])
 def test_seeded_checkpoints_read_as_they_were_saved(writer, tmp_path):
     settings = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, "-c", START + globals()[writer], tmp_path]

@@ -1,8 +1,10 @@
 """One suite for every row of the table of formats."""
 
+import functools
 import json
 import os
 import pickle
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -22,10 +24,17 @@ KERNEL = counting(3, 4)
 ROWS = {row.module: row for row in FORMATS}
 
 
-def write_model(directory):
+@functools.cache
+def keras_archive():
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4, use_bias=False, name="dense")])
     model.set_weights([KERNEL])
-    model.save(directory / "model.keras")
+    with tempfile.TemporaryDirectory() as directory:
+        model.save(f"{directory}/model.keras")
+        return Path(directory, "model.keras").read_bytes()
+
+
+def write_model(directory):
+    (directory / "model.keras").write_bytes(keras_archive())
     return directory / "model.keras"
 
 
@@ -63,10 +72,10 @@ SAMPLES = {
     "safetensors": exported(".safetensors"),
     "archives": exported(".npz"),
     "npz": exported(".npz"),
-    "keras_archive": unpacked(exported(".keras")),
+    "keras.archive": unpacked(exported(".keras")),
     "tensorflow": exported(".ckpt", "sample.ckpt.index"),
-    "hdf5": exported(".h5"),
-    "shard_index": sharded,
+    "keras": exported(".h5"),
+    "shards": sharded,
     **{
         module: lambda directory, write=write: write(directory, {"dense/kernel": KERNEL}).name
         for module, write in foreign.WRITERS.items()
@@ -79,13 +88,14 @@ def row(request):
     return ROWS[request.param]
 
 
-def opened(kind, folder, name):
-    place = folder.open(name)
-    if folder.file(name) and kind.recognises(place):
-        return Checkpoint(kind.open(kind.main_file(place)))
-    place = open_zip(place) if folder.file(name) else place
-    assert kind.recognises_folder(place)
-    return Checkpoint(kind.open_folder(place))
+def opened(format_, folder, name):
+    """Open a sample through the format's own methods, and not through `locate`."""
+    file = folder.file(name)
+    if file and format_.recognises(file):
+        return Checkpoint(format_.open(format_.main_file(file)))
+    whole = open_zip(file) if file else folder.folder(name)
+    assert format_.recognises_folder(whole)
+    return Checkpoint(format_.open_folder(whole))
 
 
 def test_it_opens_its_sample(row, tmp_path):
@@ -97,9 +107,11 @@ def test_it_opens_its_sample(row, tmp_path):
 def test_a_pickle_reads_the_same_files_from_anywhere(row, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     checkpoint = weightsvc.open(SAMPLES[row.module](tmp_path))
-    pickles = [pickle.dumps(checkpoint), checkpoint.read() and pickle.dumps(checkpoint)]
+    before_reading = pickle.dumps(checkpoint)
+    checkpoint.read()
+    after_reading = pickle.dumps(checkpoint)
     monkeypatch.chdir("/")
-    for pickled in pickles:
+    for pickled in (before_reading, after_reading):
         assert_same(pickle.loads(pickled)["dense/kernel"][1:], KERNEL[1:])
 
 

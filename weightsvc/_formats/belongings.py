@@ -1,48 +1,264 @@
-"""The files that belong to the model in a Hugging Face folder or a SavedModel, by an allow-list."""
+"""A model's folder as other libraries lay it out: a Hugging Face folder, or a SavedModel.
 
+This module knows which of the folder's files those libraries load the weights from, and which other files
+belong to the model, such as its config and its tokenizer. Those become the files of a version. They are
+chosen by an allow-list, since a folder may also hold code, logs and secrets.
+"""
+
+import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from weightsvc._base.errors import FormatError, NotFoundError
+from weightsvc._base.errors import CorruptionError, FormatError, LimitError, NotFoundError, WeightsvcError
 from weightsvc._base.names import VERSION_FILES_SCOPE
 from weightsvc._checkpoint.attachments import check_paths, folded, path_fault, stored_name
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, files_of
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import with_hidden
 from weightsvc._checkpoint.reader import Reader, Request
-from weightsvc._formats import placed
-from weightsvc._formats.neighbours import lies_within
+from weightsvc._formats import shards
+from weightsvc._formats.json_text import parse_object, read_whole
+from weightsvc._formats.tensorflow.paths import SAVED_MODEL_GRAPHS
+from weightsvc._formats.tensors import Plain, Tensor, TensorReader
 from weightsvc._io.files import File, Folder
 from weightsvc._io.local import expand_user, folder_and_name
 
-_PAPERS = r"(README|LICEN[CS]E|NOTICE)(\.md|\.txt)?"
-_OF_HUB = re.compile(
-    r"(config|(generation|tokenizer|(video_)?(pre)?processor|feature_extractor|adapter|quanti[sz](e|ation)"
-    r"|sentence_[a-z_]+)_config|config_sentence_transformers|modules|tokenizer|special_tokens_map|added_tokens"
-    r"|(target_|entity_)?vocab(-src|-tgt)?|normalizer|chat_template|tekken)\.json"
-    r"|(vocab|merges|dict)\.txt|bpe\.codes|[^/]+\.(spm|tiktoken)"
-    r"|(spiece|spm|tokenizer|sentencepiece(\.bpe)?)\.model|(chat_template|additional_chat_templates/[^/]+)\.jinja"
+CONFIG = "config.json"
+_ADAPTER_CONFIG = "adapter_config.json"
+
+# Where each library's `from_pretrained` looks for the weights, in its own order. Variants such as
+# model.fp16.safetensors are missing because a library loads those only when it is asked to.
+_TRANSFORMERS_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_DIFFUSERS_WEIGHTS = (
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.bin",
+)
+_PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# What the Trainer of transformers writes with `torch.save` beside a model.
+_TRAINER_STATE = re.compile(r"training_args\.bin|(optimizer|scheduler|scaler)\.pt|rng_state(_[0-9]+)?\.pth")
+
+# The files that belong to a model, by their paths within its folder.
+_README_OR_LICENCE = r"(README|LICEN[CS]E|NOTICE)(\.md|\.txt)?"
+_HUGGING_FACE_FILES = re.compile(
+    rf"""
+    # Configs.
+    ( config | config_sentence_transformers | modules
+    | ( generation | tokenizer | (video_)?(pre)?processor | feature_extractor | adapter
+      | quanti[sz](e|ation) | sentence_[a-z_]+ )_config
+    )\.json
+    # The tokenizer.
+    | (tokenizer|special_tokens_map|added_tokens|(target_|entity_)?vocab(-src|-tgt)?|normalizer|tekken)\.json
+    | (vocab|merges|dict)\.txt | bpe\.codes | [^/]+\.(spm|tiktoken)
+    | (spiece|spm|tokenizer|sentencepiece(\.bpe)?)\.model
+    # Chat templates.
+    | chat_template\.(json|jinja) | additional_chat_templates/[^/]+\.jinja
     # The further modules of a sentence transformer.
-    rf"|[0-9]+_\w+/(config\.json|model\.safetensors)|{_PAPERS}"
+    | [0-9]+_\w+/(config\.json|model\.safetensors)
+    | {_README_OR_LICENCE}
+    """,
+    re.VERBOSE,
 )
-_OF_SAVED_MODEL = re.compile(
-    r"(saved_model|fingerprint|keras_metadata|tfhub_module)\.pb|saved_model\.pbtxt"
-    rf"|assets(\.extra)?/.+(?<!\.py)(?<!\.pyc)(?<!\.sh)(?<!\.so)|{_PAPERS}"
+_SAVED_MODEL_FILES = re.compile(
+    rf"""
+    (saved_model|fingerprint|keras_metadata|tfhub_module)\.pb | saved_model\.pbtxt
+    # Any asset but code.
+    | assets(\.extra)?/.+ (?<!\.py) (?<!\.pyc) (?<!\.sh) (?<!\.so)
+    | {_README_OR_LICENCE}
+    """,
+    re.VERBOSE,
 )
-# Only these are looked into, since a run's folder may hold anything.
+# Only these inner folders are listed, since a run's folder may hold any number of files.
 _INNER_FOLDERS = re.compile(r"assets(\.extra)?|additional_chat_templates")
-# Without a modules.json, such a name is rather that of a run or a step.
+# A sentence transformer's module, such as 1_Pooling. Without a modules.json, such a name is rather a run's.
 _MODULE_FOLDER = re.compile(r"[0-9]+_\w+")
-_HUB_ORIGINS = ("safetensors", "pytorch", "keras2-h5", "flax", "onnx")
+
+# The formats in which each kind of folder keeps its weights.
+_SAVED_MODEL_ORIGINS = ("tensorflow", "graphdef")
+_HUGGING_FACE_ORIGINS = ("safetensors", "pytorch", "keras2-h5", "flax", "onnx")
 
 
-class _WithFiles(Reader):
+# Where the weights lie.
+
+
+def pretrained_weights(directory: Folder) -> list[File]:
+    """Return the files that `from_pretrained` would load from a directory, going by the configs in it.
+
+    There are two if the directory holds both a model and an adapter, and none if it has no config.
+    """
+    found = []
+    if config := directory.file(CONFIG):
+        found.append(_weights_of_model(directory, config))
+    if directory.file(_ADAPTER_CONFIG):
+        found.append(_first_file(directory, _PEFT_WEIGHTS))
+    return [file for file in found if file]
+
+
+def is_trainer_state(file: File) -> bool:
+    """Tell whether a file in a Hugging Face folder holds the Trainer's own state, and so not the model."""
+    if not _TRAINER_STATE.fullmatch(file.name):
+        return False
+    return _first_file(file.folder, (CONFIG, _ADAPTER_CONFIG)) is not None
+
+
+def path_for_weights(origin: str | None, files: Container[str]) -> str | None:
+    """Return where to write the weights in a folder with these files, so that its loader finds them.
+
+    Return None for a frozen SavedModel, whose weights are inside its graph.
+    """
+    if any(name in files for name in SAVED_MODEL_GRAPHS):
+        return None if origin == "graphdef" else "variables/variables.index"
+    if CONFIG in files:
+        return "tf_model.h5" if origin == "keras2-h5" else _TRANSFORMERS_WEIGHTS[0]
+    if _ADAPTER_CONFIG in files:
+        return _PEFT_WEIGHTS[0]
+    return _TRANSFORMERS_WEIGHTS[0]
+
+
+def _weights_of_model(directory: Folder, config: File) -> File | None:
+    """Return the file that diffusers or transformers would load, whichever of them wrote the config."""
+    settings: dict[str, Any] = {}
+    # Other programs call their configs config.json too, and those need not be valid JSON.
+    with contextlib.suppress(CorruptionError, LimitError):
+        settings = parse_object(read_whole(config), str(config))
+    if "_diffusers_version" in settings:
+        return _first_file(directory, _DIFFUSERS_WEIGHTS)
+    named_in_config = settings.get("transformers_weights")
+    if isinstance(named_in_config, str):
+        return shards.file_named_by(config, named_in_config, "the weights", follow_links=True)
+    weights = _first_file(directory, _TRANSFORMERS_WEIGHTS)
+    if weights and weights.name == "model.safetensors":
+        return _index_that_lists(weights) or weights
+    return weights
+
+
+def _index_that_lists(file: File) -> File | None:
+    """Return an index in the file's folder that has it as one of its shards."""
+    for name in file.folder.names():
+        if name.endswith(".safetensors.index.json") and (index := file.folder.file(name)):
+            # An index may be left over from an earlier save, without its shards.
+            with contextlib.suppress(WeightsvcError):
+                if file in shards.read_index(index):
+                    return index
+    return None
+
+
+def _first_file(directory: Folder, names: Sequence[str]) -> File | None:
+    for name in names:
+        if file := directory.file(name):
+            return file
+    return None
+
+
+# The files beside the weights.
+
+
+def with_files_in(directory: Folder, weights: Reader, place: File | Folder) -> Reader:
+    """Add the files that belong to the model to the reader of its weights, which lie at `place`.
+
+    The reader comes back as it is unless the directory is a SavedModel or a Hugging Face folder.
+    """
+    is_saved_model = weights.origin in _SAVED_MODEL_ORIGINS
+    if is_saved_model:
+        definition, allowed = _first_file(directory, SAVED_MODEL_GRAPHS), _SAVED_MODEL_FILES
+    elif weights.origin in _HUGGING_FACE_ORIGINS:
+        definition, allowed = _first_file(directory, (CONFIG, _ADAPTER_CONFIG)), _HUGGING_FACE_FILES
+    else:
+        return weights
+    if definition is None:
+        return weights
+
+    main_file = place if isinstance(place, File) else definition
+    taken: dict[str, File] = {}
+    left: list[str] = []
+    # Of two paths that differ only in case, a version can hold one.
+    taken_without_case: set[str] = set()
+    for path, file in _contents(directory):
+        is_allowed = (
+            allowed.fullmatch(path) and not path_fault(path) and folded(path) not in taken_without_case
+        )
+        if file and is_allowed and shards.lies_within(file, directory, main_file):
+            taken[path] = file
+            taken_without_case.add(folded(path))
+            continue
+        is_variables_folder = is_saved_model and path == "variables/"
+        if not (file == main_file or _is_shard_of(main_file, path) or is_variables_folder):
+            left.append(path)
+    reader = _WeightsAndFiles(weights, _reader_of(weights.label, taken))
+    reader.files_left = left
+    return reader
+
+
+def with_files(checkpoint: Checkpoint, given: object) -> Checkpoint:
+    """Return the checkpoint with the `files` argument of `save` laid over its own files."""
+    if not isinstance(given, Mapping):
+        raise FormatError(f"`files` maps names to bytes or paths, and is no {type(given).__name__}.")
+    files: dict[str, Variable | Array] = dict(files_of(checkpoint))
+    check_paths([*files, *given])
+    for path, content in given.items():
+        if isinstance(content, bytes | bytearray | memoryview):
+            files[path] = np.frombuffer(bytes(content), np.uint8)
+        else:
+            files[path] = _variable_of_local_file(path, content)
+    stored = {stored_name(path): content for path, content in files.items()}
+    return with_hidden(checkpoint, VERSION_FILES_SCOPE, stored)
+
+
+def _contents(directory: Folder) -> Iterator[tuple[str, File | None]]:
+    """Yield each path with its file. An inner folder that is not listed comes as "NAME/" with None."""
+    has_modules = directory.file("modules.json") is not None
+    for name in directory.names():
+        inner = directory.folder(name)
+        if inner is None:
+            yield name, directory.file(name)
+        elif _INNER_FOLDERS.fullmatch(name) or (has_modules and _MODULE_FOLDER.fullmatch(name)):
+            for path, file in inner.files().items():
+                yield f"{name}/{path}", file
+        else:
+            yield f"{name}/", None
+
+
+def _is_shard_of(main_file: File, path: str) -> bool:
+    shard = shards.NUMBERED_SHARD.fullmatch(path)
+    return shard is not None and shard[1] + shard[4] == main_file.name.removesuffix(".index.json")
+
+
+def _variable_of_local_file(path: str, source: object) -> Variable:
+    """Return the bytes of the file at `source` as a variable, to be read later and stored as `path`."""
+    if not isinstance(source, str | os.PathLike):
+        raise FormatError(f"The file {path!r} must be bytes or a path, not {type(source).__name__}.")
+    folder, name = folder_and_name(expand_user(source))
+    file = folder.open(name)
+    if not isinstance(file, File):
+        raise NotFoundError(f"No file {os.fspath(source)!r:.200} to save as {path!r}. Give content as bytes.")
+    return files_of(Checkpoint(_reader_of(str(file), {path: file})))[path]
+
+
+def _reader_of(label: str, files: Mapping[str, File]) -> Reader:
+    """Return a reader that has each file as a hidden vector of bytes."""
+    vectors = [
+        Tensor(stored_name(path), "uint8", (file.size,), Plain(file, 0)) for path, file in files.items()
+    ]
+    return TensorReader(label, "files", tensors=(), storage=None, hidden=vectors)
+
+
+class _WeightsAndFiles(Reader):
+    """Joins two readers, and passes each request to the one that has its entry."""
+
     def __init__(self, weights: Reader, files: Reader) -> None:
         super().__init__(weights.label, [*weights.entries, *files.entries], weights.metadata, weights.origin)
-        self._weights, self._files, self._file_entries = weights, files, set(files.entries)
+        self._weights = weights
+        self._files = files
+        self._file_entries = set(files.entries)
 
     def read(self, requests: Sequence[Request]) -> list[Array]:
         of_files = iter(self._files.read([r for r in requests if r.entry in self._file_entries]))
@@ -51,75 +267,3 @@ class _WithFiles(Reader):
 
     def close(self) -> None:
         self._weights.close()
-
-
-def with_belongings(weights: Reader, home: Folder, place: File | Folder) -> Reader:
-    """`place` is what stands for the weights."""
-    is_graph = weights.origin in ("tensorflow", "graphdef")
-    signs = ("saved_model.pb", "saved_model.pbtxt") if is_graph else ("config.json", "adapter_config.json")
-    sign = next(filter(None, map(home.file, signs)), None)
-    if sign is None or not (is_graph or weights.origin in _HUB_ORIGINS):
-        return weights
-    allowed, anchor = _OF_SAVED_MODEL if is_graph else _OF_HUB, place if isinstance(place, File) else sign
-    taken, left, spellings = {}, [], dict[str, str]()
-    for path, file in _contents(home):
-        is_allowed = allowed.fullmatch(path) and not path_fault(path)
-        # Of two that differ only in case, a version can hold one.
-        if (
-            file
-            and is_allowed
-            and lies_within(file, home, anchor)
-            and spellings.setdefault(folded(path), path) == path
-        ):
-            taken[path] = file
-        elif not _holds_weights(path, file, anchor, is_graph):
-            left.append(path)
-    reader = _WithFiles(weights, _reader_of(weights.label, taken))
-    reader.files_left = left
-    return reader
-
-
-def with_files(checkpoint: Checkpoint, given: object) -> Checkpoint:
-    """Lay the `files` of `save` over the checkpoint's own."""
-    if not isinstance(given, Mapping):
-        raise FormatError(f"`files` maps names to bytes or paths, and is no {type(given).__name__}.")
-    files: dict[str, Variable | Array] = dict(files_of(checkpoint))
-    check_paths([*files, *given])
-    for path, content in given.items():
-        is_bytes = isinstance(content, bytes | bytearray | memoryview)
-        files[path] = np.frombuffer(bytes(content), np.uint8) if is_bytes else _of_path(path, content)
-    return with_hidden(checkpoint, VERSION_FILES_SCOPE, {stored_name(path): v for path, v in files.items()})
-
-
-def _of_path(path: str, source: object) -> Variable:
-    if not isinstance(source, str | os.PathLike):
-        raise FormatError(f"The file {path!r} must be bytes or a path, not {type(source).__name__}.")
-    folder, name = folder_and_name(expand_user(source))
-    if not isinstance(file := folder.open(name), File):
-        raise NotFoundError(f"No file {os.fspath(source)!r:.200} to save as {path!r}. Give content as bytes.")
-    return files_of(Checkpoint(_reader_of(str(file), {path: file})))[path]
-
-
-def _reader_of(label: str, files: Mapping[str, File]) -> Reader:
-    tensors = (
-        placed.Tensor(stored_name(path), "uint8", (file.size,), placed.Plain(file, 0))
-        for path, file in files.items()
-    )
-    return placed.PlacedReader(label, "files", (), files.values(), hidden=tensors)
-
-
-def _contents(home: Folder) -> Iterator[tuple[str, File | None]]:
-    has_modules = home.file("modules.json") is not None
-    for name in home.names():
-        if not (inner := home.folder(name)):
-            yield name, home.file(name)
-        elif _INNER_FOLDERS.fullmatch(name) or (has_modules and _MODULE_FOLDER.fullmatch(name)):
-            yield from ((f"{name}/{path}", file) for path, file in inner.files().items())
-        else:
-            yield f"{name}/", None
-
-
-def _holds_weights(path: str, file: File | None, anchor: File, is_graph: bool) -> bool:
-    stem, _, suffix = anchor.name.removesuffix(".index.json").rpartition(".")
-    is_shard = re.fullmatch(rf"{re.escape(stem)}-[0-9]+-of-[0-9]+\.{re.escape(suffix)}", path) is not None
-    return file == anchor or is_shard or (is_graph and path == "variables/")

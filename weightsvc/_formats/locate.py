@@ -1,205 +1,308 @@
-"""From a name as people give it to the one file or folder that a format opens."""
+"""From a path as people give it to the checkpoint that it means, and the format that opens that.
 
-import contextlib
+A file means the checkpoint that it is part of. A directory means the checkpoint that the first of these
+rules finds:
+
+1. It is a SavedModel, or its `checkpoint` file names a TensorFlow checkpoint.
+2. It has the config of transformers, diffusers or PEFT, and weights that this library would load.
+3. It holds only one checkpoint, in any format.
+4. All its checkpoints are numbered steps of one run. Then it means the newest.
+
+If a rule finds several, the error lists them: a guess could store the wrong file as a model.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from weightsvc._base.errors import FormatError, NotFoundError, WeightsvcError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.reader import Reader
-from weightsvc._formats import archives, shard_index, tensorflow, unreadable
-from weightsvc._formats.belongings import with_belongings
+from weightsvc._formats import orbax, shards, tensorflow, unreadable
+from weightsvc._formats.belongings import is_trainer_state, pretrained_weights, with_files_in
 from weightsvc._formats.format import Format
-from weightsvc._formats.table import FORMATS, what_is_read
+from weightsvc._formats.table import ARCHIVES, FORMATS, what_is_read
 from weightsvc._formats.tensorflow import paths as tensorflow_paths
 from weightsvc._io.files import File, Folder, split_suffix
 
-_FOLDERS_AROUND = 8
-_CANDIDATES_SHOWN = 20
+_MAX_FOLDERS_AROUND = 8
+_NAMES_SHOWN = 20
+
+# A number counts as a step only after one of these words, since it could also be a rank, a fold or a seed.
+# It must be a whole number, and not that of a shard as in "-00001-of-00002".
+_STEP_NUMBER = re.compile(
+    r"(?<![a-z])(step|epoch|iter|iteration|ckpt|checkpoint)s?[-_=]?([0-9]{1,18})(?![0-9]|\.[0-9]|-of-)",
+    re.IGNORECASE,
+)
+# Orbax's manager needs no such word: it calls a step's folder NUMBER or PREFIX_NUMBER.
+_ORBAX_STEP = re.compile(r"(.*_)?([0-9]{1,18})")
 
 
 class Located(NamedTuple):
+    """A checkpoint that was found, but is not open yet."""
+
     format: Format
+    # The one file or folder that stands for the checkpoint.
     place: File | Folder
-    # The folder that was asked for, whose other files may belong to the model.
-    home: Folder | None = None
+    # The directory in which it was chosen, whose other files may belong to the model.
+    directory: Folder | None = None
 
     def open(self) -> Checkpoint:
         return Checkpoint(self.reader())
 
     def reader(self) -> Reader:
-        kind, place, home = self
-        reader = kind.open(place) if isinstance(place, File) else kind.open_folder(place)
-        return with_belongings(reader, home, place) if home else reader
+        if isinstance(self.place, File):
+            reader = self.format.open(self.place)
+        else:
+            reader = self.format.open_folder(self.place)
+        if self.directory is None:
+            return reader
+        return with_files_in(self.directory, reader, self.place)
 
 
 def locate(folder: Folder, name: str) -> Located | None:
-    """Return None if nothing has that name; raise if what has it is not one set of weights."""
+    """Find the checkpoint that a name in a folder means.
+
+    Return None if nothing has that name. Raise if something has, but it is not exactly one checkpoint.
+    """
     found = folder.open(name)
     if isinstance(found, File):
         return _from_file(found)
-    if isinstance(found, Folder) and (inside := _in_directory(found)):
-        return inside._replace(home=found)
-    # The prefix of a TensorFlow checkpoint is no file, so a link to one dangles.
-    if bundle := _bundle_at(folder, name):
-        return bundle
+    if found and (located := _from_directory(found)):
+        return located
+    # The prefix of a TensorFlow checkpoint is no file, so even a link that dangles may lead to one.
+    if index := tensorflow_paths.index_through_links(folder, name):
+        return Located(tensorflow.FORMAT, index)
     if found:
-        if inside := _giving_way_in(found):
-            return inside._replace(home=found)
         raise _no_weights_in(found)
     if target := folder.link_target(name):
+        target_folder, target_name = target
         raise NotFoundError(
-            f"{folder.label_of(name)} is a symbolic link to {target[0].label_of(target[1])}, where there is "
-            "nothing."
+            f"{folder.label_of(name)} is a symbolic link to {target_folder.label_of(target_name)}, where "
+            "there is nothing."
         )
     return None
 
 
 def locate_in_archive(folder: Folder) -> Located | None:
-    """People pack a checkpoint with the folders around it, and macOS adds one of its own."""
-    for _ in range(_FOLDERS_AROUND):
-        if found := _in_directory(folder) or _giving_way_in(folder):
-            return found._replace(home=folder)
-        names = (
-            name for name in folder.names()[:_CANDIDATES_SHOWN] if not name.startswith((".", "__MACOSX"))
-        )
-        inner = list(filter(None, map(folder.folder, names)))
-        if len(inner) != 1:
+    """Find the checkpoint in an archive, also if it was packed with the folders around it."""
+    for _ in range(_MAX_FOLDERS_AROUND):
+        if located := _from_directory(folder):
+            return located
+        # macOS adds a folder of its own to a zip archive.
+        names = [name for name in folder.names()[:_NAMES_SHOWN] if not name.startswith((".", "__MACOSX"))]
+        inner_folders = [inner for name in names if (inner := folder.folder(name))]
+        if len(inner_folders) != 1:
             break
-        [folder] = inner
+        [folder] = inner_folders
     return None
 
 
+# Files.
+
+
 def _from_file(file: File) -> Located:
-    kind = _format_of(file)
-    # A TensorFlow table may be the index of a V2 checkpoint, or one shard among several.
-    if kind and kind is not tensorflow.FORMAT:
-        return _whole_of(kind, file)
+    """Find the checkpoint that a file is part of. Raise if it is part of none."""
+    format_ = _format_by_content(file)
+    # TensorFlow's files are found by their names below, since a table may be an index or one of many shards.
+    if format_ and format_ is not tensorflow.FORMAT:
+        if index := shards.index_of(file):
+            return Located(shards.FORMAT, index)
+        return Located(format_, format_.main_file(file))
     if tensorflow_paths.is_state_file(file):
         return Located(tensorflow.FORMAT, tensorflow_paths.index_named_by_state(file))
-    if found := _bundle_at(file.folder, file.name):
-        return found
+    if index := tensorflow_paths.index_through_links(file.folder, file.name):
+        return Located(tensorflow.FORMAT, index)
     for folder, name in file.folder.link_chain(file.name):
-        tensorflow_paths.refuse_orphan(folder, name)
+        tensorflow_paths.refuse_without_index(folder, name)
     raise unreadable.error_for(file)
 
 
-def _in_directory(directory: Folder) -> Located | None:
-    candidates = [
-        Located(tensorflow.FORMAT, index) for index in tensorflow_paths.designated_indexes(directory)
-    ]
-    if not candidates:
-        candidates = _preferred_by_hub(directory) or _candidates_in(directory)
-        if len(candidates) <= 1 and (whole := _as_a_whole(directory, gives_way=False)):
-            return whole
-    return _only(candidates, directory)
-
-
-def _preferred_by_hub(directory: Folder) -> list[Located]:
-    """A Hugging Face folder may hold its weights in several formats, and transformers takes these first."""
-    if not directory.file("config.json"):
-        return []
-    single = directory.file("model.safetensors")
-    for name in directory.names() if single else ():
-        # An index may be left over from an earlier save, without its shards.
-        with contextlib.suppress(WeightsvcError):
-            index = directory.file(name) if name.endswith(".safetensors.index.json") else None
-            if index and single in shard_index.read_shard_index(index):
-                return [Located(shard_index.FORMAT, index)]
-    files = filter(None, (single, directory.file("model.safetensors.index.json")))
-    return [Located(kind, file) for file in files if (kind := _format_of(file))][:1]
-
-
-def _as_a_whole(directory: Folder, *, gives_way: bool) -> Located | None:
-    kinds = (row.load() for row in FORMATS if row.gives_way == gives_way)
-    kind = next((kind for kind in kinds if kind.recognises_folder(directory)), None)
-    return Located(kind, kind.main_folder(directory)) if kind else None
-
-
-def _giving_way_in(directory: Folder) -> Located | None:
-    if whole := _as_a_whole(directory, gives_way=True):
-        return whole
-    candidates = _candidates_in(directory, gives_way=True)
-    # A trainer keeps its own state beside the model's.
-    models = [
-        found for found in candidates if str(found.place).rpartition("/")[2].startswith("pytorch_model")
-    ]
-    return _only(models or candidates, directory)
-
-
-def _only(candidates: list[Located], directory: Folder) -> Located | None:
-    if len(candidates) > 1:
-        names = [str(found.place).removeprefix(f"{directory}/") for found in candidates]
-        raise FormatError(
-            f"{directory} holds several checkpoints: {abridge(names, _CANDIDATES_SHOWN)}. Give the path of "
-            "one."
-        )
-    return candidates[0] if candidates else None
-
-
-def _candidates_in(directory: Folder, *, gives_way: bool = False) -> list[Located]:
-    # Going back and forth in a gzip file would unpack megabytes for each of its members.
-    names = (
-        [path for path in directory.files() if "/" not in path] if directory.is_archive else directory.names()
-    )
-    files = filter(None, map(directory.file, names))
-    formats = {
-        file: kind
-        for file in files
-        if (kind := _format_in_directory(file)) and _gives_way(kind, file) == gives_way
-    }
-    indexes = [file for file, kind in formats.items() if kind is shard_index.FORMAT]
-    shards = {shard for index in indexes for shard in shard_index.read_shard_index(index)}
-    wholes = (_whole_of(kind, file) for file, kind in formats.items() if file not in shards)
-    return list(dict.fromkeys(wholes))
-
-
-def _format_in_directory(file: File) -> Format | None:
-    # A dot hides a download or export in progress.
-    if file.name.startswith("."):
-        return None
-    if tensorflow_paths.is_index(file.name):
-        return tensorflow.FORMAT
-    kind = _format_of(file)
-    return None if kind is archives.FORMAT and not _is_named_as_weights(file.name) else kind
-
-
-def _gives_way(kind: Format, file: File) -> bool:
-    if kind is archives.FORMAT:
-        return not archives.is_zip(file)
-    return file.name.endswith(".bin.index.json") or any(
-        row.gives_way and row.load() is kind for row in FORMATS
-    )
-
-
-def _no_weights_in(directory: Folder) -> Exception:
-    for name in directory.names():
-        tensorflow_paths.refuse_orphan(directory, name)
-        if _is_named_as_weights(name) and (file := directory.file(name)):
-            return unreadable.error_for(file)
-    holds = abridge(directory.names(), _CANDIDATES_SHOWN) or "nothing"
-    return NotFoundError(f"No weights in the directory {directory}, which holds {holds}. {what_is_read()}")
-
-
-def _is_named_as_weights(name: str) -> bool:
-    suffix = split_suffix(name)[1]
-    return any(suffix in row.suffixes for row in FORMATS)
-
-
-def _whole_of(kind: Format, file: File) -> Located:
-    """One shard stands for all."""
-    if index := shard_index.index_of(file):
-        return Located(shard_index.FORMAT, index)
-    return Located(kind, kind.main_file(file))
-
-
-def _format_of(file: File) -> Format | None:
+def _format_by_content(file: File) -> Format | None:
     # A TensorFlow data file is raw tensors, which may start with any bytes.
     if tensorflow_paths.is_data_file(file.name):
         return None
-    return next((kind for row in FORMATS if (kind := row.load()).recognises(file)), None)
+    for row in FORMATS:
+        if row.load().recognises(file):
+            return row.load()
+    return None
 
 
-def _bundle_at(folder: Folder, name: str) -> Located | None:
-    index = tensorflow_paths.index_through_links(folder, name)
-    return Located(tensorflow.FORMAT, index) if index else None
+def _format_by_suffix(name: str) -> Format | None:
+    suffix = split_suffix(name)[1]
+    for row in FORMATS:
+        if suffix in row.suffixes:
+            return row.load()
+    return None
+
+
+# Directories.
+
+
+def _from_directory(directory: Folder) -> Located | None:
+    """Find the checkpoint that a directory means, by the rules at the top. Return None if it holds none."""
+    declared = tensorflow_paths.declared_indexes(directory)
+    if not declared and tensorflow_paths.is_saved_model(directory) and (frozen := _as_a_whole(directory)):
+        return frozen
+    declared = declared or pretrained_weights(directory)
+    if len(declared) > 1:
+        raise _several_in(directory, declared)
+    if declared:
+        return _from_file(declared[0])._replace(directory=directory)
+
+    files = _checkpoint_files(directory)
+    # A format that takes up a whole directory has one such file, as an unzipped .keras has its weights.
+    if len(files) <= 1 and (whole := _as_a_whole(directory)):
+        return whole
+    candidates: list[File | Folder] = [*files, *_checkpoint_folders(directory)]
+    if not candidates:
+        return None
+    newest = _newest_of_each_run(directory, candidates)
+    if len(newest) > 1:
+        raise _several_in(directory, candidates if len(candidates) <= _NAMES_SHOWN else newest)
+    [chosen] = newest
+    if isinstance(chosen, Folder):
+        return _from_directory(chosen)
+    return _from_file(chosen)._replace(directory=directory)
+
+
+def _as_a_whole(directory: Folder) -> Located | None:
+    """Return the directory as a checkpoint, if a format recognises it as one."""
+    for row in FORMATS:
+        if row.load().recognises_folder(directory):
+            return Located(row.load(), directory, directory)
+    return None
+
+
+def _checkpoint_files(directory: Folder) -> list[File]:
+    """Return the main file of each checkpoint that lies directly in a directory."""
+    if directory.is_archive:
+        # In the archive's own order, since going back and forth in a gzip file unpacks megabytes each time.
+        names = [path for path in directory.files() if "/" not in path]
+    else:
+        names = directory.names()
+    formats: dict[File, Format] = {}
+    for name in names:
+        file = directory.file(name)
+        if file and (format_ := _format_as_candidate(file)):
+            formats[file] = format_
+
+    listed_shards: set[File] = set()
+    for file, format_ in formats.items():
+        if format_ is shards.FORMAT:
+            listed_shards.update(shards.read_index(file))
+    main_files = [format_.main_file(file) for file, format_ in formats.items() if file not in listed_shards]
+    return list(dict.fromkeys(main_files))
+
+
+def _format_as_candidate(file: File) -> Format | None:
+    """Return the format of a file in a directory, or None if the file is not to be taken for weights."""
+    # A leading dot hides a download or an export in progress.
+    if file.name.startswith(".") or is_trainer_state(file):
+        return None
+    if tensorflow_paths.is_index(file.name):
+        return tensorflow.FORMAT
+    by_content, by_suffix = _format_by_content(file), _format_by_suffix(file.name)
+    # An archive may hold anything, so it must also be named as weights are, as an .npz is.
+    if by_content is ARCHIVES.load() and by_suffix is None:
+        return None
+    if by_content:
+        return by_content
+    # Damaged weights count too, or a file beside them would be read in their place. But .bin says too little.
+    return None if split_suffix(file.name)[1] == ".bin" else by_suffix
+
+
+def _several_in(directory: Folder, candidates: Iterable[File | Folder]) -> FormatError:
+    names = abridge([_name_in(directory, candidate) for candidate in candidates], _NAMES_SHOWN)
+    advice = "Unpack it, and give the path of one." if directory.is_archive else "Give the path of one."
+    return FormatError(f"{directory} holds several checkpoints: {names}. {advice}")
+
+
+def _no_weights_in(directory: Folder) -> WeightsvcError:
+    """Return the error for a directory without a checkpoint. It blames a file that should have been one."""
+    for name in directory.names():
+        tensorflow_paths.refuse_without_index(directory, name)
+        file = directory.file(name) if _format_by_suffix(name) else None
+        if file and not is_trainer_state(file):
+            return unreadable.error_for(file)
+    holds = abridge(directory.names(), _NAMES_SHOWN) or "nothing"
+    return NotFoundError(f"No weights in the directory {directory}, which holds {holds}. {what_is_read()}")
+
+
+def _name_in(directory: Folder, place: File | Folder) -> str:
+    return str(place).removeprefix(directory.label_of("").removesuffix("/") + "/")
+
+
+# The steps of a run.
+
+
+class _Step(NamedTuple):
+    # The name without its step numbers, which is the same for all steps of a run.
+    run: str
+    # There are two in a name such as "epoch=3-step=400.ckpt".
+    numbers: tuple[int, ...]
+
+
+def _step_of(name: str) -> _Step | None:
+    """Return which step of which run a name stands for, or None if it has no step number."""
+    numbers = tuple(int(match[2]) for match in _STEP_NUMBER.finditer(name))
+    # Where Keras's first shard lies without its index, the higher numbers are shards too.
+    if not numbers or shards.is_first_keras_shard(name):
+        return None
+    return _Step(_STEP_NUMBER.sub(r"\1/", name), numbers)
+
+
+def _newest_of_each_run(directory: Folder, candidates: list[File | Folder]) -> list[File | Folder]:
+    """Return the candidates without those that a later step of the same run supersedes."""
+    steps = [_step_of(_name_in(directory, candidate)) for candidate in candidates]
+    highest: dict[str, tuple[int, ...]] = {}
+    for step in filter(None, steps):
+        highest[step.run] = max(highest.get(step.run, ()), step.numbers)
+    return [
+        candidate
+        for candidate, step in zip(candidates, steps, strict=True)
+        if step is None or step.numbers == highest[step.run]
+    ]
+
+
+def _checkpoint_folders(directory: Folder) -> list[Folder]:
+    """Return the newest saved step of each run that keeps its steps as folders in the directory."""
+    runs: dict[str, list[tuple[tuple[int, ...], str]]] = defaultdict(list)
+    other_names = []
+    for name in directory.names():
+        if name.startswith(".") or directory.file(name):
+            continue
+        if step := _step_of(name) or _orbax_step_of(name):
+            runs[step.run].append((step.numbers, name))
+        else:
+            other_names.append(name)
+
+    found = []
+    for steps in runs.values():
+        for _, name in sorted(steps, reverse=True):
+            if folder := _saved_step(directory, name):
+                found.append(folder)
+                break
+    # Every checkpoint of Orbax is a folder, so one called "best" is as good a candidate as a step.
+    if any(orbax.FORMAT.recognises_folder(folder) for folder in found):
+        found += [folder for name in other_names if (folder := _saved_step(directory, name))]
+    return found
+
+
+def _orbax_step_of(name: str) -> _Step | None:
+    match = _ORBAX_STEP.fullmatch(name)
+    return _Step(match[1] or "", (int(match[2]),)) if match else None
+
+
+def _saved_step(directory: Folder, name: str) -> Folder | None:
+    """Return the folder of that name if a checkpoint was saved in it, even one that is now damaged."""
+    folder = directory.folder(name)
+    if folder is None or orbax.is_being_saved(name, folder):
+        return None
+    if orbax.FORMAT.recognises_folder(folder):
+        return folder
+    if _step_of(name) and (tensorflow_paths.is_saved_model(folder) or _checkpoint_files(folder)):
+        return folder
+    return None

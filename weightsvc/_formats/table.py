@@ -1,4 +1,4 @@
-"""The formats. The command line's help reads this too, so it imports none of them until one is asked for."""
+"""The table of formats. The command line's help reads it too, so it imports a format only on request."""
 
 import importlib
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,49 +8,54 @@ if TYPE_CHECKING:
 
 
 class Row(NamedTuple):
-    # The module in this package whose FORMAT it is.
+    # The module in this package that defines the format, as `FORMAT`.
     module: str
-    # What messages call its files. A mere container of other formats has none.
+    # What messages call its files. A format that only wraps others has no title.
     title: str | None
-    # How its files are usually named. That only picks the files of a directory that are worth an error.
+    # How its files are usually named. In a directory, a file so named is taken for weights even if it is
+    # damaged. The suffix never decides how a file is read.
     suffixes: tuple[str, ...] = ()
-    # The suffixes that `export` writes in it.
+    # The suffixes for which `export` writes this format.
     written: tuple[str, ...] = ()
-    # In a directory, it counts only where no other does, which keeps what older releases opened there.
-    gives_way: bool = False
 
     def load(self) -> "Format":
         loaded: Format = importlib.import_module(f"{__package__}.{self.module}").FORMAT
         return loaded
 
 
-# The first that recognises a file wins. HDF5's signature may lie far inside a file, and so inside any other.
+ARCHIVES = Row("archives", None)
+
+# The first format that recognises a file opens it. HDF5 comes late because its signature may lie far inside
+# a file, and so inside a file of any other format.
 FORMATS = [
     Row("safetensors", "safetensors", (".safetensors",), (".safetensors",)),
-    Row("pytorch.distributed", "torch.distributed.checkpoint", (".distcp",), gives_way=True),
-    Row("pytorch", "PyTorch files", (".pt", ".pth", ".bin"), gives_way=True),
-    Row("gguf", "GGUF", (".gguf",), gives_way=True),
-    Row("tflite", "TFLite", (".tflite",), gives_way=True),
-    Row("archives", None),
+    Row("pytorch.distributed", "torch.distributed.checkpoint", (".distcp",)),
+    Row("pytorch", "PyTorch files", (".pt", ".pth", ".bin")),
+    Row("gguf", "GGUF", (".gguf",)),
+    Row("tflite", "TFLite", (".tflite",)),
+    ARCHIVES,
     Row("npz", ".npz", (".npz",), (".npz",)),
     Row("keras.archive", ".keras", (".keras",), (".keras",)),
     Row("tensorflow", "TensorFlow checkpoints, SavedModels", (".ckpt",), (".ckpt", ".index")),
     Row("keras", "Keras and other HDF5 files", (".h5", ".hdf5"), (".h5", ".hdf5", ".weights.json")),
-    Row("shard_index", None),
-    # These have no signature.
-    Row("tensorflow.frozen", "frozen graphs", gives_way=True),
-    Row("onnx", "ONNX", (".onnx",), gives_way=True),
-    Row("tfjs", "TensorFlow.js", gives_way=True),
-    Row("flax", "flax msgpack", (".msgpack",), gives_way=True),
-    Row("orbax", "Orbax", gives_way=True),
+    Row("shards", None),
+    # The remaining formats have no signature, so they only guess from a file's first bytes or its name.
+    Row("tensorflow.frozen", "frozen graphs"),
+    Row("onnx", "ONNX", (".onnx",)),
+    Row("tfjs", "TensorFlow.js"),
+    Row("flax", "flax msgpack", (".msgpack",)),
+    Row("orbax", "Orbax"),
 ]
 
 
 def what_is_read() -> str:
-    return f"weightsvc reads {_listed([row.title for row in FORMATS if row.title], 'and')}."
+    """Return a sentence that names the formats that weightsvc reads."""
+    titles = [row.title for row in FORMATS if row.title]
+    return f"weightsvc reads {_listed(titles, 'and')}."
 
 
 def what_is_written() -> str:
+    """Return the suffixes that `export` takes, as a phrase."""
     return _listed([suffix for row in FORMATS for suffix in row.written], "or")
 
 

@@ -1,4 +1,8 @@
-"""HDF5: plain, and in the layouts of Keras 2 and Keras 3."""
+"""HDF5 files, both plain ones and those in the layouts of Keras 2 and Keras 3, and .keras archives.
+
+Start with reading.py. It has hdf5.py list a file's datasets, and keras2.py or keras3.py name them. writing.py
+writes the same layouts again. Those modules import h5py, which is slow, so this one imports them on demand.
+"""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -7,7 +11,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.streaming import Progress
 from weightsvc._formats.format import Format
-from weightsvc._formats.shard_index import KERAS_SHARD
+from weightsvc._formats.shards import is_first_keras_shard
 from weightsvc._formats.unreadable import HDF5_MAGIC
 from weightsvc._io.files import File, split_suffix
 from weightsvc._io.local import Output
@@ -26,27 +30,30 @@ class _Hdf5(Format):
         return False
 
     def open(self, file: File) -> Reader:
-        from weightsvc._formats.keras.dialects import open_hdf5
+        from weightsvc._formats.keras.reading import open_hdf5
 
-        # Any other number may as well be an epoch's.
-        if (match := KERAS_SHARD.fullmatch(file.name)) and int(match[2]) == 0:
+        # A shard that has its index is opened through that, and never gets here.
+        if is_first_keras_shard(file.name):
+            stem = file.name.rpartition("_")[0]
             warnings.warn(
-                f"{file} is named like a first shard, but {match[1]}.weights.json is missing. "
+                f"{file} is named like a first shard, but {stem}.weights.json is missing. "
                 "It may hold only some of the weights.",
                 stacklevel=2,
             )
         return open_hdf5(file)
 
     def open_shards(self, label: str, shards: Mapping[File, Sequence[str]]) -> Reader:
-        from weightsvc._formats.keras.dialects import open_keras3
+        from weightsvc._formats.keras.reading import open_keras3
 
-        return open_keras3(label, shards, {})
+        return open_keras3(label, shards, bookkeeping={})
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
         from weightsvc._formats.keras.writing import write_hdf5, write_keras_shards
 
-        is_index = split_suffix(output.name)[1] == ".json"
-        (write_keras_shards if is_index else write_hdf5)(checkpoint, output, on_progress)
+        if split_suffix(output.name)[1] == ".json":
+            write_keras_shards(checkpoint, output, on_progress)
+        else:
+            write_hdf5(checkpoint, output, on_progress)
 
 
 FORMAT = _Hdf5()

@@ -1,4 +1,7 @@
-"""The .keras archive: a config, an HDF5 file of weights, and assets such as vocabularies."""
+"""The .keras archive, zipped or not: a config, an HDF5 file of weights, and assets such as vocabularies.
+
+Every member but the weights becomes a hidden variable, so that the archive can be written again after a push.
+"""
 
 import shutil
 import zipfile
@@ -9,42 +12,44 @@ from weightsvc._base.names import FILES_SCOPE, MODEL_CONFIG, name_fault, relativ
 from weightsvc._checkpoint.checkpoint import Checkpoint, hidden_variables, label_of
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.streaming import Progress
-from weightsvc._formats import keras as hdf5
 from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import read_header
-from weightsvc._formats.neighbours import lies_within
+from weightsvc._formats.json_text import read_whole
+from weightsvc._formats.keras import FORMAT as HDF5
+from weightsvc._formats.shards import check_lies_within
 from weightsvc._io.files import File, Folder
 from weightsvc._io.local import Output
 
-WEIGHTS = "model.weights.h5"
-CONFIG = "config.json"
+_WEIGHTS = "model.weights.h5"
+_CONFIG = "config.json"
 _METADATA = "metadata.json"
 
 
 class _KerasArchive(Format):
     def recognises_folder(self, folder: Folder) -> bool:
-        weights = folder.file(WEIGHTS)
-        if weights is None or folder.is_archive:
-            return weights is not None
-        # As `model.save(directory, zipped=False)` writes it.
-        return all(map(folder.file, (CONFIG, _METADATA))) and hdf5.FORMAT.recognises(weights)
+        weights = folder.file(_WEIGHTS)
+        if weights is None:
+            return False
+        if folder.is_archive:
+            return True
+        # A directory must have all that `model.save(directory, zipped=False)` writes.
+        return bool(folder.file(_CONFIG) and folder.file(_METADATA) and HDF5.recognises(weights))
 
     def open_folder(self, folder: Folder) -> Reader:
-        from weightsvc._formats.keras.dialects import open_keras3
+        from weightsvc._formats.keras.reading import open_keras3
 
         members = folder.files() if folder.is_archive else _members_in_directory(folder)
-        if CONFIG not in members:
-            raise CorruptionError(f"{folder} holds {WEIGHTS} but no {CONFIG}. Save it again.")
+        if _CONFIG not in members:
+            raise CorruptionError(f"{folder} holds {_WEIGHTS} but no {_CONFIG}. Save it again.")
         bookkeeping = {}
-        for name, member in members.items():
-            if name_fault(f"{FILES_SCOPE}/{name}"):
+        for path, member in members.items():
+            name = MODEL_CONFIG if path == _CONFIG else f"{FILES_SCOPE}/{path}"
+            if name_fault(name):
                 raise FormatError(
-                    f"{folder} holds a member called {name!r:.200}, which no Keras archive has."
+                    f"{folder} holds a member called {path!r:.200}, which no Keras archive has."
                 )
-            if name != WEIGHTS:
-                kept_as = MODEL_CONFIG if name == CONFIG else f"{FILES_SCOPE}/{name}"
-                bookkeeping[kept_as] = read_header(member, 0, member.size, str(member))
-        return open_keras3(str(folder), {members[WEIGHTS]: []}, bookkeeping)
+            if path != _WEIGHTS:
+                bookkeeping[name] = read_whole(member)
+        return open_keras3(str(folder), {members[_WEIGHTS]: []}, bookkeeping)
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
         from weightsvc._formats.keras.writing import require_keras3, write_keras3
@@ -54,36 +59,37 @@ class _KerasArchive(Format):
             raise FormatError(
                 f"{label_of(checkpoint)} has no Keras config, which {output} needs. Export a .weights.h5."
             )
-        # HDF5 cannot be written in one pass.
         with (
             output.files(output.name) as [file],
             zipfile.ZipFile(file, "w") as archive,
+            # HDF5 seeks as it writes, which a member of an archive does not allow.
             output.scratch() as weights,
         ):
-            for name, content in files_beside_weights(checkpoint):
-                archive.writestr(name, content)
+            for path, content in files_beside_weights(checkpoint):
+                archive.writestr(path, content)
             write_keras3(checkpoint, weights, on_progress)
             weights.seek(0)
-            with archive.open(WEIGHTS, "w", force_zip64=True) as member:
+            with archive.open(_WEIGHTS, "w", force_zip64=True) as member:
                 shutil.copyfileobj(weights, member)
 
 
 FORMAT = _KerasArchive()
 
 
+def files_beside_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, bytes]]:
+    """Yield the path and the content of each member of the checkpoint's archive, other than the weights."""
+    for variable in hidden_variables(checkpoint):
+        path = _CONFIG if variable.name == MODEL_CONFIG else relative_to(variable.name, FILES_SCOPE)
+        # The name may come from a server, so it is checked again before it becomes a path.
+        if path and not name_fault(path):
+            yield path, variable[...].item()
+
+
 def _members_in_directory(directory: Folder) -> dict[str, File]:
-    members = {name: file for name in (WEIGHTS, CONFIG, _METADATA) if (file := directory.file(name))}
+    """Return the files that Keras wrote in a directory, and none that someone put beside them."""
+    members = {name: file for name in (_WEIGHTS, _CONFIG, _METADATA) if (file := directory.file(name))}
     if assets := directory.folder("assets"):
         members |= {f"assets/{path}": file for path, file in assets.files().items()}
     for file in members.values():
-        if not lies_within(file, directory, members[WEIGHTS]):
-            raise FormatError(f"{file} links out of its directory. weightsvc does not follow that.")
+        check_lies_within(file, directory, members[_WEIGHTS])
     return members
-
-
-def files_beside_weights(checkpoint: Checkpoint) -> Iterator[tuple[str, bytes]]:
-    for variable in hidden_variables(checkpoint):
-        name = CONFIG if variable.name == MODEL_CONFIG else relative_to(variable.name, FILES_SCOPE)
-        # A name from a server is checked again before it becomes a path.
-        if name and not name_fault(name):
-            yield name, variable[...].item()

@@ -1,7 +1,11 @@
 """The HDF5 layout of Keras 3.
 
-Each layer has a group `PATH/vars`, with its name as an attribute and its weights numbered within. A path
-leads through attributes and lists; in a list, a layer goes by its class.
+Each layer has a group `PATH/vars`, which holds its weights under the numbers 0, 1 and so on, and its name as
+an attribute. The path is how Keras reaches the layer from the model: through attributes and lists. In a list
+a layer goes by its class and a count, as in `layers/dense_1`, whatever its name is.
+
+`describe` turns such keys into names like `encoder/kernel`, where that is certain. `StateTree` gives the
+paths back to code that restores a live model in the way that Keras does.
 """
 
 import json
@@ -15,14 +19,17 @@ from weightsvc._base.names import KERAS_LAYOUT, MODEL_CONFIG, join, snake_case
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, variables_by_key, whole_of
 from weightsvc._formats.exporting import is_from
 from weightsvc._formats.json_text import parse_object
-from weightsvc._formats.keras.datasets import Contents, Dataset, Description
+from weightsvc._formats.keras.hdf5 import Contents, Dataset, Description
 
-# Keras 3 numbers a layer's weights. For stock layers, their class says what each number is.
-
+ORIGIN = "keras3"
+VARS = "vars"
+# The attributes in which a model keeps its list of layers.
+_LISTS_OF_LAYERS = ("layers", "_layer_checkpoint_dependencies")
+_OPTIMIZER = "optimizer"
 
 _CELLS = r"(lstm|gru|simple_rnn|conv_lstm)_cell"
-# The last may be absent only where it is "bias".
-_WEIGHTS = {
+# The weights of stock layers in their order, by a pattern for the class. A final bias may be absent.
+_WEIGHT_NAMES = {
     r"(einsum_)?dense|(depthwise_)?conv\dd(_transpose)?": ("kernel", "bias"),
     r"separable_conv\dd": ("depthwise_kernel", "pointwise_kernel", "bias"),
     _CELLS: ("kernel", "recurrent_kernel", "bias"),
@@ -31,39 +38,85 @@ _WEIGHTS = {
     "rms_normalization": ("scale",),
     "p_re_lu": ("alpha",),
 }
-# The class of a parent, and an attribute of it, give the class of the sublayer.
-_SUBLAYERS = {
+# In these classes, gamma and beta are each optional.
+_CLASSES_WITH_GAMMA_AND_BETA = ("batch_normalization", "layer_normalization", "group_normalization")
+# The class of a layer that another holds in an attribute, by a pattern for PARENT_CLASS/ATTRIBUTE.
+_SUBLAYER_CLASSES = {
     r"(multi_head|grouped_query)_attention/_?(query|key|value|output)_dense": "einsum_dense",
     r"(lstm|gru|simple_rnn)/cell": "lstm_cell",
     r"conv_lstm\dd/cell": "conv_lstm_cell",
     r"grav_net/(features|coordinates|output)_dense": "dense",
 }
-_GAMMA_AND_BETA = ("batch_normalization", "layer_normalization", "group_normalization")
 
 
-def sublayer_class(parent_class: str | None, attribute: str, name: str | None) -> str | None:
-    # A recurrent layer gives its cell a fixed name, also inside Bidirectional.
-    if attribute == "cell" and name and re.fullmatch(_CELLS, name):
-        return name
-    return next(
-        (kind for path, kind in _SUBLAYERS.items() if re.fullmatch(path, f"{parent_class}/{attribute}")), None
-    )
+def recognises(contents: Contents) -> bool:
+    group_names = {_last_segment(_parent(key)) for key in contents.datasets}
+    has_model = any(group in contents.groups for group in (VARS, *_LISTS_OF_LAYERS))
+    return group_names == {VARS} and has_model
 
 
-def leaf_names(layer_class: str | None, weights: Mapping[str, Dataset], config: Any) -> dict[str, str]:
-    """Map positions to names, as far as those are certain."""
-    positions = list(map(str, range(len(weights))))
-    if layer_class is None or list(weights) != positions:
+def layer_names(contents: Contents) -> dict[str, str | None]:
+    """Map the path of each layer to its name, or to None. Releases before 3.6 wrote no names."""
+    names = {}
+    for path, group in contents.groups.items():
+        if _last_segment(path) == VARS:
+            name = group.attrs.get("name")
+            names[_parent(path)] = name if isinstance(name, str) else None
+    return names
+
+
+def describe(
+    layers: Mapping[str, str | None], datasets: Mapping[str, Dataset], bookkeeping: Mapping[str, bytes]
+) -> Description:
+    """Name the datasets, given the result of `layer_names`. The bookkeeping may hold the model's config."""
+    config = {}
+    if MODEL_CONFIG in bookkeeping:
+        config = parse_object(bookkeeping[MODEL_CONFIG], "The Keras config")
+    known = _Layers(layers, config)
+    by_group: dict[str, dict[str, Dataset]] = defaultdict(dict)
+    for key in sorted(datasets, key=_natural_order):
+        by_group[_parent(key)][_last_segment(key)] = datasets[key]
+
+    names: dict[str, str] = {}
+    for group, weights in by_group.items():
+        path = _parent(group)
+        if path in layers and _last_segment(group) == VARS:
+            scope = known.scope_of(path)
+            weight_names = _weight_names(known.class_of(path), weights, known.config_of(path))
+        else:
+            scope, weight_names = group, {}
+        for number in weights:
+            names[join(group, number)] = join(scope, weight_names.get(number, number))
+    return Description(ORIGIN, names, {**bookkeeping, KERAS_LAYOUT: encode_layout(layers)})
+
+
+def encode_layout(layers: Mapping[str, str | None]) -> bytes:
+    """Return the paths and names of all layers as JSON. Keras needs even those without weights to load."""
+    return json.dumps({"layers": layers}, sort_keys=True).encode()
+
+
+# What the numbers of a layer's weights stand for.
+
+
+def _weight_names(layer_class: str | None, weights: Mapping[str, Dataset], config: Any) -> dict[str, str]:
+    """Map the numbers of a layer's weights to their names, as far as its class makes those certain."""
+    numbers = [str(number) for number in range(len(weights))]
+    if layer_class is None or list(weights) != numbers:
         return {}
-    if layer_class in _GAMMA_AND_BETA:
-        return dict(zip(positions, _normalization(layer_class, len(weights), config), strict=False))
-    names = next((names for kind, names in _WEIGHTS.items() if re.fullmatch(kind, layer_class)), ())
-    fits = len(weights) == len(names) or (len(weights) == len(names) - 1 and names[-1] == "bias")
-    # A quantized layer has other weights, in an order of its own.
-    return dict(zip(positions, names, strict=False)) if fits and "float" in weights["0"].dtype else {}
+    if layer_class in _CLASSES_WITH_GAMMA_AND_BETA:
+        return dict(zip(numbers, _normalization_weights(layer_class, len(weights), config), strict=False))
+    # A quantised layer has other weights, in an order of its own.
+    if "float" not in weights["0"].dtype:
+        return {}
+    for pattern, names in _WEIGHT_NAMES.items():
+        if re.fullmatch(pattern, layer_class):
+            lacks_only_bias = names[len(weights) :] == ("bias",)
+            if len(weights) == len(names) or lacks_only_bias:
+                return dict(zip(numbers, names, strict=False))
+    return {}
 
 
-def _normalization(layer_class: str, count: int, config: Any) -> list[str]:
+def _normalization_weights(layer_class: str, count: int, config: Any) -> list[str]:
     statistics = ["moving_mean", "moving_variance"] if layer_class == "batch_normalization" else []
     match count - len(statistics):
         case 0:
@@ -71,191 +124,188 @@ def _normalization(layer_class: str, count: int, config: Any) -> list[str]:
         case 2:
             return ["gamma", "beta", *statistics]
         case 1 if config is None:
-            # center=False and scale=False write files that look the same.
+            # center=False and scale=False write files that look the same, so the number stays.
             return ["0", *statistics]
+        case 1 if config.get("scale", True) or config.get("rms_scaling"):
+            return ["gamma", *statistics]
         case 1:
-            return [
-                "gamma" if config.get("scale", True) or config.get("rms_scaling") else "beta",
-                *statistics,
-            ]
+            return ["beta", *statistics]
     return []
 
 
-ORIGIN = "keras3"
-VARS = "vars"
-
-_LISTS_OF_LAYERS = ("layers", "_layer_checkpoint_dependencies")
-_OPTIMIZER = "optimizer"
+# The layers, by their paths.
 
 
-def recognises(contents: Contents) -> bool:
-    holders = {key.rpartition("/")[0].rpartition("/")[2] for key in contents.datasets}
-    return holders == {VARS} and (
-        VARS in contents.groups or any(g in contents.groups for g in _LISTS_OF_LAYERS)
-    )
+class _Layers:
+    """What the file of weights and the model's config, if there is one, tell about the layer at each path."""
 
-
-def layer_names(contents: Contents) -> dict[str, str | None]:
-    """Map the path of each layer to its name. Releases before 3.6 wrote no names."""
-    names = {
-        _parent(path): group.attrs.get("name")
-        for path, group in contents.groups.items()
-        if path.rpartition("/")[2] == VARS
-    }
-    return {path: name if isinstance(name, str) else None for path, name in names.items()}
-
-
-def describe(
-    layers: Mapping[str, str | None], datasets: Mapping[str, Dataset], bookkeeping: Mapping[str, bytes]
-) -> Description:
-    model = parse_object(bookkeeping[MODEL_CONFIG], "The Keras config") if MODEL_CONFIG in bookkeeping else {}
-    tree = Tree(layers, model)
-    by_group: dict[str, dict[str, Dataset]] = defaultdict(dict)
-    for key in sorted(datasets, key=_natural_order):
-        by_group[_parent(key)][key.rpartition("/")[2]] = datasets[key]
-    names: dict[str, str] = {}
-    for group, weights in by_group.items():
-        path = _parent(group)
-        if path not in layers or group != join(path, VARS):
-            names |= {join(group, leaf): join(group, leaf) for leaf in weights}
-            continue
-        leaves = leaf_names(tree.class_of(path), weights, tree.config_of(path))
-        names |= {join(group, leaf): join(tree.scope_of(path), leaves.get(leaf, leaf)) for leaf in weights}
-    return Description(ORIGIN, names, {**bookkeeping, KERAS_LAYOUT: encode_layout(layers)})
-
-
-def encode_layout(layers: Mapping[str, str | None]) -> bytes:
-    """Keras looks for the groups of layers without weights, too."""
-    return json.dumps({"layers": layers}, sort_keys=True).encode()
-
-
-class Tree:
-    def __init__(self, layers: Mapping[str, str | None], model: Mapping[str, Any]) -> None:
-        self._layers, self._configured = layers, dict(_configured_layers(model, ""))
+    def __init__(self, names: Mapping[str, str | None], model_config: Mapping[str, Any]) -> None:
+        self._names = names
+        self._config_entries = dict(_config_entries(model_config, ""))
 
     def config_of(self, path: str) -> dict[str, Any] | None:
-        return self._configured[path]["config"] if path in self._configured else None
+        entry = self._config_entries.get(path)
+        return entry["config"] if entry else None
+
+    def name_of(self, path: str) -> str | None:
+        name = self._names[path] or (self.config_of(path) or {}).get("name")
+        return name if isinstance(name, str) else None
+
+    def name_in_graph(self, path: str) -> str | None:
+        """Return a functional model's name for a layer, which it has even if the layer's config has none."""
+        name = self._config_entries.get(path, {}).get("name")
+        return name if isinstance(name, str) else None
 
     def scope_of(self, path: str) -> str:
+        """Return the names of the layers along a path. A layer without a name keeps its segment."""
         if path in ("", _OPTIMIZER):
             return path
         parent, _, segment = path.rpartition("/")
-        if path not in self._layers:
+        # A list is no layer, and adds nothing to the scope.
+        if path not in self._names:
             return self.scope_of(parent)
         name = self.name_of(path)
         return join(self.scope_of(parent), segment if name is None else name)
 
-    def name_of(self, path: str) -> str | None:
-        name = self._layers[path] or (self.config_of(path) or {}).get("name")
-        return name if isinstance(name, str) else None
-
-    def name_in_graph(self, path: str) -> Any:
-        """A functional model names each of its layers, even one whose own config leaves the name out."""
-        return self._configured.get(path, {}).get("name")
-
     def class_of(self, path: str) -> str | None:
-        """Return the class in snake case, if it is certain."""
-        parent, _, segment = path.rpartition("/")
+        """Return a layer's class in snake case, or None if that is not certain."""
         if not path:
             return None
-        if parent in self._layers or not parent:
-            return sublayer_class(self.class_of(parent), segment, self._layers.get(path))
-        module = str(self._configured.get(path, {}).get("module") or "keras")
+        parent, _, segment = path.rpartition("/")
+        is_attribute = not parent or parent in self._names
+        if is_attribute:
+            return _sublayer_class(self.class_of(parent), segment, self._names.get(path))
         # Somebody's own class may be called Dense too.
-        return (
-            re.sub(r"_\d+\Z", "", segment) if module.startswith(("keras", "tf_keras", "weightsvc")) else None
-        )
+        module = str(self._config_entries.get(path, {}).get("module") or "keras")
+        if not module.startswith(("keras", "tf_keras", "weightsvc")):
+            return None
+        return re.sub(r"_\d+\Z", "", segment)
 
 
-def _configured_layers(model: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Yield the path and the entry of each layer that a model's config lists."""
-    layers = model["config"].get("layers") if isinstance(model.get("config"), dict) else None
+def _sublayer_class(parent_class: str | None, attribute: str, name: str | None) -> str | None:
+    # A recurrent layer names its cell after the cell's class, also inside Bidirectional.
+    if attribute == "cell" and name and re.fullmatch(_CELLS, name):
+        return name
+    for pattern, layer_class in _SUBLAYER_CLASSES.items():
+        if re.fullmatch(pattern, f"{parent_class}/{attribute}"):
+            return layer_class
+    return None
+
+
+def _config_entries(model: Mapping[str, Any], path: str) -> Iterator[tuple[str, Any]]:
+    """Yield the path and the entry of each layer that a model's config lists, at any depth."""
+    config = model.get("config")
+    if not isinstance(config, dict) or not isinstance(config.get("layers"), list):
+        return
     seen: Counter[str] = Counter()
-    for layer in layers if isinstance(layers, list) else ():
-        if isinstance(layer, dict) and isinstance(layer.get("config"), dict):
-            if ".ops." in str(layer.get("module")):
-                continue
-            words = snake_case(str(layer.get("class_name")))
-            place = join(path, f"layers/{words}_{seen[words]}" if seen[words] else f"layers/{words}")
-            seen[words] += 1
-            yield place, layer
-            yield from _configured_layers(layer, place)
+    for entry in config["layers"]:
+        if not isinstance(entry, dict) or not isinstance(entry.get("config"), dict):
+            continue
+        # A functional model lists its operations too, but they are not among its layers.
+        if ".ops." in str(entry.get("module")):
+            continue
+        layer_class = snake_case(str(entry.get("class_name")))
+        segment = f"{layer_class}_{seen[layer_class]}" if seen[layer_class] else layer_class
+        seen[layer_class] += 1
+        layer_path = join(path, f"layers/{segment}")
+        yield layer_path, entry
+        yield from _config_entries(entry, layer_path)
 
 
-def _parent(path: str) -> str:
-    return path.rpartition("/")[0]
-
-
-def _natural_order(key: str) -> str:
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), key)
-
-
-# The layers of a checkpoint from a .keras or .weights.h5 file, by the paths under which Keras finds them.
+def state_tree_of(checkpoint: Checkpoint) -> "StateTree | None":
+    """Return a checkpoint's layers by their paths, or None unless it came from a file in this layout."""
+    whole = whole_of(checkpoint)
+    return StateTree(checkpoint) if is_from(whole, ORIGIN) and KERAS_LAYOUT in whole else None
 
 
 class StateTree:
+    """The layers of a checkpoint and their variables, by the paths under which Keras finds them."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint, whole = checkpoint, whole_of(checkpoint)
-        self._layers = {
-            _with_slashes(path): name
-            for path, name in json.loads(whole[KERAS_LAYOUT][...].item())["layers"].items()
-        }
-        # Those that a config gives are not in the weights' file itself.
-        self.holds_names = any(self._layers.values())
-        is_named = all(name for path, name in self._layers.items() if path)
-        config = {} if is_named or MODEL_CONFIG not in whole else json.loads(whole[MODEL_CONFIG][...].item())
-        self._tree = Tree(self._layers, config)
+        self.checkpoint = checkpoint
+        whole = whole_of(checkpoint)
+        layout = json.loads(whole[KERAS_LAYOUT][...].item())
+        names = {_with_slashes(path): name for path, name in layout["layers"].items()}
+        self._paths = list(names)
+        # Whether the file of weights has names itself. Those that only the config gives do not count.
+        self.holds_names = any(names.values())
+
+        config = {}
+        lacks_a_name = any(path and not name for path, name in names.items())
+        if lacks_a_name and MODEL_CONFIG in whole:
+            config = json.loads(whole[MODEL_CONFIG][...].item())
+        self._layers = _Layers(names, config)
+
         self._weights: dict[str, dict[str, Variable]] = defaultdict(dict)
         for key, variable in variables_by_key(checkpoint, hidden=False).items():
+            # The leading slash lets the model's own weights match too, under the path "".
             path, is_in_layer, number = f"/{_with_slashes(key)}".rpartition(f"/{VARS}/")
             if is_in_layer:
-                self._weights[path[1:]][number] = variable
-        self._children = defaultdict(list)
-        for path in filter(None, self._layers):
-            parent = path.rpartition("/")[0]
-            while parent and parent not in self._layers:
-                parent = parent.rpartition("/")[0]
+                self._weights[path.removeprefix("/")][number] = variable
+
+        self._children: dict[str, list[str]] = defaultdict(list)
+        for path in filter(None, names):
+            parent = _parent(path)
+            while parent and parent not in names:
+                parent = _parent(parent)
             self._children[parent].append(path)
 
     def children_of(self, path: str) -> list[str]:
+        """Return the paths of the layers that a layer holds, in attributes or in lists."""
         return self._children.get(path, [])
 
     def name_of(self, path: str) -> str | None:
-        """Return the layer's name if the file really holds it."""
-        return self._tree.name_of(path)
+        """Return a layer's name if the file or its config really holds it."""
+        return self._layers.name_of(path)
 
     def weights_at(self, path: str) -> dict[str, Variable]:
         """Return a layer's own weights, by their numbers."""
         return self._weights.get(path, {})
 
     def path_of(self, scope: str) -> str | None:
-        """Return the path of the one layer that is listed under a scope."""
-        found = self._paths_by_scope.get(scope, []) if scope else [""]
-        return found[0] if len(found) == 1 else None
+        """Return the path of the layer that has this scope, or None unless there is exactly one."""
+        if not scope:
+            return ""
+        paths = self._paths_by_scope.get(scope, [])
+        return paths[0] if len(paths) == 1 else None
 
     def nameless_below(self, path: str, is_nameless: bool = False) -> set[Variable]:
-        """Return the weights whose names, below `path`, hold a place in a list where a name would be."""
+        """Return the weights below `path` whose names only look like names.
+
+        They belong to a layer in a list whose name the file lacks, so `dense_1` means "the second Dense".
+        """
         found = set(self.weights_at(path).values()) if is_nameless else set()
         for child in self.children_of(path):
-            is_numbered = self.name_of(child) is None and child.rpartition("/")[0] != path
-            found |= self.nameless_below(child, is_nameless or is_numbered)
+            is_in_list = _parent(child) != path
+            is_only_numbered = is_in_list and self.name_of(child) is None
+            found |= self.nameless_below(child, is_nameless or is_only_numbered)
         return found
 
     @cached_property
     def _paths_by_scope(self) -> dict[str, list[str]]:
         paths = defaultdict(list)
-        for path in self._layers:
-            paths[scope := self._tree.scope_of(path)].append(path)
-            if self.name_of(path) is None and isinstance(name := self._tree.name_in_graph(path), str):
-                paths[join(scope.rpartition("/")[0], name)].append(path)
+        for path in self._paths:
+            scope = self._layers.scope_of(path)
+            paths[scope].append(path)
+            name_in_graph = self._layers.name_in_graph(path)
+            if self.name_of(path) is None and name_in_graph is not None:
+                paths[join(_parent(scope), name_in_graph)].append(path)
         return paths
 
 
-def state_tree_of(checkpoint: Checkpoint) -> StateTree | None:
-    whole = whole_of(checkpoint)
-    return StateTree(checkpoint) if is_from(whole, ORIGIN) and KERAS_LAYOUT in whole else None
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _last_segment(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _natural_order(key: str) -> str:
+    """Return a sort key that puts 9 before 10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), key)
 
 
 def _with_slashes(path: str) -> str:
-    """tf-keras joins paths as the system does."""
+    """Replace the backslashes with which tf-keras joins paths on Windows."""
     return path.replace("\\", "/")

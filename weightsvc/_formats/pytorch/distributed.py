@@ -1,4 +1,8 @@
-"""torch.distributed.checkpoint: a pickled `.metadata`, and files of chunks that `torch.save` wrote."""
+"""torch.distributed.checkpoint: a pickled `.metadata`, and a data file of chunks from each rank.
+
+A chunk here is PyTorch's word for a box of one tensor, written by `torch.save`. Each becomes a part. The
+metadata lists the tensors with the boxes of their chunks, and where in the data files each chunk lies.
+"""
 
 import functools
 import io
@@ -9,25 +13,37 @@ from typing import Any
 from weightsvc._base.errors import FormatError, LimitError, NotFoundError
 from weightsvc._base.limits import MAX_PARTS
 from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault
-from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT, Array
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import Selection
-from weightsvc._formats import placed, pytorch
 from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import read_header
-from weightsvc._formats.neighbours import named_by
-from weightsvc._formats.pytorch.containers import Saved
-from weightsvc._formats.pytorch.pickles import Made, read_pickle
-from weightsvc._formats.pytorch.reader import ORIGIN, View, placed_tensors, warn_of_objects
-from weightsvc._formats.pytorch.tensors import name_of, naturals
+from weightsvc._formats.json_text import parsing, read_whole
+from weightsvc._formats.pytorch.contents import dtype_named_by, naturals
+from weightsvc._formats.pytorch.pickles import PickledObject, name_of, read_pickle
+from weightsvc._formats.pytorch.reader import (
+    ORIGIN,
+    Saved,
+    View,
+    is_from_torch_save,
+    read_saved,
+    tensors_of,
+    warn_of_objects,
+)
+from weightsvc._formats.shards import file_named_by
+from weightsvc._formats.tensors import Tensor, TensorReader, is_numeric, variant
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Joined, Stretch, split_suffix
 
-_METADATA, _DATA_SUFFIX = ".metadata", ".distcp"
-_MODULE = b"torch.distributed.checkpoint.metadata"
+_METADATA = ".metadata"
+_DATA_SUFFIX = ".distcp"
+# The module of the class that the metadata's pickle starts with.
+_METADATA_MODULE = b"torch.distributed.checkpoint.metadata"
 _HEAD_BYTES = 128
-# By key and offset. What is no tensor has no offset.
-_Places = dict[tuple[str, Shape | None], Stretch]
+# None of the metadata's dataclasses has more attributes than this.
+_MAX_ATTRIBUTES = 16
+
+# Where each chunk lies, by its tensor's key and its offset. A value that is no tensor has no offset.
+_ChunkPlaces = dict[tuple[str, Shape | None], Stretch]
 
 
 class _Distributed(Format):
@@ -36,7 +52,9 @@ class _Distributed(Format):
         return split_suffix(file.name)[1] == _DATA_SUFFIX or _is_metadata(file)
 
     def main_file(self, file: File) -> File:
-        return file if _is_metadata(file) else file.folder.file(_METADATA) or file
+        if _is_metadata(file):
+            return file
+        return file.folder.file(_METADATA) or file
 
     def open(self, file: File) -> Reader:
         if not _is_metadata(file):
@@ -44,121 +62,141 @@ class _Distributed(Format):
                 f"{file} is part of a distributed checkpoint whose {_METADATA} is missing or damaged. Its "
                 "save did not finish, or that hidden file was not copied."
             )
-        with placed.parsing(file, "distributed checkpoint"):
-            root = _fields(read_pickle(io.BytesIO(read_header(file, 0, file.size, str(file))), file))
-            places = _places(file, root.get("storage_data"))
-            tensors = _tensors(str(file.folder), root.get("state_dict_metadata"), places)
-            return placed.PlacedReader(str(file.folder), ORIGIN, tensors, (at.file for at in places.values()))
+        label = str(file.folder)
+        with parsing(file, "distributed checkpoint"):
+            metadata = _attributes(read_pickle(io.BytesIO(read_whole(file)), file))
+            places = _chunk_places(file, metadata.get("storage_data"))
+            tensors = _tensors(label, metadata.get("state_dict_metadata"), places)
+            return TensorReader(label, ORIGIN, tensors, (stretch.file for stretch in places.values()))
 
 
 FORMAT = _Distributed()
 
 
-@dataclass
-class _Chunk:
-    stretch: Stretch
-    dtype: str
-
-    @functools.cached_property
-    def _tensor(self) -> placed.Tensor:
-        """Looked at only when it is first read, since there may be a million."""
-        match list(placed_tensors(str(self.stretch.file), _saved_in(self.stretch))):
-            case [tensor]:
-                return tensor
-        raise MalformedError("a chunk is not one tensor")
-
-    def read(self, name: str, shape: Shape, selection: Selection, out: Array) -> None:
-        _, dtype, saved_shape, values, *_ = self._tensor
-        if (dtype, saved_shape) != (self.dtype, shape):
-            raise MalformedError(f"a chunk is not what {_METADATA} says, so they are from different saves")
-        assert isinstance(values, View)
-        values.read(name, shape, selection, out)
-
-
 def _is_metadata(file: File) -> bool:
     head = file.peek(0, _HEAD_BYTES)
-    return head.startswith(b"\x80") and _MODULE in head
+    return head.startswith(b"\x80") and _METADATA_MODULE in head
 
 
-def _saved_in(stretch: Stretch) -> Saved:
-    file = Joined(stretch.file.folder, stretch.file.name, [stretch])
-    if not pytorch.FORMAT.recognises(file):
-        raise MalformedError(f"what lies at byte {stretch.offset} of {file} is not from `torch.save`")
-    return pytorch.read_saved(file)
+def _chunk_places(metadata: File, storage_data: Any) -> _ChunkPlaces:
+    @functools.cache
+    def data_file(name: str) -> File:
+        return file_named_by(metadata, name, "chunks")
 
+    places: _ChunkPlaces = {}
+    for pickled_index, pickled_place in _as_object(storage_data).pairs:
+        index, place = _attributes(pickled_index), _attributes(pickled_place)
+        transforms = place.get("transform_descriptors")
+        if isinstance(transforms, PickledObject) and transforms.items:
+            raise FormatError(f"{metadata} has chunks that an extension encoded. Save it without one.")
+        key, name = index.get("fqn"), place.get("relative_path")
+        if not (isinstance(key, str) and isinstance(name, str) and "offset" in place and "length" in place):
+            raise MalformedError("a chunk has no place")
+        stretch = Stretch(data_file(name), *naturals((place["offset"], place["length"])))
+        if stretch.offset + stretch.size > stretch.file.size:
+            raise MalformedError(f"{stretch.file} is cut short")
+        offset = None if index.get("offset") is None else naturals(index["offset"])
+        places[key, offset] = stretch
 
-def _places(metadata: File, storage: Any) -> _Places:
-    places: _Places = {}
-    beside = functools.cache(lambda name: named_by(metadata, name, "chunks"))
-    for index, info in _made(storage).pairs:
-        match _fields(index), _fields(info):
-            case _, {"transform_descriptors": Made(items=[_, *_])}:
-                raise FormatError(f"{metadata} has chunks that an extension encoded. Save it without one.")
-            case {"fqn": str(key)} as at, {"relative_path": str(name), "offset": offset, "length": length}:
-                stretch = Stretch(beside(name), *naturals((offset, length)))
-                if stretch.offset + stretch.size > stretch.file.size:
-                    raise MalformedError(f"{stretch.file} is cut short")
-                places[key, None if at.get("offset") is None else naturals(at["offset"])] = stretch
-            case _:
-                raise MalformedError("a chunk has no place")
-    # Otherwise one pickle could be parsed any number of times.
-    if sum(at.size for at in places.values()) > sum(
-        file.size for file in {at.file for at in places.values()}
-    ):
+    # If chunks could overlap, a small file could have one large pickle parsed any number of times.
+    files = {stretch.file for stretch in places.values()}
+    if sum(stretch.size for stretch in places.values()) > sum(file.size for file in files):
         raise MalformedError("its chunks overlap")
     return places
 
 
-def _tensors(label: str, listing: Any, places: _Places) -> Iterator[placed.Tensor]:
-    chunks, left_out = 0, []
-    for key, described in _made(listing).pairs:
+def _tensors(label: str, state_dict_metadata: Any, places: _ChunkPlaces) -> Iterator[Tensor]:
+    chunk_count = 0
+    other_classes = []
+    for key, description in _as_object(state_dict_metadata).pairs:
         if not isinstance(key, str) or not key.isprintable():
             raise MalformedError("a key is no text")
-        if name_of(_made(described).maker).endswith(".BytesStorageMetadata"):
-            # Mostly a number, but a tuple of tensors is saved so too.
-            saved = _saved_in(_place(places, key, None))
-            left_out += saved.left_out
-            for tensor in placed_tensors(label, saved):
-                inner = f"{key}.{tensor.key}"
-                yield tensor._replace(key=inner, name=inner.replace(".", "/"))
+        if name_of(_as_object(description).factory).endswith(".BytesStorageMetadata"):
+            # Any value but a tensor is saved whole. Mostly it is a number, but it may be a tuple of tensors.
+            saved = _read_chunk(_place_of(places, key, None))
+            other_classes += saved.contents.other_classes
+            for tensor in tensors_of(saved):
+                full_key = f"{key}.{tensor.key}"
+                yield tensor._replace(key=full_key, name=full_key.replace(".", "/"))
             continue
-        fields = _fields(described)
-        if (chunks := chunks + len(_made(fields.get("chunks")).items)) > MAX_PARTS:
-            raise LimitError(f"A distributed checkpoint may have {MAX_PARTS} chunks.")
-        yield _tensor(key, fields, places)
-    warn_of_objects(label, left_out)
+        attributes = _attributes(description)
+        chunk_count += len(_as_object(attributes.get("chunks")).items)
+        if chunk_count > MAX_PARTS:
+            raise LimitError(f"{label} has more than the limit of {MAX_PARTS} chunks.")
+        yield _chunked_tensor(key, attributes, places)
+    warn_of_objects(label, other_classes)
 
 
-def _tensor(key: str, fields: dict[str, Any], places: _Places) -> placed.Tensor:
-    name, shape, properties = key.replace(".", "/"), naturals(fields.get("size")), fields.get("properties")
-    state = _made(properties).state
-    dtype = name_of(state[0] if isinstance(state, tuple) and state else _fields(properties).get("dtype"))
-    if (dtype := dtype.removeprefix("torch.")) not in ITEMSIZES or dtype in (STRING, VARIANT):
-        return placed.unreadable(key, shape, f"its dtype {dtype:.40} has no array form", name)
+def _chunked_tensor(key: str, attributes: dict[str, Any], places: _ChunkPlaces) -> Tensor:
+    name, shape = key.replace(".", "/"), naturals(attributes.get("size"))
+    dtype = _dtype_in(attributes.get("properties"))
+    if not is_numeric(dtype):
+        return variant(key, shape, f"its dtype {dtype:.40} has no array form", name)
     if 0 in shape:
-        return placed.Tensor(key, dtype, shape, name=name)
-    chunks = map(_fields, _made(fields["chunks"]).items)
-    boxes = (Box(naturals(chunk.get("offsets")), naturals(chunk.get("sizes"))) for chunk in chunks)
-    # Ranks beyond the last row hold nothing.
-    parts = sorted({box for box in boxes if 0 not in box.shape})
+        return Tensor(key, dtype, shape, name=name)
+    boxes = set()
+    for chunk in map(_attributes, _as_object(attributes["chunks"]).items):
+        box = Box(naturals(chunk.get("offsets")), naturals(chunk.get("sizes")))
+        # If there are more ranks than rows, the last ranks save empty chunks.
+        if 0 not in box.shape:
+            boxes.add(box)
+    parts = sorted(boxes)
     if fault := tiling_fault(shape, parts):
         raise MalformedError(f"the chunks of {key!r:.200} do not make up its shape {shape}: {fault}")
-    values = {box: _Chunk(_place(places, key, box.offset), dtype) for box in parts}
-    return placed.Tensor(key, dtype, shape, values, name)
+    values = {box: _Chunk(_place_of(places, key, box.offset), dtype) for box in parts}
+    return Tensor(key, dtype, shape, values, name)
 
 
-def _place(places: _Places, key: str, offset: Shape | None) -> Stretch:
+def _dtype_in(properties: Any) -> str:
+    """Return the dtype in a tensor's properties, whose state is a tuple that starts with it, or a dict."""
+    state = _as_object(properties).state
+    if isinstance(state, tuple) and state:
+        return dtype_named_by(state[0])
+    return dtype_named_by(_attributes(properties).get("dtype"))
+
+
+def _place_of(places: _ChunkPlaces, key: str, offset: Shape | None) -> Stretch:
     if (key, offset) not in places:
         raise MalformedError(f"a chunk of {key!r:.200} has no place")
     return places[key, offset]
 
 
-def _made(node: Any) -> Made:
-    if not isinstance(node, Made):
+def _as_object(node: Any) -> PickledObject:
+    if not isinstance(node, PickledObject):
         raise MalformedError("it lacks a part of its description")
     return node
 
 
-def _fields(node: Any) -> dict[str, Any]:
-    """Return the attributes of a dataclass, which has few."""
-    return {name: value for name, value in _made(_made(node).state).pairs[:16] if isinstance(name, str)}
+def _attributes(node: Any) -> dict[str, Any]:
+    """Return the attributes of a pickled dataclass."""
+    pairs = _as_object(_as_object(node).state).pairs[:_MAX_ATTRIBUTES]
+    return {name: value for name, value in pairs if isinstance(name, str)}
+
+
+@dataclass
+class _Chunk:
+    """The values of one chunk. Its own pickle is parsed at the first read, since there may be a million."""
+
+    stretch: Stretch
+    dtype: str
+
+    def read(self, name: str, shape: Shape, selection: Selection, out: Array) -> None:
+        tensor = self._tensor
+        if (tensor.dtype, tensor.shape) != (self.dtype, shape):
+            raise MalformedError(f"a chunk is not what {_METADATA} says, so they are from different saves")
+        assert isinstance(tensor.values, View)
+        tensor.values.read(name, shape, selection, out)
+
+    @functools.cached_property
+    def _tensor(self) -> Tensor:
+        tensors = list(tensors_of(_read_chunk(self.stretch)))
+        if len(tensors) != 1:
+            raise MalformedError("a chunk is not one tensor")
+        return tensors[0]
+
+
+def _read_chunk(stretch: Stretch) -> Saved:
+    file = Joined(stretch.file.folder, stretch.file.name, [stretch])
+    if not is_from_torch_save(file):
+        raise MalformedError(f"what lies at byte {stretch.offset} of {file} is not from `torch.save`")
+    return read_saved(file)

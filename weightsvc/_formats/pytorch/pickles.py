@@ -1,4 +1,9 @@
-"""A pickle as inert data. What it names is never imported, called or changed."""
+"""Reading a pickle as inert data. What the pickle names is never imported, called or changed.
+
+`pickletools` splits the pickle into opcodes, and `_Machine` runs them on a stack, as `pickle` would. Numbers,
+strings and tuples come out as themselves. A class or a function comes out as a `Global`, and every other
+object as a `PickledObject` that records how it would have been made.
+"""
 
 import pickletools
 from dataclasses import dataclass, field
@@ -9,52 +14,53 @@ from weightsvc._base.limits import MAX_HEADER_BYTES, MAX_PICKLE_OPCODES
 from weightsvc._io.checksums import MalformedError
 
 _MAX_NAME_LENGTH = 200
+# The opcodes that push a constant, and those that push their own argument.
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_LITERALS = frozenset(
-    (
-        *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
-        *(
-            "STRING",
-            "BINSTRING",
-            "SHORT_BINSTRING",
-            "UNICODE",
-            "BINUNICODE",
-            "SHORT_BINUNICODE",
-            "BINUNICODE8",
-        ),
-        *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
-    )
-)
+_LITERALS = frozenset({
+    "INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT",
+    "STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8",
+    "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8",
+})  # fmt: skip
 
 
 @dataclass(frozen=True)
-class Name:
-    """A class or a function, as MODULE.NAME."""
+class Global:
+    """A class or a function that the pickle refers to."""
 
-    text: str
+    # As MODULE.NAME.
+    name: str
 
 
 @dataclass(eq=False, slots=True)
-class Made:
-    """What a call would have returned. A plain dict, list or set has no maker."""
+class PickledObject:
+    """The recipe for an object: call `factory(*arguments)`, add the pairs and the items, and set the state.
 
-    maker: Any = None
+    A plain dict, list or set has no factory. The pickle is not trusted, so any field may hold anything.
+    """
+
+    factory: Any = None
     arguments: Any = ()
-    # Keys stay unhashed, since hashing tuples that share their parts can take for ever.
+    # Keys are never hashed, since hashing tuples that share their parts can take for ever.
     pairs: list[tuple[Any, Any]] = field(default_factory=list)
     items: list[Any] = field(default_factory=list)
     state: Any = None
 
 
-# The maker of what the pickle leaves to its reader to fetch.
-PERSISTENT = Name("a persistent id")
+# The factory of an object that lies outside the pickle, as a storage does. Its arguments are its id.
+PERSISTENT = Global("a persistent id")
+
+
+def name_of(value: Any) -> str:
+    """Return the name of a class or a function, or "" for any other value."""
+    return value.name if isinstance(value, Global) else ""
 
 
 def read_pickle(stream: BinaryIO, label: object) -> Any:
-    """Read one pickle, and leave the stream at its end. Raises MalformedError."""
+    """Read one pickle, and leave the stream at its end. Raise MalformedError if it is damaged."""
     machine = _Machine()
+    limited: Any = _LimitedStream(stream, label)
     try:
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(_Bounded(stream, label))):  # type: ignore[arg-type]
+        for count, (opcode, argument, _) in enumerate(pickletools.genops(limited)):
             if count > MAX_PICKLE_OPCODES:
                 raise LimitError(
                     f"The pickle in {label} is beyond the limit of {MAX_PICKLE_OPCODES} opcodes."
@@ -66,96 +72,129 @@ def read_pickle(stream: BinaryIO, label: object) -> Any:
         raise MalformedError(f"its pickle is cut short or damaged ({error!s:.80})") from None
 
 
-class _Bounded:
+class _LimitedStream:
+    """Raises before more than MAX_HEADER_BYTES are read, whatever lengths the pickle claims."""
+
     def __init__(self, stream: BinaryIO, label: object) -> None:
-        self._stream, self._label, self._left = stream, label, MAX_HEADER_BYTES
+        self._stream = stream
+        self._label = label
+        self._bytes_left = MAX_HEADER_BYTES
 
     def read(self, size: int) -> bytes:
-        return self._counted(self._stream.read(min(size, self._left + 1)))
+        return self._counted(self._stream.read(min(size, self._bytes_left + 1)))
 
     def readline(self) -> bytes:
-        return self._counted(self._stream.readline(self._left + 1))
+        return self._counted(self._stream.readline(self._bytes_left + 1))
 
     def _counted(self, data: bytes) -> bytes:
-        self._left -= len(data)
-        if self._left < 0:
+        self._bytes_left -= len(data)
+        if self._bytes_left < 0:
             raise LimitError(f"The pickle in {self._label} is beyond the limit of {MAX_HEADER_BYTES} bytes.")
         return data
 
 
 class _Machine:
+    """Pickle's stack machine. On a damaged pickle it raises one of the errors that `read_pickle` catches."""
+
     def __init__(self) -> None:
         self.stack: list[Any] = []
+        # The height of the stack at each MARK that is still open.
         self._marks: list[int] = []
-        self._memo: dict[int, Any] = {}
+        # The objects that the pickle may refer to again, by number. Pickle's own word for this is "memo".
+        self._shared: dict[int, Any] = {}
 
     def run(self, opcode: str, argument: Any) -> None:
         stack = self.stack
         match opcode:
-            case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
-                # Reduced, since integers that are made to collide would slow the dict.
-                self._memo[len(self._memo) if argument is None else argument % 2**32] = stack[-1]
+            case "BINPUT" | "LONG_BINPUT" | "PUT":
+                # The number is cut to 32 bits, since large ones could be chosen to collide and slow the dict.
+                self._shared[argument % 2**32] = stack[-1]
+            case "MEMOIZE":
+                self._shared[len(self._shared)] = stack[-1]
             case "BINGET" | "LONG_BINGET" | "GET":
-                stack.append(self._memo[argument])
+                stack.append(self._shared[argument])
             case "MARK":
                 self._marks.append(len(stack))
             case "APPEND" | "APPENDS" | "ADDITEMS":
-                items = self._take(1 if opcode == "APPEND" else None)
+                items = self._pop(1) if opcode == "APPEND" else self._pop_to_mark()
                 stack[-1].items.extend(items)
             case "SETITEM" | "SETITEMS":
-                items = self._take(2 if opcode == "SETITEM" else None)
-                stack[-1].pairs.extend(zip(items[::2], items[1::2], strict=True))
+                items = self._pop(2) if opcode == "SETITEM" else self._pop_to_mark()
+                stack[-1].pairs.extend(_pairs_of(items))
             case "BUILD":
-                [state] = self._take(1)
+                state = stack.pop()
                 stack[-1].state = state
+            # POP removes a mark instead, if that is on top.
             case "POP" if self._marks[-1:] != [len(stack)]:
                 stack.pop()
             case "POP" | "POP_MARK":
-                self._take(None)
+                self._pop_to_mark()
             case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
                 pass
+            case _ if opcode in _LITERALS:
+                stack.append(argument)
             case _:
-                stack.append(argument if opcode in _LITERALS else self._value(opcode, argument))
+                stack.append(self._build(opcode, argument))
 
-    def _value(self, opcode: str, argument: Any) -> Any:
+    def _build(self, opcode: str, argument: Any) -> Any:
+        """Return the value that an opcode pushes, after popping what it is made of."""
         match opcode:
-            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                return tuple(self._take(int(opcode[5:]) if opcode[5:] else None))
+            case "TUPLE":
+                return tuple(self._pop_to_mark())
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                return tuple(self._pop(int(opcode[-1])))
             case "EMPTY_LIST" | "EMPTY_DICT" | "EMPTY_SET":
-                return Made()
+                return PickledObject()
             case "LIST" | "FROZENSET":
-                return Made(items=self._take(None))
+                return PickledObject(items=self._pop_to_mark())
             case "DICT":
-                items = self._take(None)
-                return Made(pairs=list(zip(items[::2], items[1::2], strict=True)))
+                return PickledObject(pairs=_pairs_of(self._pop_to_mark()))
             case "GLOBAL":
-                return Name(argument[:_MAX_NAME_LENGTH].replace(" ", "."))
+                return _global_of(argument)
             case "STACK_GLOBAL":
-                if not all(isinstance(word, str) for word in (self.stack[-2], self.stack[-1])):
+                module, name = self._pop(2)
+                if not (isinstance(module, str) and isinstance(name, str)):
                     raise ValueError("a name is no text")
-                return Name(".".join(word[:_MAX_NAME_LENGTH] for word in self._take(2)))
+                return Global(f"{module[:_MAX_NAME_LENGTH]}.{name[:_MAX_NAME_LENGTH]}")
             case "REDUCE" | "NEWOBJ":
-                return Made(*self._take(2))
+                factory, arguments = self._pop(2)
+                return PickledObject(factory, arguments)
             case "NEWOBJ_EX":
-                maker, *arguments = self._take(3)
-                return Made(maker, tuple(arguments))
+                factory, arguments, keywords = self._pop(3)
+                return PickledObject(factory, (arguments, keywords))
             case "INST":
-                return Made(Name(argument[:_MAX_NAME_LENGTH].replace(" ", ".")), tuple(self._take(None)))
+                return PickledObject(_global_of(argument), tuple(self._pop_to_mark()))
             case "OBJ":
-                maker, *arguments = self._take(None)
-                return Made(maker, tuple(arguments))
-            case "BINPERSID" | "PERSID":
-                return Made(PERSISTENT, argument if opcode == "PERSID" else self.stack.pop())
+                factory, *arguments = self._pop_to_mark()
+                return PickledObject(factory, tuple(arguments))
+            case "PERSID":
+                return PickledObject(PERSISTENT, argument)
+            case "BINPERSID":
+                return PickledObject(PERSISTENT, self.stack.pop())
             case "DUP":
                 return self.stack[-1]
             case "EXT1" | "EXT2" | "EXT4":
-                return Name(f"copyreg.extension_{argument}")
+                return Global(f"copyreg.extension_{argument}")
         return _CONSTANTS[opcode]
 
-    def _take(self, count: int | None) -> list[Any]:
-        """Pop so many, or else all since the last mark."""
-        start = self._marks.pop() if count is None else len(self.stack) - count
-        if start < 0:
+    def _pop(self, count: int) -> list[Any]:
+        if count > len(self.stack):
             raise IndexError("its stack is empty")
-        taken, self.stack[start:] = self.stack[start:], []
-        return taken
+        return self._pop_from(len(self.stack) - count)
+
+    def _pop_to_mark(self) -> list[Any]:
+        return self._pop_from(self._marks.pop())
+
+    def _pop_from(self, start: int) -> list[Any]:
+        popped = self.stack[start:]
+        del self.stack[start:]
+        return popped
+
+
+def _pairs_of(keys_and_values: list[Any]) -> list[tuple[Any, Any]]:
+    return list(zip(keys_and_values[::2], keys_and_values[1::2], strict=True))
+
+
+def _global_of(argument: str) -> Global:
+    """Return the Global for an opcode's argument, which `pickletools` gives as "MODULE NAME"."""
+    return Global(argument[:_MAX_NAME_LENGTH].replace(" ", "."))

@@ -1,7 +1,13 @@
-"""Reading the tensors of one or more PyTorch files."""
+"""Reading a file that `torch.save` wrote, in either of its two layouts.
 
+The zip layout has `NAME/data.pkl`, and each storage as `NAME/data/KEY`. The legacy layout is five pickles and
+then the storages, one after another.
+"""
+
+import io
+import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,56 +15,149 @@ import numpy as np
 from weightsvc._base.errors import CorruptionError, FormatError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.boxes import Shape
-from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.dtypes import ITEMSIZES, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import Selection
-from weightsvc._formats import placed
-from weightsvc._formats.pytorch.containers import Saved
-from weightsvc._formats.pytorch.tensors import Tensor
-from weightsvc._formats.strided import read_strided
-from weightsvc._io.files import File
+from weightsvc._formats.json_text import parsing, read_whole
+from weightsvc._formats.pytorch.contents import Contents, PickledTensor, contents_of
+from weightsvc._formats.pytorch.pickles import PickledObject, read_pickle
+from weightsvc._formats.runs import read_strided
+from weightsvc._formats.tensors import Tensor, TensorReader
+from weightsvc._io.archives import open_zip
+from weightsvc._io.checksums import MalformedError
+from weightsvc._io.files import File, Folder, Stretch
 
 ORIGIN = "pytorch"
+_PICKLE = "data.pkl"
+_HEAD_BYTES = 512
+# A zip archive whose first member is the pickle.
+_START_OF_ZIP = re.compile(rb"(?s)PK\x03\x04.{26}[^\0/]*/data\.pkl")
+# PyTorch's magic number, as a pickle of protocol 2 or later.
+_START_OF_LEGACY = re.compile(
+    rb"(?s)\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"
+)
+# In the legacy layout each storage follows its number of elements, which is always little-endian.
+_COUNT_BYTES = 8
+
+
+class Saved(NamedTuple):
+    """What one call of `torch.save` wrote."""
+
+    label: str
+    contents: Contents
+    # Where each storage lies, by its key.
+    storages: dict[str, Stretch]
+
+
+def is_from_torch_save(file: File) -> bool:
+    head = file.peek(0, _HEAD_BYTES)
+    return bool(_START_OF_ZIP.match(head) or _START_OF_LEGACY.match(head))
+
+
+def pickle_among(paths: Iterable[str]) -> str | None:
+    """Return the path of the pickle among those of an archive's members, or None."""
+    for path in paths:
+        if path.partition("/")[2] == _PICKLE:
+            return path
+    return None
+
+
+def read_saved(place: File | Folder) -> Saved:
+    """Parse a file, or an archive that is already open. No values are read."""
+    with parsing(place, "PyTorch file"):
+        if isinstance(place, Folder):
+            return _read_zip(place)
+        if _START_OF_LEGACY.match(place.peek(0, _HEAD_BYTES)):
+            return _read_legacy(place)
+        return _read_zip(open_zip(place))
+
+
+def _read_zip(archive: Folder) -> Saved:
+    members = archive.files()
+    pickle_path = pickle_among(members)
+    if pickle_path is None:
+        raise MalformedError("it does not list its pickle")
+    prefix = pickle_path.removesuffix(_PICKLE)
+    byte_order = members.get(f"{prefix}byteorder")
+    if byte_order and byte_order.peek(0, 6) != b"little":
+        raise FormatError(
+            f"{archive} was saved on a big-endian machine. Load it in PyTorch, and save it again."
+        )
+
+    pickled = read_whole(members[pickle_path], f"The pickle in {archive}")
+    contents = contents_of(read_pickle(io.BytesIO(pickled), archive), archive)
+    storages = {}
+    for key in contents.storages:
+        if member := members.get(f"{prefix}data/{key}"):
+            storages[key] = Stretch(member, 0, member.size)
+    return Saved(str(archive), contents, storages)
+
+
+def _read_legacy(file: File) -> Saved:
+    with file.reading() as source, source.stream() as stream:
+        # The first three pickles are the magic number, the layout's version and facts about the machine.
+        *_, root, storage_keys = (read_pickle(stream, file) for _ in range(5))
+        contents = contents_of(root, file)
+        keys = storage_keys.items if isinstance(storage_keys, PickledObject) else []
+        storages = {}
+        offset = stream.tell()
+        for key in keys:
+            if not isinstance(key, str) or key not in contents.storages:
+                raise MalformedError("it lists a storage that nothing uses")
+            storage = contents.storages[key]
+            start = offset + _COUNT_BYTES
+            if start + storage.size > file.size:
+                raise MalformedError("it is cut short")
+            count = int.from_bytes(source.read(offset, _COUNT_BYTES).data, "little")
+            if count * ITEMSIZES[storage.dtype] != storage.size:
+                raise MalformedError("a storage has another size than its pickle says")
+            storages[key] = Stretch(file, start, storage.size)
+            offset = start + storage.size
+    return Saved(str(file), contents, storages)
+
+
+def reader_of(label: str, files: Sequence[Saved]) -> Reader:
+    """Return the reader of a checkpoint that is one file, or several shards."""
+    tensors = [tensor for saved in files for tensor in tensors_of(saved)]
+    if not tensors:
+        raise FormatError(f"{label} is a PyTorch file that holds no tensors.")
+    warn_of_objects(label, [name for saved in files for name in saved.contents.other_classes])
+    storage = (stretch for saved in files for stretch in saved.storages.values())
+    return TensorReader(label, ORIGIN, tensors, storage)
+
+
+def warn_of_objects(label: str, class_names: list[str]) -> None:
+    """Warn that objects of these classes are left out, if there are any."""
+    if class_names:
+        listed = abridge(list(dict.fromkeys(class_names)))
+        warnings.warn(f"Objects in {label} that are no tensors are left out: {listed}.", stacklevel=2)
+
+
+def tensors_of(saved: Saved) -> Iterator[Tensor]:
+    """Yield each tensor of the pickle, joined with the place of its storage."""
+    for key, pickled in saved.contents.tensors.items():
+        view = None
+        if storage := pickled.storage:
+            stretch = saved.storages.get(storage.key)
+            if stretch is None or stretch.size < storage.size:
+                raise CorruptionError(f"{saved.label} lacks values of {key!r:.200}. Copy it again.")
+            view = View(stretch.file, stretch.offset + storage.start, pickled)
+        name = key.replace(".", "/")
+        yield Tensor(key, pickled.dtype, pickled.shape, view, name, why_unreadable=pickled.why_unreadable)
 
 
 class View(NamedTuple):
+    """The values of a tensor, which is a view of a storage with an offset and strides of its own."""
+
     file: File
-    # Of its storage.
-    offset: int
-    tensor: Tensor
+    storage_offset: int
+    tensor: PickledTensor
 
     def read(self, name: str, shape: Shape, selection: Selection, out: Array) -> None:
-        offset = self.offset + self.tensor.offset * out.itemsize
+        offset = self.storage_offset + self.tensor.offset * out.itemsize
         with self.file.reading(name) as file:
             read_strided(file, offset, shape, self.tensor.strides, selection, out)
         if self.tensor.is_conjugate and out.dtype.kind == "c":
             np.conjugate(out, out=out)
         if self.tensor.is_negative:
             np.negative(out, out=out)
-
-
-def open_saved(label: str, files: Mapping[str, Saved]) -> Reader:
-    tensors = [tensor for file, saved in files.items() for tensor in placed_tensors(file, saved)]
-    if not tensors:
-        raise FormatError(f"{label} is a PyTorch file that holds no tensors.")
-    warn_of_objects(label, [kind for saved in files.values() for kind in saved.left_out])
-    stored = (place for saved in files.values() for place in saved.places.values())
-    return placed.PlacedReader(label, ORIGIN, tensors, stored)
-
-
-def warn_of_objects(label: str, kinds: list[str]) -> None:
-    if kinds:
-        listed = abridge(list(dict.fromkeys(kinds)))
-        warnings.warn(f"Objects in {label} that are no tensors are left out: {listed}.", stacklevel=2)
-
-
-def placed_tensors(label: str, saved: Saved) -> Iterator[placed.Tensor]:
-    for key, tensor in saved.tensors.items():
-        view = None
-        if storage := tensor.storage:
-            place = saved.places.get(storage.key)
-            if place is None or place.size < storage.size:
-                raise CorruptionError(f"{label} lacks values of {key!r:.200}. Copy it again.")
-            view = View(place.file, place.offset + storage.start, tensor)
-        name = key.replace(".", "/")
-        yield placed.Tensor(key, tensor.dtype, tensor.shape, view, name, why_unreadable=tensor.why_unreadable)

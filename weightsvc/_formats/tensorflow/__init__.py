@@ -1,4 +1,10 @@
-"""TensorFlow's checkpoints, V1 and V2, and the variables of a SavedModel."""
+"""TensorFlow's files, read and written without TensorFlow.
+
+A V2 checkpoint, which TensorFlow calls a tensor bundle, is an index and some data files. A SavedModel keeps
+its variables in one. Start with paths.py, which says what files a checkpoint consists of, and bundle.py,
+which reads them. The index is a sorted table (table.py) of protocol buffers (messages.py) that index.py
+checks. v1.py reads the older format, and frozen.py a graph that has its weights as constants.
+"""
 
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.reader import Reader
@@ -20,7 +26,9 @@ class _TensorFlow(Format):
         from weightsvc._formats.tensorflow.bundle import BundleReader
         from weightsvc._formats.tensorflow.v1 import V1Reader
 
-        return BundleReader(file) if paths.is_index(file.name) else V1Reader(file)
+        if paths.is_index(file.name):
+            return BundleReader(file)
+        return V1Reader(file)
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
         from weightsvc._formats.tensorflow.writer import write_bundle

@@ -1,7 +1,12 @@
-"""A bundle's index as plain, validated data: which tensors exist and where their bytes lie."""
+"""Parsing the index of a V2 checkpoint, which says what tensors exist and where their bytes lie.
+
+The record with the empty key is the header. Every tensor has a record under its own key. If it was saved in
+slices, that record only lists them, and each slice has a record under a key that `slice_key` makes.
+"""
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
@@ -11,29 +16,30 @@ from weightsvc._base.limits import MAX_PARTS, MAX_VARIABLES
 from weightsvc._checkpoint.boxes import Box, Shape, describe, tiling_fault, whole
 from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT
 from weightsvc._checkpoint.reader import check_size
-from weightsvc._formats.naming import decode
+from weightsvc._formats.json_text import decode
 from weightsvc._formats.tensorflow import messages
 from weightsvc._formats.tensorflow.dtypes import DTYPES_BY_NUMBER, QUANTISED_NUMBERS
-from weightsvc._formats.tensorflow.encoding import slice_key, unmask
-from weightsvc._formats.tensorflow.table import read_table
+from weightsvc._formats.tensorflow.table import read_table, unmask
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File
 
 BUNDLE_VERSION = 1
 _LITTLE_ENDIAN = 0
+# The length of a slice that takes all of an axis.
 _WHOLE_AXIS = -1
 
 
 class Stored(NamedTuple):
     """Where the bytes of one part lie."""
 
+    # The number of the data file.
     shard: int
     offset: int
     size: int
     crc: int
 
 
-class Tensor(NamedTuple):
+class IndexedTensor(NamedTuple):
     key: str
     dtype: str
     shape: Shape
@@ -44,8 +50,8 @@ class Tensor(NamedTuple):
 
 
 class Index(NamedTuple):
-    shards: int
-    tensors: list[Tensor]
+    shard_count: int
+    tensors: list[IndexedTensor]
 
 
 def read_index(file: File) -> Index:
@@ -54,9 +60,11 @@ def read_index(file: File) -> Index:
         if len(records) > MAX_VARIABLES + MAX_PARTS:
             raise _too_many(file)
         return _Parser(file, records).parse()
-    except (MalformedError, DecodeError) as error:
-        fault = error if isinstance(error, MalformedError) else "an entry cannot be parsed"
-        raise CorruptionError(f"The index {file} is damaged: {fault}. Copy it again.") from None
+    except MalformedError as error:
+        fault = str(error)
+    except DecodeError:
+        fault = "an entry cannot be parsed"
+    raise CorruptionError(f"The index {file} is damaged: {fault}. Copy it again.")
 
 
 def _too_many(file: File) -> LimitError:
@@ -64,21 +72,24 @@ def _too_many(file: File) -> LimitError:
 
 
 class _Parser:
+    """Turns the records of an index into tensors, and removes each record that it has used."""
+
     def __init__(self, file: File, records: dict[bytes, bytes]) -> None:
         self._file = file
         self._records = records
-        self._shards = self._parse_header()
+        self._shard_count = self._parse_header()
 
     def parse(self) -> Index:
         tensors = []
-        # Slices sort first. Going backwards, each is claimed by its tensor before it could pass for one.
+        # The keys of slices sort first. Going backwards, a tensor removes its slices before they are reached.
         while self._records:
             tensors.append(self._parse_tensor(*self._records.popitem()))
             if len(tensors) > MAX_VARIABLES:
                 raise _too_many(self._file)
-        return Index(self._shards, tensors[::-1])
+        return Index(self._shard_count, tensors[::-1])
 
     def _parse_header(self) -> int:
+        """Check the header, and return the number of data files."""
         if b"" not in self._records:
             raise MalformedError("it has no header")
         header = messages.BundleHeader.FromString(self._records.pop(b""))
@@ -94,7 +105,7 @@ class _Parser:
             )
         return int(header.num_shards)
 
-    def _parse_tensor(self, raw_key: bytes, record: bytes) -> Tensor:
+    def _parse_tensor(self, raw_key: bytes, record: bytes) -> IndexedTensor:
         key, entry = decode(raw_key), messages.BundleEntry.FromString(record)
         dtype, shape = DTYPES_BY_NUMBER.get(entry.dtype), shape_of_message(entry)
         if dtype is None:
@@ -107,9 +118,8 @@ class _Parser:
         check_size(key, dtype, shape, self._file)
         is_quantised = entry.dtype in QUANTISED_NUMBERS
         if not entry.slices:
-            return Tensor(
-                key, dtype, shape, (whole(shape),), (self._stored(key, dtype, shape, entry),), is_quantised
-            )
+            all_of_it = self._parse_place(key, dtype, shape, entry)
+            return IndexedTensor(key, dtype, shape, (whole(shape),), (all_of_it,), is_quantised)
 
         slices = sorted(self._parse_slice(raw_key, entry, saved_slice) for saved_slice in entry.slices)
         parts, stored = zip(*slices, strict=True)
@@ -118,7 +128,7 @@ class _Parser:
                 f"The slices of {key!r} in {self._file} do not make up its shape {shape}: {fault}. "
                 "Save the checkpoint again with every partition."
             )
-        return Tensor(key, dtype, shape, parts, stored, is_quantised)
+        return IndexedTensor(key, dtype, shape, parts, stored, is_quantised)
 
     def _parse_slice(self, raw_key: bytes, entry: Any, saved_slice: Any) -> tuple[Box, Stored]:
         key, shape = decode(raw_key), shape_of_message(entry)
@@ -129,20 +139,27 @@ class _Parser:
         part = messages.BundleEntry.FromString(record)
         if part.dtype != entry.dtype or shape_of_message(part) != box.shape:
             raise MalformedError(f"the slice {describe(box)} of {key!r} has another dtype or shape")
-        return box, self._stored(key, DTYPES_BY_NUMBER[entry.dtype], box.shape, part)
+        return box, self._parse_place(key, DTYPES_BY_NUMBER[entry.dtype], box.shape, part)
 
-    def _stored(self, key: str, dtype: str, shape: Shape, entry: Any) -> Stored:
+    def _parse_place(self, key: str, dtype: str, shape: Shape, entry: Any) -> Stored:
+        """Return where an entry's bytes lie. Raise if their number does not fit its dtype and shape."""
         stored = Stored(entry.shard_id, entry.offset, entry.size, unmask(entry.crc32c))
-        if not 0 <= stored.shard < self._shards or stored.offset < 0 or stored.size < 0:
+        if not 0 <= stored.shard < self._shard_count or stored.offset < 0 or stored.size < 0:
             raise MalformedError(
-                f"{key!r} lies at byte {stored.offset} of data file {stored.shard} of {self._shards}"
+                f"{key!r} lies at byte {stored.offset} of data file {stored.shard} of {self._shard_count}"
             )
         count = math.prod(shape)
-        # Each string takes at least the one byte of its length.
-        fits = stored.size >= count if dtype == STRING else stored.size == count * ITEMSIZES[dtype]
-        if not fits and dtype != VARIANT:
+        if dtype == STRING:
+            # Each string takes at least the one byte of its length.
+            fits = stored.size >= count
+        else:
+            fits = dtype == VARIANT or stored.size == count * ITEMSIZES[dtype]
+        if not fits:
             raise MalformedError(f"{key!r}, {dtype} of shape {shape}, cannot take {stored.size} bytes")
         return stored
+
+
+# Shapes and slices, which V1 checkpoints describe in the same way.
 
 
 def shape_of_message(entry: Any) -> Shape:
@@ -150,6 +167,7 @@ def shape_of_message(entry: Any) -> Shape:
 
 
 def extents_of(saved_slice: Any) -> list[tuple[int, int]]:
+    """Return a slice's start and length on each axis."""
     return [
         (extent.start, extent.length if extent.HasField("length") else _WHOLE_AXIS)
         for extent in saved_slice.extent
@@ -157,10 +175,43 @@ def extents_of(saved_slice: Any) -> list[tuple[int, int]]:
 
 
 def box_of(key: str, shape: Shape, saved_slice: Any) -> Box:
+    """Return the box that a slice takes of the tensor with this key and shape."""
     extents = extents_of(saved_slice)
     if len(extents) != len(shape):
         raise MalformedError(f"{key!r} of shape {shape} has a slice with {len(extents)} axes")
-    return Box(
-        tuple(start for start, _ in extents),
-        tuple(size if n == _WHOLE_AXIS else n for (_, n), size in zip(extents, shape, strict=True)),
+    starts, lengths = [], []
+    for (start, length), size in zip(extents, shape, strict=True):
+        starts.append(start)
+        lengths.append(size if length == _WHOLE_AXIS else length)
+    return Box(tuple(starts), tuple(lengths))
+
+
+def slice_key(tensor_key: bytes, extents: Sequence[tuple[int, int]]) -> bytes:
+    """Return the key of a slice's record: a zero, the tensor's key, the rank and the extents.
+
+    They are in TensorFlow's OrderedCode, whose bytes sort as the values do.
+    """
+    bounds = [_ordered_signed(bound) for extent in extents for bound in extent]
+    return b"".join(
+        [_ordered_unsigned(0), _ordered_text(tensor_key), _ordered_unsigned(len(extents)), *bounds]
     )
+
+
+def _ordered_text(text: bytes) -> bytes:
+    """Escape the bytes 00 as 00 FF and FF as FF 00, and end with 00 01."""
+    return b"\xff\x00".join(piece.replace(b"\0", b"\0\xff") for piece in text.split(b"\xff")) + b"\0\x01"
+
+
+def _ordered_unsigned(value: int) -> bytes:
+    """Encode a number as its length, and then its bytes in big-endian order."""
+    size = (value.bit_length() + 7) // 8
+    return bytes([size]) + value.to_bytes(size, "big")
+
+
+def _ordered_signed(value: int) -> bytes:
+    """Encode a number in big-endian two's complement, with one leading bit flipped for each byte."""
+    magnitude = ~value if value < 0 else value
+    size = magnitude.bit_length() // 7 + 1
+    leading_bits = ((1 << size) - 1) << (7 * size)
+    twos_complement = value % (1 << 8 * size)
+    return (twos_complement ^ leading_bits).to_bytes(size, "big")

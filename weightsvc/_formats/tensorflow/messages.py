@@ -1,9 +1,14 @@
-"""The fields that we use of TensorFlow's protocol buffers."""
+"""TensorFlow's protocol buffers, with only the fields that weightsvc uses.
 
-from weightsvc._formats.protobuf.declared import Fields, declare
+The numbers and the types of the fields are TensorFlow's. The names are shortened, which the encoding allows.
+"""
+
+from weightsvc._formats.protobuf import Fields, declare
 
 _MESSAGES: dict[str, Fields] = {
+    # The `checkpoint` file, which is in text form.
     "CheckpointState": {"model_checkpoint_path": (1, "string")},
+    # The records of a V2 index.
     "Version": {"producer": (1, "int32"), "min_consumer": (2, "int32")},
     "BundleHeader": {"num_shards": (1, "int32"), "endianness": (2, "int32"), "version": (3, "Version")},
     "Dimension": {"size": (1, "int64")},
@@ -19,10 +24,12 @@ _MESSAGES: dict[str, Fields] = {
         "crc32c": (6, "fixed32"),
         "slices": (7, ["Slice"]),
     },
+    # The object graph of a TensorFlow 2 checkpoint.
     "Attribute": {"full_name": (2, "bytes"), "checkpoint_key": (3, "bytes")},
     "Child": {"node_id": (1, "int32"), "local_name": (2, "bytes")},
     "Node": {"children": (1, ["Child"]), "attributes": (2, ["Attribute"])},
     "ObjectGraph": {"nodes": (1, ["Node"])},
+    # The two places where a SavedModel may have the config of Keras 2.
     "KerasNode": {"id": (2, "int32"), "metadata": (5, "bytes")},
     "KerasMetadata": {"nodes": (1, ["KerasNode"])},
     "UserObject": {"metadata": (3, "bytes")},
@@ -30,7 +37,7 @@ _MESSAGES: dict[str, Fields] = {
     "SavedObjects": {"nodes": (1, ["SavedObject"])},
     "MetaGraph": {"objects": (7, "SavedObjects")},
     "SavedModel": {"meta_graphs": (2, ["MetaGraph"])},
-    # A packed list of floats has the bytes of an array, so it is declared as bytes.
+    # A TensorProto in a V1 checkpoint. Its floats are always a packed list, which has the bytes of an array.
     "V1Values": {
         "floats": (5, "bytes"),
         "doubles": (6, "bytes"),
@@ -42,6 +49,7 @@ _MESSAGES: dict[str, Fields] = {
         "double_pairs": (12, "bytes"),
         "halves": (13, ["int32"]),
     },
+    # A TensorProto in a graph. Its floats are declared as integers of the same width, which keeps their bits.
     "TensorValues": {
         "floats": (5, ["fixed32"]),
         "doubles": (6, ["fixed64"]),
@@ -56,6 +64,7 @@ _MESSAGES: dict[str, Fields] = {
         "ulongs": (17, ["uint64"]),
         "float8s": (18, "bytes"),
     },
+    # The records of a V1 checkpoint.
     "V1Slice": {"tensor": (3, "V1Values")},
     "V1Tensor": {
         "name": (1, "bytes"),

@@ -1,51 +1,75 @@
-"""The graph of objects by which TensorFlow 2 itself restores a checkpoint."""
+"""The graph of objects by which TensorFlow 2 itself restores a checkpoint, for restoring in the same way."""
 
 import posixpath
 from typing import NamedTuple
 
 from weightsvc._base.names import relative_to
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, variables_by_key
-from weightsvc._formats.naming import decode
+from weightsvc._formats.json_text import decode
 from weightsvc._formats.tensorflow import messages
-from weightsvc._formats.tensorflow.names import OBJECT_GRAPH_KEY
+from weightsvc._formats.tensorflow.names import ATTRIBUTES, OBJECT_GRAPH_KEY
 
 
 class Node(NamedTuple):
-    # The numbers of other nodes, by attribute.
+    """One saved object. A graph is a list of these, and a node's number is its position there."""
+
+    # The numbers of the objects that this one holds, by attribute.
     children: dict[str, int]
+    # The stored variable, if the object is one.
     variable: Variable | None
-    # The variable's name in the program that saved it.
+    # That variable's name in the program that saved it.
     own_name: str
 
 
 def object_graph_of(checkpoint: Checkpoint) -> list[Node]:
-    """The root comes first. Other checkpoints have no nodes."""
+    """Return the nodes, with the root first. There are none if TensorFlow 2 did not write the checkpoint."""
     stored = variables_by_key(checkpoint)
     if OBJECT_GRAPH_KEY not in stored:
         return []
-    parsed, nodes = messages.ObjectGraph.FromString(stored[OBJECT_GRAPH_KEY][...].item()).nodes, []
-    for node in parsed:
-        children = {decode(c.local_name): c.node_id for c in node.children if 0 <= c.node_id < len(parsed)}
-        value = next((a for a in node.attributes if a.checkpoint_key.endswith(b"/VARIABLE_VALUE")), None)
-        variable = stored.get(decode(value.checkpoint_key)) if value else None
-        nodes.append(Node(children, variable, decode(value.full_name) if value else ""))
-    return nodes
+    saved_nodes = messages.ObjectGraph.FromString(stored[OBJECT_GRAPH_KEY][...].item()).nodes
+    graph = []
+    for node in saved_nodes:
+        children = {}
+        for child in node.children:
+            if 0 <= child.node_id < len(saved_nodes):
+                children[decode(child.local_name)] = child.node_id
+        variable, own_name = None, ""
+        for attribute in node.attributes:
+            if attribute.checkpoint_key.endswith(b"/VARIABLE_VALUE"):
+                variable, own_name = stored.get(decode(attribute.checkpoint_key)), decode(attribute.full_name)
+                break
+        graph.append(Node(children, variable, own_name))
+    return graph
 
 
 def node_at(graph: list[Node], scope: str) -> int | None:
-    number = 0 if graph else None
+    """Return the number of the object that a path of attributes leads to from the root, or None."""
+    if not graph:
+        return None
+    number = 0
     for attribute in filter(None, scope.split("/")):
-        number = None if number is None else graph[number].children.get(attribute)
+        if attribute not in graph[number].children:
+            return None
+        number = graph[number].children[attribute]
     return number
 
 
 def node_named(graph: list[Node], scope: str) -> int | None:
-    """Find an object by the scope in which its variables were made, where attributes only number it."""
+    """Return the number of the object whose variables were made in a name scope, or None.
+
+    This finds a layer that its attributes only number. The scope's last segment is the layer's name, and the
+    rest is the path of attributes below which to look.
+    """
     parent, _, name = scope.rpartition("/")
-    paths = [
-        node.variable.key.partition("/.ATTRIBUTES/")[0].rpartition("/")[0]
-        for node in graph
-        if node.variable is not None and name in node.own_name.split("/")[:-1]
-    ]
-    below = [path for path in paths if relative_to(path, parent) and not path.startswith("/")]
-    return node_at(graph, posixpath.commonpath(below)) or None if below else None
+    owners = []
+    for node in graph:
+        if node.variable is not None and name in node.own_name.split("/")[:-1]:
+            path_of_variable = node.variable.key.partition(ATTRIBUTES)[0]
+            owner = path_of_variable.rpartition("/")[0]
+            if relative_to(owner, parent) and not owner.startswith("/"):
+                owners.append(owner)
+    if not owners:
+        return None
+    number = node_at(graph, posixpath.commonpath(owners))
+    # If only the root holds all those variables, the name belongs to no single object.
+    return None if number == 0 else number

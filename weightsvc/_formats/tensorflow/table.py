@@ -1,10 +1,13 @@
-"""The sorted table of keys and values in which TensorFlow keeps an index. The layout is LevelDB's:
+"""Reading and writing the sorted table of keys and values that is a V2 index, or a whole V1 checkpoint.
 
-data blocks | meta-index block | index block, which locates the data blocks | footer, which locates that
+The layout is LevelDB's. First come the data blocks, then a meta-index block that is empty, then an index
+block that locates the data blocks, and last a footer that locates those two.
 """
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+import struct
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import cramjam
@@ -13,30 +16,48 @@ import google_crc32c
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError
 from weightsvc._base.limits import MAX_HEADER_BYTES
 from weightsvc._formats import unreadable
+from weightsvc._formats.protobuf import read_varint, varint
 from weightsvc._formats.tensorflow import paths
-from weightsvc._formats.tensorflow.encoding import read_varint, unmask
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, OpenFile
 
-FOOTER_BYTES = 48
+_FOOTER_BYTES = 48
 # A block is followed by a byte that names its compression, and a checksum of both.
 TRAILER_BYTES = 5
 UNCOMPRESSED, _SNAPPY = 0, 1
 # Compression and shared key prefixes let a table grow as it is read.
 _MAX_DECODED_BYTES = 4 * MAX_HEADER_BYTES
-_MAX_SNAPPY_EXPANSION = 32
+MAX_SNAPPY_EXPANSION = 32
+_ENTRIES_PER_WRITTEN_BLOCK = 1000
+_MASK_DELTA = 0xA282EAD8
+_UINT32 = 0xFFFFFFFF
 
 
 class Handle(NamedTuple):
+    """Where a block lies, without its trailer."""
+
     offset: int
     size: int
 
 
+def mask(crc: int) -> int:
+    """Return a CRC-32C as TensorFlow stores it everywhere: rotated, and with a constant added."""
+    return ((crc >> 15 | crc << 17) + _MASK_DELTA) & _UINT32
+
+
+def unmask(stored: int) -> int:
+    rotated = (stored - _MASK_DELTA) & _UINT32
+    return (rotated >> 17 | rotated << 15) & _UINT32
+
+
+# Reading.
+
+
 def read_table(file: File) -> Iterator[tuple[bytes, bytes]]:
-    """Yield the keys in rising order, with their values. Raises MalformedError for damage within."""
-    if file.size < FOOTER_BYTES or not paths.is_table(file):
-        if verdict := unreadable.stand_in(file):
-            raise FormatError(f"{file} {verdict}")
+    """Yield the keys in rising order, with their values. Raise MalformedError for damage inside."""
+    if file.size < _FOOTER_BYTES or not paths.is_table(file):
+        if failed_download := unreadable.stand_in(file):
+            raise FormatError(f"{file} {failed_download}")
         raise CorruptionError(
             f"{file} does not end as a TensorFlow index does. It is cut short at {file.size} bytes, "
             "or is another kind of file: copy it again."
@@ -49,18 +70,20 @@ def read_table(file: File) -> Iterator[tuple[bytes, bytes]]:
             for key, value in entries_in(read_block(source, handle)):
                 if previous is not None and key <= previous:
                     raise MalformedError("its keys are out of order")
-                previous, decoded = key, decoded + len(key) + len(value)
+                previous = key
+                decoded += len(key) + len(value)
                 if decoded > _MAX_DECODED_BYTES:
                     raise LimitError(f"The index {file} unpacks to over {_MAX_DECODED_BYTES} bytes.")
                 yield key, value
 
 
 def list_blocks(file: OpenFile) -> list[tuple[bytes, Handle]]:
-    """Return each data block after a key that is at least its last."""
-    if file.size < FOOTER_BYTES:
+    """Return for each data block an upper bound on its keys, and its handle."""
+    if file.size < _FOOTER_BYTES:
         raise MalformedError("it is shorter than its footer")
-    footer = file.read(file.size - FOOTER_BYTES, FOOTER_BYTES).tobytes()
-    index, _ = _read_handle(footer, _read_handle(footer, 0)[1])
+    footer = file.read(file.size - _FOOTER_BYTES, _FOOTER_BYTES).tobytes()
+    _, after_meta_index = _read_handle(footer, 0)
+    index, _ = _read_handle(footer, after_meta_index)
     blocks, end = [], 0
     for bound, encoded in entries_in(read_block(file, index)):
         handle, _ = _read_handle(encoded, 0)
@@ -72,13 +95,14 @@ def list_blocks(file: OpenFile) -> list[tuple[bytes, Handle]]:
 
 
 def read_block(file: OpenFile, handle: Handle) -> bytes:
+    """Return a block, verified and unpacked."""
     data = file.read(handle.offset, _end_of(file, handle) - handle.offset)
     if google_crc32c.extend(0, data[:-4]) != unmask(int.from_bytes(data[-4:], "little")):
         raise MalformedError(f"the block at byte {handle.offset} fails its checksum")
     block, compression = data[: handle.size].tobytes(), data[handle.size]
     if compression == _SNAPPY:
         with contextlib.suppress(cramjam.DecompressionError):
-            if cramjam.snappy.decompress_raw_len(block) <= _MAX_SNAPPY_EXPANSION * len(block):
+            if cramjam.snappy.decompress_raw_len(block) <= MAX_SNAPPY_EXPANSION * len(block):
                 return bytes(cramjam.snappy.decompress_raw(block))
     if compression != UNCOMPRESSED:
         raise MalformedError(f"the block at byte {handle.offset} cannot be unpacked")
@@ -86,8 +110,8 @@ def read_block(file: OpenFile, handle: Handle) -> bytes:
 
 
 def entries_in(block: bytes) -> Iterator[tuple[bytes, bytes]]:
-    # A block ends in 32-bit offsets for binary search, and their count. A scan needs neither.
-    end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
+    """Yield a block's keys and values. Each key is stored as what it adds to a prefix of the one before."""
+    end = len(block) - restart_bytes(block[-4:])
     if end < 0:
         raise MalformedError("a block is shorter than its own index")
     key, position, shared_bytes = b"", 0, 0
@@ -95,7 +119,8 @@ def entries_in(block: bytes) -> Iterator[tuple[bytes, bytes]]:
         shared, position = read_varint(block, position)
         unshared, position = read_varint(block, position)
         value_size, position = read_varint(block, position)
-        value_start, shared_bytes = position + unshared, shared_bytes + shared
+        value_start = position + unshared
+        shared_bytes += shared
         if shared > len(key) or value_start + value_size > end or shared_bytes > _MAX_DECODED_BYTES:
             raise MalformedError("an entry reaches beyond its block")
         key = key[:shared] + block[position:value_start]
@@ -103,9 +128,15 @@ def entries_in(block: bytes) -> Iterator[tuple[bytes, bytes]]:
         yield key, block[value_start:position]
 
 
+def restart_bytes(last_four_bytes: bytes) -> int:
+    """Return the size of what follows a block's entries: 32-bit offsets to search from, and their count."""
+    return 4 * (int.from_bytes(last_four_bytes, "little") + 1)
+
+
 def _end_of(file: OpenFile, handle: Handle) -> int:
+    """Return where a block's trailer ends. Raise if that is not before the footer."""
     end = handle.offset + handle.size + TRAILER_BYTES
-    if end > file.size - FOOTER_BYTES:
+    if end > file.size - _FOOTER_BYTES:
         raise MalformedError(f"the block at byte {handle.offset} reaches beyond the file")
     return end
 
@@ -114,3 +145,32 @@ def _read_handle(data: bytes, position: int) -> tuple[Handle, int]:
     offset, position = read_varint(data, position)
     size, position = read_varint(data, position)
     return Handle(offset, size), position
+
+
+# Writing.
+
+
+def encode_table(records: Mapping[bytes, bytes]) -> bytes:
+    table = bytearray()
+    ordered = sorted(records.items())
+    index = []
+    for start in range(0, len(ordered), _ENTRIES_PER_WRITTEN_BLOCK):
+        entries = ordered[start : start + _ENTRIES_PER_WRITTEN_BLOCK]
+        last_key, _ = entries[-1]
+        index.append((last_key, _append_block(table, entries)))
+    meta_index_handle = _append_block(table, [])
+    index_handle = _append_block(table, index)
+    handles = (meta_index_handle + index_handle).ljust(_FOOTER_BYTES - len(paths.TABLE_MAGIC), b"\0")
+    return bytes(table) + handles + paths.TABLE_MAGIC
+
+
+def _append_block(table: bytearray, entries: Sequence[tuple[bytes, bytes]]) -> bytes:
+    """Append an uncompressed block and its trailer to a table, and return the block's encoded handle."""
+    # No key is stored as a prefix of another, so a search may start at any entry.
+    encoded = [varint(0) + varint(len(key)) + varint(len(value)) + key + value for key, value in entries]
+    starts = list(itertools.accumulate(map(len, encoded[:-1]), initial=0))
+    block = b"".join(encoded) + struct.pack(f"<{len(starts) + 1}I", *starts, len(starts))
+    handle = varint(len(table)) + varint(len(block))
+    checked = block + bytes([UNCOMPRESSED])
+    table.extend(checked + struct.pack("<I", mask(google_crc32c.value(checked))))
+    return handle

@@ -1,11 +1,16 @@
-"""V1 checkpoints: tables whose first record lists the tensors, and whose others each hold one slice."""
+"""Reading V1 checkpoints, the format that TensorFlow used before tensor bundles.
+
+Each file is one table. Its first record lists the tensors and their slices, and every other record holds the
+values of one slice as a protocol buffer. A small slice is decoded whole. A large slice of floats has the
+bytes of an array at the end of its block, so any selection of it is read from there.
+"""
 
 import bisect
 import contextlib
-import functools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -16,77 +21,113 @@ from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault
 from weightsvc._checkpoint.dtypes import DTYPES, STRING, Array
 from weightsvc._checkpoint.reader import Entry, PartReader, check_size
 from weightsvc._checkpoint.selection import Selection, gather
-from weightsvc._formats.naming import decode, settle_names
-from weightsvc._formats.runs import as_bytes, read_selection
+from weightsvc._formats.json_text import decode
+from weightsvc._formats.protobuf import read_varint, varint
+from weightsvc._formats.runs import Run, as_bytes, read_selection
 from weightsvc._formats.tensorflow import messages, paths, table
 from weightsvc._formats.tensorflow.bundle import ORIGIN
-from weightsvc._formats.tensorflow.dtypes import DTYPES_BY_NUMBER
-from weightsvc._formats.tensorflow.encoding import read_varint, slice_key, unmask, varint
-from weightsvc._formats.tensorflow.index import box_of, extents_of, shape_of_message
+from weightsvc._formats.tensorflow.dtypes import DTYPES_BY_NUMBER, LIST_FIELDS
+from weightsvc._formats.tensorflow.index import box_of, extents_of, shape_of_message, slice_key
+from weightsvc._formats.tensors import settle_names
 from weightsvc._io.checksums import CheckedBytes, MalformedError
 from weightsvc._io.files import File, OpenFile
 
-# The field of the tensor's message that holds each dtype.
-_FIELDS = {
-    "float32": "floats", "float64": "doubles", "complex64": "float_pairs", "complex128": "double_pairs",
-    "float16": "halves", "bfloat16": "halves", "int64": "longs", "bool": "bools", STRING: "strings",
-    **dict.fromkeys(("int8", "int16", "int32", "uint8", "uint16"), "ints"),
-}  # fmt: skip
-_STORED_PLAINLY = ("float32", "float64", "complex64", "complex128")
-# Larger than a block of small slices, so a slice of this size is the last in its block.
+# The dtypes whose lists have the bytes of an array, and all the dtypes that V1 can hold.
+_PLAIN_DTYPES = ("float32", "float64", "complex64", "complex128")
+_DTYPES = (
+    *_PLAIN_DTYPES,
+    "float16",
+    "bfloat16",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "bool",
+    STRING,
+)
+# This is more than a block of small slices holds, so a slice of this size is the last in its block.
 _LARGE_SLICE_BYTES = 4 * MIB
 
 
-class _PartRecord(NamedTuple):
+class _Outline(NamedTuple):
+    key: str
+    dtype: str
+    shape: Shape
+
+
+class _Slice(NamedTuple):
+    """A slice of a tensor, and the record that holds its values."""
+
     box: Box
     file: File
-    key: bytes
+    record_key: bytes
     block: table.Handle
+
+
+class _PlainValues(NamedTuple):
+    """Elements that lie within an uncompressed block just as they would in memory."""
+
+    block: CheckedBytes
+    start: int
+
+    def read(self, file: OpenFile, shape: Shape, selection: Selection, out: Array) -> None:
+        def read_run(run: Run, target: Array) -> None:
+            self.block.read_into(file, self.start + run.first * out.itemsize, as_bytes(target))
+
+        read_selection(shape, out.itemsize, selection, out, read_run)
 
 
 class V1Reader(PartReader):
     def __init__(self, file: File) -> None:
-        found: dict[tuple[str, str, Shape], list[_PartRecord]] = {}
+        tensors: dict[_Outline, list[_Slice]] = defaultdict(list)
         for shard in paths.v1_shards(file):
-            for tensor, part_record in _list_slices(shard):
-                found.setdefault(tensor, []).append(part_record)
-        keys = [key for key, _, _ in found]
+            for outline, slice_ in _list_slices(shard):
+                tensors[outline].append(slice_)
+        keys = [outline.key for outline in tensors]
         if len(set(keys)) < len(keys):
             raise CorruptionError(f"The shards of {file} disagree about a dtype or a shape. Copy them again.")
-        self._slices: dict[Entry, list[_PartRecord]] = {}
-        for name, ((key, dtype, shape), slices) in zip(settle_names(keys, keys), found.items(), strict=True):
-            slices.sort(key=lambda part_record: part_record.box)
-            parts = tuple(part_record.box for part_record in slices)
+
+        self._slices: dict[Entry, list[_Slice]] = {}
+        for name, outline in zip(settle_names(keys, keys), tensors, strict=True):
+            key, dtype, shape = outline
+            slices = sorted(tensors[outline], key=lambda slice_: slice_.box)
+            parts = tuple(slice_.box for slice_ in slices)
             if fault := tiling_fault(shape, parts):
                 raise CorruptionError(
                     f"The slices of {key!r} in {file} do not make up its shape {shape}: {fault}."
                 )
             self._slices[Entry(name, key, dtype, shape, parts)] = slices
-        self._in_place: dict[_PartRecord, tuple[CheckedBytes, int] | None] = {}
-        # A large variable is read in many requests.
-        self._decoded = functools.lru_cache(1)(_decode_slice)
+        self._plain_values: dict[_Slice, _PlainValues | None] = {}
+        # A large variable is read in many requests, so the slice that was decoded last is kept.
+        self._last_decoded: tuple[_Slice, Array] | None = None
         super().__init__(str(file), list(self._slices), origin=ORIGIN)
 
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_last_decoded": None}
+
     def read_part(self, entry: Entry, part: int, selection: Selection, out: Array) -> None:
-        part_record = self._slices[entry][part]
-        with _reading(part_record.file, entry.name) as file:
-            if part_record not in self._in_place:
-                self._in_place[part_record] = _find_in_place(file, entry, part_record)
-            if found := self._in_place[part_record]:
-                block, start = found
-                read_selection(
-                    part_record.box.shape,
-                    entry.itemsize,
-                    selection,
-                    out,
-                    lambda run, to: block.read_into(file, start + run.first * entry.itemsize, as_bytes(to)),
-                )
+        slice_ = self._slices[entry][part]
+        with _reading(slice_.file, entry.name) as file:
+            if slice_ not in self._plain_values:
+                self._plain_values[slice_] = _find_plain_values(file, entry, slice_)
+            if plain := self._plain_values[slice_]:
+                plain.read(file, slice_.box.shape, selection, out)
             else:
-                out[...] = gather(self._decoded(entry, part_record), selection)
+                out[...] = gather(self._decoded(file, entry.dtype, slice_), selection)
+
+    def _decoded(self, file: OpenFile, dtype: str, slice_: _Slice) -> Array:
+        # Another thread may replace the attribute at any time, so it is read only once.
+        last = self._last_decoded
+        if last is None or last[0] != slice_:
+            last = self._last_decoded = slice_, _decode_slice(file, dtype, slice_)
+        return last[1]
 
 
 @contextlib.contextmanager
 def _reading(file: File, variable: str | None = None) -> Iterator[OpenFile]:
+    """Open a file, and report what cannot be parsed within the block as damage to it."""
     with file.reading(variable) as source:
         try:
             yield source
@@ -96,86 +137,93 @@ def _reading(file: File, variable: str | None = None) -> Iterator[OpenFile]:
             ) from None
 
 
-def _list_slices(file: File) -> Iterator[tuple[tuple[str, str, Shape], _PartRecord]]:
+def _list_slices(file: File) -> Iterator[tuple[_Outline, _Slice]]:
+    """Yield each slice that a file lists, after the tensor that it belongs to."""
     with _reading(file) as source:
         blocks = table.list_blocks(source)
-        bounds = [bound for bound, _ in blocks]
-        listing = messages.V1Record.FromString(_first_record(source, blocks[0][1]) if blocks else b"")
-        if not listing.HasField("listing"):
+        upper_bounds = [bound for bound, _ in blocks]
+        handles = [handle for _, handle in blocks]
+        first_record = messages.V1Record.FromString(_first_record(source, handles[0]) if handles else b"")
+        if not first_record.HasField("listing"):
             raise FormatError(
                 f"{file} is a TensorFlow table, but no V1 checkpoint. "
                 "If it is the index of a V2 checkpoint, give it its '.index' suffix back."
             )
-        if len(listing.listing.tensors) > MAX_VARIABLES:
+        if len(first_record.listing.tensors) > MAX_VARIABLES:
             raise LimitError(f"{file} holds more than the limit of {MAX_VARIABLES} variables.")
-        for tensor in listing.listing.tensors:
-            key, dtype, shape = (
-                decode(tensor.name),
-                DTYPES_BY_NUMBER.get(tensor.dtype),
-                shape_of_message(tensor),
-            )
-            if dtype not in _FIELDS or min(shape, default=0) < 0:
+
+        for tensor in first_record.listing.tensors:
+            key, shape = decode(tensor.name), shape_of_message(tensor)
+            dtype = DTYPES_BY_NUMBER.get(tensor.dtype, "")
+            if dtype not in _DTYPES or min(shape, default=0) < 0:
                 raise MalformedError(f"{key!r} has the dtype number {tensor.dtype} and the shape {shape}")
             check_size(key, dtype, shape, file)
-            for part_record in tensor.slices:
-                box, record_key = (
-                    box_of(key, shape, part_record),
-                    slice_key(tensor.name, extents_of(part_record)),
-                )
-                place = bisect.bisect_left(bounds, record_key)
-                # An element takes a byte at least, before compression.
-                if place == len(blocks) or math.prod(box.shape) > 32 * blocks[place][1].size:
+            for saved_slice in tensor.slices:
+                box = box_of(key, shape, saved_slice)
+                record_key = slice_key(tensor.name, extents_of(saved_slice))
+                number = bisect.bisect_left(upper_bounds, record_key)
+                if number == len(handles) or not _can_hold(handles[number], box):
                     raise MalformedError(f"it lacks the values of {key!r}")
-                yield (key, dtype, shape), _PartRecord(box, file, record_key, blocks[place][1])
+                yield _Outline(key, dtype, shape), _Slice(box, file, record_key, handles[number])
 
 
-def _find_in_place(file: OpenFile, entry: Entry, part_record: _PartRecord) -> tuple[CheckedBytes, int] | None:
-    """Return a large slice's block and where its values start there, if they lie as they do in memory."""
-    (offset, size), nbytes = part_record.block, math.prod(part_record.box.shape) * entry.itemsize
-    if entry.dtype not in _STORED_PLAINLY or not _LARGE_SLICE_BYTES <= nbytes < size:
-        return None
-    restarts = int.from_bytes(file.read(offset + size - 4, 4).data, "little")
-    start, length, block = (
-        size - 4 * (restarts + 1) - nbytes,
-        varint(nbytes),
-        _if_plain(file, part_record.block),
-    )
-    if block is None or start < len(length):
-        return None
-    return (
-        (block, start) if file.read(offset + start - len(length), len(length)).tobytes() == length else None
-    )
-
-
-def _if_plain(file: OpenFile, block: table.Handle) -> CheckedBytes | None:
-    trailer = file.read(block.offset + block.size, table.TRAILER_BYTES).tobytes()
-    crc = unmask(int.from_bytes(trailer[1:], "little"))
-    return CheckedBytes(block.offset, block.size + 1, crc) if trailer[0] == table.UNCOMPRESSED else None
+def _can_hold(block: table.Handle, box: Box) -> bool:
+    """Tell whether a block can hold a slice. Each element takes at least a byte before compression."""
+    return math.prod(box.shape) <= table.MAX_SNAPPY_EXPANSION * block.size
 
 
 def _first_record(file: OpenFile, handle: table.Handle) -> bytes:
-    """The listing may share its block with a slice of gigabytes."""
-    block = _if_plain(file, handle) if handle.size > _LARGE_SLICE_BYTES else None
+    """Return the record that lists the tensors, without the slice of gigabytes that may share its block."""
+    block = _uncompressed_block(file, handle) if handle.size > _LARGE_SLICE_BYTES else None
     if block is None:
-        return dict(table.entries_in(table.read_block(file, handle))).get(b"", b"")
-    # Its key is empty, so two zeros precede its length.
+        return _record_in(file, handle, b"")
+    # The entry starts with two zeros for its empty key, and then the length of its value.
     size, start = read_varint(file.read(handle.offset, 16).tobytes(), 2)
     record = np.empty(min(size, handle.size - start), np.uint8)
     block.read_into(file, start, record)
     return record.tobytes()
 
 
-def _decode_slice(entry: Entry, part_record: _PartRecord) -> Array:
-    with _reading(part_record.file, entry.name) as file:
-        record = dict(table.entries_in(table.read_block(file, part_record.block))).get(part_record.key, b"")
-        values: Any = getattr(messages.V1Record.FromString(record).slice.tensor, _FIELDS[entry.dtype])
-        element = DTYPES[entry.dtype]
-        if entry.dtype == STRING:
-            array = np.fromiter(values, object, len(values))
-        elif entry.dtype in _STORED_PLAINLY:
-            array = np.frombuffer(values, element, len(values) // element.itemsize)
-        else:
-            array = np.fromiter(values, np.int64, len(values)).astype(f"u{element.itemsize}").view(element)
-        if array.size != math.prod(part_record.box.shape):
-            raise MalformedError(f"a slice of shape {part_record.box.shape} has {array.size} values")
-        return array.reshape(part_record.box.shape)
+def _find_plain_values(file: OpenFile, entry: Entry, slice_: _Slice) -> _PlainValues | None:
+    """Return where a large slice's elements lie, or None if the slice has to be decoded."""
+    offset, size = slice_.block
+    nbytes = math.prod(slice_.box.shape) * entry.itemsize
+    if entry.dtype not in _PLAIN_DTYPES or not _LARGE_SLICE_BYTES <= nbytes < size:
+        return None
+    block = _uncompressed_block(file, slice_.block)
+    if block is None:
+        return None
+    # The elements should end the block's last entry. If they do, their length comes just before them.
+    start = size - table.restart_bytes(file.read(offset + size - 4, 4).tobytes()) - nbytes
+    length = varint(nbytes)
+    if start < len(length) or file.read(offset + start - len(length), len(length)).tobytes() != length:
+        return None
+    return _PlainValues(block, start)
+
+
+def _uncompressed_block(file: OpenFile, handle: table.Handle) -> CheckedBytes | None:
+    """Return a block for verified reads of any range, or None if it is compressed."""
+    trailer = file.read(handle.offset + handle.size, table.TRAILER_BYTES).tobytes()
+    if trailer[0] != table.UNCOMPRESSED:
+        return None
+    # The checksum also covers the byte that names the compression.
+    return CheckedBytes(handle.offset, handle.size + 1, table.unmask(int.from_bytes(trailer[1:], "little")))
+
+
+def _record_in(file: OpenFile, block: table.Handle, key: bytes) -> bytes:
+    return dict(table.entries_in(table.read_block(file, block))).get(key, b"")
+
+
+def _decode_slice(file: OpenFile, dtype: str, slice_: _Slice) -> Array:
+    record = messages.V1Record.FromString(_record_in(file, slice_.block, slice_.record_key))
+    listed, element = getattr(record.slice.tensor, LIST_FIELDS[dtype]), DTYPES[dtype]
+    if dtype == STRING:
+        flat = np.fromiter(listed, object, len(listed))
+    elif dtype in _PLAIN_DTYPES:
+        flat = np.frombuffer(listed, element, len(listed) // element.itemsize)
+    else:
+        # Each number holds the bits of one element.
+        flat = np.fromiter(listed, np.int64, len(listed)).astype(f"u{element.itemsize}").view(element)
+    if flat.size != math.prod(slice_.box.shape):
+        raise MalformedError(f"a slice of shape {slice_.box.shape} has {flat.size} values")
+    return flat.reshape(slice_.box.shape)

@@ -1,6 +1,6 @@
-"""Writing a V2 checkpoint: an index and one data file."""
+"""Writing a V2 checkpoint as an index and one data file. bundle.py and index.py describe the layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 import google_crc32c
@@ -8,95 +8,95 @@ import numpy as np
 
 from weightsvc._base.names import RESERVED_SCOPE, relative_to
 from weightsvc._checkpoint.boxes import Box, Shape, whole
-from weightsvc._checkpoint.checkpoint import (
-    Checkpoint,
-    Variable,
-    boxes_of,
-    dtype_of,
-    hidden_variables,
-)
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, boxes_of, dtype_of, hidden_variables
 from weightsvc._checkpoint.dtypes import STRING, Array
-from weightsvc._checkpoint.selection import select_box
+from weightsvc._checkpoint.selection import select_all, select_box
 from weightsvc._checkpoint.streaming import Progress, Stream
-from weightsvc._formats.exporting import cannot_hold, is_from, keyed
+from weightsvc._formats.exporting import cannot_hold, is_from, variables_to_write
+from weightsvc._formats.protobuf import varint
 from weightsvc._formats.runs import as_bytes
 from weightsvc._formats.tensorflow import messages, paths
 from weightsvc._formats.tensorflow.bundle import ORIGIN
-from weightsvc._formats.tensorflow.dtypes import DTYPES_BY_NUMBER, SLICEABLE_DTYPES
-from weightsvc._formats.tensorflow.encoding import mask, slice_key, varint
-from weightsvc._formats.tensorflow.index import BUNDLE_VERSION
-from weightsvc._formats.tensorflow.table_writer import encode_table
+from weightsvc._formats.tensorflow.dtypes import NUMBERS_BY_DTYPE, SLICEABLE_DTYPES
+from weightsvc._formats.tensorflow.index import BUNDLE_VERSION, slice_key
+from weightsvc._formats.tensorflow.table import encode_table, mask
 from weightsvc._io.files import split_suffix
 from weightsvc._io.local import Output
 
-# The quantized types come later in that table, and must not win.
-_NUMBERS = {name: number for number, name in reversed(DTYPES_BY_NUMBER.items())}
-
 
 def write_bundle(checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
-    index_name = (
-        split_suffix(output.name)[0] if paths.is_index(output.name) else output.name
-    ) + paths.INDEX_SUFFIX
-    variables = keyed(checkpoint, ORIGIN)
+    """Write a checkpoint. The output is named as its prefix, or as its index."""
+    prefix = split_suffix(output.name)[0] if paths.is_index(output.name) else output.name
+    index_name = prefix + paths.INDEX_SUFFIX
+    variables = variables_to_write(checkpoint, ORIGIN)
     if is_from(checkpoint, ORIGIN):
-        variables |= {
-            v.key: v for v in hidden_variables(checkpoint) if not relative_to(v.name, RESERVED_SCOPE)
-        }
-    plan = [(key.encode(), variable, _parts(variable)) for key, variable in variables.items()]
-    stream = Stream(
-        [(variable, select_box(box)) for _, variable, parts in plan for box in parts], on_progress
-    )
+        # TensorFlow's own bookkeeping goes back, such as the object graph. That of weightsvc does not.
+        for variable in hidden_variables(checkpoint):
+            if not relative_to(variable.name, RESERVED_SCOPE):
+                variables[variable.key] = variable
+    parts = {key: _parts_to_write(variable) for key, variable in variables.items()}
+    wanted = [(variable, select_box(box)) for key, variable in variables.items() for box in parts[key]]
+    stream = Stream(wanted, on_progress)
 
     header = messages.BundleHeader(num_shards=1, version={"producer": BUNDLE_VERSION})
     records = {b"": header.SerializeToString()}
     with output.files(paths.data_name(index_name, 0, 1), index_name) as [data, index]:
-        for key, variable, parts in plan:
-            records.update(_write_variable(data, key, variable, parts, stream))
+        for key, variable in variables.items():
+            records |= _write_variable(data, key.encode(), variable, parts[key], stream)
         index.write(encode_table(records))
 
 
-def _parts(variable: Variable) -> Sequence[Box]:
+def _parts_to_write(variable: Variable) -> Sequence[Box]:
     dtype, shape = dtype_of(variable), variable.shape
-    if dtype not in _NUMBERS:
+    if dtype not in NUMBERS_BY_DTYPE:
         raise cannot_hold("a TensorFlow checkpoint", variable, f"it has no dtype {dtype}")
     # TensorFlow could not join the parts of other dtypes again.
-    keeps_parts = dtype in SLICEABLE_DTYPES and 0 not in shape
-    return [part for part in boxes_of(variable) if 0 not in part.shape] if keeps_parts else [whole(shape)]
+    if dtype not in SLICEABLE_DTYPES or 0 in shape:
+        return [whole(shape)]
+    return [part for part in boxes_of(variable) if 0 not in part.shape]
 
 
 def _write_variable(
     data: BinaryIO, key: bytes, variable: Variable, parts: Sequence[Box], stream: Stream
-) -> Iterator[tuple[bytes, bytes]]:
-    def record(shape: Shape, **fields: Any) -> bytes:
-        dims = {"dim": [{"size": size} for size in shape]}
-        entry = messages.BundleEntry(dtype=_NUMBERS[dtype_of(variable)], shape=dims, **fields)
-        return bytes(entry.SerializeToString())
-
-    slices = []
+) -> dict[bytes, bytes]:
+    """Write a variable's parts, which come next in the stream. Return its records for the index."""
+    if len(parts) == 1:
+        return {key: _write_part(data, variable, parts[0], stream)}
+    records, slices = {}, []
     for part in parts:
-        offset, crc = data.tell(), 0
-        is_strings = dtype_of(variable) == STRING
-        if is_strings:
-            crc = _write_lengths(data, variable)
-        for _, array in stream.take():
-            raw: Array = np.frombuffer(b"".join(array.flat), np.uint8) if is_strings else as_bytes(array)
-            data.write(raw.data)
-            crc = google_crc32c.extend(crc, raw)
-        extents = list(zip(*part, strict=True))
+        extents = list(zip(part.offset, part.shape, strict=True))
+        records[slice_key(key, extents)] = _write_part(data, variable, part, stream)
         slices.append({"extent": [{"start": start, "length": length} for start, length in extents]})
-        stored = record(part.shape, offset=offset, size=data.tell() - offset, crc32c=mask(crc))
-        yield slice_key(key, extents) if len(parts) > 1 else key, stored
-    if len(parts) > 1:
-        yield key, record(variable.shape, slices=slices)
+    records[key] = _record(variable, variable.shape, slices=slices)
+    return records
+
+
+def _write_part(data: BinaryIO, variable: Variable, part: Box, stream: Stream) -> bytes:
+    """Write the part that comes next in the stream, and return its record."""
+    offset, crc = data.tell(), 0
+    is_strings = dtype_of(variable) == STRING
+    if is_strings:
+        crc = _write_lengths(data, variable)
+    for _, array in stream.take():
+        raw: Array = np.frombuffer(b"".join(array.flat), np.uint8) if is_strings else as_bytes(array)
+        data.write(raw.data)
+        crc = google_crc32c.extend(crc, raw)
+    return _record(variable, part.shape, offset=offset, size=data.tell() - offset, crc32c=mask(crc))
 
 
 def _write_lengths(data: BinaryIO, variable: Variable) -> int:
-    """Write what precedes the strings (see values.py), and return the checksum so far."""
+    """Write the lengths of a variable's strings and their checksum, and return the part's checksum so far."""
     crc = 0
-    for _, strings in Stream([(variable, select_box(whole(variable.shape)))]).take():
+    for _, strings in Stream([(variable, select_all(variable.shape))]).take():
         lengths = list(map(len, strings.flat))
         data.write(b"".join(map(varint, lengths)))
         crc = google_crc32c.extend(crc, np.array(lengths, "<u4").tobytes())
-    of_lengths = mask(crc).to_bytes(4, "little")
-    data.write(of_lengths)
-    return int(google_crc32c.extend(crc, of_lengths))
+    checksum = mask(crc).to_bytes(4, "little")
+    data.write(checksum)
+    return int(google_crc32c.extend(crc, checksum))
+
+
+def _record(variable: Variable, shape: Shape, **fields: Any) -> bytes:
+    dimensions = {"dim": [{"size": size} for size in shape]}
+    entry = messages.BundleEntry(dtype=NUMBERS_BY_DTYPE[dtype_of(variable)], shape=dimensions, **fields)
+    return bytes(entry.SerializeToString())

@@ -1,1 +1,0 @@
-"""Protocol buffers: small messages through the library, and large ones in place."""
