@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import services
 from tests.servers import serve_in_thread
-from weightsvc._registry.client import transport
+from weightsvc._io import http
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for name in [name for name in os.environ if name.startswith(("WEIGHTSVC_", "AWS_", "AZURE_", "GOOGLE_"))]:
@@ -67,7 +67,8 @@ def shared_persistence(postgres, s3, monkeypatch):
 
 @pytest.fixture
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(transport, "RETRY_PAUSES", (0.01, 0.01))
+    monkeypatch.setattr(http, "RETRIES", 2)
+    monkeypatch.setattr(http, "BACKOFF_SECONDS", 0.005)
 
 
 def pytest_addoption(parser):

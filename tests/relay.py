@@ -7,11 +7,12 @@ import threading
 
 class Relay:
     def __init__(self, *ports, delay=0.0):
-        # The first that answers gets the connection, as behind a load balancer.
+        # The first port that answers gets the connection, as behind a load balancer.
         self.ports, self.delay = ports, delay
-        self.sent = self.received = 0
-        # Takes the direction ("up" or "down") and some bytes. It returns others, or None to cut the
-        # connection.
+        # The connections that clients have opened, and the bytes that they have sent and received.
+        self.connections = self.sent = self.received = 0
+        # This is given the direction, "up" or "down", and some bytes. It returns the bytes to pass on, or
+        # None to cut the connection.
         self.meddle = lambda direction, data: data
         self._loop, self._tasks = asyncio.new_event_loop(), set()
 
@@ -37,6 +38,7 @@ class Relay:
 
     @contextlib.contextmanager
     def cut_off(self):
+        """Cut every connection that passes any bytes, as if the server were away."""
         before, self.meddle = self.meddle, lambda direction, data: None
         try:
             yield
@@ -44,6 +46,7 @@ class Relay:
             self.meddle = before
 
     async def _connect(self, from_client, to_client):
+        self.connections += 1
         self._tasks.add(asyncio.current_task())
         with contextlib.suppress(asyncio.CancelledError), contextlib.ExitStack() as stack:
             stack.callback(to_client.transport.abort)
@@ -58,15 +61,34 @@ class Relay:
 
     async def _pump(self, direction, reader, writer):
         with contextlib.suppress(OSError):
-            last = 0
-            while (data := await reader.read(1 << 20)) and (data := self.meddle(direction, data)):
+            sent_before = 0
+            while data := await reader.read(1 << 20):
+                data = self.meddle(direction, data)
+                if not data:
+                    break
                 if direction == "up":
                     self.sent += len(data)
                 else:
                     self.received += len(data)
-                    # Once for each burst, as a round trip would.
-                    await asyncio.sleep(self.delay if self.sent != last else 0)
-                    last = self.sent
+                    # Only the first bytes after a request are delayed, as by a round trip.
+                    await asyncio.sleep(self.delay if self.sent != sent_before else 0)
+                    sent_before = self.sent
                 writer.write(data)
                 await writer.drain()
         writer.close()
+
+
+def once(condition, change):
+    """Return a function for `Relay.meddle` that changes the first bytes that meet a condition.
+
+    Its attribute `done` says whether it has.
+    """
+
+    def meddle(direction, data):
+        if meddle.done or not condition(direction, data):
+            return data
+        meddle.done = True
+        return change(data)
+
+    meddle.done = False
+    return meddle

@@ -1,6 +1,7 @@
 """Real servers on loopback: in a thread where that will do, and as processes where it will not."""
 
 import contextlib
+import http.server
 import os
 import socket
 import subprocess
@@ -14,7 +15,11 @@ import urllib3
 import uvicorn
 import weightsvc_api
 
+from weightsvc._registry.protocol import PROTOCOL, PROTOCOL_HEADER
+
 COMMAND = [sys.executable, "-m", "weightsvc"]
+# What a request to one of the client's routes must state.
+OUR_PROTOCOL = {PROTOCOL_HEADER: str(PROTOCOL)}
 
 
 @dataclass
@@ -35,7 +40,11 @@ class Server:
         with urllib3.PoolManager(retries=False, timeout=60) as pool:
             return pool.request(method, self.url + path, **options)
 
+    def post_as_client(self, path, headers=None, **options):
+        return self.request("POST", path, headers=OUR_PROTOCOL | (headers or {}), **options)
+
     def get(self, path, **headers):
+        """An underscore in a header's name stands for a hyphen."""
         return self.request("GET", path, headers={k.replace("_", "-"): v for k, v in headers.items()})
 
 
@@ -77,15 +86,28 @@ def serve_in_process(directory, *arguments, stderr=None, program=COMMAND, **envi
 
 
 @contextlib.contextmanager
+def serve_handlers(**methods):
+    """Yield the address of a server that is no weightsvc. `methods` are its handlers, such as `do_GET`."""
+    methods["log_message"] = lambda *_: None
+    handler = type("Handler", (http.server.BaseHTTPRequestHandler,), methods)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@contextlib.contextmanager
 def closed_port():
-    """A loopback URL at which nothing listens, and nothing can start to."""
+    """Yield a loopback URL at which nothing listens, and nothing can start to."""
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
 
 
 def free_ports(count):
-    """For programs that cannot be handed a socket."""
+    """Return ports that are free at this moment, for programs that cannot be handed a socket."""
     with contextlib.ExitStack() as stack:
         return [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
@@ -93,6 +115,7 @@ def free_ports(count):
 
 
 def run_cli(*arguments, status=0, environment=None, **options):
+    """Run the command line in a process of its own, and require its exit status and no traceback."""
     options["env"] = options.get("env", os.environ) | (environment or {})
     done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, **options)
     assert done.returncode == status, done.stdout + done.stderr

@@ -1,10 +1,11 @@
-"""Putting the application together."""
+"""Putting the application together: the registry, the routes, and the layers around them."""
 
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
 from fastapi import FastAPI
+from starlette.middleware import Middleware
 
 from weightsvc import FormatError
 from weightsvc._base.environment import installed_version
@@ -12,38 +13,31 @@ from weightsvc._registry.refs import is_url
 from weightsvc._sources import registry_directory
 from weightsvc._store.persistence import Persistence
 from weightsvc_api import _problems
-from weightsvc_api._access import Gate
+from weightsvc_api._access import Authentication
 from weightsvc_api._bodies import BodyLimits
-from weightsvc_api._browsers import NotStored, RefsToPage
-from weightsvc_api._direct import DirectReads
-from weightsvc_api._lanes import Lanes
-from weightsvc_api._observing import Metrics, Observed
-from weightsvc_api._prefix import UnderPrefix
-from weightsvc_api._routes import (
-    analysis,
-    batch,
-    drafts,
-    files,
-    health,
-    models,
-    page,
-    upkeep,
-    uploads,
-    variables,
-)
+from weightsvc_api._middleware import DefaultHeaders, ProtocolCheck, RefsToPage, UnderPrefix
+from weightsvc_api._observing import LogAndCount, Metrics
+from weightsvc_api._routes import client, drafts, files, models, page, upkeep, variables
 from weightsvc_api._settings import Settings, load_settings
+from weightsvc_api._slow_work import WorkQueues
+from weightsvc_api._small_reads import SmallReads
 
 _INTRODUCTION = """Open a route, fill in its fields and press **Execute**. That sends the request to this
 server, and shows it as a curl command. If the server asks for a token, press **Authorize** first.
 
 `GET /v1/models` is a good start. A variable's name keeps its slashes, as in `encoder/dense/kernel`."""
 
-
-class _Service(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        document = super().openapi()
-        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        return document
+_ROUTERS = (
+    variables.router,
+    models.router,
+    files.router,
+    variables.analysis_router,
+    drafts.router,
+    upkeep.router,
+    upkeep.health_router,
+    client.router,
+    page.router,
+)
 
 
 def create_app() -> FastAPI:
@@ -52,7 +46,7 @@ def create_app() -> FastAPI:
 
 
 def app_for(settings: Settings) -> FastAPI:
-    persistence = open_persistence(settings)
+    persistence, metrics = _open_persistence(settings), Metrics()
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -64,31 +58,42 @@ def app_for(settings: Settings) -> FastAPI:
         summary="A registry for model weights that addresses variables and slices.",
         description=_INTRODUCTION,
         version=installed_version(),
-        # The stock pages load their scripts from elsewhere.
+        # FastAPI's own pages load their scripts from other sites.
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
         responses=_problems.DOCUMENTED,
         generate_unique_id_function=lambda route: route.name,
         lifespan=lifespan,
+        middleware=_layers(settings, persistence, metrics),
     )
-    app.state.settings, app.state.persistence, app.state.metrics = settings, persistence, Metrics()
-    app.state.lanes = Lanes(is_local=persistence.blobs.is_local)
-    for routes in (variables, models, files, analysis, drafts, upkeep, health, batch, uploads, page):
-        app.include_router(routes.router)
+    app.state.settings = settings
+    app.state.persistence = persistence
+    app.state.metrics = metrics
+    app.state.queues = WorkQueues()
+    for router in _ROUTERS:
+        app.include_router(router)
     _problems.install(app)
-    app.add_middleware(BodyLimits, stall_seconds=settings.stall_seconds)
-    app.add_middleware(DirectReads, lane=app.state.lanes.quick)
-    app.add_middleware(Gate, settings=settings, persistence=persistence)
-    app.add_middleware(RefsToPage)
-    app.add_middleware(NotStored)
-    app.add_middleware(Observed, metrics=app.state.metrics, access_log=settings.access_log)
-    if prefix := settings.root_path.rstrip("/"):
-        app.add_middleware(UnderPrefix, prefix=prefix)
     return app
 
 
-def open_persistence(settings: Settings) -> Persistence:
+def _layers(settings: Settings, persistence: Persistence, metrics: Metrics) -> list[Middleware]:
+    """Return the middleware in the order in which a request passes it."""
+    layers = [
+        Middleware(LogAndCount, metrics, settings.access_log),
+        Middleware(DefaultHeaders),
+        Middleware(ProtocolCheck),
+        Middleware(RefsToPage),
+        Middleware(Authentication, settings, persistence),
+        Middleware(SmallReads, persistence),
+        Middleware(BodyLimits, settings.stall_seconds),
+    ]
+    if prefix := settings.root_path.rstrip("/"):
+        layers.insert(0, Middleware(UnderPrefix, prefix))
+    return layers
+
+
+def _open_persistence(settings: Settings) -> Persistence:
     if is_url(settings.registry):
         raise FormatError(
             f"The registry is {settings.registry}, but a server needs a directory. Pass --registry DIRECTORY."
@@ -97,3 +102,10 @@ def open_persistence(settings: Settings) -> Persistence:
     persistence = Persistence(registry_directory(settings.registry), database_url, settings.storage_url)
     persistence.prepare(create=True)
     return persistence
+
+
+class _Service(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        document = super().openapi()
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        return document

@@ -1,4 +1,9 @@
-"""The answer to a batch read: frames of values, each with a checksum."""
+"""The answer to our client's batch read: frames of values, each with a checksum.
+
+Most frames hold values that the server has read and verified, with a new checksum for their way to the
+client. If the client agrees, a frame that is all of a large, plain chunk is instead sent unread from its
+pack, with the checksum that is stored there. The client verifies both kinds alike.
+"""
 
 import contextlib
 import os
@@ -12,105 +17,118 @@ from weightsvc._checkpoint.dtypes import STRING, to_bytes
 from weightsvc._checkpoint.selection import size_of
 from weightsvc._checkpoint.streaming import Slice, Wanted, plan_batches, read_batch
 from weightsvc._registry import protocol
+from weightsvc._registry.protocol import FRAME_HEADER, Buffers
+from weightsvc._store.blobs import Blobs
 from weightsvc._store.packs import Piece, as_integer
-from weightsvc._store.version_reader import cut_at_chunks, stored_sum
+from weightsvc._store.version_reader import cut_at_chunks, stored_sums
+from weightsvc_api._connections import FilePart, Sendable
 from weightsvc_api._problems import describe
-from weightsvc_api._representations import BATCH_BYTES
-from weightsvc_api._sendfile import FilePart, Pieces
-from weightsvc_api._streaming import Buffers, coalesced
+from weightsvc_api._responses import BATCH_BYTES
 
-# Chunks that are passed on take no memory, so a batch has this many times the bytes.
+# Chunks that are sent unread take no memory, so a batch may hold this many times the bytes of them.
 _UNREAD_FACTOR = 16
 
 
-class _Cut(NamedTuple):
+class _Frame(NamedTuple):
     slice: Slice
-    # Its place, if it is passed on unread.
+    # Where its bytes are stored, if they are to be sent unread.
     piece: Piece | None = None
 
 
 class Frames:
-    def __init__(self, wanted: Sequence[Wanted], directory: str | None) -> None:
-        """Given the registry's directory, it passes chunks on from there if it can."""
+    """Iterates over the answer in batches. Making it and iterating over it both need a thread."""
+
+    def __init__(self, wanted: Sequence[Wanted], blobs: Blobs, *, may_send_unread: bool) -> None:
+        self._blobs = blobs
+        # The size of strings is not known before they are read.
         self._has_length = all(dtype_of(variable) != STRING for variable, _ in wanted)
-        self._directory = directory
-        cuts = list(_cuts_of(wanted)) if directory and self._has_length else []
-        self.is_seeded = any(cut.piece for cut in cuts)
-        if self.is_seeded:
-            self._batches = list(batches(cuts, _weight_of, BATCH_BYTES))
+        frames = []
+        if may_send_unread and blobs.is_local and self._has_length:
+            frames = list(_cut_at_chunks(wanted))
+        self.has_file_parts = any(frame.piece for frame in frames)
+        if self.has_file_parts:
+            self._batches = list(batches(frames, _share_of_batch, BATCH_BYTES))
         else:
-            self._batches = [list(map(_Cut, batch)) for batch in plan_batches(wanted, BATCH_BYTES)]
-        self._header = protocol.SEEDED_FRAME_HEADER if self.is_seeded else protocol.FRAME_HEADER
+            self._batches = [list(map(_Frame, batch)) for batch in plan_batches(wanted, BATCH_BYTES)]
 
     def headers(self) -> dict[str, str]:
-        headers = {"Content-Type": "application/octet-stream"}
-        # Without a length, the server would copy every buffer to frame it.
+        headers = {"Content-Type": protocol.BINARY_TYPE}
+        # Without a length, uvicorn would copy every buffer for the chunked encoding.
         if self._has_length:
-            size = sum(
-                self._header.size + cut.slice.nominal_bytes for batch in self._batches for cut in batch
-            )
-            headers["Content-Length"] = str(size + protocol.PADDING_BYTES)
-        return headers | ({protocol.SEEDED_HEADER: "1"} if self.is_seeded else {})
+            sizes = (FRAME_HEADER.size + frame.slice.nominal_bytes for b in self._batches for frame in b)
+            headers["Content-Length"] = str(sum(sizes) + protocol.PADDING_BYTES)
+        return headers
 
-    def __iter__(self) -> Iterator[Pieces]:
-        for number, batch in enumerate(self._batches or [[]], 1):
-            with contextlib.ExitStack() as files:
+    def __iter__(self) -> Iterator[list[Sendable]]:
+        all_batches = self._batches or [[]]
+        for number, batch in enumerate(all_batches, 1):
+            with contextlib.ExitStack() as open_packs:
                 try:
-                    pieces = self._pieces(batch, files)
+                    items = self._encode(batch, open_packs)
                 except WeightsvcError as error:
+                    # After the first batch, it is too late for an error status.
                     if number > 1:
-                        yield self._frame(protocol.PROBLEM_FRAME, _document_of(error))
+                        yield [*_checksummed(protocol.PROBLEM_FRAME, _problem_document(error))]
                     raise
-                is_last = number >= len(self._batches)
-                yield [*pieces, bytes(protocol.PADDING_BYTES)] if self._has_length and is_last else pieces
+                if self._has_length and number == len(all_batches):
+                    items.append(bytes(protocol.PADDING_BYTES))
+                yield items
 
-    def _pieces(self, batch: Sequence[_Cut], files: contextlib.ExitStack) -> Pieces:
-        descriptors: dict[str, int] = {}
-        sums: dict[Piece | None, int] = {}
-        piece: Piece | None
-        for piece in (cut.piece for cut in batch if cut.piece):
-            # A reader then follows it to its new place, or names the damage.
-            with contextlib.suppress(OSError):
-                if piece.pack not in descriptors:
-                    descriptors[piece.pack] = os.open(f"{self._directory}/{piece.pack}", os.O_RDONLY)
-                    files.callback(os.close, descriptors[piece.pack])
-                if (found := stored_sum(descriptors[piece.pack], piece)) is not None:
-                    sums[piece] = found
-        arrays = iter(read_batch([cut.slice for cut in batch if cut.piece not in sums]))
-        pieces: list[bytes | memoryview | FilePart] = []
-        read: Buffers = []
-        for cut, piece in batch:
+    def _encode(self, batch: Sequence[_Frame], open_packs: contextlib.ExitStack) -> list[Sendable]:
+        # A piece that cannot be sent unread is read like any other slice. The reader then follows it to its
+        # new pack, or names the damage.
+        pieces = [frame.piece for frame in batch if frame.piece]
+        descriptors = self._open({piece.pack for piece in pieces}, open_packs)
+        sums = stored_sums(self._blobs, [piece for piece in pieces if piece.pack in descriptors])
+        arrays = iter(read_batch([frame.slice for frame in batch if frame.piece not in sums]))
+
+        items: list[Sendable] = []
+        buffers: Buffers = []
+        for frame in batch:
+            elements, piece = size_of(frame.slice.selection), frame.piece
             if piece and piece in sums:
-                read.append(
-                    self._header.pack(size_of(cut.selection), piece.size, sums[piece], as_integer(piece.seed))
-                )
-                pieces += [*coalesced(read), FilePart(descriptors[piece.pack], piece.offset, piece.size)]
-                read = []
+                buffers.append(FRAME_HEADER.pack(elements, piece.size, sums[piece], as_integer(piece.seed)))
+                items += protocol.join_small(buffers)
+                items.append(FilePart(descriptors[piece.pack], piece.offset, piece.size))
+                buffers = []
             else:
-                read += self._frame(size_of(cut.selection), to_bytes(next(arrays)))
-        return pieces + coalesced(read)
+                buffers += _checksummed(elements, to_bytes(next(arrays)))
+        return [*items, *protocol.join_small(buffers)]
 
-    def _frame(self, count: int, data: bytes | memoryview) -> Buffers:
-        return [self._header.pack(count, len(data), protocol.checksum(data), *[0] * self.is_seeded), data]
+    def _open(self, packs: set[str], open_packs: contextlib.ExitStack) -> dict[str, int]:
+        """Return a descriptor for each pack that can be opened. It stays valid if gc deletes the pack."""
+        descriptors = {}
+        for pack in packs:
+            with contextlib.suppress(OSError):
+                descriptors[pack] = os.open(f"{self._blobs.label}/{pack}", os.O_RDONLY)
+                open_packs.callback(os.close, descriptors[pack])
+        return descriptors
 
 
-def _cuts_of(wanted: Sequence[Wanted]) -> Iterator[_Cut]:
+def _cut_at_chunks(wanted: Sequence[Wanted]) -> Iterator[_Frame]:
     for variable, selection in wanted:
         for cut, piece in cut_at_chunks(variable, selection):
             if piece:
-                yield _Cut(Slice(0, variable, cut), piece)
+                yield _Frame(Slice(0, variable, cut), piece)
             else:
-                yield from (
-                    _Cut(each) for batch in plan_batches([(variable, cut)], BATCH_BYTES) for each in batch
-                )
+                for batch in plan_batches([(variable, cut)], BATCH_BYTES):
+                    yield from map(_Frame, batch)
 
 
-def _weight_of(cut: _Cut) -> int:
-    return cut.slice.nominal_bytes // (_UNREAD_FACTOR if cut.piece else 1)
+def _share_of_batch(frame: _Frame) -> int:
+    if frame.piece:
+        return frame.slice.nominal_bytes // _UNREAD_FACTOR
+    return frame.slice.nominal_bytes
 
 
-def _document_of(error: WeightsvcError) -> bytes:
+def _checksummed(elements: int, data: bytes | memoryview) -> Buffers:
+    """Return a frame for bytes that the server has verified. Its checksum has the seed 0."""
+    return [FRAME_HEADER.pack(elements, len(data), protocol.checksum(data), 0), data]
+
+
+def _problem_document(error: WeightsvcError) -> bytes:
+    """Return the error as a problem document that fits in the answer's padding."""
     problem = describe(error)
-    while len(document := problem.model_dump_json().encode()) > protocol.PADDING_BYTES:
+    while len(problem.model_dump_json().encode()) > protocol.PADDING_BYTES:
         problem.detail = problem.detail[: len(problem.detail) // 2]
-    return document
+    return problem.model_dump_json().encode()

@@ -1,4 +1,4 @@
-"""Logs and metrics. Neither holds a secret or a query, and metrics name no model."""
+"""The server's log and its metrics. Neither holds a secret or a query, and the metrics name no model."""
 
 import functools
 import json
@@ -12,12 +12,16 @@ import prometheus_client as prometheus
 from prometheus_client.multiprocess import MultiProcessCollector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from weightsvc_api._access import caller_of
-from weightsvc_api._sendfile import SENDFILE
+from weightsvc_api._access import caller_in
+from weightsvc_api._connections import SENT_BYTES
 
+# It names the directory in which several workers keep their metrics.
 MULTIPROCESS_VARIABLE = "PROMETHEUS_MULTIPROC_DIR"
 _METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "DELETE"})
-_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
+# Supervisors ask these all the time, so only their failures are logged.
+_QUIET_ROUTES = ("/healthz", "/readyz", "/metrics")
+_MAX_LOGGED_PATH_LENGTH = 2000
+_BUCKET_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 
 LOGGING: dict[str, Any] = {
     "version": 1,
@@ -29,20 +33,20 @@ LOGGING: dict[str, Any] = {
 
 
 @functools.lru_cache(1)
-def _to_the_second(seconds: int) -> str:
+def _format_second(seconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds))
 
 
-def _line(level: str, event: str, **fields: Any) -> str:
+def _log_line(level: str, event: str, **fields: Any) -> str:
     seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
-    moment = f"{_to_the_second(seconds)}.{milliseconds:03}+00:00"
+    moment = f"{_format_second(seconds)}.{milliseconds:03}+00:00"
     return json.dumps({"time": moment, "level": level, "event": event, **fields})
 
 
 class JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         trace = {"traceback": self.formatException(record.exc_info)} if record.exc_info else {}
-        return _line(record.levelname.lower(), record.getMessage(), **trace)
+        return _log_line(record.levelname.lower(), record.getMessage(), **trace)
 
 
 class Metrics:
@@ -54,59 +58,79 @@ class Metrics:
         self._requests = prometheus.Counter("requests", "Requests that were answered.", labels, **common)
         self._sent = prometheus.Counter("sent_bytes", "Bytes in the bodies of answers.", labels, **common)
         self._seconds = prometheus.Histogram(
-            "request_seconds", "Time to the last byte of an answer.", labels, buckets=_SECONDS, **common
+            "request_seconds",
+            "Time to the last byte of an answer.",
+            labels,
+            buckets=_BUCKET_SECONDS,
+            **common,
         )
         self._series: dict[tuple[str, str, int], tuple[Any, ...]] = {}
 
     def count(self, labels: tuple[str, str, int], seconds: float, sent: int) -> None:
+        """Count one request. `labels` are its method, its route and its status."""
         if labels not in self._series:
-            self._series[labels] = tuple(
-                kind.labels(*labels) for kind in (self._requests, self._sent, self._seconds)
-            )
+            metrics = self._requests, self._sent, self._seconds
+            self._series[labels] = tuple(metric.labels(*labels) for metric in metrics)
         requests, sent_bytes, durations = self._series[labels]
         requests.inc()
         sent_bytes.inc(sent)
         durations.observe(seconds)
 
     def exposition(self) -> bytes:
+        """Return the metrics of all workers in Prometheus's text format."""
         registry = self._registry
         if MULTIPROCESS_VARIABLE in os.environ:
-            MultiProcessCollector(registry := prometheus.CollectorRegistry())  # type: ignore[no-untyped-call]
+            registry = prometheus.CollectorRegistry()
+            MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
         return prometheus.generate_latest(registry)
 
 
-class Observed:
+class LogAndCount:
+    """Middleware that adds each request to the metrics and the log once its answer has been sent."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics, access_log: bool) -> None:
-        self._app, self._metrics, self._access_log = app, metrics, access_log
+        self._app = app
+        self._metrics = metrics
+        self._access_log = access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         start, status, sent = time.perf_counter(), 500, 0
 
-        def counting(message: Message) -> Any:
+        def send_and_count(message: Message) -> Any:
             nonlocal status, sent
-            status, sent = message.get("status", status), sent + len(message.get("body", b""))
-            sent += message.get(SENDFILE, 0)
+            status = message.get("status", status)
+            sent += len(message.get("body", b"")) + message.get(SENT_BYTES, 0)
             return send(message)
 
         try:
-            return await self._app(scope, receive, counting)
+            return await self._app(scope, receive, send_and_count)
         finally:
-            seconds, method = time.perf_counter() - start, scope["method"]
+            seconds = time.perf_counter() - start
+            method = scope["method"] if scope["method"] in _METHODS else "other"
             route = getattr(scope.get("route"), "path_format", "")
-            self._metrics.count((method if method in _METHODS else "other", route, status), seconds, sent)
-            if self._access_log and (status != 200 or route not in ("/healthz", "/readyz", "/metrics")):
+            self._metrics.count((method, route, status), seconds, sent)
+            if self._access_log and (status != 200 or route not in _QUIET_ROUTES):
                 _log_request(scope, route, status, seconds, sent)
 
 
 def _log_request(scope: Scope, route: str, status: int, seconds: float, sent: int) -> None:
-    caller, client = caller_of(scope), scope.get("client")
-    # Someone may try to revoke a token by its secret.
-    path = route if "/tokens/" in scope["path"] and "/models/" not in scope["path"] else scope["path"][:2000]
-    facts = {"status": status, "bytes": sent, "ms": round(seconds * 1000, 1), "client": client and client[0]}
-    # Past the logging module, which takes longer than a small request does.
-    line = _line(
-        "info", "request", method=scope["method"], path=path, **facts, token=caller and caller.token_id
+    path = scope["path"][:_MAX_LOGGED_PATH_LENGTH]
+    if "/tokens/" in scope["path"] and "/models/" not in scope["path"]:
+        # Someone may try to revoke a token by its secret, which must not reach the log.
+        path = route
+    caller, client = caller_in(scope), scope.get("client")
+    line = _log_line(
+        "info",
+        "request",
+        method=scope["method"],
+        path=path,
+        status=status,
+        bytes=sent,
+        ms=round(seconds * 1000, 1),
+        client=client[0] if client else None,
+        token=caller.token_id if caller else None,
     )
+    # The logging module is left out, since it takes longer than a small request does.
     sys.stderr.write(line + "\n")

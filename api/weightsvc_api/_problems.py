@@ -1,4 +1,4 @@
-"""Errors, as RFC 9457 problem documents."""
+"""Turning every error, of weightsvc, of FastAPI or of a bug, into an RFC 9457 problem document."""
 
 import logging
 from collections.abc import Mapping
@@ -12,9 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from weightsvc._base import errors
-from weightsvc._registry.protocol import PROBLEMS
-
-MEDIA_TYPE = "application/problem+json"
+from weightsvc._registry.protocol import PROBLEM_TYPE, PROBLEMS
 
 log = logging.getLogger("weightsvc")
 
@@ -26,24 +24,27 @@ class Problem(BaseModel):
     detail: str = Field(description="What went wrong and what to do, for people.")
 
 
+# How OpenAPI describes the errors of every route.
 DOCUMENTED: dict[int | str, dict[str, Any]] = {
     "default": {
         "description": "A problem document (RFC 9457).",
-        "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}},
+        "content": {PROBLEM_TYPE: {"schema": Problem.model_json_schema()}},
     }
 }
 
+# The `code` of an HTTPException. Any other status has "bad_format".
 _CODES_OF_STATUSES = {404: "not_found", 408: "unavailable", 413: "limit", 503: "unavailable"}
 
 
 def describe(error: errors.WeightsvcError) -> Problem:
+    """Return the document for an error, and log the error if it is the server's fault."""
     code, status = next(PROBLEMS[kind] for kind in type(error).__mro__ if kind in PROBLEMS)
     if status >= 500:
         log.error("%s", error)
-    return problem(status, code, str(error))
+    return _problem(status, code, str(error))
 
 
-def problem(status: int, code: str, detail: str) -> Problem:
+def _problem(status: int, code: str, detail: str) -> Problem:
     # A message may quote a request, which need not be valid Unicode.
     detail = detail.encode(errors="backslashreplace").decode()
     return Problem(title=HTTPStatus(status).phrase, status=status, code=code, detail=detail)
@@ -52,33 +53,36 @@ def problem(status: int, code: str, detail: str) -> Problem:
 def respond(document: Problem, headers: Mapping[str, str] | None = None) -> Response:
     if document.status == 401:
         headers = {"WWW-Authenticate": "Bearer"}
-    return Response(document.model_dump_json(), document.status, headers, MEDIA_TYPE)
+    return Response(document.model_dump_json(), document.status, headers, PROBLEM_TYPE)
 
 
 def install(app: FastAPI) -> None:
+    """Make the application answer every error with a problem document."""
+
     @app.exception_handler(errors.WeightsvcError)
-    async def ours(_: Request, error: errors.WeightsvcError) -> Response:
+    async def on_our_error(_: Request, error: errors.WeightsvcError) -> Response:
         return respond(describe(error))
 
     @app.exception_handler(HTTPException)
-    async def of_http(request: Request, error: HTTPException) -> Response:
+    async def on_http_error(request: Request, error: HTTPException) -> Response:
         detail = error.detail
+        # Only the router raises an HTTPException with no detail of its own.
         if detail == HTTPStatus(error.status_code).phrase:
             detail = f"There is no route {request.method} {request.scope['path']!r:.200}. See /openapi.json."
         code = _CODES_OF_STATUSES.get(error.status_code, "bad_format")
-        return respond(problem(error.status_code, code, detail), error.headers)
+        return respond(_problem(error.status_code, code, detail), error.headers)
 
     @app.exception_handler(RequestValidationError)
-    async def of_validation(_: Request, error: RequestValidationError) -> Response:
+    async def on_invalid_request(_: Request, error: RequestValidationError) -> Response:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"]))[:200]
         advice = " Send JSON, with Content-Type: application/json." if where == "body" else ""
-        return respond(problem(400, "bad_format", f"{where}: {fault['msg']}.{advice}"))
+        return respond(_problem(400, "bad_format", f"{where}: {fault['msg']}.{advice}"))
 
     @app.exception_handler(ClientDisconnect)
-    async def of_nobody(*_: object) -> Response:
-        return respond(problem(400, "bad_format", "The client left before it had sent its request."))
+    async def on_disconnect(*_: object) -> Response:
+        return respond(_problem(400, "bad_format", "The client left before it had sent its request."))
 
     @app.exception_handler(Exception)
-    async def of_a_bug(*_: object) -> Response:
-        return respond(problem(500, "internal", "The server failed. Its log has the cause."))
+    async def on_bug(*_: object) -> Response:
+        return respond(_problem(500, "internal", "The server failed. Its log has the cause."))

@@ -1,4 +1,4 @@
-"""Running the application under uvicorn."""
+"""`weightsvc serve`: checking that it is safe to listen, and running the application under uvicorn."""
 
 import contextlib
 import os
@@ -19,11 +19,10 @@ from weightsvc._store.catalog import tokens
 from weightsvc._store.journal import Closed
 from weightsvc._store.persistence import Persistence
 from weightsvc._store.store import Store
-from weightsvc_api._access import asks_for_tokens
+from weightsvc_api._access import asks_for_tokens, is_loopback
 from weightsvc_api._app import app_for
+from weightsvc_api._connections import LimitedProtocol
 from weightsvc_api._observing import LOGGING, MULTIPROCESS_VARIABLE
-from weightsvc_api._origins import is_loopback
-from weightsvc_api._protocol import ImpatientProtocol
 from weightsvc_api._settings import PREFIX, load_settings
 
 _GRACE_SECONDS = 30
@@ -39,10 +38,16 @@ def serve(
     make_first_token: bool,
     say: Callable[[str], None],
 ) -> None:
-    """Serve until a signal arrives. The last thing said ends in the URL, whose port is a free one for 0."""
+    """Serve until a signal arrives.
+
+    `tls` is the certificate and its key. Port 0 takes a free one. The last line given to `say` ends in the
+    URL.
+    """
     # A bad setting is reported here, once, and not by every worker.
     app = app_for(load_settings(**given_settings))
     settings, persistence = app.state.settings, app.state.persistence
+    certfile, keyfile = tls
+    _check_certificate(certfile, keyfile)
     config = uvicorn.Config(
         app if workers == 1 else "weightsvc_api:create_app",
         factory=workers > 1,
@@ -52,28 +57,27 @@ def serve(
         server_header=False,
         timeout_graceful_shutdown=_GRACE_SECONDS,
         proxy_headers=False,
-        ssl_certfile=_checked_certificate(*tls),
-        ssl_keyfile=tls[1],
-        http=ImpatientProtocol,
+        ssl_certfile=certfile,
+        ssl_keyfile=keyfile,
+        http=LimitedProtocol,
         ws="none",
     )
     is_open = not settings.no_auth and not asks_for_tokens(settings, persistence)
     if is_open and not make_first_token and not is_loopback(host):
         raise AccessError(
             f"Refusing to listen on {host}: anyone there could read and delete every model. "
-            "Make a token with "
-            "`weightsvc token create` or set WEIGHTSVC_ADMIN_TOKEN; "
+            "Make a token with `weightsvc token create` or set WEIGHTSVC_ADMIN_TOKEN; "
             "or pass --no-auth if that is what you want."
         )
     # Listening before the announcement lets a client connect as soon as it has read the URL.
     with _listen(host, port) as listener, contextlib.ExitStack() as cleanup:
-        # Also after `recover`, which leaves a registry closed whose tokens are lost.
+        # This also opens a registry that `recover` has closed because its tokens were lost.
         if make_first_token and not (settings.no_auth or settings.admin_token):
             _make_first_token(persistence, say)
         # uvicorn stops gracefully and then raises the signal again, which would make that look like a crash.
         signal.signal(signal.SIGTERM, _exit)
-        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        say(f"Serving {persistence.blobs.label} at {'https' if tls[0] else 'http'}://{address}")
+        url = _url_of(host, listener.getsockname()[1], has_tls=certfile is not None)
+        say(f"Serving {persistence.blobs.label} at {url}")
         if workers == 1:
             uvicorn.Server(config).run([listener])
         else:
@@ -83,28 +87,37 @@ def serve(
             Multiprocess(config, [listener]).run()
 
 
+def _url_of(host: str, port: int, *, has_tls: bool) -> str:
+    scheme = "https" if has_tls else "http"
+    if ":" in host:
+        host = f"[{host}]"
+    return f"{scheme}://{host}:{port}"
+
+
 def _exit(*_: object) -> None:
     raise SystemExit(0)
 
 
 def _make_first_token(persistence: Persistence, say: Callable[[str], None]) -> None:
+    """Make an admin token and say its secret, unless the registry has a token."""
+    secret = new_secret()
+
     def make(connection: Any) -> None:
         if not tokens.list_all(connection):
             tokens.create(connection, "first start", "admin", EVERY_MODEL, None, hash_of(secret))
             persistence.record(connection, [Closed()], Actor(local_user()))
-            # Said before it is committed, so that a crash cannot leave a token that nobody has seen.
+            # The secret is said before the commit, so that a crash cannot leave a token that nobody has seen.
             say(f"The admin token, which is shown only this once: {secret}")
 
-    secret = new_secret()
     if not Store(persistence).upkeep.list_tokens():
         persistence.change(None, make)
 
 
-def _checked_certificate(certfile: Path | None, keyfile: Path | None) -> Path | None:
+def _check_certificate(certfile: Path | None, keyfile: Path | None) -> None:
     if certfile is None:
         if keyfile is not None:
             raise FormatError("--keyfile needs --certfile.")
-        return None
+        return
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, password="")
     except OSError as error:
@@ -112,7 +125,6 @@ def _checked_certificate(certfile: Path | None, keyfile: Path | None) -> Path | 
             f"Cannot use the certificate {certfile} with the key {keyfile or certfile}: {error.strerror}. "
             "Both must be PEM files, and the key must have no password."
         ) from None
-    return certfile
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -19,17 +19,19 @@ class Settings(BaseSettings):
     storage_url: str | None = None
     admin_token: SecretStr | None = None
     no_auth: bool = False
-    # The path under which a proxy serves us.
+    # The path under which a proxy offers this server.
     root_path: str = Field(default="", pattern=r"^(/[\w.~-]+)*/?$")
     access_log: bool = True
     # How long a client may neither send nor receive in the middle of a request.
     stall_seconds: float = Field(default=60, gt=0)
-    # For a safetensors file or a .npy block, which waits in the temporary directory until it is whole.
+    # The largest safetensors or .npy file in a request. It waits in the temporary directory until it is
+    # whole.
     max_file_bytes: int = Field(default=64 * 10**9, gt=0)
 
     @field_validator("admin_token")
     @classmethod
     def _as_clients_send_it(cls, token: SecretStr | None) -> SecretStr | None:
+        """Strip the token as our client does, and refuse one that no header could carry."""
         if token is None:
             return None
         text = token.get_secret_value().strip()
@@ -39,7 +41,7 @@ class Settings(BaseSettings):
 
 
 def load_settings(**given: Any) -> Settings:
-    """What is given wins over the environment."""
+    """Return the settings of the environment, with those that are `given` laid over them."""
     try:
         settings = Settings(**given)
     except ValidationError as error:

@@ -2,15 +2,16 @@
 
 import json
 import re
-import time
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import pytest
 import urllib3
+from weightsvc_api import _access
 
 import weightsvc
 from tests.api.problems import assert_problem
-from tests.servers import run_cli, serve_in_process, serve_in_thread
+from tests.servers import OUR_PROTOCOL, run_cli, serve_in_process, serve_in_thread
 from tests.services import self_signed
 from tests.values import counting
 from weightsvc import AccessError
@@ -41,7 +42,9 @@ def make(role, models="*", expires=None):
 
 
 def ask(server, token, method, path, **options):
-    headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {token}"} if token else {})}
+    headers = {"Content-Type": "application/json", **OUR_PROTOCOL}
+    if token:
+        headers["Authorization"] = f"Bearer {token}"
     return server.request(method, path, headers=headers, **options)
 
 
@@ -65,20 +68,16 @@ def test_every_route_with_every_role(guarded):
         url = path.format(
             model="absent", version=1, name="w", path="f", tag="t", draft="d", upload="0" * 32, id="none"
         )
+        body = b"{}" if method in ("PUT", "POST") else None
         for token, rank, is_confined in callers:
-            status = ask(
-                guarded, token, method, url, body=b"{}" if method in ("PUT", "POST") else None
-            ).status
+            status = ask(guarded, token, method, url, body=body).status
             is_foreign = is_confined and ("{model}" in path or needed == 3)
-            expected = (
-                None if needed == 0 else 401 if rank == 0 else 403 if rank < needed or is_foreign else None
-            )
-            assert status == expected if expected else status not in (401, 403, 500), (
-                method,
-                path,
-                rank,
-                status,
-            )
+            if needed and not rank:
+                assert status == 401, (method, path)
+            elif needed and (rank < needed or is_foreign):
+                assert status == 403, (method, path, rank)
+            else:
+                assert status not in (401, 403, 500), (method, path, rank)
 
 
 def test_a_confined_token_learns_nothing_of_other_models(guarded):
@@ -122,14 +121,29 @@ def test_knowing_a_digest_gives_nothing(guarded):
     assert registry.versions("team-b")[0].new_size == SECRET_VALUES.nbytes
 
 
-def test_revocation_and_expiry_take_effect_at_once(guarded, registry_path):
-    revoked, expiring = make("read"), make("read", expires=(end := datetime.now(UTC) + timedelta(seconds=2)))
-    backend_for().upkeep.revoke_token(backend_for().upkeep.list_tokens()[0].id)
-    assert ask(guarded, expiring, "GET", VARIABLE).status == 200 or datetime.now(UTC) > end
-    assert_problem(ask(guarded, revoked, "GET", VARIABLE), 401, "unauthenticated", "was revoked")
-    time.sleep(max((end - datetime.now(UTC)).total_seconds(), 0))
-    assert_problem(ask(guarded, expiring, "GET", VARIABLE), 401, "unauthenticated", "has expired")
-    assert expiring.encode() not in (registry_path / "catalog.sqlite").read_bytes()
+def assert_reads(server, secret):
+    """Read twice, so that the server answers from what it has cached of the token and the version."""
+    for _ in range(2):
+        assert ask(server, secret, "GET", f"{VARIABLE}?format=raw").data == SECRET_VALUES.tobytes()
+
+
+def test_a_token_in_use_stops_working_once_it_is_revoked(guarded, registry_path):
+    token, secret = backend_for().upkeep.create_token("", "read", "*", None)
+    assert_reads(guarded, secret)
+    backend_for().upkeep.revoke_token(token.id)
+    assert_problem(ask(guarded, secret, "GET", VARIABLE), 401, "unauthenticated", "was revoked")
+    assert secret.encode() not in (registry_path / "catalog.sqlite").read_bytes()
+
+
+def test_a_token_in_use_works_until_the_moment_that_it_expires(guarded, monkeypatch):
+    end = datetime.now(UTC).replace(microsecond=0) + timedelta(days=1)
+    secret = make("read", expires=end)
+    clock = mock.Mock()
+    monkeypatch.setattr(_access, "datetime", clock)
+    clock.now.return_value = end - timedelta(seconds=1)
+    assert_reads(guarded, secret)
+    clock.now.return_value = end
+    assert_problem(ask(guarded, secret, "GET", VARIABLE), 401, "unauthenticated", "has expired")
 
 
 def test_the_first_token_locks_a_running_server_for_good(own_server):

@@ -14,6 +14,7 @@ import weightsvc
 from tests.servers import serve_in_process, serve_in_thread
 from tests.services import eventually
 from tests.values import counting
+from weightsvc._registry.protocol import PROTOCOL, PROTOCOL_HEADER
 
 LARGE = counting(12_000_000)
 PATH = "/v1/models/net/versions/1/variables/w?format=raw"
@@ -95,6 +96,8 @@ def test_schemathesis_finds_no_server_error(tmp_path):
             f"{server.url}/openapi.json",
             "--header",
             "Authorization: Bearer fuzzer",
+            "--header",
+            f"{PROTOCOL_HEADER}: {PROTOCOL}",
         ]
         command += [
             "--checks",

@@ -7,7 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from weightsvc_api._routes import analysis, health
+from weightsvc_api._routes import upkeep, variables
 
 import weightsvc
 from tests.servers import serve_in_thread
@@ -21,7 +21,7 @@ VERSION = "/v1/models/net/versions/1"
 def slow(registry_path, monkeypatch):
     """A server whose statistics go on reading until `finish` is set."""
     weightsvc.save({f"w{number}": [number] for number in range(70)}, "net")
-    real = analysis.statistics_of
+    real = variables.statistics_of
 
     def endless(variable):
         server.begun.append(variable.name)
@@ -32,7 +32,7 @@ def slow(registry_path, monkeypatch):
         finally:
             server.ended.append(variable.name)
 
-    monkeypatch.setattr(analysis, "statistics_of", endless)
+    monkeypatch.setattr(variables, "statistics_of", endless)
     with serve_in_thread(registry_path) as server:
         server.begun, server.ended, server.finish = [], [], threading.Event()
         yield server
@@ -71,10 +71,10 @@ def test_equal_requests_share_their_work(slow):
 
 def test_readyz_answers_though_the_storage_hangs(own_server, monkeypatch):
     answers, ping = threading.Event(), Store.ping
-    monkeypatch.setattr(health, "_READY_SECONDS", 0.05)
+    monkeypatch.setattr(upkeep, "_READY_SECONDS", 0.05)
     monkeypatch.setattr(Store, "ping", lambda _: answers.wait())
     assert "has not answered" in own_server.get("/readyz").json()["detail"]
-    monkeypatch.setattr(health, "_READY_SECONDS", 20)
+    monkeypatch.setattr(upkeep, "_READY_SECONDS", 20)
     monkeypatch.setattr(Store, "ping", ping)
     assert own_server.get("/readyz").status == 200
     answers.set()

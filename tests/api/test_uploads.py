@@ -6,10 +6,14 @@ import pytest
 
 from tests.api.problems import assert_problem
 from weightsvc._registry.chunking import digest_of
-from weightsvc._registry.protocol import CHUNK_HEADER
+from weightsvc._registry.protocol import CHUNK_HEADER, MAX_PATCH_ITEMS, NO_BASE
 
 DATA = bytes(range(8))
 DIGEST = digest_of(DATA)
+
+
+def header(size=None, base=NO_BASE, is_patch=False):
+    return CHUNK_HEADER.pack(DIGEST, base, 0, is_patch, len(DATA) if size is None else size)
 
 
 def manifest(**changes):
@@ -21,17 +25,17 @@ def manifest(**changes):
 class Upload:
     def __init__(self, server):
         self.server = server
-        self.path = "/v1/models/net/uploads/" + server.request("POST", "/v1/models/net/uploads").json()["id"]
+        self.path = "/v1/models/net/uploads/" + server.post_as_client("/v1/models/net/uploads").json()["id"]
 
     def send(self, body=None):
-        body = CHUNK_HEADER.pack(DIGEST, len(DATA)) + DATA if body is None else body
-        return self.server.request("POST", f"{self.path}/chunks", body=body)
+        body = header() + DATA if body is None else body
+        return self.server.post_as_client(f"{self.path}/chunks", body=body)
 
     def missing(self):
-        return self.server.request("POST", f"{self.path}/missing", json={"digests": [DIGEST.hex()]}).json()
+        return self.server.post_as_client(f"{self.path}/missing", json={"digests": [DIGEST.hex()]}).json()
 
     def commit(self, body):
-        return self.server.request("POST", f"{self.path}/commit?digest={digest_of(body).hex()}", body=body)
+        return self.server.post_as_client(f"{self.path}/commit?digest={digest_of(body).hex()}", body=body)
 
 
 @pytest.fixture
@@ -41,7 +45,7 @@ def upload(own_server):
 
 def test_a_repeated_commit_makes_one_version(upload):
     assert upload.missing() == {"digests": [DIGEST.hex()]}
-    assert upload.send().status == 204
+    assert upload.send().json() == {"digests": []}
     assert upload.missing() == {"digests": []}
     assert upload.commit(manifest()).json()["number"] == upload.commit(manifest()).json()["number"] == 1
     assert_problem(upload.commit(manifest(name="other")), 409, "conflict", "already become net:1")
@@ -49,11 +53,14 @@ def test_a_repeated_commit_makes_one_version(upload):
 
 
 def test_a_chunk_must_match_its_digest(upload):
-    header = CHUNK_HEADER.pack(DIGEST, len(DATA))
-    assert_problem(upload.send(header + DATA[::-1]), 400, "bad_format", "does not match its digest")
-    assert_problem(upload.send(header + DATA[:3]), 400, "bad_format", "does not match its digest")
-    assert_problem(upload.send(header[:5]), 400, "bad_format", "ends inside the header")
-    assert_problem(upload.send(CHUNK_HEADER.pack(DIGEST, 2**60)), 413, "limit")
+    assert_problem(upload.send(header() + DATA[::-1]), 400, "bad_format", "does not match its digest")
+    assert_problem(upload.send(header() + DATA[:3]), 400, "bad_format", "does not match its digest")
+    assert_problem(upload.send(header()[:5]), 400, "bad_format", "ends inside the header")
+    assert_problem(upload.send(header(2**60)), 413, "limit")
+    assert_problem(upload.send(header(is_patch=True) + DATA), 400, "bad_format", "names no base")
+    assert_problem(upload.send(header(2**21, base=DIGEST)), 413, "limit", f"from 1 to {2**20}")
+    too_many = (header(base=DIGEST) + DATA) * (MAX_PATCH_ITEMS + 1)
+    assert_problem(upload.send(too_many), 413, "limit", f"{MAX_PATCH_ITEMS} chunks that name a base")
     assert_problem(upload.commit(manifest()), 409, "conflict", "was not uploaded")
 
 
@@ -74,5 +81,5 @@ def test_a_manifest_must_be_sound(upload):
 
 
 def test_an_oversized_body_is_refused_before_it_is_sent(upload):
-    response = upload.server.request("POST", f"{upload.path}/chunks", headers={"Content-Length": str(2**40)})
+    response = upload.server.post_as_client(f"{upload.path}/chunks", headers={"Content-Length": str(2**40)})
     assert_problem(response, 413, "limit", f"{2**40} bytes")

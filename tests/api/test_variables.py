@@ -1,10 +1,6 @@
 """Listing and reading variables with a plain HTTP client."""
 
-import asyncio
 import io
-import itertools
-import time
-from types import SimpleNamespace
 from urllib.parse import quote
 
 import ml_dtypes
@@ -13,14 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from urllib3.exceptions import ProtocolError
-from weightsvc_api import _lanes
-from weightsvc_api._memo import Memos
 
 import weightsvc
 from tests.api.problems import assert_problem
 from tests.servers import serve_in_process
 from tests.values import assert_same, counting, flip_bit
-from weightsvc._store.blobs import DirectoryBlobs
 
 VARIABLES = "/v1/models/rest/versions/prod/variables"
 ROWS = "/v1/models/rest/versions/prod/rows"
@@ -139,7 +132,7 @@ def test_the_stated_number_of_rows_fits_in_a_url_and_in_a_body(registry_path):
         assert_same(load(server.request("POST", f"{ROWS}/table", json={"rows": rows})), table[rows])
 
 
-def test_a_reversed_slice_across_several_slabs(server):
+def test_a_reversed_slice_across_several_batches(server):
     response = server.get(f"{VARIABLES}/encoder_2/table?slice=::-1,1:")
     assert_same(load(response), VALUES["encoder_2/table"][::-1, 1:])
 
@@ -241,57 +234,3 @@ def test_damage_is_an_error_at_the_start_and_cuts_off_a_stream(own_server):
     assert_problem(own_server.get(f"{VARIABLES}/table?slice=2500:"), 500, "corruption", "'table' in rest:1")
     with pytest.raises(ProtocolError, match="IncompleteRead"):
         own_server.get(f"{VARIABLES}/table")
-
-
-def test_every_answer_is_read_from_the_store_and_verified(own_server):
-    weightsvc.save({"w": counting(100)}, f"{own_server.url}/rest:prod")
-    for _ in range(3):
-        assert_same(load(own_server.get(f"{VARIABLES}/w")), counting(100))
-    flip_bit(next((own_server.directory / "packs").iterdir()), 100)
-    assert_problem(own_server.get(f"{VARIABLES}/w"), 500, "corruption", "'w' in rest:1")
-
-
-def test_the_event_loop_reads_only_what_is_small_and_only_from_a_quick_disk(own_server, monkeypatch):
-    weightsvc.save({"small": counting(9), "large": counting(99_999)}, f"{own_server.url}/rest:prod")
-    read_into, on_loop, delay = DirectoryBlobs.read_into, [], 0
-
-    def watched(blobs, key, ranges):
-        if key.startswith("packs"):
-            on_loop.append(asyncio._get_running_loop() is not None)
-            time.sleep(delay)
-        read_into(blobs, key, ranges)
-
-    def places(*names):
-        on_loop.clear()
-        assert all(own_server.get(f"{VARIABLES}/{name}").status == 200 for name in names)
-        return on_loop
-
-    monkeypatch.setattr(DirectoryBlobs, "read_into", watched)
-    monkeypatch.setattr(_lanes, "_QUICK_SECONDS", 60)
-    assert places("small", "small", "large?slice=0", "large?slice=0") == [False, True, False, False]
-    monkeypatch.setattr(_lanes, "_QUICK_SECONDS", 0.001)
-    monkeypatch.setattr(_lanes, "_PENALTY", 10_000)
-    delay = 0.06
-    assert places("small", "small") == [True, False]
-
-
-@pytest.mark.parametrize("query", ["", "?format=raw"])
-@pytest.mark.parametrize("name", ["encoder/cube", "encoder/step:0", "half", "größe #1?/100%"])
-def test_a_direct_read_answers_as_the_route_does(server, monkeypatch, name, query):
-    path = f"{VARIABLES}/{quote(name)}{query}"
-    routed = server.get(path, If_None_Match='"other"')
-    # On a busy machine, an earlier test may have found the disk slow.
-    monkeypatch.setattr(_lanes.QuickLane, "attempt", lambda _, work: work())
-    monkeypatch.setattr("weightsvc_api._routes.variables.with_version", None)
-    direct = server.get(path)
-    assert (direct.status, direct.data) == (200, routed.data)
-    assert {**direct.headers, "date": ""} == {**routed.headers, "date": ""}
-
-
-def test_only_requests_that_arrived_before_a_look_at_the_catalog_share_it():
-    memos = Memos(SimpleNamespace(stamp=itertools.count().__next__))
-    arrived = time.monotonic_ns() - 1
-    memo = memos.current(arrived)
-    assert memos.current(arrived) is memo
-    assert memos.current(time.monotonic_ns()) is not memo
-    assert memos.current(None) is not memos.current(None)

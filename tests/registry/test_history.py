@@ -9,7 +9,7 @@ import pytest
 import weightsvc
 from tests.servers import serve_in_thread
 from weightsvc import ConflictError, FormatError, LimitError, NotFoundError
-from weightsvc._registry.client import records
+from weightsvc._registry.client import transport
 from weightsvc._sources import backend_for
 from weightsvc._store.upkeep import gc as retention
 
@@ -24,7 +24,7 @@ def tags_of(registry, model="net"):
 
 
 def test_history_has_every_change_newest_first(registry, monkeypatch):
-    monkeypatch.setattr(records, "_PAGE", 2)
+    monkeypatch.setattr(transport, "_PAGE_ITEMS", 2)
     saved(registry, "net:prod", "net:prod", "other")
     registry.tag("net:2", "prod")
     registry.delete("net:2", force=True)

@@ -9,19 +9,18 @@ import pytest
 import sqlalchemy as sa
 
 import weightsvc
-from tests.relay import Relay
+from tests.relay import Relay, once
 from tests.servers import run_cli
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import CorruptionError, NotFoundError, UnavailableError
 from weightsvc._checkpoint.boxes import Box, whole
 from weightsvc._checkpoint.reader import Entry
-from weightsvc._registry import lazy_manifest, manifest
-from weightsvc._registry import manifest as manifest_cache
+from weightsvc._registry import manifest
 from weightsvc._registry.client import manifests as remote
+from weightsvc._registry.lazy_manifest import LAZY_FROM_VARIABLES, lookups_worth_making
 from weightsvc._registry.manifest import Manifest, decode_manifest, encode_manifest
 from weightsvc._sources import backend_for
 from weightsvc._store import manifests as embedded
-from weightsvc._store import manifests as manifest_index
 from weightsvc._store.blobs import DirectoryBlobs
 from weightsvc._store.catalog import version_catalog
 
@@ -33,14 +32,15 @@ METADATA = {"variables": [{"name": "decoy"}], "large": 2**70 + 1}
 @pytest.fixture(autouse=True)
 def many_is_few(monkeypatch):
     """Twenty variables count as many, and single look-ups never cost too much."""
-    for module in (embedded, manifest_index, remote):
+    for module in (embedded, remote):
         monkeypatch.setattr(module, "LAZY_FROM_VARIABLES", 20)
-    set_budget(monkeypatch, 1000)
+    allow_lookups(monkeypatch, 10_000)
     remote._parsed.clear()
 
 
-def set_budget(monkeypatch, seconds):
-    monkeypatch.setattr(lazy_manifest, "_seconds_for_whole", lambda *_: seconds)
+def allow_lookups(monkeypatch, count):
+    for module in (embedded, remote):
+        monkeypatch.setattr(module, "lookups_worth_making", lambda *_, **__: count)
 
 
 @pytest.fixture
@@ -49,7 +49,8 @@ def parses(monkeypatch):
     sizes = []
 
     def counted(data):
-        if (parsed := decode_manifest(data)).entries:
+        parsed = decode_manifest(data)
+        if parsed.entries:
             sizes.append(len(data))
         return parsed
 
@@ -133,11 +134,17 @@ def test_look_ups_give_way_to_the_whole_manifest(own_server, monkeypatch):
         remote._parsed.clear()
         own_server.requests.clear()
         read(weightsvc.open(f"{own_server.url}/net:1"))
-        return [last for _, path in own_server.requests if (last := path.rpartition("/")[2]) != "read"]
+        routes = [path.rpartition("/")[2] for _, path in own_server.requests]
+        return [route for route in routes if route != "read"]
 
-    set_budget(monkeypatch, 1e-9)
-    assert asked(lambda opened: [opened[name] for name in VALUES]) == ["1", "lookup", "manifest"]
+    allow_lookups(monkeypatch, 3)
+    assert asked(lambda opened: [opened[name] for name in VALUES]) == ["1", *["lookup"] * 3, "manifest"]
     assert asked(lambda opened: opened.read(VALUES)) == ["1", "manifest"]
+    assert asked(lambda opened: opened.read(list(VALUES)[:3])) == ["1", *["lookup"] * 3]
+
+
+def test_every_lazy_manifest_may_make_a_look_up():
+    assert lookups_worth_making(LAZY_FROM_VARIABLES, is_local=False) >= 1
 
 
 def test_no_damage_to_the_index_or_the_manifest_gives_a_wrong_variable(registry_path):
@@ -205,12 +212,11 @@ def test_an_open_version_follows_its_manifest_to_a_new_blob(registry_path):
 def test_a_look_up_that_changes_on_its_way_is_not_believed(own_server):
     weightsvc.save(VALUES, f"{own_server.url}/net")
     with Relay(own_server.port) as relay:
-        swaps = iter([(b'"float32"', b'"float64"')])
-        relay.meddle = lambda _, data: (
-            data.replace(*next(swaps, (b"", b""))) if b'"float32"' in data else data
+        relay.meddle = once(
+            lambda _, data: b'"float32"' in data, lambda data: data.replace(b"float32", b"float64")
         )
         assert_same(weightsvc.open(f"{relay.url}/net:1")["layer_1/w1"][...], VALUES["layer_1/w1"])
-    assert next(swaps, None) is None
+    assert relay.meddle.done
 
 
 @pytest.mark.usefixtures("quick_retries")
@@ -254,7 +260,7 @@ def test_first_requests_share_one_parse(own_server, parses, monkeypatch, count):
 
 
 def test_the_cache_counts_metadata_and_keeps_two_of_any_size(registry_path, parses, monkeypatch):
-    monkeypatch.setattr(manifest_cache, "_CACHE_BYTES", 100_000)
+    monkeypatch.setattr(manifest, "_CACHE_BYTES", 100_000)
     for number in range(3):
         weightsvc.save({"w": number}, "net", metadata={"notes": "x" * 100_000})
     registry = weightsvc.connect()

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import cramjam
 import numpy as np
 import pytest
 from hypothesis import given
@@ -12,30 +13,74 @@ from tests.registry.tables import pack_bytes, save_all, versions_of_elements, ve
 from tests.relay import Relay
 from tests.servers import serve_in_thread
 from tests.values import assert_same
+from weightsvc import CorruptionError
 from weightsvc._registry import patches
 from weightsvc._registry.chunking import Chunk, digest_of
 from weightsvc._sources import backend_for
 
 
 @given(st.integers(0, 2**32), st.sampled_from([0, 16, 24, 512]), st.floats(0, 1), st.integers(1, 600))
-def test_a_patch_gives_the_new_bytes_and_a_garbled_one_only_an_error(seed, row_bytes, share, width):
+def test_a_patch_gives_the_new_bytes_and_a_cut_one_an_error(seed, row_bytes, share, width):
     random = np.random.default_rng(seed)
-    new = (old := random.integers(256, size=24 * 1024, dtype=np.uint8)).copy()
+    old = random.integers(256, size=24 * 1024, dtype=np.uint8)
+    new = old.copy()
     for start in random.integers(len(new), size=int(share**4 * len(new) / width)):
         new[start : start + width] = random.integers(256)
     made = [patches.make_patch(old.data, new.data, row_bytes)]
-    assert made[0] or np.mean(old != new) > 0.1
+    assert made[0] or np.mean(old != new) > 1 / 6
     if row_bytes:
-        made.append(
-            patches.patch_by_signature(patches.signature_of(old.data, row_bytes), new.data, row_bytes)
-        )
+        signature = patches.signature_of(old.data, row_bytes)
+        made.append(patches.patch_by_signature(signature, new.data, row_bytes))
     for patch in filter(None, made):
-        patches.apply_patch(patch, chunk := old.copy())
+        chunk = old.copy()
+        patches.apply_patch(patch, chunk)
         assert_same(chunk, new)
-        (garbled := bytearray(patch))[random.integers(min(len(patch), 24))] = random.integers(256)
-        for bad in (garbled, patch[: random.integers(len(patch))]):
-            with contextlib.suppress(weightsvc.CorruptionError):
-                patches.apply_patch(bytes(bad), chunk)
+        if np.any(old != new):
+            with pytest.raises(CorruptionError, match="A patch is malformed"):
+                patches.apply_patch(patch[: random.integers(len(patch))], old.copy())
+
+
+def patch_of_rows(row_bytes, count, numbers):
+    values = bytes(row_bytes * len(numbers))
+    return patches.HEADER.pack(row_bytes, count) + np.array(numbers, "<u2").tobytes() + values
+
+
+def patch_of_bytes(count, gaps, steps):
+    gaps, steps = (bytes(cramjam.zstd.compress(bytes(each))) for each in (gaps, steps))
+    return patches.HEADER.pack(0, count) + len(gaps).to_bytes(4, "little") + gaps + steps
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        pytest.param(patch_of_rows(16, 1, [3]), patch_of_rows(16, 1, [4]), id="a row beyond the end"),
+        pytest.param(patch_of_rows(16, 1, [0]), patch_of_rows(16, 2, [0]), id="too few rows"),
+        pytest.param(patch_of_rows(32, 1, [0]), patch_of_rows(24, 1, [0]), id="rows that do not tile"),
+        pytest.param(patch_of_bytes(1, [63], [1]), patch_of_bytes(1, [64], [1]), id="a byte beyond the end"),
+        pytest.param(patch_of_bytes(2, [1, 1], [1, 1]), patch_of_bytes(2, [1, 1], [1]), id="too few steps"),
+        pytest.param(patch_of_bytes(1, [1], [1]), patch_of_bytes(1, [1, 1], [1, 1]), id="too many steps"),
+        pytest.param(patch_of_bytes(1, [1], [1]), patch_of_bytes(1, [1], [1])[:12] + bytes(30), id="no zstd"),
+    ],
+)
+def test_a_malformed_patch_is_refused(good, bad):
+    chunk = np.ones(64, np.uint8)
+    patches.apply_patch(good, chunk)
+    assert np.any(chunk != 1)
+    with pytest.raises(CorruptionError, match="A patch is malformed"):
+        patches.apply_patch(bad, chunk)
+
+
+@given(st.sampled_from([0, 16]), st.integers(0, 23), st.integers(0, 255))
+def test_a_garbled_patch_raises_no_other_error_and_writes_only_its_chunk(row_bytes, position, value):
+    old, new = np.zeros((2, 256), np.uint8)
+    new[32:48] = 7
+    garbled = bytearray(patches.make_patch(old.data, new.data, row_bytes))
+    garbled[position] = value
+    memory = np.zeros((3, 256), np.uint8)
+    # A patch that is well formed but wrong is caught later, by the chunk's digest.
+    with contextlib.suppress(CorruptionError):
+        patches.apply_patch(bytes(garbled), memory[1])
+    assert not memory[[0, 2]].any()
 
 
 @pytest.mark.parametrize("make", [versions_of_rows, versions_of_elements])
@@ -102,7 +147,7 @@ def test_a_patch_tells_a_token_nothing_of_other_models(server):
     upload = f"/v1/models/team-a/uploads/{backend.begin_upload('team-a')}"
 
     def ask(path, **body):
-        answer = server.request("POST", path, json=body, headers={"Authorization": f"Bearer {token}"})
+        answer = server.post_as_client(path, {"Authorization": f"Bearer {token}"}, json=body)
         assert answer.status == 200
         return answer.data
 

@@ -1,4 +1,4 @@
-"""Tokens, and what they allow."""
+"""Tokens, the roles and models that they allow, and the name under which a change is recorded."""
 
 import fnmatch
 import getpass
@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, get_args
 from weightsvc._base.errors import FormatError
 from weightsvc._base.limits import MAX_LABEL_LENGTH
 
-# Each may do all that those before it may.
+# Each role may do all that those before it may.
 Role = Literal["read", "write", "admin"]
 ROLES: tuple[Role, ...] = get_args(Role)
 EVERY_MODEL = "*"
@@ -33,6 +33,8 @@ class Token:
 
 
 class Grant(NamedTuple):
+    """What a caller may do: a role, for the models whose names match a pattern."""
+
     role: Role
     models: str = EVERY_MODEL
 
@@ -47,11 +49,12 @@ class Actor(NamedTuple):
     """Who makes a change."""
 
     name: str | None
-    # The same in each attempt of a request, so that the change is made once.
+    # An id that is the same in each attempt of a request, so that the change is made only once.
     request: str | None = None
 
 
 def local_user() -> str:
+    """Return a printable name for the user who runs this process."""
     try:
         name = getpass.getuser()
     except (KeyError, OSError):

@@ -1,6 +1,8 @@
-"""What the embedded store and the HTTP client each implement to stand behind a Registry.
+"""The interface behind a `Registry`, which the embedded store and the HTTP client each implement.
 
-Names arrive here already checked.
+`Backend` has the versions, tags and uploads. Its `drafts` are a `DraftBackend`, and its `upkeep` has gc,
+check and the tokens. The records here are what their methods return. Names have been checked before they get
+here.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -17,133 +19,6 @@ from weightsvc._checkpoint.reader import Entry
 from weightsvc._registry.access import Role, Token
 from weightsvc._registry.chunking import Chunk
 from weightsvc._registry.manifest import Manifest
-
-# What the verbs that look after a registry ask of it, and what they get back.
-
-
-class Retention(NamedTuple):
-    """What gc may let go of."""
-
-    keep_last: int | None = None
-    expire_hours: float | None = None
-    keep_days: float | None = None
-    model: str | None = None
-
-
-@dataclass(frozen=True)
-class Collected:
-    """What gc removed, or in a dry run would remove."""
-
-    versions: list[str]
-    drafts: list[str]
-    chunks: int
-    repacked: int
-    freed: int
-    # Manifests that it spared, since no record explains them.
-    strays: int = 0
-
-
-@dataclass(frozen=True)
-class Checked:
-    versions: int
-    chunks: int
-    size: int
-    # The variables that damage touches, by version.
-    damaged: dict[str, list[str]]
-    # The versions whose manifest is damaged, so that nothing of them can be read.
-    unreadable: list[str]
-    # The journal's records of which only the catalog has an intact copy.
-    records: list[int] = field(default_factory=list)
-
-
-class Upkeep(Protocol):
-    def collect(
-        self,
-        keep_last: int | None,
-        expire_hours: float | None,
-        dry_run: bool,
-        keep_days: float | None = None,
-        model: str | None = None,
-    ) -> Collected: ...
-
-    def check(self) -> Checked: ...
-
-    def create_token(self, name: str, role: Role, models: str, expires: datetime | None) -> tuple[Token, str]:
-        """Return the token and its secret."""
-
-    def list_tokens(self) -> list[Token]: ...
-
-    def revoke_token(self, token_id: str) -> Token: ...
-
-
-# The parts of a draft, and the manifest that they add up to.
-
-
-_FAULTS_SHOWN = 20
-
-
-@dataclass(frozen=True)
-class DraftPart:
-    """A box that has been written, as `Draft.parts` lists it."""
-
-    name: str
-    dtype: str
-    offset: Shape
-    shape: Shape
-    variable_shape: Shape
-
-
-class Written(NamedTuple):
-    part: DraftPart
-    digests: tuple[bytes, ...]
-
-
-def check_fits(part: DraftPart) -> None:
-    if not len(part.offset) == len(part.shape) == len(part.variable_shape):
-        raise MismatchError(
-            f"The block for {part.name!r} has the shape {part.shape}, but the offset {part.offset} and the "
-            f"variable's shape {part.variable_shape} do not have as many axes."
-        )
-    if any(
-        at + size > end for at, size, end in zip(part.offset, part.shape, part.variable_shape, strict=True)
-    ):
-        box = describe(Box(part.offset, part.shape))
-        raise MismatchError(
-            f"The box {box} lies outside {part.name!r}, whose shape is {part.variable_shape}."
-        )
-
-
-def assemble(
-    written: Iterable[Written], metadata: Mapping[str, Any], expect: Collection[str], label: str
-) -> Manifest:
-    by_name: dict[str, list[Written]] = {}
-    for item in sorted(written, key=lambda item: (item.part.name, item.part.offset)):
-        by_name.setdefault(item.part.name, []).append(item)
-    if len(by_name) > MAX_VARIABLES or any(len(items) > MAX_PARTS for items in by_name.values()):
-        raise LimitError(f"{label} is beyond the limit of {MAX_VARIABLES} variables or {MAX_PARTS} parts.")
-    chunks: dict[Entry, Sequence[Sequence[bytes]]] = {}
-    faults = [] if by_name else ["nothing has been written"]
-    if absent := [name for name in expect if name not in by_name]:
-        faults.append(f"expected, but not written: {abridge(absent, _FAULTS_SHOWN)}")
-    for name, items in by_name.items():
-        first, boxes = items[0].part, tuple(Box(item.part.offset, item.part.shape) for item in items)
-        if fault := tiling_fault(first.variable_shape, boxes):
-            faults.append(f"{name!r} of shape {first.variable_shape}: {fault}")
-        chunks[Entry(name, name, first.dtype, first.variable_shape, boxes)] = [item.digests for item in items]
-    if faults:
-        more = [f"and {len(faults) - _FAULTS_SHOWN} more"] * (len(faults) > _FAULTS_SHOWN)
-        listed = "".join(f"\n  {fault}" for fault in faults[:_FAULTS_SHOWN] + more)
-        raise MismatchError(
-            f"Cannot commit {label}:{listed}\nIt stays open: write or discard parts, and commit again."
-        )
-    return Manifest(chunks, metadata, None)
-
-
-def written_in(manifest: Manifest, entry: Entry) -> list[Written]:
-    return [
-        Written(DraftPart(entry.name, entry.dtype, *box, entry.shape), tuple(digests))
-        for box, digests in zip(entry.parts, manifest.chunks[entry], strict=True)
-    ]
 
 
 @dataclass(frozen=True)
@@ -184,12 +59,147 @@ class HistoryEvent:
 
 @dataclass(frozen=True)
 class Model:
+    """One model, as `weightsvc ls` lists it."""
+
     name: str
     # How many versions it has, and the number and time of the newest.
     versions: int
     latest: int
     updated: datetime
     tags: dict[str, int]
+
+
+class Backend(Protocol):
+    @property
+    def location(self) -> str: ...
+
+    @property
+    def drafts(self) -> "DraftBackend": ...
+
+    @property
+    def upkeep(self) -> "Upkeep": ...
+
+    def list_models(self) -> list[Model]: ...
+
+    def list_versions(self, model: str) -> list[Version]: ...
+
+    def resolve(self, model: str, selector: str) -> Version: ...
+
+    def open_version(self, model: str, selector: str) -> Checkpoint: ...
+
+    def history(self, model: str, tag: str | None = None) -> list[HistoryEvent]:
+        """Return the changes to a model, or to one of its tags, newest first."""
+
+    def set_tag(
+        self, model: str, tag: str, selector: str, *, if_at: int | None = None, is_rollback: bool = False
+    ) -> Version:
+        """Point a tag at a version. `if_at` is the number that the tag must be at, or 0 if it must be new."""
+
+    def remove_tag(self, model: str, tag: str) -> None: ...
+
+    def delete_version(self, model: str, selector: str, *, force: bool) -> None: ...
+
+    def delete_model(self, model: str, *, force: bool) -> None: ...
+
+    def undelete(self, model: str, selector: str | None) -> list[Version]:
+        """Bring a deleted version back, or with no selector all that the model's last deletion took."""
+
+    def begin_upload(self, model: str) -> str:
+        """Return the id of a new upload. Nothing of it is visible before its commit."""
+
+    def missing_chunks(self, model: str, upload: str, digests: Sequence[bytes]) -> list[bytes]:
+        """Return the digests that must be sent. The others are kept for this upload."""
+
+    def put_chunks(self, model: str, upload: str, chunks: Iterable[Chunk]) -> list[bytes]:
+        """Store chunks, as patches where a base is near. Return the digests to send again with no base."""
+
+    def commit_upload(
+        self, model: str, upload: str, manifest: bytes, tag: str | None, parents: Sequence[str] = ()
+    ) -> Version:
+        """Publish a version. Repeating the call returns that same version."""
+
+
+# Upkeep.
+
+
+class Retention(NamedTuple):
+    """What gc may delete. The fields are the options of `weightsvc gc`."""
+
+    keep_last: int | None = None
+    expire_hours: float | None = None
+    keep_days: float | None = None
+    model: str | None = None
+
+
+@dataclass(frozen=True)
+class Collected:
+    """What gc removed, or in a dry run would remove."""
+
+    versions: list[str]
+    drafts: list[str]
+    chunks: int
+    repacked: int
+    freed: int
+    # How many manifests it spared because no record of the journal explains them.
+    strays: int = 0
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What `check` verified, and the damage that it found."""
+
+    versions: int
+    chunks: int
+    size: int
+    # The variables that damage touches, by version.
+    damaged: dict[str, list[str]]
+    # The versions whose manifest is damaged, so that nothing of them can be read.
+    unreadable: list[str]
+    # The journal's records of which only the catalog has an intact copy.
+    records: list[int] = field(default_factory=list)
+
+
+class Upkeep(Protocol):
+    def collect(
+        self,
+        keep_last: int | None,
+        expire_hours: float | None,
+        dry_run: bool,
+        keep_days: float | None = None,
+        model: str | None = None,
+    ) -> Collected: ...
+
+    def check(self) -> Checked: ...
+
+    def create_token(self, name: str, role: Role, models: str, expires: datetime | None) -> tuple[Token, str]:
+        """Return the token and its secret."""
+
+    def list_tokens(self) -> list[Token]: ...
+
+    def revoke_token(self, token_id: str) -> Token: ...
+
+
+# Drafts.
+
+_FAULTS_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class DraftPart:
+    """A box that has been written, as `Draft.parts` lists it."""
+
+    name: str
+    dtype: str
+    offset: Shape
+    shape: Shape
+    variable_shape: Shape
+
+
+class Written(NamedTuple):
+    """A part of a draft, with the digests of its chunks."""
+
+    part: DraftPart
+    digests: tuple[bytes, ...]
 
 
 class DraftBackend(Protocol):
@@ -214,55 +224,54 @@ class DraftBackend(Protocol):
     ) -> Version: ...
 
 
-class Backend(Protocol):
-    @property
-    def location(self) -> str: ...
+def check_fits(part: DraftPart) -> None:
+    """Raise MismatchError unless the part lies within its variable."""
+    if not len(part.offset) == len(part.shape) == len(part.variable_shape):
+        raise MismatchError(
+            f"The block for {part.name!r} has the shape {part.shape}, but the offset {part.offset} and the "
+            f"variable's shape {part.variable_shape} do not have as many axes."
+        )
+    axes = zip(part.offset, part.shape, part.variable_shape, strict=True)
+    if any(start + size > end for start, size, end in axes):
+        box = describe(Box(part.offset, part.shape))
+        raise MismatchError(
+            f"The box {box} lies outside {part.name!r}, whose shape is {part.variable_shape}."
+        )
 
-    @property
-    def drafts(self) -> DraftBackend: ...
 
-    @property
-    def upkeep(self) -> Upkeep: ...
+def assemble(
+    written: Iterable[Written], metadata: Mapping[str, Any], expect: Collection[str], label: str
+) -> Manifest:
+    """Return the manifest that a draft's parts add up to, or raise MismatchError with all that is amiss."""
+    by_name: dict[str, list[Written]] = {}
+    for item in sorted(written, key=lambda item: (item.part.name, item.part.offset)):
+        by_name.setdefault(item.part.name, []).append(item)
+    if len(by_name) > MAX_VARIABLES or any(len(items) > MAX_PARTS for items in by_name.values()):
+        raise LimitError(f"{label} is beyond the limit of {MAX_VARIABLES} variables or {MAX_PARTS} parts.")
+    chunks: dict[Entry, Sequence[Sequence[bytes]]] = {}
+    faults = []
+    if not by_name:
+        faults.append("nothing has been written")
+    if absent := [name for name in expect if name not in by_name]:
+        faults.append(f"expected, but not written: {abridge(absent, _FAULTS_SHOWN)}")
+    for name, items in by_name.items():
+        first, boxes = items[0].part, tuple(Box(item.part.offset, item.part.shape) for item in items)
+        if fault := tiling_fault(first.variable_shape, boxes):
+            faults.append(f"{name!r} of shape {first.variable_shape}: {fault}")
+        chunks[Entry(name, name, first.dtype, first.variable_shape, boxes)] = [item.digests for item in items]
+    if faults:
+        if len(faults) > _FAULTS_SHOWN:
+            faults[_FAULTS_SHOWN:] = [f"and {len(faults) - _FAULTS_SHOWN} more"]
+        listed = "".join(f"\n  {fault}" for fault in faults)
+        raise MismatchError(
+            f"Cannot commit {label}:{listed}\nIt stays open: write or discard parts, and commit again."
+        )
+    return Manifest(chunks, metadata, None)
 
-    @property
-    def keeps_parents(self) -> bool:
-        """An older server does not. It is known once an upload has begun."""
 
-    def list_models(self) -> list[Model]: ...
-
-    def list_versions(self, model: str) -> list[Version]: ...
-
-    def resolve(self, model: str, selector: str) -> Version: ...
-
-    def open_version(self, model: str, selector: str) -> Checkpoint: ...
-
-    def history(self, model: str, tag: str | None = None) -> list[HistoryEvent]:
-        """Return the changes to a model, or to one of its tags, newest first."""
-
-    def set_tag(
-        self, model: str, tag: str, selector: str, *, if_at: int | None = None, is_rollback: bool = False
-    ) -> Version:
-        """`if_at` is the number that the tag must be at, or 0 if it must be absent."""
-
-    def remove_tag(self, model: str, tag: str) -> None: ...
-
-    def delete_version(self, model: str, selector: str, *, force: bool) -> None: ...
-
-    def delete_model(self, model: str, *, force: bool) -> None: ...
-
-    def undelete(self, model: str, selector: str | None) -> list[Version]:
-        """With no selector, undo the model's last deletion."""
-
-    def begin_upload(self, model: str) -> str:
-        """Return the id of a new upload. Nothing of it is visible before its commit."""
-
-    def missing_chunks(self, model: str, upload: str, digests: Sequence[bytes]) -> list[bytes]:
-        """Return the digests that must be sent. The others are kept for this upload."""
-
-    def put_chunks(self, model: str, upload: str, chunks: Iterable[Chunk]) -> list[bytes]:
-        """Those near one of their bases become patches. Return the digests to send again with no base."""
-
-    def commit_upload(
-        self, model: str, upload: str, manifest: bytes, tag: str | None, parents: Sequence[str] = ()
-    ) -> Version:
-        """Publish a version. Repeating the call returns that same version."""
+def written_in(manifest: Manifest, entry: Entry) -> list[Written]:
+    """Return a committed variable's parts as they were written to its draft."""
+    return [
+        Written(DraftPart(entry.name, entry.dtype, *box, entry.shape), tuple(digests))
+        for box, digests in zip(entry.parts, manifest.chunks[entry], strict=True)
+    ]

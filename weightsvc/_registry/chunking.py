@@ -1,4 +1,7 @@
-"""How a part is cut into chunks. This is part of the store's format: a change would orphan stored data."""
+"""How a part of a variable is cut into chunks, and how a chunk is named.
+
+This belongs to the stored format. Manifests list only digests, so a change would make them unreadable.
+"""
 
 import itertools
 import math
@@ -17,10 +20,13 @@ DIGEST_BYTES = 32
 
 
 class Chunk(NamedTuple):
+    """A chunk on its way into a registry."""
+
     digest: bytes
     data: bytes | memoryview
-    # The chunks at its place in earlier versions, the likeliest first, and the size of its rows.
+    # The digests of the chunks at its place in earlier versions, with the likeliest base first.
     bases: tuple[bytes, ...] = ()
+    # The size of its rows, or 0 if it has none.
     row_bytes: int = 0
     # Whether `data` is a patch of its one base, as a client may send it.
     is_patch: bool = False
@@ -31,11 +37,16 @@ def digest_of(data: bytes | memoryview) -> bytes:
 
 
 class ChunkGrid:
-    """The chunks of one part: boxes that are contiguous in C order, numbered in that order."""
+    """The chunks of one part: boxes that are contiguous in C order, numbered in that order.
+
+    One axis is cut into steps. A chunk has one position on each axis before that one, and all positions on
+    each axis after it. The chunks that share their positions on the earlier axes are a line.
+    """
 
     def __init__(self, shape: Shape, itemsize: int) -> None:
         self._shape = shape
         size = math.prod(shape)
+        # The elements of a full chunk, and the number of chunks.
         self.max_elements = size
         self.count = min(size, 1)
         if size * itemsize > CHUNK_BYTES:
@@ -45,7 +56,7 @@ class ChunkGrid:
             self.count = math.prod(shape[: self._axis]) * self._per_line
 
     def runs(self, max_chunks: int = 1) -> Iterator[Box]:
-        """Yield, in order, boxes of up to `max_chunks` chunks. All but a box's last have `max_elements`."""
+        """Yield, in order, boxes of up to `max_chunks` chunks. Only the last chunk of a box can be short."""
         if self.count == 1:
             yield whole(self._shape)
         elif self.count:
@@ -69,12 +80,14 @@ class ChunkGrid:
                     yield line_number * self._per_line + place, box, found
 
     def _places(self, positions: Positions) -> range | list[int]:
+        """Return the numbers, within a line, of the chunks that hold these positions of the cut axis."""
         if isinstance(positions, range) and positions.step <= self._step:
             return range(positions[0] // self._step, positions[-1] // self._step + 1)
         places: list[int] = np.unique(np.asarray(positions) // self._step).tolist()
         return places
 
     def _box(self, line: Shape, place: int, chunks: int) -> Box:
+        """Return the box of up to `chunks` chunks, from the one with the number `place` in a line."""
         start = place * self._step
         length = min(chunks * self._step, self._shape[self._axis] - start)
         rest = self._shape[self._axis + 1 :]

@@ -1,6 +1,5 @@
 """Draft: one version that many processes write."""
 
-import contextlib
 import functools
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,11 +9,7 @@ from weightsvc._base.errors import FormatError
 from weightsvc._base.names import check_name, check_unreserved
 from weightsvc._checkpoint.attachments import check_metadata
 from weightsvc._checkpoint.boxes import Shape
-from weightsvc._checkpoint.checkpoint import (
-    Checkpoint,
-    Variable,
-    dtype_of,
-)
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of
 from weightsvc._checkpoint.memory import checkpoint_from_values
 from weightsvc._checkpoint.reader import check_size
 from weightsvc._registry.backend import Backend, DraftPart, Written, check_fits
@@ -34,6 +29,7 @@ class Draft:
         return Bases(self._backend, self._model)
 
     def __getstate__(self) -> dict[str, Any]:
+        # `Bases` holds open versions, and a copy makes its own.
         return {name: value for name, value in vars(self).items() if name != "_bases"}
 
     def write(
@@ -54,13 +50,9 @@ class Draft:
         values = block if isinstance(block, Variable) else checkpoint_from_values({name: block})[name]
         if shape is None and offset is not None:
             raise FormatError(f"An offset in {name!r} needs `shape` too: that of the whole variable.")
-        part = DraftPart(
-            name,
-            dtype_of(values),
-            (0,) * len(values.shape) if offset is None else _naturals("offset", offset),
-            values.shape,
-            values.shape if shape is None else _naturals("shape", shape),
-        )
+        origin = (0,) * len(values.shape) if offset is None else _check_axes("offset", offset)
+        variable_shape = values.shape if shape is None else _check_axes("shape", shape)
+        part = DraftPart(name, dtype_of(values), origin, values.shape, variable_shape)
         check_size(name, part.dtype, part.variable_shape)
         check_fits(part)
         written = Written(
@@ -75,7 +67,7 @@ class Draft:
 
     def discard(self, name: str, offset: Sequence[int] | None = None) -> None:
         """Forget the part at `offset`, or all parts of the variable."""
-        place = None if offset is None else _naturals("offset", offset)
+        place = None if offset is None else _check_axes("offset", offset)
         self._backend.drafts.discard(self._model, self._name, check_name(name), place)
 
     def abort(self) -> None:
@@ -109,8 +101,14 @@ class Draft:
         return f"<weightsvc.Draft {self._name!r} of {self._model!r} in {self._backend.location}>"
 
 
-def _naturals(what: str, values: Any) -> Shape:
-    with contextlib.suppress(TypeError):
-        if min(numbers := tuple(map(operator.index, values)), default=0) >= 0:
-            return numbers
-    raise FormatError(f"`{what}` must list an integer of 0 or more for each axis, but is {values!r:.80}.")
+def _check_axes(argument: str, values: Any) -> Shape:
+    """Return an offset or a shape as a tuple of integers, or raise FormatError."""
+    try:
+        numbers = tuple(map(operator.index, values))
+    except TypeError:
+        numbers = None
+    if numbers is None or any(number < 0 for number in numbers):
+        raise FormatError(
+            f"`{argument}` must list an integer of 0 or more for each axis, but is {values!r:.80}."
+        )
+    return numbers

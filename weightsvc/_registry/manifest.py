@@ -1,4 +1,8 @@
-"""The manifest: everything about a version except its values. docs/storage.md describes the format."""
+"""The manifest: everything about a version except its values.
+
+It is stored as canonical JSON, whose digest is the version's. docs/storage.md describes the format. A
+manifest is checked in full once, by `accept_manifest`, before it is stored, and its readers rely on that.
+"""
 
 import json
 import math
@@ -26,7 +30,9 @@ ENCODING = "raw"
 # For each of a variable's parts, the digests of that part's chunks.
 Digests = Sequence[Sequence[bytes]]
 
+# The variables come last in a manifest, between these two. What comes before them is its head.
 _VARIABLES, _END = b'"variables":[', b"]}"
+# What decoding raises for JSON of the wrong structure.
 _MALFORMED = (AttributeError, KeyError, RecursionError, TypeError, ValueError)
 
 
@@ -49,25 +55,33 @@ class _Document(msgspec.Struct):
     variables: list[_Variable]
 
 
-class _Spans(msgspec.Struct):
+class _RawVariables(msgspec.Struct):
     variables: list[msgspec.Raw]
 
 
-_DOCUMENT, _SPANS = msgspec.json.Decoder(_Document), msgspec.json.Decoder(_Spans)
+_DOCUMENT = msgspec.json.Decoder(_Document)
+_RAW_VARIABLES = msgspec.json.Decoder(_RawVariables)
 
 
 class Manifest:
-    """It never changes. `chunks` has the variables in their order."""
+    """A decoded manifest, which never changes. `chunks` has the variables in order, with their digests."""
 
     def __init__(
         self, chunks: Mapping[Entry, Digests], metadata: Mapping[str, Any], origin: str | None
     ) -> None:
-        self.chunks, self.metadata, self.origin = chunks, metadata, origin
-        self.lookup, self._entries = Lookup(chunks), list(chunks)
+        self.chunks = chunks
+        self.metadata = metadata
+        self.origin = origin
+        self.lookup = Lookup(chunks)
+        self._entries = list(chunks)
 
     @property
     def entries(self) -> list[Entry]:
         return self._entries
+
+    def peek(self, name: str) -> Entry | None:
+        """Return the variable with this name if it can be found at once, with no search and no fetch."""
+        return self.lookup.listed.get(name)
 
     def digests(self) -> Iterator[bytes]:
         return (digest for parts in self.chunks.values() for part in parts for digest in part)
@@ -101,7 +115,7 @@ def decode_manifest(data: bytes) -> Manifest:
     try:
         document = _DOCUMENT.decode(data)
         if (document.format, document.encoding) == (FORMAT, ENCODING):
-            # msgspec rounds integers beyond 64 bits.
+            # The metadata is left to `json`, since msgspec rounds integers beyond 64 bits.
             metadata = json.loads(bytes(document.metadata))
             return Manifest(_chunks_in(document.variables), metadata, document.origin)
     except (msgspec.DecodeError, RecursionError, ValueError):
@@ -121,42 +135,51 @@ def decode_variable(data: bytes) -> tuple[Entry, Digests]:
 
 
 def head_size_of(data: bytes) -> int:
-    """Return where the variables begin. Metadata, which may look like them, comes before."""
+    """Return where the variables begin. The search runs from the end, since metadata may look like them."""
     return data.rfind(_VARIABLES) + len(_VARIABLES)
 
 
 def decode_head(head: bytes) -> Manifest:
+    """Decode the bytes before a manifest's variables, as a manifest that has none."""
     return decode_manifest(head + _END)
 
 
 def lengths_in(data: bytes) -> tuple[int, list[int]] | None:
     """Return the lengths of the head and of each variable, or None if they cannot be told."""
     try:
-        sizes = list(map(len, _SPANS.decode(data).variables))
+        sizes = list(map(len, _RAW_VARIABLES.decode(data).variables))
     except msgspec.DecodeError:
         return None
     head = head_size_of(data)
-    return (head, sizes) if head + sum(sizes) + len(sizes) - 1 + len(_END) == len(data) else None
+    commas = len(sizes) - 1
+    if head + sum(sizes) + commas + len(_END) != len(data):
+        return None
+    return head, sizes
 
 
 def _chunks_in(variables: Sequence[_Variable]) -> dict[Entry, Digests]:
-    # Alike variables share their shapes and dtypes. That, and tuples, spare the garbage collector.
-    uncut, shared, unhex = cache(lambda shape: (shape, (whole(shape),))), cache(str), bytes.fromhex
+    # Variables share their equal shapes and dtypes. That, and tuples for lists, spare the garbage collector.
+    shared_shape = cache(lambda shape: (shape, (whole(shape),)))
+    shared_dtype = cache(str)
+    from_hex = bytes.fromhex
     chunks: dict[Entry, Digests] = {}
     for found in variables:
-        (shape, one_part), name, listed = uncut(found.shape), found.name, found.chunks
-        key = name if found.key is msgspec.UNSET else found.key
-        parts = one_part if found.parts is msgspec.UNSET else found.parts
-        entry = Entry(name, key, shared(found.dtype), shape, parts, found.aliases, found.hidden)
-        if len(listed) == 1 and len(listed[0]) == 1:
-            chunks[entry] = ((unhex(listed[0][0]),),)
+        shape, single_part = shared_shape(found.shape)
+        key = found.name if found.key is msgspec.UNSET else found.key
+        parts = single_part if found.parts is msgspec.UNSET else found.parts
+        entry = Entry(found.name, key, shared_dtype(found.dtype), shape, parts, found.aliases, found.hidden)
+        if len(found.chunks) == 1 and len(found.chunks[0]) == 1:
+            chunks[entry] = ((from_hex(found.chunks[0][0]),),)
         else:
-            chunks[entry] = tuple(tuple(map(unhex, part)) for part in listed)
+            chunks[entry] = tuple(tuple(map(from_hex, part)) for part in found.chunks)
     return chunks
 
 
 def _decode_leniently(data: bytes) -> Manifest:
-    """Slow, but it takes lone surrogates, and leaves wrong types to checks that can name the variable."""
+    """Decode a manifest that msgspec refuses.
+
+    This is slower. But it takes lone surrogates, and leaves wrong types to checks that can name the variable.
+    """
     try:
         document = json.loads(data)
         if (document["format"], document["encoding"]) != (FORMAT, ENCODING):
@@ -188,13 +211,14 @@ def accept_manifest(data: bytes) -> Manifest:
             raise FormatError(f"The manifest lists {entry.name!r} twice.")
         names.add(entry.name)
         check_variable(entry, chunks)
-    # Catches unknown fields too, which would otherwise be stored and then ignored.
+    # This catches unknown fields too, which would otherwise be stored and then ignored.
     if encode_manifest(manifest) != data:
         raise FormatError("The manifest is not in canonical form, or has fields that are not known.")
     return manifest
 
 
 def check_variable(entry: Entry, chunks: Digests) -> None:
+    """Raise unless a variable can be stored, and has as many digests as its parts have chunks."""
     _check_entry(entry)
     _check_chunks(entry, chunks)
 
@@ -254,29 +278,34 @@ def _is_shape(values: Shape) -> bool:
     return all(type(value) is int and value >= 0 for value in values)
 
 
-# Keeping recent manifests parsed, within a number of bytes.
-
+# Keeping manifests in memory.
 
 T = TypeVar("T")
 
 _CACHE_BYTES = 320 * MIB
-# None counts for more, so that any two fit beside some small ones, and are not parsed in turn.
+# No manifest counts as more than this share of the cache. So any two fit beside some small ones, and reading
+# two large ones in turn does not parse each again and again.
 _MAX_SHARE = 0.4
-# Bytes of memory for each stored byte, at worst: of variables with their chunks' places, and of metadata.
-_FOR_VARIABLES, _FOR_METADATA = 9, 24
-_FOR_EACH = 2048
+# The most memory that a stored byte takes once it is parsed. For variables, that includes their chunks'
+# locations.
+_MEMORY_PER_VARIABLE_BYTE = 9
+_MEMORY_PER_METADATA_BYTE = 24
+_MEMORY_PER_MANIFEST = 2048
 
 
 def footprint(stored_size: int, head_size: int) -> int:
     """Return the memory that a manifest may come to take. Its head is what precedes its variables."""
-    return _FOR_EACH + _FOR_VARIABLES * (stored_size - head_size) + _FOR_METADATA * head_size
+    for_variables = _MEMORY_PER_VARIABLE_BYTE * (stored_size - head_size)
+    return _MEMORY_PER_MANIFEST + for_variables + _MEMORY_PER_METADATA_BYTE * head_size
 
 
 class ManifestCache(Generic[T]):
+    """Keeps the most recently used manifests parsed, within _CACHE_BYTES. Threads may share it."""
+
     def __init__(self) -> None:
         self._lock = ProcessLock()
         self._recent: LRUCache[Hashable, tuple[T, int]] = LRUCache(_CACHE_BYTES, lambda item: item[1])
-        self._turns: WeakValueDictionary[Hashable, ProcessLock] = WeakValueDictionary()
+        self._loading_locks: WeakValueDictionary[Hashable, ProcessLock] = WeakValueDictionary()
 
     def peek(self, key: Hashable) -> T | None:
         with self._lock:
@@ -286,13 +315,17 @@ class ManifestCache(Generic[T]):
                 return None
 
     def get(self, key: Hashable, load: Callable[[], tuple[T, int]]) -> T:
-        """`load` also returns the footprint. Threads that ask for one key at once share one call of it."""
+        """Return the value for a key. If it is absent, `load` gives it, with its footprint.
+
+        Threads that ask for one key at the same time share one call of `load`.
+        """
         if (value := self.peek(key)) is not None:
             return value
         with self._lock:
-            turn = self._turns.setdefault(key, ProcessLock())
-        with turn:
-            if (value := self.peek(key)) is None:
+            loading = self._loading_locks.setdefault(key, ProcessLock())
+        with loading:
+            value = self.peek(key)
+            if value is None:
                 value, size = load()
                 with self._lock:
                     self._recent[key] = value, min(size, int(self._recent.maxsize * _MAX_SHARE))

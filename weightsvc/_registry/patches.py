@@ -1,6 +1,13 @@
-"""A chunk as its difference from another of the same size, its base. docs/storage.md has the format."""
+"""Patches: a chunk as its difference from another of the same size, its base.
+
+A patch holds either the rows that changed, or the single bytes that did. docs/storage.md has both formats.
+Two summaries of a chunk spare reading it. A sketch is a sample of 32 bytes, which tells whether two chunks
+can be near at all. A signature has a hash of every few rows, from which a sender that lacks the base makes a
+patch.
+"""
 
 import math
+import operator
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,35 +27,38 @@ Bytes = bytes | memoryview
 MIN_PATCHED_BYTES, MAX_PATCHED_BYTES = 16 * 1024 + 1, MIB
 MIN_ROW_BYTES, MAX_ROW_BYTES = 16, 16 * 1024
 SKETCH_BYTES = 32
-# The size of a row, or 0 for scattered bytes; and how many of those follow.
+# A patch starts with the size of its rows, or 0 if it has single bytes, and with how many of those it has.
 HEADER = struct.Struct("<II")
 ROW_NUMBER = np.dtype("<u2")
 
 _PACKED_SIZE = struct.Struct("<I")
+# In a patch of bytes, the distance from one change to the next is stored in one byte.
 _MAX_GAP = 255
 # Beyond these shares of a chunk, reading a patch takes longer than it is worth.
-_MAX_ROWS, _MAX_SCATTERED = 1 / 2, 1 / 6
-# Rows are quicker to read, so they may take this many times the bytes that changed.
+_MAX_SHARE_IN_ROWS = 1 / 2
+_MAX_SHARE_IN_BYTES = 1 / 6
+# A patch of rows is quicker to read, so it may hold this many times the bytes that changed.
 _ROW_PREFERENCE = 8
 _HASH = np.dtype("<u4")
 _MIN_HASHED_BYTES = 256
 # 2**64 over the golden ratio. Its multiples spread evenly, and a product's top byte depends on all bits.
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
+# Where a sketch samples its chunk, as fractions of the chunk's size.
 _SAMPLED = (np.arange(1, SKETCH_BYTES + 1, dtype=np.uint64) * _MIXER) / 2.0**64
 
 
 class Offer(NamedTuple):
-    """What is told of a chunk, to find a base that it is near to."""
+    """A description of a new chunk, from which the store picks a base that is near to it."""
 
     bases: Sequence[bytes]
-    # 0 for that of any base.
+    # 0 if a base of any size will do.
     size: int
     row_bytes: int
     sketch: bytes
 
 
 class Change(NamedTuple):
-    """From a chunk that a reader holds to one that it wants."""
+    """A request for the patch from `base`, which a reader has, to the chunk `digest`, which it wants."""
 
     base: bytes
     digest: bytes
@@ -60,10 +70,14 @@ def is_patchable(size: int) -> bool:
 
 
 def row_bytes_of(shape: Shape, itemsize: int) -> int:
-    """Return the unit in which a chunk of this shape is likely to change, or 0 if it has none."""
+    """Return the size of the rows in which such a chunk is likely to change, or 0 if it has none."""
     size = math.prod(shape) * itemsize
-    row = size // next((length for length in shape if length > 1), 1)
-    return next((n for n in (row, math.gcd(size, 512)) if is_row_size(n, size)), 0)
+    rows = next((length for length in shape if length > 1), 1)
+    # Where the real rows are too short or too long, runs of up to 512 bytes stand in for them.
+    for row_bytes in (size // rows, math.gcd(size, 512)):
+        if is_row_size(row_bytes, size):
+            return row_bytes
+    return 0
 
 
 def is_row_size(row_bytes: int, size: int) -> bool:
@@ -71,21 +85,23 @@ def is_row_size(row_bytes: int, size: int) -> bool:
 
 
 def make_patch(base: Bytes, new: Bytes, row_bytes: int) -> bytes | None:
-    """Return None if they differ too much."""
+    """Return the patch from `base` to `new`, or None if they differ too much."""
     before, after = np.frombuffer(base, np.uint8), np.frombuffer(new, np.uint8)
     differs = before != after
     changed = np.count_nonzero(differs)
-    is_sparse = changed <= _MAX_SCATTERED * len(after)
+    is_sparse = changed <= _MAX_SHARE_IN_BYTES * len(after)
     if is_row_size(row_bytes, len(after)):
         rows = np.flatnonzero(differs.reshape(-1, row_bytes).any(1))
-        is_thrifty = len(rows) * row_bytes <= _ROW_PREFERENCE * changed
-        if (is_thrifty or not is_sparse) and (patch := _of_rows(new, rows, row_bytes)):
+        wastes_little = len(rows) * row_bytes <= _ROW_PREFERENCE * changed
+        if (wastes_little or not is_sparse) and (patch := _patch_of_rows(new, rows, row_bytes)):
             return patch
-    return _of_bytes(before, after, np.flatnonzero(differs)) if is_sparse else None
+    if is_sparse:
+        return _patch_of_bytes(before, after, np.flatnonzero(differs))
+    return None
 
 
 def apply_patch(patch: Bytes, chunk: Array) -> None:
-    """Turn the base, given as writable bytes, into the new chunk. A patch may come from a stranger."""
+    """Turn a base, given as writable bytes, into the new chunk. A malformed patch raises CorruptionError."""
     try:
         row_bytes, count = HEADER.unpack_from(patch)
         if row_bytes:
@@ -95,70 +111,82 @@ def apply_patch(patch: Bytes, chunk: Array) -> None:
         else:
             start = HEADER.size + _PACKED_SIZE.size
             middle = start + _PACKED_SIZE.unpack_from(patch, HEADER.size)[0]
-            gaps, steps = (
-                _unpacked(at, min(count, len(chunk))) for at in (patch[start:middle], patch[middle:])
-            )
+            count = min(count, len(chunk))
+            gaps, steps = _decompress(patch[start:middle], count), _decompress(patch[middle:], count)
             np.add.at(chunk, gaps.astype(np.intp).cumsum(), steps)
     except (IndexError, TypeError, ValueError, struct.error, cramjam.DecompressionError) as error:
         raise CorruptionError(f"A patch is malformed: {error}.") from None
 
 
 def head_size(rows: int) -> int:
-    """Where the values start in a patch of so many rows."""
+    """Return where the values start in a patch of so many rows."""
     return HEADER.size + ROW_NUMBER.itemsize * rows
 
 
 def sketch_of(data: Bytes) -> bytes:
-    """A sample of a chunk, which tells without any read that another has changed all over."""
+    """Return a chunk's sketch: one byte of hash for each of 32 words that are spread over it."""
     words = np.frombuffer(data, "<u8", len(data) // 8)
     sampled = words[(_SAMPLED * len(words)).astype(np.intp)]
     return bytes((sampled * _MIXER >> np.uint64(56)).astype(np.uint8))
 
 
 def may_be_near(sketch: bytes | None, other: bytes | None) -> bool:
-    return not (sketch and other) or 2 * sum(map(int.__eq__, sketch, other)) >= SKETCH_BYTES
+    """Return False if two sketches show that their chunks differ nearly everywhere."""
+    if not sketch or not other:
+        return True
+    equal_bytes = sum(map(operator.eq, sketch, other))
+    return 2 * equal_bytes >= SKETCH_BYTES
 
 
 def signature_of(data: Bytes, row_bytes: int) -> bytes:
-    """A hash of every few rows, by which a sender finds the changes without having the base."""
-    view, step = memoryview(data), _hashed_rows(row_bytes) * row_bytes
+    """Return a chunk's signature: 32 bits of hash for every few rows."""
+    view, step = memoryview(data), _rows_per_hash(row_bytes) * row_bytes
     hashes = [xxh3_64_intdigest(view[start : start + step]) for start in range(0, len(view), step)]
     return np.array(hashes, np.uint64).astype(_HASH).tobytes()
 
 
 def patch_by_signature(signature: bytes, new: Bytes, row_bytes: int) -> bytes | None:
-    """The hashes are short, so the receiver must check the result against the chunk's digest."""
-    if len(ours := signature_of(new, row_bytes)) != len(signature):
+    """Return a patch of the rows whose hashes differ from the base's, or None if too many do.
+
+    The hashes are short and may miss a change, so the receiver must check the result against its digest.
+    """
+    ours = signature_of(new, row_bytes)
+    if len(ours) != len(signature):
         return None
     differs = np.frombuffer(ours, _HASH) != np.frombuffer(signature, _HASH)
-    rows = np.flatnonzero(differs.repeat(_hashed_rows(row_bytes))[: len(new) // row_bytes])
-    return _of_rows(new, rows, row_bytes)
+    rows = np.flatnonzero(differs.repeat(_rows_per_hash(row_bytes))[: len(new) // row_bytes])
+    return _patch_of_rows(new, rows, row_bytes)
 
 
-def _hashed_rows(row_bytes: int) -> int:
+def _rows_per_hash(row_bytes: int) -> int:
     return -(-_MIN_HASHED_BYTES // row_bytes)
 
 
-def _of_rows(new: Bytes, rows: Array, row_bytes: int) -> bytes | None:
-    if len(rows) * row_bytes > _MAX_ROWS * len(new):
+def _patch_of_rows(new: Bytes, rows: Array, row_bytes: int) -> bytes | None:
+    if len(rows) * row_bytes > _MAX_SHARE_IN_ROWS * len(new):
         return None
     values = np.frombuffer(new, f"V{row_bytes}").take(rows)
     return b"".join([HEADER.pack(row_bytes, len(rows)), rows.astype(ROW_NUMBER).tobytes(), values.tobytes()])
 
 
-def _of_bytes(before: Array, after: Array, places: Array) -> bytes:
-    """A step of one in a number is a step of one in its lowest byte, which packs into a bit."""
-    strides, rests = np.divmod(np.diff(places, prepend=0), _MAX_GAP)
-    # A long gap is crossed in strides that change nothing.
-    ends = np.cumsum(strides + 1) - 1
-    count = len(places) + int(strides.sum())
+def _patch_of_bytes(before: Array, after: Array, places: Array) -> bytes:
+    """Return a patch that has, for each changed byte, its gap from the one before and the step to add to it.
+
+    A number that moves to a neighbouring value moves its lowest byte by one, and such steps compress well.
+    """
+    # A gap that does not fit in a byte is crossed with fillers, whose step is 0.
+    fillers, last_gaps = np.divmod(np.diff(places, prepend=0), _MAX_GAP)
+    changes = np.cumsum(fillers + 1) - 1
+    count = len(places) + int(fillers.sum())
     gaps, steps = np.full(count, _MAX_GAP, np.uint8), np.zeros(count, np.uint8)
-    gaps[ends], steps[ends] = rests, after[places] - before[places]
-    first, second = (bytes(cramjam.zstd.compress(each.tobytes(), 1)) for each in (gaps, steps))
-    return b"".join([HEADER.pack(0, count), _PACKED_SIZE.pack(len(first)), first, second])
+    gaps[changes] = last_gaps
+    steps[changes] = after[places] - before[places]
+    packed_gaps = bytes(cramjam.zstd.compress(gaps.tobytes(), 1))
+    packed_steps = bytes(cramjam.zstd.compress(steps.tobytes(), 1))
+    return b"".join([HEADER.pack(0, count), _PACKED_SIZE.pack(len(packed_gaps)), packed_gaps, packed_steps])
 
 
-def _unpacked(packed: Bytes, count: int) -> Array:
+def _decompress(packed: Bytes, count: int) -> Array:
     values = np.empty(count, np.uint8)
     if cramjam.zstd.decompress_into(packed, values.data) != count:
         raise ValueError("it ends early")

@@ -1,4 +1,9 @@
-"""Pushing a checkpoint to a registry: one pass, in bounded memory, sending only what is missing."""
+"""Pushing a checkpoint to a registry: in one pass, in bounded memory, and sending only what is missing.
+
+The variables are cut into runs of chunks, and the runs are grouped into batches. While one batch is read and
+hashed, the one before is offered to the registry, and its missing chunks are sent. Each of those names the
+chunks that earlier versions have at its place, so that it can be stored as a patch. The manifest comes last.
+"""
 
 import contextlib
 import functools
@@ -38,77 +43,24 @@ from weightsvc._registry.chunking import Chunk, ChunkGrid, digest_of
 from weightsvc._registry.manifest import Manifest, encode_manifest
 from weightsvc._registry.patches import is_patchable, row_bytes_of
 from weightsvc._registry.protocol import MAX_BASES
-from weightsvc._registry.refs import LATEST, as_seen_from, check_parents, fitting, model_in, parse_version_ref
+from weightsvc._registry.refs import (
+    LATEST,
+    as_seen_from,
+    check_parents,
+    is_local_ref,
+    parse_version_ref,
+    within_parent_limits,
+)
 
-# Finding what lay at a chunk's place before: in the model's latest version, or in a parent.
-
-
-class Bases:
-    """It opens nothing until it is asked, and whatever fails only leaves a chunk plain."""
-
-    def __init__(self, backend: Backend, model: str, parents: Sequence[str] = ()) -> None:
-        here = [parent for parent in parents if "/" not in parent and model_in(parent)]
-        self._backend, self._refs = backend, [f"{model}:{LATEST}", *here][:MAX_BASES]
-        # Chunks come variable by variable.
-        self._places_in = functools.lru_cache(1)(self._find_places)
-
-    def at(self, name: str, dtype: str, box: Box) -> tuple[bytes, ...]:
-        return tuple({places[box]: None for places in self._places_in(name, dtype) if box in places})
-
-    @functools.cached_property
-    def _versions(self) -> list[Checkpoint]:
-        versions = []
-        for text in self._refs:
-            with contextlib.suppress(WeightsvcError):
-                ref = parse_version_ref(text)
-                versions.append(self._backend.open_version(ref.model, str(ref.selector)))
-        return versions
-
-    def _find_places(self, name: str, dtype: str) -> list[Mapping[Box, bytes]]:
-        places: list[Mapping[Box, bytes]] = []
-        for version in self._versions:
-            with contextlib.suppress(WeightsvcError):
-                if (variable := version.get(name)) is not None and dtype_of(variable) == dtype:
-                    places.append(dict(chunks_of(variable) or ()))
-        return places
-
-
-# A batch becomes one pack. Two are in memory at a time: one being read, one being sent.
+# A batch becomes one pack. Two are in memory at a time: one being read, and one being sent.
 _BATCH_BYTES = 32 * MIB
 _BATCH_RUNS = 10_000
 _CHUNKS_PER_RUN = 16
-# The registry verifies those that it has before it answers.
+# How many stored chunks are offered at once. The registry verifies those that it has before it answers.
 _OFFER_CHUNKS = 1000
 
-
-class _ChunkRun(NamedTuple):
-    """Consecutive chunks of one part, read together."""
-
-    variable: Variable
-    selection: Selection
-    chunk_elements: int
-    # The part's list in the manifest, which grows as its runs are hashed.
-    digests: list[bytes]
-
-    @property
-    def nominal_bytes(self) -> int:
-        return size_of(self.selection) * itemsize_of(self.variable)
-
-
-class _Hashed(NamedTuple):
-    chunk: Chunk
-    run: _ChunkRun
-    # Its number within the run.
-    number: int
-
-    def box(self, origin: Shape | None) -> Box:
-        """Return its place in the variable, or in the one in which that lies at `origin`."""
-        within = ChunkGrid(shape_of(self.run.selection), itemsize_of(self.run.variable)).runs()
-        box = next(itertools.islice(within, self.number, None))
-        starts = [int(positions[0]) for positions in self.run.selection]
-        return Box(
-            tuple(map(sum, zip(box.offset, starts, origin or [0] * len(starts), strict=True))), box.shape
-        )
+# For each of a variable's parts, the digests of its chunks so far.
+_PartDigests = list[list[bytes]]
 
 
 def push(
@@ -122,136 +74,230 @@ def push(
 ) -> Version:
     """Make a new version. `metadata` is laid over the checkpoint's own; progress is counted in bytes."""
     check_count(len(checkpoint) + len(hidden_variables(checkpoint)))
-    named = check_parents(
-        as_seen_from(backend.location, fitting(sources_of(checkpoint)) if parents is None else parents)
-    )
-    merged = check_metadata(checkpoint.metadata | check_metadata({} if metadata is None else metadata))
+    if parents is None:
+        parents = within_parent_limits(sources_of(checkpoint))
+    parents = check_parents(as_seen_from(backend.location, parents))
+    all_metadata = check_metadata(checkpoint.metadata | check_metadata({} if metadata is None else metadata))
     check_paths(files_of(checkpoint))
     variables = _storable_variables(checkpoint)
-    upload = backend.begin_upload(model)
-    if parents and not backend.keeps_parents:
-        raise FormatError(f"{backend.location} is too old to keep `parents`. Upgrade it, or leave them out.")
-    present = _present_already(variables, backend, model, upload)
-    chunks: dict[Entry, list[list[bytes]]] = {}
+
+    upload = _Upload(backend, model, backend.begin_upload(model), Bases(backend, model, parents))
+    present = _present_already(variables, upload)
+    chunks: dict[Entry, _PartDigests] = {}
     runs: list[_ChunkRun] = []
     for variable in variables:
-        parts = chunks[standalone_entry(variable)] = present.get(variable) or [[] for _ in boxes_of(variable)]
-        if variable not in present:
-            runs += _plan_runs(variable, boxes_of(variable), parts)
-    bases = Bases(backend, model, named)
-    _transfer(runs, lambda chunks: _send(backend, model, upload, chunks, bases), on_progress)
-    manifest = encode_manifest(Manifest(chunks, merged, origin_of(checkpoint)))
-    return backend.commit_upload(model, upload, manifest, tag, named if backend.keeps_parents else ())
+        digests = present.get(variable)
+        if digests is None:
+            digests = [[] for _ in boxes_of(variable)]
+            runs += _plan_runs(variable, boxes_of(variable), digests)
+        chunks[standalone_entry(variable)] = digests
+    _transfer(runs, upload.send_missing, on_progress)
+    manifest = encode_manifest(Manifest(chunks, all_metadata, origin_of(checkpoint)))
+    return backend.commit_upload(model, upload.id, manifest, tag, parents)
 
 
 def send_block(
-    values: Variable, part: DraftPart, backend: Backend, model: str, upload: str, bases: Bases
+    values: Variable, part: DraftPart, backend: Backend, model: str, upload_id: str, bases: "Bases"
 ) -> tuple[bytes, ...]:
-    """Send a variable as one part, and return the digests of its chunks."""
+    """Send a variable's values as one part of a draft, and return the digests of its chunks."""
+    upload = _Upload(backend, model, upload_id, bases, part)
 
     def send(chunks: Mapping[bytes, _Hashed]) -> None:
         # A draft that has been committed takes no chunks, but still compares the digests.
         with contextlib.suppress(UploadClosedError):
-            _send(backend, model, upload, chunks, bases, part)
+            upload.send_missing(chunks)
 
     digests: list[bytes] = []
     _transfer(list(_plan_runs(values, [whole(values.shape)], [digests])), send, lambda done, total: None)
     return tuple(digests)
 
 
-def _present_already(
-    variables: Sequence[Variable], backend: Backend, model: str, upload: str
-) -> dict[Variable, list[list[bytes]]]:
-    """A stored variable knows its digests. If the registry has them all, it need not even be read."""
-    known = {v: [digest for _, digest in chunks] for v in variables if (chunks := chunks_of(v)) is not None}
-    offered = list({digest: None for digests in known.values() for digest in digests})
+class Bases:
+    """Finds the chunks that lay at a chunk's place before: in the model's latest version, or in a parent.
+
+    It opens those versions only when it is first asked. Whatever fails only leaves a chunk without a base.
+    """
+
+    def __init__(self, backend: Backend, model: str, parents: Sequence[str] = ()) -> None:
+        self._backend = backend
+        self._refs = [f"{model}:{LATEST}", *filter(is_local_ref, parents)][:MAX_BASES]
+        # Chunks come variable by variable, so remembering the last variable is enough.
+        self._earlier_chunks = functools.lru_cache(1)(self._find_earlier_chunks)
+
+    def at(self, name: str, dtype: str, box: Box) -> tuple[bytes, ...]:
+        """Return the distinct digests that earlier versions have for this box of a variable."""
+        digests = [chunks[box] for chunks in self._earlier_chunks(name, dtype) if box in chunks]
+        return tuple(dict.fromkeys(digests))
+
+    @functools.cached_property
+    def _versions(self) -> list[Checkpoint]:
+        versions = []
+        for text in self._refs:
+            with contextlib.suppress(WeightsvcError):
+                ref = parse_version_ref(text)
+                versions.append(self._backend.open_version(ref.model, str(ref.selector)))
+        return versions
+
+    def _find_earlier_chunks(self, name: str, dtype: str) -> list[Mapping[Box, bytes]]:
+        """Return a variable's digests by box, for each earlier version that has it with this dtype."""
+        found: list[Mapping[Box, bytes]] = []
+        for version in self._versions:
+            with contextlib.suppress(WeightsvcError):
+                variable = version.get(name)
+                if variable is not None and dtype_of(variable) == dtype:
+                    found.append(dict(chunks_of(variable) or ()))
+        return found
+
+
+class _ChunkRun(NamedTuple):
+    """Consecutive chunks of one part, which are read together."""
+
+    variable: Variable
+    selection: Selection
+    chunk_elements: int
+    # The part's list of digests in the manifest, which grows as its runs are hashed.
+    digests: list[bytes]
+
+    @property
+    def nominal_bytes(self) -> int:
+        return size_of(self.selection) * itemsize_of(self.variable)
+
+
+class _Hashed(NamedTuple):
+    """A chunk that has been read, and where it came from."""
+
+    chunk: Chunk
+    run: _ChunkRun
+    number_in_run: int
+
+    def box(self) -> Box:
+        """Return the chunk's box in the variable that it was read from."""
+        boxes = ChunkGrid(shape_of(self.run.selection), itemsize_of(self.run.variable)).runs()
+        in_run = next(itertools.islice(boxes, self.number_in_run, None))
+        return _moved(in_run, tuple(int(positions[0]) for positions in self.run.selection))
+
+
+class _Upload(NamedTuple):
+    """Where the chunks of a push go."""
+
+    backend: Backend
+    model: str
+    id: str
+    bases: Bases
+    # For a draft: the part of a larger variable that the values are.
+    part: DraftPart | None = None
+
+    def missing(self, digests: Sequence[bytes]) -> list[bytes]:
+        return self.backend.missing_chunks(self.model, self.id, digests)
+
+    def send_missing(self, chunks: Mapping[bytes, _Hashed]) -> None:
+        if not chunks:
+            return
+        missing = [self._with_bases(chunks[digest]) for digest in self.missing(list(chunks))]
+        if not missing:
+            return
+        if refused := self.backend.put_chunks(self.model, self.id, missing):
+            self.backend.put_chunks(self.model, self.id, [chunks[digest].chunk for digest in refused])
+
+    def _with_bases(self, hashed: _Hashed) -> Chunk:
+        variable = hashed.run.variable
+        if dtype_of(variable) == STRING or not is_patchable(len(hashed.chunk.data)):
+            return hashed.chunk
+        name, box = variable.name, hashed.box()
+        if self.part:
+            name, box = self.part.name, _moved(box, self.part.offset)
+        bases = self.bases.at(name, dtype_of(variable), box)
+        return hashed.chunk._replace(bases=bases, row_bytes=row_bytes_of(box.shape, itemsize_of(variable)))
+
+
+def _moved(box: Box, offset: Shape) -> Box:
+    return Box(tuple(start + shift for start, shift in zip(box.offset, offset, strict=True)), box.shape)
+
+
+def _storable_variables(checkpoint: Checkpoint) -> list[Variable]:
+    """Return the listed and the hidden variables, but for variant tensors, about which it warns."""
+    variants = [name for name, variable in checkpoint.items() if dtype_of(variable) == VARIANT]
+    if variants:
+        warnings.warn(
+            f"Variant tensors have no array form and are left out: {abridge(variants)}.", stacklevel=4
+        )
+    if len(variants) == len(checkpoint) and not files_of(checkpoint):
+        raise FormatError(f"There is nothing to save: no variables in {label_of(checkpoint)}.")
+    variables = [*checkpoint.values(), *hidden_variables(checkpoint)]
+    return [variable for variable in variables if dtype_of(variable) != VARIANT]
+
+
+def _present_already(variables: Sequence[Variable], upload: _Upload) -> dict[Variable, _PartDigests]:
+    """Return the digests of the variables that need not even be read.
+
+    Those come from a registry, and so know their digests, and the upload's registry has all of their chunks.
+    """
+    known: dict[Variable, list[bytes]] = {}
+    for variable in variables:
+        chunks = chunks_of(variable)
+        if chunks is not None:
+            known[variable] = [digest for _, digest in chunks]
+    offered = list(dict.fromkeys(itertools.chain.from_iterable(known.values())))
     missing: set[bytes] = set()
     for start in range(0, len(offered), _OFFER_CHUNKS):
-        missing.update(backend.missing_chunks(model, upload, offered[start : start + _OFFER_CHUNKS]))
+        missing.update(upload.missing(offered[start : start + _OFFER_CHUNKS]))
+    return {
+        variable: _split_by_part(variable, digests)
+        for variable, digests in known.items()
+        if missing.isdisjoint(digests)
+    }
 
-    def by_part(variable: Variable, digests: Iterator[bytes]) -> list[list[bytes]]:
-        counts = (ChunkGrid(part.shape, itemsize_of(variable)).count for part in boxes_of(variable))
-        return [list(itertools.islice(digests, count)) for count in counts]
 
-    return {v: by_part(v, iter(digests)) for v, digests in known.items() if missing.isdisjoint(digests)}
+def _split_by_part(variable: Variable, digests: Sequence[bytes]) -> _PartDigests:
+    remaining = iter(digests)
+    counts = [ChunkGrid(part.shape, itemsize_of(variable)).count for part in boxes_of(variable)]
+    return [list(itertools.islice(remaining, count)) for count in counts]
+
+
+def _plan_runs(variable: Variable, parts: Sequence[Box], digests: _PartDigests) -> Iterator[_ChunkRun]:
+    for part, part_digests in zip(parts, digests, strict=True):
+        grid = ChunkGrid(part.shape, itemsize_of(variable))
+        for box in grid.runs(_CHUNKS_PER_RUN):
+            axes = zip(part.offset, box.offset, box.shape, strict=True)
+            selection = tuple(range(origin + start, origin + start + size) for origin, start, size in axes)
+            yield _ChunkRun(variable, selection, grid.max_elements, part_digests)
 
 
 def _transfer(
     runs: Sequence[_ChunkRun], send: Callable[[Mapping[bytes, _Hashed]], None], on_progress: Progress
 ) -> None:
+    """Read and hash the runs batch by batch, while another thread calls `send` on the batch before."""
     done, total = 0, sum(run.nominal_bytes for run in runs)
     offered: set[bytes] = set()
     with ThreadPoolExecutor(1, "weightsvc-push") as sender:
         sending: Future[None] | None = None
         for batch in batches(runs, lambda run: run.nominal_bytes, _BATCH_BYTES, _BATCH_RUNS):
-            fresh = {
-                each.chunk.digest: each for each in _read_chunks(batch) if each.chunk.digest not in offered
+            new = {
+                each.chunk.digest: each for each in _hash_chunks(batch) if each.chunk.digest not in offered
             }
-            offered.update(fresh)
+            offered.update(new)
             if sending:
                 sending.result()
             on_progress(done, total)
-            sending = sender.submit(send, fresh)
+            sending = sender.submit(send, new)
             done += sum(run.nominal_bytes for run in batch)
         if sending:
             sending.result()
     on_progress(total, total)
 
 
-def _storable_variables(checkpoint: Checkpoint) -> list[Variable]:
-    if variants := [name for name, variable in checkpoint.items() if dtype_of(variable) == VARIANT]:
-        warnings.warn(
-            f"Variant tensors have no array form and are left out: {abridge(variants)}.", stacklevel=4
-        )
-    if len(variants) == len(checkpoint) and not files_of(checkpoint):
-        raise FormatError(f"There is nothing to save: no variables in {label_of(checkpoint)}.")
-    every = [*checkpoint.values(), *hidden_variables(checkpoint)]
-    return [variable for variable in every if dtype_of(variable) != VARIANT]
-
-
-def _plan_runs(
-    variable: Variable, parts: Sequence[Box], digests: Sequence[list[bytes]]
-) -> Iterator[_ChunkRun]:
-    for part, of_part in zip(parts, digests, strict=True):
-        grid = ChunkGrid(part.shape, itemsize_of(variable))
-        for box in grid.runs(_CHUNKS_PER_RUN):
-            axes = zip(part.offset, *box, strict=True)
-            selection = tuple(range(origin + start, origin + start + size) for origin, start, size in axes)
-            yield _ChunkRun(variable, selection, grid.max_elements, of_part)
-
-
-def _read_chunks(batch: Sequence[_ChunkRun]) -> Iterator[_Hashed]:
+def _hash_chunks(batch: Sequence[_ChunkRun]) -> Iterator[_Hashed]:
+    """Read the runs, yield their chunks, and add each chunk's digest to its run's list."""
     arrays = read_selections([(run.variable, run.selection) for run in batch])
     for run, array in zip(batch, arrays, strict=True):
         flat = array.reshape(-1)
-        for start in range(0, len(flat), run.chunk_elements):
+        for number, start in enumerate(range(0, len(flat), run.chunk_elements)):
             data = to_bytes(flat[start : start + run.chunk_elements])
             if dtype_of(run.variable) == STRING and len(data) > MAX_CHUNK_BYTES:
                 raise LimitError(
                     f"The strings of {run.variable.name!r} are too long: {run.chunk_elements} in a row "
                     f"take {len(data)} bytes, and the limit is {MAX_CHUNK_BYTES}."
                 )
-            run.digests.append(digest_of(data))
-            yield _Hashed(Chunk(run.digests[-1], data), run, start // run.chunk_elements)
-
-
-def _send(
-    backend: Backend,
-    model: str,
-    upload: str,
-    chunks: Mapping[bytes, _Hashed],
-    bases: Bases,
-    part: DraftPart | None = None,
-) -> None:
-    def placed(hashed: _Hashed) -> Chunk:
-        variable = hashed.run.variable
-        if dtype_of(variable) == STRING or not is_patchable(len(hashed.chunk.data)):
-            return hashed.chunk
-        box = hashed.box(part.offset if part else None)
-        before = bases.at(part.name if part else variable.name, dtype_of(variable), box)
-        return hashed.chunk._replace(bases=before, row_bytes=row_bytes_of(box.shape, itemsize_of(variable)))
-
-    if chunks and (missing := backend.missing_chunks(model, upload, list(chunks))):
-        refused = backend.put_chunks(model, upload, [placed(chunks[digest]) for digest in missing])
-        if refused:
-            backend.put_chunks(model, upload, [chunks[digest].chunk for digest in refused])
+            digest = digest_of(data)
+            run.digests.append(digest)
+            yield _Hashed(Chunk(digest, data), run, number)

@@ -1,6 +1,6 @@
-"""What the readers of a stored version have in common, wherever its chunks lie."""
+"""What the embedded and the remote reader of a stored version share: its manifest, and the plan of a read."""
 
-import math
+import operator
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,16 +8,20 @@ from typing import Any, NamedTuple
 from weightsvc._checkpoint.boxes import Box, Shape
 from weightsvc._checkpoint.dtypes import Array, allocate
 from weightsvc._checkpoint.reader import Entry, Reader, Request
-from weightsvc._checkpoint.selection import Selection, select_all, shape_of
+from weightsvc._checkpoint.selection import Selection, shape_of, shifted
 from weightsvc._registry.chunking import ChunkGrid
 from weightsvc._registry.manifest import Digests, Manifest
 from weightsvc._registry.patches import Change
 
 
 class ManifestReader(Reader):
+    """A reader of a stored version. Its subclasses know where the chunks lie."""
+
     def __init__(self, label: str, manifest: Manifest) -> None:
-        # The manifest may be lazy, so what Reader would be given is asked of it only when it is needed.
-        self.label, self.manifest, self.lookup = label, manifest, manifest.lookup
+        # `Reader.__init__` would need all entries at once, and so make a lazy manifest fetch the whole.
+        self.label = label
+        self.manifest = manifest
+        self.lookup = manifest.lookup
 
     @property
     def entries(self) -> Sequence[Entry]:  # type: ignore[override]
@@ -51,10 +55,7 @@ class ManifestReader(Reader):
     def chunks_of(self, entry: Entry) -> Iterator[tuple[Box, bytes]]:
         for part, digests in zip(entry.parts, self.digests_of(entry), strict=True):
             for box, digest in zip(ChunkGrid(part.shape, entry.itemsize).runs(), digests, strict=True):
-                yield Box(tuple(map(sum, zip(part.offset, box.offset, strict=True))), box.shape), digest
-
-
-# Planning a read: which chunks it needs.
+                yield Box(tuple(map(operator.add, part.offset, box.offset)), box.shape), digest
 
 
 class ChunkRead(NamedTuple):
@@ -65,58 +66,36 @@ class ChunkRead(NamedTuple):
     chunk_shape: Shape
     within_chunk: Selection
     out: Array
-    # Where the chunk starts in the variable, as the sum of these two.
+    # Where the chunk's part starts in the variable, and where the chunk starts in that part.
     part_offset: Shape
     chunk_offset: Shape
 
+    @property
+    def within_variable(self) -> Selection:
+        return shifted(shifted(self.within_chunk, self.chunk_offset), self.part_offset)
+
 
 def plan_chunk_reads(manifest: Manifest, request: Request, result: Array) -> Iterator[ChunkRead]:
+    """Yield a read for each chunk that a request touches. Together they fill `result`."""
     entry, selection = request
-    parts = manifest.chunks[entry]
+    digests = manifest.chunks[entry]
     # Most variables are one chunk, and most reads want all of it.
-    if len(parts) == len(parts[0]) == 1 and result.shape == entry.shape:
+    if len(digests) == len(digests[0]) == 1 and result.shape == entry.shape:
         origin = entry.parts[0].offset
-        yield ChunkRead(entry, parts[0][0], entry.shape, selection, result, origin, origin)
+        yield ChunkRead(entry, digests[0][0], entry.shape, selection, result, origin, origin)
         return
-    for part, in_part in entry.overlaps(selection):
-        digests = parts[part]
-        out = result[in_part.within_result]
-        grid = ChunkGrid(entry.parts[part].shape, entry.itemsize)
-        if _is_run_of_whole_rows(in_part.within_box, entry.parts[part].shape, grid):
-            yield from _chunk_reads_of_rows(entry, part, digests, in_part.within_box, out, grid)
-            continue
-        for number, box, (within, cut) in grid.overlaps(in_part.within_box):
-            yield ChunkRead(
-                entry, digests[number], box.shape, within, out[cut], entry.parts[part].offset, box.offset
-            )
+    for part_number, in_part in entry.overlaps(selection):
+        part = entry.parts[part_number]
+        part_result = result[in_part.within_result]
+        for number, box, in_chunk in ChunkGrid(part.shape, entry.itemsize).overlaps(in_part.within_box):
+            digest, out = digests[part_number][number], part_result[in_chunk.within_result]
+            yield ChunkRead(entry, digest, box.shape, in_chunk.within_box, out, part.offset, box.offset)
 
 
-def _is_run_of_whole_rows(selection: Selection, shape: Shape, grid: ChunkGrid) -> bool:
-    if not selection or not isinstance(rows := selection[0], range) or rows.step != 1:
-        return False
-    return shape_of(selection[1:]) == shape[1:] and math.prod(shape[1:]) <= grid.max_elements
-
-
-def _chunk_reads_of_rows(
-    entry: Entry, part: int, digests: Sequence[bytes], selection: Selection, out: Array, grid: ChunkGrid
-) -> Iterator[ChunkRead]:
-    """The commonest large read, at a fraction of the general plan's cost."""
-    part_offset, (height, *row_shape) = entry.parts[part]
-    step, origin, columns = (
-        grid.max_elements // math.prod(row_shape),
-        (0,) * len(row_shape),
-        select_all(tuple(row_shape)),
-    )
-    first, end = int(selection[0][0]), int(selection[0][-1]) + 1
-    for top in range(first // step * step, end, step):
-        low, high = max(first, top), min(end, top + step)
-        shape, within = (min(step, height - top), *row_shape), (range(low - top, high - top), *columns)
-        yield ChunkRead(
-            entry,
-            digests[top // step],
-            shape,
-            within,
-            out[low - first : high - first],
-            part_offset,
-            (top, *origin),
-        )
+def is_run_of_rows(request: Request) -> bool:
+    """Return whether a request asks for consecutive, whole rows. A whole variable counts, a scalar too."""
+    entry, selection = request
+    if not selection:
+        return True
+    rows = selection[0]
+    return isinstance(rows, range) and rows.step == 1 and shape_of(selection[1:]) == entry.shape[1:]

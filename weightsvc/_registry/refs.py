@@ -1,4 +1,9 @@
-"""Refs and targets: `gravnet:7`, `gravnet:prod`, `gravnet@<digest>`, each after an optional server URL."""
+"""Parsing and checking the names of models and versions.
+
+A ref is `gravnet:7`, `gravnet:prod` or `gravnet@<digest>`, perhaps after a server's URL. What follows the
+model's name is its selector. The end of this module is about a version's parents, which are refs, paths or
+URLs.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -36,7 +41,7 @@ def is_url(text: str) -> bool:
 
 
 def is_ref_url(text: str) -> bool:
-    """Whether a source names a version on a server. Any other http(s) URL is a file."""
+    """Return whether a source names a version on a server. Any other http(s) URL is a file."""
     if not is_url(text) or "?" in text:
         return False
     path = text.partition("#")[0].partition("://")[2].partition("/")[2]
@@ -107,6 +112,7 @@ def parse_ref(text: object) -> Ref:
 
 
 def parse_version_ref(text: object) -> Ref:
+    """Parse a ref that must name a version."""
     ref = parse_ref(text)
     if ref.selector is None:
         raise FormatError(f"'{ref}' names a model but no version of it. Try '{ref}:latest'.")
@@ -131,13 +137,13 @@ def _check_label(label: object, kind: str) -> str:
     return label
 
 
-# A version's parents: refs by number, or paths and URLs.
+# A version's parents.
 
-
-_VERSION = re.compile(r"(?:.*/)?([A-Za-z0-9][A-Za-z0-9._-]*)(?::[A-Za-z0-9._-]+|@[0-9a-f]+)")
+_REF_AT_END = re.compile(r"(?:.*/)?([A-Za-z0-9][A-Za-z0-9._-]*)(?::[A-Za-z0-9._-]+|@[0-9a-f]+)")
 
 
 def check_parents(parents: Sequence[str]) -> list[str]:
+    """Return the parents as they are stored: each only once, and URLs without what may be secret."""
     if len(parents) > MAX_PARENTS or any(len(parent) > MAX_PARENT_LENGTH for parent in parents):
         raise LimitError(
             f"A version may have {MAX_PARENTS} parents, of up to {MAX_PARENT_LENGTH} characters."
@@ -149,24 +155,33 @@ def check_parents(parents: Sequence[str]) -> list[str]:
 
 
 def as_seen_from(location: str, sources: Iterable[str]) -> list[str]:
-    """A version in the registry at `location` goes by its plain ref."""
-    short = ((source, source.removeprefix(f"{location}/")) for source in sources)
-    return [ref if "/" not in ref and model_in(ref) else source for source, ref in short]
+    """Return the sources, with each version of the registry at `location` shortened to MODEL:NUMBER."""
+    shortened = []
+    for source in sources:
+        ref = source.removeprefix(f"{location}/")
+        shortened.append(ref if is_local_ref(ref) else source)
+    return shortened
 
 
-def fitting(sources: Sequence[str]) -> list[str]:
-    """Parents that nobody asked for must not make a push fail."""
-    return [source for source in sources if len(source) <= MAX_PARENT_LENGTH and source.isprintable()][
-        :MAX_PARENTS
-    ]
+def within_parent_limits(sources: Sequence[str]) -> list[str]:
+    """Return the sources that can be stored as parents. Those that nobody asked for must not fail a push."""
+    storable = [source for source in sources if len(source) <= MAX_PARENT_LENGTH and source.isprintable()]
+    return storable[:MAX_PARENTS]
+
+
+def is_local_ref(parent: str) -> bool:
+    """Return whether a parent names a version in the same registry as its child."""
+    return "/" not in parent and model_in(parent) is not None
 
 
 def model_in(parent: str) -> str | None:
-    """Return the model that a parent may name. A registry has many addresses, so this ignores which."""
-    return match[1] if (match := _VERSION.fullmatch(parent)) else None
+    """Return the model that a parent may name. A registry has many addresses, so the address is ignored."""
+    match = _REF_AT_END.fullmatch(parent)
+    return match[1] if match else None
 
 
 def _without_secrets(parent: str) -> str:
+    """Return a URL without its user, password, query and fragment."""
     if "://" not in parent:
         return parent
     try:

@@ -1,97 +1,229 @@
-"""Reading chunks, or some of their blocks, and verifying them."""
+"""Reading chunks from their packs, and verifying them.
+
+`read_spans` is the only function that takes values from a pack. It reads spans of stored pieces together with
+their checksums, and reports each piece whose bytes do not match. The rest of this module decides which spans
+to ask for:
+
+- `read_pieces`, `unpatched` and `verified_chunks` want whole chunks, for patching, `check` and gc.
+- `fetch_chunks` wants the blocks that a selection touches.
+- `read_rows` wants one or two blocks for each of many scattered rows.
+"""
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from weightsvc._base.errors import CorruptionError, NotFoundError
 from weightsvc._base.limits import MAX_CHUNK_BYTES, MIB
+from weightsvc._base.threads import MAX_THREADS, run_on_threads
 from weightsvc._checkpoint.dtypes import STRING, Array, allocate, byte_view, strings_from_bytes
 from weightsvc._checkpoint.reader import Entry, Request
 from weightsvc._checkpoint.selection import gather
 from weightsvc._registry import patches
 from weightsvc._registry.chunking import CHUNK_BYTES, ChunkGrid, digest_of
-from weightsvc._registry.patches import apply_patch
 from weightsvc._registry.reading import ChunkRead
-from weightsvc._store import packs as pack_format
-from weightsvc._store.blobs import Blobs, ByteRange, run_on
+from weightsvc._store.blobs import Blobs, ByteRange
 from weightsvc._store.packs import (
     BLOCK_BYTES,
     SUM_BYTES,
+    WHOLE_CHUNK,
     Chain,
     Piece,
+    block_count,
+    block_sum_offset,
+    sum_of,
     touched_blocks,
 )
 
-# Reading whole chunks, and checking them against their digests and all their sums.
+_ONLY_WHOLE_SUM = range(WHOLE_CHUNK, 0)
 
 
-_READ_BYTES = 16 * MIB
+class PackSource(Protocol):
+    """The part of `Blobs` that reading a pack needs."""
+
+    is_local: bool
+
+    def read_into(self, key: str, ranges: Sequence[ByteRange]) -> None: ...
 
 
-def intact_among(blobs: Blobs, chains: Iterable[Chain]) -> set[bytes]:
-    return {chain[-1].digest for chain, data in verified_chunks(blobs, chains) if data is not None}
+class Span(NamedTuple):
+    """Bytes of a piece that its checksums cover exactly, and the buffer to read them into."""
+
+    piece: Piece
+    data: memoryview
+    # Where the bytes and their checksums start, counted from the start of the piece.
+    start: int
+    sums_start: int
+    # What each checksum covers: the block of that number, or for WHOLE_CHUNK all of `data`.
+    blocks: range
 
 
-def verified_chunks(blobs: Blobs, chains: Iterable[Chain]) -> Iterator[tuple[Chain, memoryview | None]]:
-    """Yield each chunk with its bytes, or with None if it or a base is damaged."""
-    # The chunk that was made last, after its bases. Sorting puts chains that begin alike side by side.
-    made: list[tuple[Piece, memoryview | None]] = []
-    for batch in _batches(sorted(chains)):
-        stored = read_pieces(blobs, {piece for chain in batch for piece in chain})
-        for chain in batch:
-            for depth, piece in enumerate(chain):
-                if depth >= len(made) or made[depth][0] != piece:
-                    data = stored[piece]
-                    made[depth:] = [(piece, _applied(data, made[depth - 1][1]) if depth else data)]
-            data = made[len(chain) - 1][1]
-            yield chain, data if data is not None and digest_of(data) == chain[-1].digest else None
+def whole_span(piece: Piece, data: memoryview) -> Span:
+    return Span(piece, data, 0, piece.size, _ONLY_WHOLE_SUM)
 
 
-def unpatched(blobs: Blobs, chain: Chain) -> memoryview | None:
-    """Return a chunk by the word of its sums alone, as a read does. None if it is damaged."""
-    stored = read_pieces(blobs, chain)
-    if (data := stored[chain[0]]) is None:
-        return None
-    for piece in chain[1:]:
-        if (patch := stored[piece]) is None:
-            return None
-        apply_stored(patch, np.asarray(data))
-    return data
+def block_span(piece: Piece, blocks: range, data: memoryview) -> Span:
+    """Return the span of consecutive blocks. A piece of only one block has just the sum of the whole."""
+    if piece.size <= BLOCK_BYTES:
+        return whole_span(piece, data)
+    return Span(piece, data, blocks.start * BLOCK_BYTES, block_sum_offset(piece.size, blocks.start), blocks)
+
+
+def read_spans(source: PackSource, spans: Iterable[Span]) -> dict[Piece, str]:
+    """Fill each span's buffer. Return the damaged pieces, whose buffers must not be used, and why."""
+    damaged: dict[Piece, str] = {}
+    by_pack: dict[str, list[Span]] = defaultdict(list)
+    for span in spans:
+        if _is_plausible(span.piece):
+            by_pack[span.piece.pack].append(span)
+        else:
+            damaged[span.piece] = _misplaced(span.piece)
+
+    def read_pack(in_pack: Sequence[Span]) -> None:
+        damaged.update(_read_from_pack(source, in_pack))
+
+    run_on_threads(read_pack, list(by_pack.values()), 1 if source.is_local else MAX_THREADS)
+    return damaged
+
+
+def _read_from_pack(source: PackSource, spans: Sequence[Span]) -> dict[Piece, str]:
+    pack = spans[0].piece.pack
+    ranges: list[ByteRange] = []
+    stored_sums = []
+    for piece, data, start, sums_start, blocks in spans:
+        sums = bytearray(SUM_BYTES * len(blocks))
+        stored_sums.append(sums)
+        ranges += (piece.offset + start, data), (piece.offset + sums_start, memoryview(sums))
+    # Ranges that nearly touch are read at once, if they come in order.
+    ranges.sort(key=operator.itemgetter(0))
+    try:
+        source.read_into(pack, ranges)
+    except NotFoundError as error:
+        return {span.piece: str(error) for span in spans}
+    except CorruptionError as error:
+        if len(spans) == 1:
+            return {spans[0].piece: str(error)}
+        # The pack is cut short. What lies before the cut is still good.
+        middle = len(spans) // 2
+        return _read_from_pack(source, spans[:middle]) | _read_from_pack(source, spans[middle:])
+    return {
+        span.piece: f"Its bytes in {pack} fail their checksum."
+        for span, sums in zip(spans, stored_sums, strict=True)
+        if _sums_of(span) != sums
+    }
+
+
+def _sums_of(span: Span) -> bytes:
+    piece, data, start, _, blocks = span
+    sums = []
+    for block in blocks:
+        if block == WHOLE_CHUNK:
+            sums.append(sum_of(piece.seed, data))
+        else:
+            first = block * BLOCK_BYTES - start
+            sums.append(sum_of(piece.seed, data[first : first + BLOCK_BYTES], block))
+    return b"".join(sums)
+
+
+def _is_plausible(piece: Piece) -> bool:
+    """Return whether a piece can be read at all. A damaged catalog may give any offset and any size."""
+    return piece.offset >= 0 and 0 < piece.size <= MAX_CHUNK_BYTES
+
+
+def _misplaced(piece: Piece) -> str:
+    return f"It is not where the catalog places it, in {piece.pack}."
+
+
+def _new_buffer(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data
+
+
+def _apply_stored_patch(patch: memoryview, chunk: memoryview) -> None:
+    # A stored patch begins with the checksum of its head.
+    patches.apply_patch(patch[SUM_BYTES:], np.asarray(chunk))
+
+
+# Whole chunks.
+
+# `verified_chunks` holds about this many stored bytes at a time.
+_BATCH_BYTES = 16 * MIB
 
 
 def read_pieces(blobs: Blobs, pieces: Iterable[Piece]) -> dict[Piece, memoryview | None]:
-    """Return each as it is stored, or None if one of its sums fails."""
-    by_pack = defaultdict(list)
-    for piece in sorted(pieces):
-        by_pack[piece.pack].append(piece)
-    return {piece: data for in_pack in by_pack.values() for piece, data in _read(blobs, in_pack)}
+    """Return each piece as it is stored, or None if its checksum or that of any of its blocks fails."""
+    stored: dict[Piece, memoryview | None] = dict.fromkeys(pieces)
+    spans = []
+    for piece in filter(_is_plausible, stored):
+        block_sums = block_count(piece.size) if piece.size > BLOCK_BYTES else 0
+        spans.append(Span(piece, _new_buffer(piece.size), 0, piece.size, range(WHOLE_CHUNK, block_sums)))
+    damaged = read_spans(blobs, spans)
+    return stored | {span.piece: span.data for span in spans if span.piece not in damaged}
 
 
-def apply_stored(patch: memoryview, chunk: Array) -> None:
-    apply_patch(patch[SUM_BYTES:], chunk)
-
-
-def _applied(patch: memoryview | None, base: memoryview | None) -> memoryview | None:
-    if patch is None or base is None:
+def unpatched(blobs: Blobs, chain: Chain) -> memoryview | None:
+    """Return a chunk with its patches applied, or None if a checksum fails. Its digest is not computed."""
+    stored = read_pieces(blobs, chain)
+    data = stored[chain[0]]
+    if data is None:
         return None
+    for piece in chain[1:]:
+        patch = stored[piece]
+        if patch is None:
+            return None
+        _apply_stored_patch(patch, data)
+    return data
+
+
+def verified_chunks(blobs: Blobs, chains: Iterable[Chain]) -> Iterator[tuple[Chain, memoryview | None]]:
+    """Yield each chain with its chunk, or with None if a checksum or the chunk's digest does not match."""
+    # The pieces of the last chain, each with the chunk that it gave. Sorting puts chains that begin alike
+    # side by side, so the patches that they share are applied only once.
+    built: list[tuple[Piece, memoryview | None]] = []
+    for batch in _batches_of_chains(sorted(chains)):
+        stored = read_pieces(blobs, {piece for chain in batch for piece in chain})
+        for chain in batch:
+            for depth, piece in enumerate(chain):
+                if depth < len(built) and built[depth][0] == piece:
+                    continue
+                data = stored[piece]
+                if depth > 0:
+                    data = _patched_copy(built[depth - 1][1], data)
+                built[depth:] = [(piece, data)]
+            chunk = built[len(chain) - 1][1]
+            if chunk is not None and digest_of(chunk) != chain[-1].digest:
+                chunk = None
+            yield chain, chunk
+
+
+def intact_among(blobs: Blobs, chains: Iterable[Chain]) -> set[bytes]:
+    """Return the digests of the chunks that pass `verified_chunks`."""
+    return {chain[-1].digest for chain, data in verified_chunks(blobs, chains) if data is not None}
+
+
+def _patched_copy(base: memoryview | None, patch: memoryview | None) -> memoryview | None:
+    if base is None or patch is None:
+        return None
+    chunk = np.array(base).data
     try:
-        apply_stored(patch, chunk := np.frombuffer(base, np.uint8).copy())
+        _apply_stored_patch(patch, chunk)
     except CorruptionError:
         return None
-    return chunk.data
+    return chunk
 
 
-def _batches(chains: Sequence[Chain]) -> Iterator[list[Chain]]:
+def _batches_of_chains(chains: Sequence[Chain]) -> Iterator[list[Chain]]:
+    """Group chains by their size. A piece that several chains of a batch share counts once."""
     batch: list[Chain] = []
     pieces: set[Piece] = set()
     size = 0
     for chain in chains:
-        if size > _READ_BYTES:
+        if size > _BATCH_BYTES:
             yield batch
             batch, pieces, size = [], set(), 0
         size += sum(piece.size for piece in chain if piece not in pieces)
@@ -100,146 +232,9 @@ def _batches(chains: Sequence[Chain]) -> Iterator[list[Chain]]:
     yield batch
 
 
-def _read(blobs: Blobs, pieces: Sequence[Piece]) -> Iterator[tuple[Piece, memoryview | None]]:
-    try:
-        if not all(piece.offset >= 0 and 0 < piece.size <= MAX_CHUNK_BYTES for piece in pieces):
-            raise CorruptionError
-        spans = [(p.offset, np.empty(pack_format.size_with_sums(p.size), np.uint8).data) for p in pieces]
-        blobs.read_into(pieces[0].pack, spans)
-    except NotFoundError:
-        yield from ((piece, None) for piece in pieces)
-    except CorruptionError:
-        # Those before a cut are still good.
-        for piece in pieces:
-            yield from _read(blobs, [piece]) if len(pieces) > 1 else [(piece, None)]
-    else:
-        for piece, (_, stored) in zip(pieces, spans, strict=True):
-            data = stored[: piece.size]
-            yield piece, data if pack_format.all_sums(piece.seed, data) == stored[piece.size :] else None
+# The blocks that a selection touches.
 
-
-# Scattered rows, as an embedding lookup asks for them. Planned in NumPy, each costs two reads and a sum.
-
-
-# Their blocks stay in the processor's cache.
-_ROWS_AT_ONCE = 128
-_REMOTE_ROWS = 1024
-_FEWEST_ROWS = 8
-# A chunk's number and that of a row or block in it make one integer.
-_ROWS_PER_KEY, _BLOCKS_PER_KEY = CHUNK_BYTES, CHUNK_BYTES // BLOCK_BYTES
-
-Locate = Callable[[Entry, Sequence[bytes]], Mapping[bytes, Chain]]
-
-
-def are_scattered_rows(request: Request) -> bool:
-    entry, selection = request
-    if not selection or len(rows := selection[0]) < _FEWEST_ROWS or entry.dtype == STRING:
-        return False
-    row_bytes = math.prod(entry.shape[1:]) * entry.itemsize
-    return 0 < row_bytes <= BLOCK_BYTES and (rows[-1] - rows[0]) * row_bytes > 4 * BLOCK_BYTES * len(rows)
-
-
-def read_rows(
-    blobs: Blobs, request: Request, digests: Sequence[Sequence[bytes]], locate: Locate, result: Array
-) -> bool:
-    """Return False if anything is amiss or unusual. The general way then deals with it."""
-    entry, selection = request
-    for number, (within, place) in entry.overlaps(selection):
-        shape = entry.parts[number].shape
-        row_bytes = math.prod(shape[1:]) * entry.itemsize
-        per_chunk = ChunkGrid(shape, entry.itemsize).max_elements * entry.itemsize // row_bytes
-        chunks, rows = np.divmod(np.asarray(within[0]), per_chunk)
-        touched, owners = np.unique(chunks, return_inverse=True)
-        wanted = [digests[number][chunk] for chunk in touched.tolist()]
-        chains = list(map(locate(entry, wanted).__getitem__, wanted))
-        sizes = np.minimum(per_chunk, shape[0] - touched * per_chunk) * row_bytes
-        if [chain[0].size for chain in chains] != sizes.tolist():
-            return False
-        try:
-            pieces, owners, offsets = _places_of(blobs, chains, owners, rows, row_bytes)
-            for start in range(0, len(rows), step := _ROWS_AT_ONCE if blobs.is_local else _REMOTE_ROWS):
-                at = slice(start, start + step)
-                raw = _read_spans(blobs, pieces, owners[at], offsets[at], row_bytes)
-                values = raw.view(result.dtype).reshape(-1, *shape[1:])
-                result[place][at] = gather(values, (range(len(values)), *within[1:]))
-        except (CorruptionError, NotFoundError):
-            return False
-    return True
-
-
-def _places_of(
-    blobs: Blobs, chains: Sequence[Chain], owners: Array, rows: Array, row_bytes: int
-) -> tuple[list[Piece], Array, Array]:
-    """Return pieces, and for each row the one that has its value, and where: the last patch that holds it."""
-    pieces, offsets = [chain[0] for chain in chains], rows * row_bytes
-    keys, holders = owners * _ROWS_PER_KEY + rows, owners.copy()
-    for depth in range(1, max(map(len, chains))):
-        patched = [number for number, chain in enumerate(chains) if len(chain) > depth]
-        level = [chains[number][depth] for number in patched]
-        counts, numbers = _rows_in(blobs, level, row_bytes)
-        held = np.repeat(np.array(patched) * _ROWS_PER_KEY, counts) + numbers
-        at = np.minimum(np.searchsorted(held, keys), len(held) - 1)
-        at = at[is_held := held[at] == keys]
-        which = np.searchsorted(ends := np.cumsum(counts), at, "right")
-        starts = SUM_BYTES + patches.head_size(0) + patches.ROW_NUMBER.itemsize * counts[which]
-        offsets[is_held] = starts + (at - (ends - counts)[which]) * row_bytes
-        holders[is_held] = len(pieces) + which
-        pieces += level
-    return pieces, holders, offsets
-
-
-def _rows_in(blobs: Blobs, level: Sequence[Piece], row_bytes: int) -> tuple[Array, Array]:
-    """Return how many rows each patch has, and all their numbers. Patches of another kind fail the sum."""
-    per_row = row_bytes + patches.ROW_NUMBER.itemsize
-    counts = [(piece.size - SUM_BYTES - patches.HEADER.size) // per_row for piece in level]
-    if not 0 < min(counts) <= max(counts) <= _ROWS_PER_KEY:
-        raise CorruptionError
-    heads = [memoryview(bytearray(SUM_BYTES + patches.head_size(count))) for count in counts]
-    _read_all(blobs, ((piece, [(piece.offset, head)]) for piece, head in zip(level, heads, strict=True)))
-    for piece, head, count in zip(level, heads, counts, strict=True):
-        is_intact = pack_format.sum_of(piece.seed, head[SUM_BYTES:]) == head[:SUM_BYTES]
-        if not is_intact or patches.HEADER.unpack_from(head, SUM_BYTES) != (row_bytes, count):
-            raise CorruptionError
-    numbers = b"".join([head[SUM_BYTES + patches.HEADER.size :] for head in heads])
-    return np.array(counts), np.frombuffer(numbers, patches.ROW_NUMBER)
-
-
-def _read_spans(blobs: Blobs, pieces: Sequence[Piece], owners: Array, offsets: Array, length: int) -> Array:
-    """Return `length` bytes from each offset in its piece."""
-    firsts, lasts = (owners * _BLOCKS_PER_KEY + at // BLOCK_BYTES for at in (offsets, offsets + length - 1))
-    blocks = np.union1d(firsts, lasts)
-    buffer = _read_blocks(blobs, pieces, blocks.tolist())
-    # A row that crosses two blocks finds them side by side.
-    starts = np.searchsorted(blocks, firsts) * BLOCK_BYTES + offsets % BLOCK_BYTES
-    return np.asarray(sliding_window_view(buffer, length)[starts])
-
-
-def _read_blocks(blobs: Blobs, pieces: Sequence[Piece], keys: Sequence[int]) -> Array:
-    buffer, sums = np.empty(len(keys) * BLOCK_BYTES, np.uint8), memoryview(bytearray(len(keys) * SUM_BYTES))
-    view, wanted, checks = buffer.data, [], []
-    for slot, (owner, block) in enumerate(map(divmod, keys, itertools.repeat(_BLOCKS_PER_KEY))):
-        _, offset, size, _, seed = piece = pieces[owner]
-        start = block * BLOCK_BYTES
-        data = view[slot * BLOCK_BYTES : slot * BLOCK_BYTES + min(BLOCK_BYTES, size - start)]
-        numbered = block if size > BLOCK_BYTES else pack_format.WHOLE_CHUNK
-        place_of_sum = offset + pack_format.block_sum_offset(size, numbered)
-        wanted.append((piece, [(offset + start, data), (place_of_sum, sums[slot * SUM_BYTES :][:SUM_BYTES])]))
-        checks.append((seed, data, numbered))
-    _read_all(blobs, wanted)
-    if b"".join(itertools.starmap(pack_format.sum_of, checks)) != sums:
-        raise CorruptionError
-    return buffer
-
-
-def _read_all(blobs: Blobs, wanted: Iterable[tuple[Piece, list[ByteRange]]]) -> None:
-    by_pack: dict[str, list[ByteRange]] = defaultdict(list)
-    for piece, ranges in wanted:
-        if piece.offset < 0:
-            raise CorruptionError
-        by_pack[piece.pack] += ranges
-    run_on(blobs, lambda item: blobs.read_into(*item), list(by_pack.items()), 0)
-
-
+# What to take from a chunk, and where that chunk is stored.
 Located = tuple[ChunkRead, Chain]
 
 
@@ -250,98 +245,216 @@ class DamagedChunksError(Exception):
 
 
 def fetch_chunks(blobs: Blobs, located: Sequence[Located]) -> None:
-    """Fill each read's `out`."""
-    if misfits := [(read, chain) for read, chain in located if not _fits(read, chain)]:
-        pack = misfits[0][1][-1].pack
-        raise DamagedChunksError(misfits, f"It is not where the catalog places it, in {pack}.")
-    patches = _buffers_for([piece for _, chain in located for piece in chain[1:]])
-    fetches = [_Fetch(read, chain, patches) for read, chain in located]
-    by_pack: dict[str, list[ByteRange]] = defaultdict(list)
-    for fetch in fetches:
-        fetch.add_ranges(by_pack)
-    for pack, ranges in by_pack.items():
-        try:
-            blobs.read_into(pack, ranges)
-        except (CorruptionError, NotFoundError) as error:
-            touched = [(read, chain) for read, chain in located if any(p.pack == pack for p in chain)]
-            raise DamagedChunksError(touched, str(error)) from error
-    if damaged := {fetch: piece for fetch in fetches if (piece := fetch.damaged_piece())}:
-        reason = f"Its bytes in {next(iter(damaged.values())).pack} fail their checksum."
-        raise DamagedChunksError([(fetch.read, fetch.chain) for fetch in damaged], reason)
+    """Fill each read's `out`, or raise DamagedChunksError."""
+    if misplaced := [(read, chain) for read, chain in located if not _fits(read, chain)]:
+        _, chain = misplaced[0]
+        raise DamagedChunksError(misplaced, _misplaced(chain[-1]))
+    patch_buffers = _buffers_for([piece for _, chain in located for piece in chain[1:]])
+    fetches = [_Fetch(read, chain, patch_buffers) for read, chain in located]
+    if damaged := read_spans(blobs, [span for fetch in fetches for span in fetch.spans]):
+        touched = [(read, chain) for read, chain in located if any(piece in damaged for piece in chain)]
+        _, chain = touched[0]
+        raise DamagedChunksError(touched, next(damaged[piece] for piece in chain if piece in damaged))
     for fetch in fetches:
         fetch.deliver()
 
 
-def _buffers_for(pieces: Sequence[Piece]) -> Iterator[memoryview]:
-    """In one allocation, which the allocator keeps for the next. It would hand several back to the system."""
-    rest = np.empty(sum(piece.size + SUM_BYTES for piece in pieces), np.uint8).data
-    for piece in pieces:
-        buffer, rest = rest[: piece.size + SUM_BYTES], rest[piece.size + SUM_BYTES :]
-        yield buffer
-
-
 def _fits(read: ChunkRead, chain: Chain) -> bool:
-    if not all(piece.offset >= 0 and 0 < piece.size <= MAX_CHUNK_BYTES for piece in chain):
+    """Return whether the catalog's chain can be the chunk that the manifest describes."""
+    if not all(map(_is_plausible, chain)):
         return False
     return read.entry.dtype == STRING or chain[0].size == math.prod(read.chunk_shape) * read.out.itemsize
 
 
+def _buffers_for(pieces: Sequence[Piece]) -> Iterator[memoryview]:
+    """Yield a buffer for each piece, all cut from one allocation.
+
+    The allocator keeps one large block for the next call, where it would return many to the system.
+    """
+    rest = _new_buffer(sum(piece.size for piece in pieces))
+    for piece in pieces:
+        yield rest[: piece.size]
+        rest = rest[piece.size :]
+
+
 class _Fetch:
-    """The byte ranges that one ChunkRead needs. A whole chunk goes straight into the result where it can.
+    """The spans that one ChunkRead needs, and the way from them to its result.
 
     Patches are read whole. What they do to blocks that were not read does not matter.
     """
 
-    def __init__(self, read: ChunkRead, chain: Chain, buffers: Iterator[memoryview]) -> None:
-        self.read, self.chain = read, chain
-        size = chain[0].size
+    def __init__(self, read: ChunkRead, chain: Chain, patch_buffers: Iterator[memoryview]) -> None:
+        plain = chain[0]
         is_numeric = read.entry.dtype != STRING
-        wants_all = is_numeric and read.out.nbytes == size
-        self._is_direct = wants_all and read.out.flags.c_contiguous
-        self._data = byte_view(read.out if self._is_direct else allocate((size,), "uint8"))
-        self._block_ranges: list[range] = []
-        if is_numeric and not wants_all and size > BLOCK_BYTES:
-            block_ranges = touched_blocks(read.chunk_shape, read.out.itemsize, read.within_chunk)
-            self._block_ranges = [] if len(block_ranges[0]) == pack_format.block_count(size) else block_ranges
-        self._sums = memoryview(
-            bytearray(SUM_BYTES * (self._block_ranges[-1].stop if self._block_ranges else 1))
-        )
-        self._patches = [(piece, next(buffers)) for piece in chain[1:]]
-
-    def add_ranges(self, by_pack: dict[str, list[ByteRange]]) -> None:
-        pack, offset, size, *_ = self.chain[0]
-        if self._block_ranges:
-            for blocks in self._block_ranges:
-                start, end = blocks.start * BLOCK_BYTES, blocks.stop * BLOCK_BYTES
-                by_pack[pack].append((offset + start, self._data[start:end]))
-            by_pack[pack].append((offset + pack_format.block_sum_offset(size, 0), self._sums))
+        wants_all = is_numeric and read.out.nbytes == plain.size
+        self._read = read
+        self._is_read_in_place = wants_all and read.out.flags.c_contiguous
+        self._chunk = byte_view(read.out if self._is_read_in_place else allocate((plain.size,), "uint8"))
+        self._patches = [whole_span(piece, next(patch_buffers)) for piece in chain[1:]]
+        if is_numeric and not wants_all and plain.size > BLOCK_BYTES:
+            self.spans = self._touched_spans(plain) + self._patches
         else:
-            by_pack[pack] += (offset, self._data), (offset + size, self._sums)
-        for piece, buffer in self._patches:
-            by_pack[piece.pack].append((piece.offset, buffer))
+            self.spans = [whole_span(plain, self._chunk), *self._patches]
 
-    def damaged_piece(self) -> Piece | None:
-        for piece, buffer in self._patches:
-            if pack_format.sum_of(piece.seed, buffer[:-SUM_BYTES]) != buffer[-SUM_BYTES:]:
-                return piece
-        first = self.chain[0]
-        if not self._block_ranges:
-            return None if pack_format.sum_of(first.seed, self._data) == self._sums else first
-        is_intact = all(
-            pack_format.block_sums(first.seed, self._data, blocks)
-            == self._sums[blocks.start * SUM_BYTES : blocks.stop * SUM_BYTES]
-            for blocks in self._block_ranges
-        )
-        return None if is_intact else first
+    def _touched_spans(self, plain: Piece) -> list[Span]:
+        runs = touched_blocks(self._read.chunk_shape, self._read.out.itemsize, self._read.within_chunk)
+        if len(runs[0]) == block_count(plain.size):
+            return [whole_span(plain, self._chunk)]
+        return [
+            block_span(plain, blocks, self._chunk[blocks.start * BLOCK_BYTES : blocks.stop * BLOCK_BYTES])
+            for blocks in runs
+        ]
 
     def deliver(self) -> None:
-        for _, buffer in self._patches:
-            apply_stored(buffer[:-SUM_BYTES], np.asarray(self._data))
-        if self._is_direct:
+        """Apply the patches, and copy the selected values into the result."""
+        for patch in self._patches:
+            _apply_stored_patch(patch.data, self._chunk)
+        if self._is_read_in_place:
             return
-        entry, _, shape, within_chunk, out, *_ = self.read
-        if entry.dtype == STRING:
-            chunk = strings_from_bytes(self._data, shape)
+        read = self._read
+        if read.entry.dtype == STRING:
+            values = strings_from_bytes(self._chunk, read.chunk_shape)
         else:
-            chunk = np.ndarray(shape, out.dtype, self._data)
-        out[...] = gather(chunk, within_chunk)
+            values = np.ndarray(read.chunk_shape, read.out.dtype, self._chunk)
+        read.out[...] = gather(values, read.within_chunk)
+
+
+# Scattered rows, as an embedding lookup asks for them. They are planned for all chunks at once in NumPy, and
+# of a patch only the wanted rows are read.
+
+_MIN_SCATTERED_ROWS = 8
+# On average, rows must lie this far apart to count as scattered.
+_MIN_DISTANCE_BYTES = 4 * BLOCK_BYTES
+# How many rows are read at once. From a directory, few enough that their blocks stay in the processor's
+# cache.
+_LOCAL_ROWS, _REMOTE_ROWS = 128, 1024
+# A piece's number times one of these, plus the number of a row or a block in it, makes one sortable key.
+_MAX_ROWS_IN_PIECE = CHUNK_BYTES
+_MAX_BLOCKS_IN_PIECE = CHUNK_BYTES // BLOCK_BYTES
+
+# It returns the chains of some of a variable's chunks, by digest.
+Locate = Callable[[Entry, Sequence[bytes]], Mapping[bytes, Chain]]
+
+
+class _UnreadableRowsError(Exception):
+    """A piece is damaged, or is a patch of single bytes and not of rows."""
+
+
+def are_scattered_rows(request: Request) -> bool:
+    """Return whether a request asks for many short rows that lie far apart."""
+    entry, selection = request
+    if not selection or len(selection[0]) < _MIN_SCATTERED_ROWS or entry.dtype == STRING:
+        return False
+    rows = selection[0]
+    row_bytes = math.prod(entry.shape[1:]) * entry.itemsize
+    return 0 < row_bytes <= BLOCK_BYTES and (rows[-1] - rows[0]) * row_bytes > _MIN_DISTANCE_BYTES * len(rows)
+
+
+def read_rows(
+    blobs: Blobs, request: Request, digests: Sequence[Sequence[bytes]], locate: Locate, result: Array
+) -> bool:
+    """Fill `result` with scattered rows.
+
+    Return False where that cannot be done. `fetch_chunks` then reads the rows, or names the damage.
+    """
+    entry, selection = request
+    rows_at_once = _LOCAL_ROWS if blobs.is_local else _REMOTE_ROWS
+    for part, (within_part, within_result) in entry.overlaps(selection):
+        shape = entry.parts[part].shape
+        row_bytes = math.prod(shape[1:]) * entry.itemsize
+        rows_per_chunk = ChunkGrid(shape, entry.itemsize).max_elements * entry.itemsize // row_bytes
+        chunk_of_row, rows = np.divmod(np.asarray(within_part[0]), rows_per_chunk)
+        touched, chain_of_row = np.unique(chunk_of_row, return_inverse=True)
+        wanted = [digests[part][chunk] for chunk in touched.tolist()]
+        located = locate(entry, wanted)
+        chains = [located[digest] for digest in wanted]
+        sizes = np.minimum(rows_per_chunk, shape[0] - touched * rows_per_chunk) * row_bytes
+        if [chain[0].size for chain in chains] != sizes.tolist():
+            return False
+        try:
+            pieces, piece_of_row, offsets = _find_rows(blobs, chains, chain_of_row, rows, row_bytes)
+            for start in range(0, len(rows), rows_at_once):
+                batch = slice(start, start + rows_at_once)
+                data = _read_rows_at(blobs, pieces, piece_of_row[batch], offsets[batch], row_bytes)
+                values = data.view(result.dtype).reshape(-1, *shape[1:])
+                result[within_result][batch] = gather(values, (range(len(values)), *within_part[1:]))
+        except _UnreadableRowsError:
+            return False
+    return True
+
+
+def _find_rows(
+    blobs: Blobs, chains: Sequence[Chain], chain_of_row: Array, rows: Array, row_bytes: int
+) -> tuple[list[Piece], Array, Array]:
+    """Find each row's value: in the last patch of its chain that has the row, or else in the plain chunk.
+
+    Return the pieces, and for each row the number of its piece and its offset in that piece.
+    """
+    pieces = [chain[0] for chain in chains]
+    piece_of_row, offsets = chain_of_row.copy(), rows * row_bytes
+    wanted_keys = chain_of_row * _MAX_ROWS_IN_PIECE + rows
+    for depth in range(1, max(map(len, chains))):
+        deep_chains = [number for number, chain in enumerate(chains) if len(chain) > depth]
+        layer = [chains[number][depth] for number in deep_chains]
+        counts, patched_rows = _read_row_numbers(blobs, layer, row_bytes)
+        patched_keys = np.repeat(np.array(deep_chains) * _MAX_ROWS_IN_PIECE, counts) + patched_rows
+
+        nearest = np.minimum(np.searchsorted(patched_keys, wanted_keys), len(patched_keys) - 1)
+        is_patched = patched_keys[nearest] == wanted_keys
+        position = nearest[is_patched]
+        ends = np.cumsum(counts)
+        patch = np.searchsorted(ends, position, "right")
+        position_in_patch = position - (ends - counts)[patch]
+        values_start = SUM_BYTES + patches.HEADER.size + patches.ROW_NUMBER.itemsize * counts[patch]
+
+        offsets[is_patched] = values_start + position_in_patch * row_bytes
+        piece_of_row[is_patched] = len(pieces) + patch
+        pieces += layer
+    return pieces, piece_of_row, offsets
+
+
+def _read_row_numbers(blobs: Blobs, layer: Sequence[Piece], row_bytes: int) -> tuple[Array, Array]:
+    """Read the heads of patches. Return how many rows each patch has, and the numbers of all those rows."""
+    bytes_per_row = row_bytes + patches.ROW_NUMBER.itemsize
+    counts = [(piece.size - SUM_BYTES - patches.HEADER.size) // bytes_per_row for piece in layer]
+    if not 0 < min(counts) <= max(counts) <= _MAX_ROWS_IN_PIECE:
+        raise _UnreadableRowsError
+    # A head follows its checksum. A patch of single bytes has a shorter head, and so fails here.
+    heads = [
+        Span(piece, memoryview(bytearray(patches.head_size(count))), SUM_BYTES, 0, _ONLY_WHOLE_SUM)
+        for piece, count in zip(layer, counts, strict=True)
+    ]
+    if read_spans(blobs, heads):
+        raise _UnreadableRowsError
+    for head, count in zip(heads, counts, strict=True):
+        if patches.HEADER.unpack_from(head.data) != (row_bytes, count):
+            raise _UnreadableRowsError
+    numbers = b"".join([head.data[patches.HEADER.size :] for head in heads])
+    return np.array(counts), np.frombuffer(numbers, patches.ROW_NUMBER)
+
+
+def _read_rows_at(
+    blobs: Blobs, pieces: Sequence[Piece], piece_of_row: Array, offsets: Array, row_bytes: int
+) -> Array:
+    """Return the bytes of each row, given its piece and its offset there."""
+    first_blocks = piece_of_row * _MAX_BLOCKS_IN_PIECE + offsets // BLOCK_BYTES
+    last_blocks = piece_of_row * _MAX_BLOCKS_IN_PIECE + (offsets + row_bytes - 1) // BLOCK_BYTES
+    blocks = np.union1d(first_blocks, last_blocks)
+    buffer = _read_blocks(blobs, pieces, blocks.tolist())
+    # A row that crosses two blocks finds them side by side.
+    starts = np.searchsorted(blocks, first_blocks) * BLOCK_BYTES + offsets % BLOCK_BYTES
+    return np.asarray(sliding_window_view(buffer, row_bytes)[starts])
+
+
+def _read_blocks(blobs: Blobs, pieces: Sequence[Piece], keys: Sequence[int]) -> Array:
+    """Return the blocks that the keys name, each in BLOCK_BYTES of one buffer."""
+    buffer = _new_buffer(len(keys) * BLOCK_BYTES)
+    spans = []
+    for start, key in zip(itertools.count(0, BLOCK_BYTES), keys):
+        number, block = divmod(key, _MAX_BLOCKS_IN_PIECE)
+        piece = pieces[number]
+        size = min(BLOCK_BYTES, piece.size - block * BLOCK_BYTES)
+        spans.append(block_span(piece, range(block, block + 1), buffer[start : start + size]))
+    if read_spans(blobs, spans):
+        raise _UnreadableRowsError
+    return np.asarray(buffer)

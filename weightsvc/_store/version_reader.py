@@ -1,48 +1,57 @@
-"""Reading a stored version."""
+"""Reading a stored version.
+
+`VersionReader` turns requests into reads of chunks, asks the catalog where those chunks lie, and spreads the
+reads over threads. A chunk that fails its checksum is looked up again, since gc may have moved it, and is
+otherwise reported as damaged.
+
+The server has two shortcuts, which docs/performance.md measures: `read_small` and `cut_at_chunks`.
+"""
 
 import contextlib
 import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from weightsvc._base.errors import CorruptionError, NotFoundError, WeightsvcError
 from weightsvc._base.limits import MIB
 from weightsvc._base.threads import MIN_MEAN_JOB_BYTES, batches
-from weightsvc._base.waiting import about_to_wait
-from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Variable, checkpoint_of, full_name_of, reader_of
 from weightsvc._checkpoint.dtypes import DTYPES, STRING, Array
 from weightsvc._checkpoint.reader import Entry, Request
-from weightsvc._checkpoint.selection import Selection, shape_of, shifted
+from weightsvc._checkpoint.selection import Selection, shape_of
 from weightsvc._registry.access import EVERY_MODEL
 from weightsvc._registry.patches import Change
-from weightsvc._registry.reading import ChunkRead, ManifestReader, plan_chunk_reads
-from weightsvc._store import packs as pack_format
-from weightsvc._store.blobs import Blobs, run_on
+from weightsvc._registry.reading import ChunkRead, ManifestReader, is_run_of_rows, plan_chunk_reads
+from weightsvc._store.blobs import Blobs, ByteRange, run_on
 from weightsvc._store.catalog import chunk_catalog
 from weightsvc._store.chunk_reads import (
     DamagedChunksError,
     Located,
     are_scattered_rows,
+    block_span,
     fetch_chunks,
     read_rows,
+    read_spans,
+    whole_span,
 )
 from weightsvc._store.manifests import Loaded
-from weightsvc._store.packs import BLOCK_BYTES, SUM_BYTES, Chain, Piece, sum_of
+from weightsvc._store.packs import BLOCK_BYTES, SUM_BYTES, Chain, Piece
 from weightsvc._store.patching import Patcher
 from weightsvc._store.persistence import Persistence
 
-# Small enough to be verified while it is still in the processor's cache.
+# A job is what one thread reads at once. This much is verified while it is still in the processor's cache.
 _JOB_BYTES = 1 * MIB + 64 * 1024
-# The patches of neighbouring chunks lie side by side, and are read at once.
+# The patches of neighbouring chunks lie side by side, so a larger job gets them in one read.
 _PATCHED_JOB_BYTES = 4 * MIB
-# There each request has a cost of its own.
+# On remote storage, each request has a cost of its own.
 _REMOTE_JOB_BYTES = 8 * MIB
-_MANIFEST_BYTES_PER_LOOKUP = 50_000
+# One query of the catalog costs about as much as locating the chunks in this much of a manifest.
+_MANIFEST_BYTES_PER_QUERY = 50_000
+# A smaller chunk is quicker to read with its neighbours than to send by itself.
+_MIN_UNREAD_BYTES = MIB // 8
 
 
 class VersionReader(ManifestReader):
@@ -59,12 +68,11 @@ class VersionReader(ManifestReader):
     def fill(self, wanted: Sequence[tuple[Request, Array]]) -> None:
         reads: list[ChunkRead] = []
         for request, result in wanted:
-            digests = self.digests_of(request.entry)
-            if not (
-                are_scattered_rows(request)
-                and read_rows(self._blobs, request, digests, self.chains_of, result)
-            ):
-                reads += plan_chunk_reads(self.manifest, request, result)
+            if are_scattered_rows(request):
+                digests = self.digests_of(request.entry)
+                if read_rows(self._blobs, request, digests, self.chains_of, result):
+                    continue
+            reads += plan_chunk_reads(self.manifest, request, result)
         known = self._loaded.locations
         if unknown := {read.digest: read.entry for read in reads if read.digest not in known}:
             self._locate(unknown)
@@ -74,33 +82,37 @@ class VersionReader(ManifestReader):
         return Patcher(self._persistence, EVERY_MODEL).between(changes, may_compute=False)
 
     def chains_of(self, entry: Entry, digests: Sequence[bytes]) -> Mapping[bytes, Chain]:
+        """Return a mapping that says, at least for these chunks of a variable, where they are stored."""
         if unknown := {digest: entry for digest in digests if digest not in self._loaded.locations}:
             self._locate(unknown)
         return self._loaded.locations
 
     def _fetch(self, reads: Sequence[ChunkRead], locations: Mapping[bytes, Chain]) -> None:
-        jobs = _jobs(reads, locations, _JOB_BYTES if self._blobs.is_local else _REMOTE_JOB_BYTES)
+        job_bytes = _JOB_BYTES if self._blobs.is_local else _REMOTE_JOB_BYTES
+        jobs = list(_group_into_jobs(reads, locations, job_bytes))
         size = sum(read.out.nbytes for read in reads)
-        # A job of many tiny chunks is mostly Python, which threads only slow down.
-        run_on(self._blobs, self._run, list(jobs), size if size >= MIN_MEAN_JOB_BYTES * len(reads) else 0)
+        if size < MIN_MEAN_JOB_BYTES * len(reads):
+            # Many tiny chunks are mostly work in Python, which threads only slow down.
+            size = 0
+        run_on(self._blobs, self._run_job, jobs, size)
 
-    def _run(self, job: list[Located]) -> None:
+    def _run_job(self, job: list[Located]) -> None:
         try:
             fetch_chunks(self._blobs, job)
         except DamagedChunksError as damage:
             # The chunks may have been healed or moved since they were looked up.
             reads = [read for read, _ in job]
             locations = self._locate({read.digest: read.entry for read in reads})
-            if all(locations[read.digest] == location for read, location in job):
-                raise self._report(damage) from None
+            if all(locations[read.digest] == chain for read, chain in job):
+                raise self._record_damage(damage) from None
             self._fetch(reads, locations)
 
     def _locate(self, needed: Mapping[bytes, Entry]) -> dict[bytes, Chain]:
-        about_to_wait()
+        """Ask the catalog where chunks lie, and remember it. `needed` gives the variable of each chunk."""
         wanted = set(needed)
-        self._loaded.lookups += 1
-        # Once single lookups have cost about as much as one of everything, more are likely to follow.
-        if self._loaded.lookups == 2 + self._loaded.stored_size // _MANIFEST_BYTES_PER_LOOKUP:
+        self._loaded.queries += 1
+        # Once single queries have cost about as much as one for all chunks, more are likely to follow.
+        if self._loaded.queries == 2 + self._loaded.stored_size // _MANIFEST_BYTES_PER_QUERY:
             wanted.update(self.manifest.digests())
         with self._persistence.reading() as connection:
             locations = chunk_catalog.locate(connection, wanted)
@@ -113,97 +125,123 @@ class VersionReader(ManifestReader):
                 )
         return locations
 
-    def _report(self, damage: DamagedChunksError) -> CorruptionError:
-        # A read-only catalog must not hide the damage itself.
+    def _record_damage(self, damage: DamagedChunksError) -> CorruptionError:
+        """Mark the chunks as damaged, so that a push replaces them, and return the error for the user."""
+        # A catalog that cannot be written must not hide the damage itself.
         with contextlib.suppress(WeightsvcError), self._persistence.writing() as connection:
             chunk_catalog.mark(connection, [chain[-1] for _, chain in damage.located], damaged=True)
+        first_read, _ = damage.located[0]
         return CorruptionError(
-            f"{damage.located[0][0].entry.name!r} in {self.label} is damaged. {damage} "
+            f"{first_read.entry.name!r} in {self.label} is damaged. {damage} "
             "Push the same weights again to heal it. `weightsvc check` finds any other damage."
         )
 
 
-def _jobs(reads: Sequence[ChunkRead], locations: Mapping[bytes, Chain], size: int) -> Iterator[list[Located]]:
-    """Group reads by the pack of their plain bytes, in the order in which they lie there."""
-    located = sorted(((read, locations[read.digest]) for read in reads), key=lambda pair: pair[1])
-    for _, in_pack in itertools.groupby(located, key=lambda pair: pair[1][0].pack):
-        pairs = list(in_pack)
-        is_patched = any(len(chain) > 1 for _, chain in pairs)
-        yield from batches(pairs, lambda pair: pair[1][0].size, max(size, _PATCHED_JOB_BYTES * is_patched))
+def _group_into_jobs(
+    reads: Sequence[ChunkRead], locations: Mapping[bytes, Chain], job_bytes: int
+) -> Iterator[list[Located]]:
+    """Group reads by the pack of their plain chunks, in the order in which those lie there."""
 
+    def plain_chunk(located: Located) -> Piece:
+        return located[1][0]
 
-# Reading a variable that is one small chunk. Planning such a read would take longer than making it.
-
-
-class SmallVariable(NamedTuple):
-    name: str
-    dtype: str
-    shape: Shape
-    data: bytes
+    in_order = sorted(((read, locations[read.digest]) for read in reads), key=plain_chunk)
+    for _, group in itertools.groupby(in_order, key=lambda located: plain_chunk(located).pack):
+        in_pack = list(group)
+        has_patches = any(len(chain) > 1 for _, chain in in_pack)
+        limit = max(job_bytes, _PATCHED_JOB_BYTES) if has_patches else job_bytes
+        yield from batches(in_pack, lambda located: plain_chunk(located).size, limit)
 
 
 def read_small(
     persistence: Persistence, ref: str, digest: str, name: str, max_bytes: int
-) -> SmallVariable | None:
-    """Return None unless its place is in memory and its bytes there are intact. A reader does the rest."""
+) -> tuple[Entry, bytes] | None:
+    """Return a variable that is one small, plain chunk, with its verified bytes, if that needs no waiting.
+
+    The manifest, the chunk's location and the chunk itself must all be in memory already. Otherwise, and if
+    the chunk is damaged, return None, and leave the read to a `VersionReader`.
+    """
     loaded = persistence.manifests.recall(digest, ref)
-    if loaded is None or (entry := loaded.manifest.lookup.find(name)) is None:
+    if loaded is None or not (persistence.blobs.is_local and hasattr(os, "RWF_NOWAIT")):
         return None
-    parts, size = loaded.manifest.chunks[entry], entry.nbytes
-    if not size or size > max_bytes or not len(parts) == len(parts[0]) == 1:
+    entry = loaded.manifest.peek(name)
+    if entry is None or len(entry.parts) != 1:
         return None
-    chain = loaded.locations.get(chunk := parts[0][0], ())
-    if len(chain) != 1 or (place := chain[0]).size != size or place.offset < 0:
+    size = entry.nbytes
+    if not size or size > max_bytes:
         return None
-    stored = memoryview(bytearray(size + SUM_BYTES))
+    [[chunk_digest]] = loaded.manifest.chunks[entry]
+    chain = loaded.locations.get(chunk_digest, ())
+    if len(chain) != 1 or chain[0].size != size:
+        return None
+    data = bytearray(size)
     try:
-        persistence.blobs.read_into(place.pack, [(place.offset, stored)])
-    except WeightsvcError:
+        damaged = read_spans(_PageCache(persistence.blobs.label), [whole_span(chain[0], memoryview(data))])
+    except OSError:
         return None
-    if sum_of(chunk, stored[:size]) != stored[size:]:
-        return None
-    return SmallVariable(entry.name, entry.dtype, entry.shape, bytes(stored[:size]))
+    return None if damaged else (entry, bytes(data))
 
 
-# Chunks that the server passes on unread, with their stored sums, for our client alone to verify.
+class _PageCache:
+    """A `PackSource` that raises OSError where the operating system would have to wait for the disk."""
 
+    is_local = True
 
-# A smaller chunk is quicker to read with its neighbours.
-_MIN_BYTES = MIB // 8
+    def __init__(self, directory: str) -> None:
+        self._directory = directory
+
+    def read_into(self, key: str, ranges: Sequence[ByteRange]) -> None:
+        descriptor = os.open(f"{self._directory}/{key}", os.O_RDONLY)
+        try:
+            for offset, buffer in ranges:
+                if os.preadv(descriptor, [buffer], offset, os.RWF_NOWAIT) < len(buffer):
+                    raise BlockingIOError
+        finally:
+            os.close(descriptor)
 
 
 def cut_at_chunks(variable: Variable, selection: Selection) -> Iterator[tuple[Selection, Piece | None]]:
-    """Cut a selection, in C order. A cut that is all of a large, plain chunk comes with its place."""
+    """Cut a selection of a stored variable at the borders of its chunks, in C order.
+
+    A cut that is all of a large, plain chunk comes with its piece, so that the server can send it unread.
+    """
     reader = reader_of(checkpoint_of(variable))
+    assert isinstance(reader, VersionReader)
     entry = reader.lookup.find(full_name_of(variable))
     assert entry
-    assert isinstance(reader, VersionReader)
-    shape = shape_of(selection)
-    is_large = entry.dtype != STRING and math.prod(shape) * entry.itemsize >= _MIN_BYTES
-    is_run = is_large and isinstance(rows := selection[0], range) and rows.step == 1
-    if not (
-        is_run and all(each[1:] == entry.shape[1:] for each in (shape, *(part.shape for part in entry.parts)))
-    ):
+    request, shape = Request(entry, selection), shape_of(selection)
+    is_large = entry.dtype != STRING and math.prod(shape) * entry.itemsize >= _MIN_UNREAD_BYTES
+    # Only where the parts too hold whole rows do the chunks follow each other in C order.
+    if not (is_large and is_run_of_rows(request) and all(p.shape[1:] == shape[1:] for p in entry.parts)):
         yield selection, None
         return
-    nothing = np.broadcast_to(np.empty((), DTYPES[entry.dtype]), shape)
-    reads = sorted(
-        plan_chunk_reads(reader.manifest, Request(entry, selection), nothing), key=lambda r: r.part_offset
-    )
+    # The plan needs a result to point into. This one takes no memory.
+    placeholder = np.broadcast_to(np.empty((), DTYPES[entry.dtype]), shape)
+    reads = sorted(plan_chunk_reads(reader.manifest, request, placeholder), key=lambda read: read.part_offset)
     chains = reader.chains_of(entry, [read.digest for read in reads])
     for read in reads:
-        chain = chains[read.digest]
-        is_whole = read.out.shape == read.chunk_shape and read.out.nbytes == chain[0].size >= _MIN_BYTES
-        cut = shifted(shifted(read.within_chunk, read.chunk_offset), read.part_offset)
-        yield cut, chain[0] if is_whole and len(chain) == 1 else None
+        plain, *patches = chains[read.digest]
+        is_whole = read.out.shape == read.chunk_shape and read.out.nbytes == plain.size
+        if is_whole and not patches and plain.size >= _MIN_UNREAD_BYTES:
+            yield read.within_variable, plain
+        else:
+            yield read.within_variable, None
 
 
-def stored_sum(descriptor: int, piece: Piece) -> int | None:
-    """Return None unless its first block is intact, so that a wrong place gives away no other model."""
-    sums = os.pread(descriptor, 2 * SUM_BYTES, piece.offset + piece.size)
-    first = memoryview(os.pread(descriptor, BLOCK_BYTES, piece.offset))
-    return (
-        int.from_bytes(sums[:SUM_BYTES])
-        if pack_format.sum_of(piece.seed, first, 0) == sums[SUM_BYTES:]
-        else None
-    )
+def stored_sums(blobs: Blobs, pieces: Sequence[Piece]) -> dict[Piece, int]:
+    """Return the stored checksums of large pieces, for a client to verify what the server sends unread.
+
+    A piece is left out unless its first block is intact. So a wrong location in the catalog cannot make the
+    server send another model's bytes.
+    """
+    first_blocks = [block_span(piece, range(1), memoryview(bytearray(BLOCK_BYTES))) for piece in pieces]
+    damaged = read_spans(blobs, first_blocks)
+    sums = {}
+    for piece in pieces:
+        if piece not in damaged:
+            stored = bytearray(SUM_BYTES)
+            # gc may have moved the piece since its first block was read.
+            with contextlib.suppress(NotFoundError):
+                blobs.read_into(piece.pack, [(piece.offset + piece.size, memoryview(stored))])
+                sums[piece] = int.from_bytes(stored)
+    return sums

@@ -1,5 +1,6 @@
-"""A whole version as a safetensors file, in and out, so that curl will do; and the version's own files."""
+"""Files in and out, for curl: a whole version as one safetensors file, and the files that a version holds."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Annotated
@@ -18,12 +19,12 @@ from weightsvc._formats.safetensors import FORMAT as SAFETENSORS
 from weightsvc._formats.safetensors import plan_safetensors
 from weightsvc._io.files import File
 from weightsvc._registry.backend import Version
+from weightsvc._registry.protocol import BINARY_TYPE, Buffers, join_small
 from weightsvc._registry.push import push
 from weightsvc._registry.refs import check_model, check_tag
-from weightsvc_api._access import BINARY, READ, WRITE_BYTES, store_of
-from weightsvc_api._bodies import with_body_as_file
-from weightsvc_api._conditional import answer, entity_tag, is_known_to_client
-from weightsvc_api._representations import BATCH_BYTES, Representation
+from weightsvc_api._access import READ, WRITE_BYTES, store_of
+from weightsvc_api._bodies import BINARY_CONTENT, with_body_as_file
+from weightsvc_api._responses import BATCH_BYTES, Representation, answer, cache_headers
 from weightsvc_api._routes.common import (
     DEFAULT_PAGE,
     MODEL,
@@ -37,9 +38,7 @@ from weightsvc_api._routes.common import (
     number_in,
     open_version,
     page_of,
-    recall_version,
 )
-from weightsvc_api._streaming import Buffers, coalesced
 
 router = APIRouter(tags=["models"])
 
@@ -52,7 +51,8 @@ async def push_file(
 ) -> Version:
     """Store the safetensors file in the body as a new version."""
     check_model(model)
-    tag = None if tag is None else check_tag(tag)
+    if tag is not None:
+        check_tag(tag)
 
     def store(file: File) -> Version:
         if not SAFETENSORS.recognises(file):
@@ -60,16 +60,18 @@ async def push_file(
                 "The body is not a safetensors file. Send one with `curl --data-binary @FILE`, "
                 "or push any other format with `weightsvc push`."
             )
-        return push(
-            Checkpoint(SAFETENSORS.open_shards("the body", {file: []})), store_of(request), model, tag
-        )
+        checkpoint = Checkpoint(SAFETENSORS.open_shards("the body", {file: []}))
+        return push(checkpoint, store_of(request), model, tag)
 
     return await with_body_as_file(request, store)
 
 
 @router.head(VERSION + "/export", include_in_schema=False, **READ)
 @router.get(
-    VERSION + "/export", response_class=Response, responses={200: {"content": BINARY}, **RANGED}, **READ
+    VERSION + "/export",
+    response_class=Response,
+    responses={200: {"content": BINARY_CONTENT}, **RANGED},
+    **READ,
 )
 async def export_version(
     request: Request,
@@ -78,23 +80,13 @@ async def export_version(
     scope: Annotated[str, Query(description="Only what lies under this scope, without that prefix.")] = "",
 ) -> Response:
     """Download a version as one safetensors file."""
-
-    def plan() -> tuple[Checkpoint, bytes, list[Wanted]]:
-        checkpoint = open_version(request, model, version).scope(scope)
-        return checkpoint, *plan_safetensors(checkpoint)
-
-    checkpoint, header, wanted = await run_in_threadpool(plan)
-    headers = {
-        "ETag": entity_tag(checkpoint.digest, header),
-        "Cache-Control": "private, no-cache",
-        "Content-Disposition": f'attachment; filename="{str(checkpoint.ref).replace(":", "-")}.safetensors"',
-    }
-    if is_known_to_client(request, headers["ETag"]):
-        return Response(status_code=304, headers=headers)
+    checkpoint = await open_version(request, model, version)
+    header, wanted = await run_in_threadpool(lambda: plan_safetensors(checkpoint.scope(scope)))
+    file_name = str(checkpoint.ref).replace(":", "-") + ".safetensors"
+    headers = cache_headers(checkpoint.digest, header)
+    headers["Content-Disposition"] = f'attachment; filename="{file_name}"'
     size = len(header) + sum(nbytes_of(variable) for variable, _ in wanted)
-    body = Representation(
-        "application/octet-stream", size, lambda first, end: _read(header, wanted, first, end)
-    )
+    body = Representation(BINARY_TYPE, size, functools.partial(_read, header, wanted))
     return await answer(request, body, headers)
 
 
@@ -104,12 +96,14 @@ class StoredFile(BaseModel):
 
 
 @router.get(VERSION + "/files", **READ)
-def list_files(
+async def list_files(
     request: Request, model: ModelName, version: Selector, limit: Limit = DEFAULT_PAGE, cursor: Cursor = None
 ) -> Page[StoredFile]:
     """List what belongs to the model beside its weights, such as its config and tokenizer."""
-    files, start = list(files_of(open_version(request, model, version)).items()), number_in(cursor)
-    found = [StoredFile(path=path, size=nbytes_of(file)) for path, file in files[start : start + limit + 1]]
+    files = await run_in_threadpool(files_of, await open_version(request, model, version))
+    start = number_in(cursor)
+    paths = list(files)[start : start + limit + 1]
+    found = [StoredFile(path=path, size=nbytes_of(files[path])) for path in paths]
     return page_of(found, limit, lambda _: start + limit)
 
 
@@ -117,7 +111,7 @@ def list_files(
 @router.get(
     VERSION + "/files/{path:path}",
     response_class=Response,
-    responses={200: {"content": BINARY}, **RANGED},
+    responses={200: {"content": BINARY_CONTENT}, **RANGED},
     **READ,
 )
 async def get_file(
@@ -127,39 +121,41 @@ async def get_file(
     path: Annotated[str, Path(description="The file's path, with its slashes.")],
 ) -> Response:
     """Download one of a version's files."""
-    checkpoint = await recall_version(request, model, version)
+    checkpoint = await open_version(request, model, version)
     files = await run_in_threadpool(files_of, checkpoint)
-    if (file := files.get(path)) is None:
+    if path not in files:
         raise no_such_file(path, files, str(checkpoint.ref))
+    file = files[path]
     headers = {
-        "ETag": entity_tag(checkpoint.digest, path.encode()),
-        "Cache-Control": "private, no-cache",
-        # A browser must never show it, since it could be a page with a script.
+        **cache_headers(checkpoint.digest, path.encode()),
+        # A browser must never show the file, since it could be a page with a script.
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}",
         "Content-Security-Policy": "sandbox",
         "X-Content-Type-Options": "nosniff",
     }
-    if is_known_to_client(request, headers["ETag"]):
-        return Response(status_code=304, headers=headers)
-    body = Representation(
-        "application/octet-stream",
-        nbytes_of(file),
-        lambda first, end: _read(b"", [(file, (range(first, end),))], 0, end - first),
-    )
-    return await answer(request, body, headers)
+
+    def read(first: int, end: int) -> Iterator[Buffers]:
+        return _read(b"", [(file, (range(first, end),))], 0, end - first)
+
+    return await answer(request, Representation(BINARY_TYPE, nbytes_of(file), read), headers)
 
 
 def _read(header: bytes, wanted: Sequence[Wanted], first: int, end: int) -> Iterator[Buffers]:
-    lead: Buffers = [header[first:end]] if first < len(header) else []
-    position = len(header)
+    """Yield the bytes from `first` to `end` of a file that is `header` and then the wanted values."""
+    # The header goes out with the first values, so that damage to those can still be reported.
+    unsent: Buffers = [header[first:end]] if first < len(header) else []
+    batch_end = len(header)
     for batch in plan_batches(wanted, BATCH_BYTES):
-        sizes = (cut.nominal_bytes for cut in batch)
-        *starts, position = itertools.accumulate(sizes, initial=position)
+        *starts, batch_end = itertools.accumulate((cut.nominal_bytes for cut in batch), initial=batch_end)
         if starts[0] >= end:
             break
-        if position > first:
-            views = zip(starts, map(byte_view, read_batch(batch)), strict=True)
-            yield lead + coalesced(view[max(first - at, 0) : max(end - at, 0)] for at, view in views)
-            lead = []
-    if lead:
-        yield lead
+        if batch_end <= first:
+            continue
+        views = [
+            byte_view(array)[max(first - start, 0) : max(end - start, 0)]
+            for start, array in zip(starts, read_batch(batch), strict=True)
+        ]
+        yield unsent + join_small(views)
+        unsent = []
+    if unsent:
+        yield unsent

@@ -1,4 +1,4 @@
-"""Models, versions and tags."""
+"""Listing and deleting models and versions, their history, and moving tags."""
 
 from collections.abc import Callable
 from typing import Annotated, Literal
@@ -11,7 +11,7 @@ from weightsvc._base.limits import MIB
 from weightsvc._registry.backend import HistoryEvent, Model, Version
 from weightsvc._registry.refs import check_model, check_selector, check_tag
 from weightsvc._store.store import unexpected_tag
-from weightsvc_api._access import ADMIN, READ, WRITE, grant_of, store_of
+from weightsvc_api._access import ADMIN, READ, WRITE, caller_of, store_of
 from weightsvc_api._routes.common import (
     DEFAULT_PAGE,
     MODEL,
@@ -27,6 +27,7 @@ from weightsvc_api._routes.common import (
 
 router = APIRouter(tags=["models"])
 
+# A page of versions ends early once their metadata takes this much.
 _PAGE_BYTES = 4 * MIB
 
 Force = Annotated[bool, Query(description="Delete even what is tagged.")]
@@ -43,7 +44,7 @@ def list_models(
     request: Request, response: Response, limit: Limit = DEFAULT_PAGE, cursor: Cursor = None
 ) -> Page[Model]:
     """List the models that the token may read, by name. Two headers repeat its role and its pattern."""
-    grant = grant_of(request)
+    grant = caller_of(request).grant
     response.headers.update({"Weightsvc-Role": grant.role, "Weightsvc-Models": quote(grant.models, "*")})
     found = store_of(request).list_models(check_model(cursor) if cursor else "", limit + 1)
     return page_of(found, limit, lambda model: model.name)
@@ -89,9 +90,11 @@ def get_history(
     cursor: Cursor = None,
 ) -> Page[HistoryEvent]:
     """List a model's changes, newest first."""
-    names = check_model(model), None if tag is None else check_tag(tag)
-    found = store_of(request).history_by_id(*names, number_in(cursor), limit + 1)
-    return page_of(list(found.values()), limit, lambda _: list(found)[limit - 1])
+    check_model(model)
+    if tag is not None:
+        check_tag(tag)
+    events_by_id = store_of(request).history_by_id(model, tag, number_in(cursor), limit + 1)
+    return page_of(list(events_by_id.values()), limit, lambda _: list(events_by_id)[limit - 1])
 
 
 @router.post(MODEL + "/undelete", **ADMIN)
@@ -130,10 +133,14 @@ def remove_tag(request: Request, model: ModelName, tag: str, if_match: IfMatch =
 
 
 def _precondition(tag: str, if_match: str | None, if_none_match: str | None) -> Callable[[int | None], None]:
+    """Return a function that is given the tag's present number, and raises unless the headers allow that."""
+
     def check(number: int | None) -> None:
-        allowed = {item.strip().strip('"') for item in (if_match or "").split(",")}
-        is_expected = if_match is None or (number is not None and bool(allowed & {"*", str(number)}))
-        if not is_expected or (if_none_match and number is not None):
+        if if_none_match and number is not None:
             raise unexpected_tag(tag, number)
+        if if_match is not None:
+            allowed = {item.strip().strip('"') for item in if_match.split(",")}
+            if number is None or allowed.isdisjoint({"*", str(number)}):
+                raise unexpected_tag(tag, number)
 
     return check

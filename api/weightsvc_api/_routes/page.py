@@ -1,4 +1,4 @@
-"""The web page and the API reference. They hold no data, and load nothing from elsewhere."""
+"""The web page and the API reference, from ../static. They hold no data, and load from no other site."""
 
 from importlib import resources
 
@@ -9,13 +9,13 @@ from weightsvc import NotFoundError
 router = APIRouter(include_in_schema=False)
 
 _MEDIA_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
-_VIEWER = resources.files("fastapi_swagger") / "resources"
+_SWAGGER_UI = resources.files("fastapi_swagger") / "resources"
 _FILES = {
     file.name: file.read_bytes()
     for file in (
         *(resources.files("weightsvc_api") / "static").iterdir(),
-        _VIEWER / "swagger-ui-bundle.js",
-        _VIEWER / "swagger-ui.css",
+        _SWAGGER_UI / "swagger-ui-bundle.js",
+        _SWAGGER_UI / "swagger-ui.css",
     )
 }
 _HEADERS = {
@@ -37,10 +37,10 @@ async def static_file(name: str) -> Response:
 
 
 @router.get("/")
-async def browser() -> Response:
+async def web_page() -> Response:
     return await static_file("index.html")
 
 
 @router.get("/docs")
-async def reference() -> Response:
+async def api_reference() -> Response:
     return await static_file("docs.html")

@@ -1,20 +1,25 @@
-"""Tokens, gc and check."""
+"""Looking after a server: tokens, gc and check for its admin, and health and metrics for its supervisor."""
 
+import asyncio
 from dataclasses import asdict, dataclass
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Request
+from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import AwareDatetime, BaseModel, Field
 
+from weightsvc import UnavailableError
 from weightsvc._registry.access import EVERY_MODEL, Role, Token, hash_of, new_secret
 from weightsvc._registry.backend import Checked, Collected
 from weightsvc._registry.refs import check_model
-from weightsvc_api._access import ADMIN_OF_ALL, store_of
-from weightsvc_api._lanes import lanes_of
+from weightsvc._store.store import Store
+from weightsvc_api._access import ADMIN_OF_ALL, READ, store_of
 from weightsvc_api._routes.common import DEFAULT_PAGE, Cursor, Limit, Page, number_in, page_of
+from weightsvc_api._slow_work import queues_of
 
 router = APIRouter(tags=["upkeep"])
+health_router = APIRouter(tags=["health"])
 
+_READY_SECONDS = 4
 
 TokenHash = Annotated[
     str | None,
@@ -46,8 +51,11 @@ def list_tokens(request: Request, limit: Limit = DEFAULT_PAGE, cursor: Cursor = 
 @router.post("/v1/tokens", status_code=201, **ADMIN_OF_ALL)
 def create_token(request: Request, wanted: NewToken, weightsvc_token_hash: TokenHash = None) -> IssuedToken:
     """Make a token. Its secret is shown only here. From the first on, the server asks for one."""
-    secret = "" if weightsvc_token_hash else new_secret()
-    hashed = bytes.fromhex(weightsvc_token_hash) if weightsvc_token_hash else hash_of(secret)
+    if weightsvc_token_hash:
+        secret, hashed = "", bytes.fromhex(weightsvc_token_hash)
+    else:
+        secret = new_secret()
+        hashed = hash_of(secret)
     token = store_of(request).upkeep.add_token(
         wanted.name, wanted.role, wanted.models, wanted.expires, hashed
     )
@@ -78,13 +86,45 @@ async def collect_garbage(
     ] = None,
 ) -> Collected:
     """Reclaim the space that no version, draft or push in flight needs."""
-    arguments = keep_last, expire_hours, dry_run, keep_days, None if model is None else check_model(model)
-    return await lanes_of(request).upkeep.run(
-        request, object(), lambda: store_of(request).upkeep.collect(*arguments)
-    )
+    if model is not None:
+        check_model(model)
+
+    def collect() -> Collected:
+        return store_of(request).upkeep.collect(keep_last, expire_hours, dry_run, keep_days, model)
+
+    # The key is unique, so that no two requests share a run.
+    return await queues_of(request).upkeep.run(request, object(), collect)
 
 
 @router.post("/v1/check", **ADMIN_OF_ALL)
 async def check_everything(request: Request) -> Checked:
     """Verify every stored byte, and name what damage touches."""
-    return await lanes_of(request).upkeep.run(request, "check", store_of(request).upkeep.check)
+    return await queues_of(request).upkeep.run(request, "check", store_of(request).upkeep.check)
+
+
+@health_router.get("/healthz")
+async def is_alive() -> dict[str, str]:
+    """Say that the process answers."""
+    return {"status": "ok"}
+
+
+@health_router.get("/readyz")
+async def is_ready(request: Request) -> dict[str, str]:
+    """Say that the catalog and the storage answer too."""
+    store = Store(request.app.state.persistence)
+    try:
+        async with asyncio.timeout(_READY_SECONDS):
+            await queues_of(request).probes.run(request, "ping", store.ping)
+    except TimeoutError:
+        raise UnavailableError(
+            f"The catalog or the storage has not answered in {_READY_SECONDS} s."
+        ) from None
+    return {"status": "ok"}
+
+
+@health_router.get(
+    "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}, **READ
+)
+def get_metrics(request: Request) -> Response:
+    """Count requests, their durations and the bytes sent, by route and status, for Prometheus."""
+    return Response(request.app.state.metrics.exposition(), media_type="text/plain; version=0.0.4")

@@ -1,10 +1,13 @@
 """The jobs that the page is for."""
 
+import json
 import re
 import subprocess
+from typing import NamedTuple
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from playwright.sync_api import expect
 
 import weightsvc
@@ -68,7 +71,9 @@ def fact(page, name):
 
 
 def names_after(code):
-    exec(code, names := {})
+    """Run Python code, and return its variables."""
+    names = {}
+    exec(code, names)
     return names
 
 
@@ -200,22 +205,73 @@ def test_where_a_version_came_from(page, site):
     expect(page.locator("td:last-child").nth(1)).to_have_text("Rolled backprod to tuned:1, from tuned:3")
 
 
-@pytest.mark.parametrize(
-    "view",
-    ["", "net", "net?history", "net/1", "tuned/3", "odd/1/variables/grid", "tuned/3/diff?against=tuned:1"],
-)
-def test_every_line_runs_as_pasted(page, site, view, tmp_path):
-    page.goto(f"{site}/#/{view}")
-    names_after(page.locator("[data-language=Python]").inner_text())
-    curl = page.locator("[data-language=curl]").inner_text()
-    assert subprocess.check_output(curl, shell=True, cwd=tmp_path) or list(tmp_path.iterdir())
+class Pasted(NamedTuple):
+    """What the lines of a view have done."""
+
+    # The Python lines' variables, and what they printed.
+    names: dict
+    printed: str
+    # What curl wrote to its output.
+    fetched: bytes
+
+
+@pytest.fixture
+def paste(page, site, tmp_path, capsys):
+    """Return a function that runs a view's Python and curl lines, the latter in `tmp_path`."""
+
+    def run(view):
+        page.goto(f"{site}/#/{view}")
+        names = names_after(page.locator("[data-language=Python]").inner_text())
+        curl = page.locator("[data-language=curl]").inner_text()
+        return Pasted(names, capsys.readouterr().out, subprocess.check_output(curl, shell=True, cwd=tmp_path))
+
+    return run
+
+
+def test_the_lines_of_the_lists_fetch_those_lists(paste, site):
+    registry = weightsvc.connect(site)
+    for view, records, field, expected in (
+        ("", registry.models(), "name", ["net", "odd", "run", "sharded", "tuned", "wide"]),
+        ("net", registry.versions("net"), "number", [1, 2]),
+        ("net?history", registry.history("net"), "action", ["tag", "save", "save"]),
+    ):
+        pasted = paste(view)
+        assert pasted.printed == f"{records}\n"
+        assert [item[field] for item in json.loads(pasted.fetched)["items"]] == expected
+
+
+def test_the_lines_of_a_version_fetch_that_version(paste, site, tmp_path):
+    expected = weightsvc.open(f"{site}/tuned:3").read()
+    np.testing.assert_equal(paste("tuned/3").names["arrays"], expected)
+    exported = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    np.testing.assert_equal({name.replace(".", "/"): value for name, value in exported.items()}, expected)
+
+    # safetensors cannot hold this version's strings, so curl lists its variables.
+    pasted, expected = paste("net/1"), weightsvc.open(f"{site}/net:1").read()
+    np.testing.assert_equal(pasted.names["arrays"], expected)
+    assert [item["name"] for item in json.loads(pasted.fetched)["items"]] == list(expected)
+
+
+def test_the_lines_of_a_variable_of_strings_fetch_all_of_it(paste):
+    pasted = paste("odd/1/variables/grid")
+    expected = [[f"{row},{column}" for column in range(12)] for row in range(3)]
+    assert pasted.names["values"].astype(str).tolist() == json.loads(pasted.fetched)["values"] == expected
+
+
+def test_the_lines_of_a_difference_compare_from_old_to_new(paste):
+    pasted = paste("tuned/3/diff?against=tuned:1")
+    changes, fetched = pasted.names["changes"], json.loads(pasted.fetched)
+    assert (list(changes.added), list(changes.removed)) == (["d/bias"], ["c/bias"])
+    assert (fetched["added"], fetched["removed"]) == (["d/bias"], ["c/bias"])
+    assert sorted(changes.changed) == sorted(fetched["changed"]) == ["a/table", "b/dense"]
 
 
 def test_back_returns_to_the_same_place(page, site):
     page.goto(f"{site}/#/wide/1")
     page.get_by_text("block_60/").click()
     page.get_by_text("layer_70/").click()
-    (link := page.get_by_role("link", name="w", exact=True)).scroll_into_view_if_needed()
+    link = page.get_by_role("link", name="w", exact=True)
+    link.scroll_into_view_if_needed()
     before = link.bounding_box()
     link.click()
     expect(fact(page, "Max")).to_be_visible()
@@ -225,7 +281,8 @@ def test_back_returns_to_the_same_place(page, site):
 
     page.goto(f"{site}/#/run")
     page.get_by_role("button", name="Show more").click()
-    (link := page.get_by_role("link", name="run:3", exact=True)).click()
+    link = page.get_by_role("link", name="run:3", exact=True)
+    link.click()
     expect(fact(page, "Digest")).to_be_visible()
     page.reload()
     page.go_back()

@@ -5,11 +5,11 @@ import socket
 import pytest
 
 import weightsvc
-from tests.relay import Relay
+from tests.relay import Relay, once
 from tests.servers import closed_port
 from tests.values import assert_same, counting
 from weightsvc import FormatError, UnavailableError
-from weightsvc._registry.client import records, transport
+from weightsvc._registry.client import transport
 
 
 @pytest.mark.usefixtures("quick_retries")
@@ -29,7 +29,7 @@ def test_many_variables_are_one_request(own_server):
 
 
 def test_lists_follow_their_pages(own_server, monkeypatch):
-    monkeypatch.setattr(records, "_PAGE", 2)
+    monkeypatch.setattr(transport, "_PAGE_ITEMS", 2)
     registry = weightsvc.connect(own_server.url)
     for model in "aaaaabcd":
         registry.save({"w": 1}, model)
@@ -49,20 +49,6 @@ LARGE = counting(40, 250_000)
 def relay(own_server):
     with Relay(own_server.port) as running:
         yield running
-
-
-def once(condition, change):
-    """A meddler that changes the first bytes that meet a condition."""
-    done = []
-
-    def meddle(direction, data):
-        if done or not condition(direction, data):
-            return data
-        done.append(True)
-        return change(data)
-
-    meddle.done = done
-    return meddle
 
 
 def test_a_commit_whose_answer_is_lost_makes_one_version(relay):
@@ -97,7 +83,10 @@ def test_a_download_that_goes_wrong_is_repeated(relay, change):
 @pytest.mark.usefixtures("quick_retries")
 def test_a_server_that_never_answers_times_out(monkeypatch):
     monkeypatch.setattr(transport, "READ_SECONDS", 0.05)
-    with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(UnavailableError, match="timed out"):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as mute,
+        pytest.raises(UnavailableError, match=r"sent nothing for 0\.05 s"),
+    ):
         weightsvc.connect(f"http://127.0.0.1:{mute.getsockname()[1]}").models()
 
 
@@ -114,6 +103,14 @@ def test_a_slice_moves_only_its_own_bytes(relay, own_server, index, cache, monke
     assert_same(variable[index], table[index])
     assert relay.received < 1.1 * table[index].nbytes + 1000
     assert len(own_server.requests) == 1
+
+
+def test_reads_share_one_connection(relay):
+    variable = weightsvc.save({"w": LARGE[:4]}, f"{relay.url}/net")["w"]
+    opened = relay.connections
+    for _ in range(3):
+        assert_same(variable[...], LARGE[:4])
+    assert relay.connections == opened
 
 
 def test_a_frozen_backbone_is_not_sent_again(relay):

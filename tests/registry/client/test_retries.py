@@ -1,19 +1,16 @@
 """A request whose answer is lost is sent again, and takes effect once."""
 
 import contextlib
-import http.server
 import select
 import socket
-import subprocess
-import threading
 import time
 
 import pytest
 
 import weightsvc
-from tests.registry.client.test_client import once
-from tests.relay import Relay
-from tests.servers import serve_in_process, serve_in_thread
+from tests.relay import Relay, once
+from tests.servers import serve_handlers, serve_in_process, serve_in_thread
+from tests.services import self_signed
 from weightsvc import FormatError, NotFoundError, UnavailableError
 from weightsvc._sources import backend_for
 
@@ -30,10 +27,13 @@ def lossy(registry_path, quick_retries):
 
         @contextlib.contextmanager
         def losing(meanwhile=lambda: None):
-            relay.meddle = once(
-                lambda way, _: way == "down" and server.requests[-1][0] != "GET",
-                lambda _: meanwhile() and None,
-            )
+            def is_answer_to_change(direction, _):
+                return direction == "down" and server.requests[-1][0] != "GET"
+
+            def lose(_):
+                meanwhile()
+
+            relay.meddle = once(is_answer_to_change, lose)
             yield
             assert relay.meddle.done
 
@@ -78,25 +78,13 @@ def test_one_token_is_made(lossy):
 
 def test_a_draft_is_mended_and_aborted(lossy):
     registry, losing = lossy
-    (draft := registry.draft("net", "d")).write("w", 1)
+    draft = registry.draft("net", "d")
+    draft.write("w", 1)
     for change in (lambda: draft.discard("w"), draft.abort):
         with losing():
             change()
         with pytest.raises(NotFoundError):
             change()
-
-
-@contextlib.contextmanager
-def serving(**methods):
-    handler = type(
-        "Handler", (http.server.BaseHTTPRequestHandler,), {"log_message": lambda *_: None, **methods}
-    )
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        try:
-            yield f"127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 @pytest.mark.parametrize(("asked", "pauses"), [("7", [7] * 6), ("3600", [])])
@@ -108,17 +96,14 @@ def test_retry_after_is_honoured(asked, pauses, monkeypatch):
 
     slept = []
     monkeypatch.setattr(time, "sleep", slept.append)
-    with serving(do_GET=busy) as address, pytest.raises(UnavailableError, match="429"):
+    with serve_handlers(do_GET=busy) as address, pytest.raises(UnavailableError, match="429"):
         weightsvc.connect(f"http://{address}").models()
     assert slept == pauses
 
 
 def test_the_proxy_and_the_certificates_of_the_environment(tmp_path, monkeypatch):
-    certificate, key, tunnels = tmp_path / "certificate.pem", tmp_path / "key.pem", []
-    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        ["openssl", *request.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True
-    )
+    certificate, key = self_signed(tmp_path)
+    tunnels = []
 
     def tunnel(handler):
         tunnels.append((handler.headers["Proxy-Authorization"], handler.headers["Authorization"]))
@@ -126,13 +111,17 @@ def test_the_proxy_and_the_certificates_of_the_environment(tmp_path, monkeypatch
             handler.send_response(200)
             handler.end_headers()
             ends = {far: handler.connection, handler.connection: far}
-            while data := (end := select.select(list(ends), [], [])[0][0]).recv(1 << 16):
+            while True:
+                [end, *_], _, _ = select.select(list(ends), [], [])
+                data = end.recv(1 << 16)
+                if not data:
+                    break
                 ends[end].sendall(data)
 
     for name in ("https_proxy", "no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
     with (
-        serving(do_CONNECT=tunnel) as proxy,
+        serve_handlers(do_CONNECT=tunnel) as proxy,
         serve_in_process(tmp_path / "r", "--certfile", certificate, "--keyfile", key) as server,
     ):
         monkeypatch.setenv("HTTPS_PROXY", f"http://me:p%40ss@{proxy}")

@@ -24,9 +24,10 @@ _DEFAULT_BYTES = 10 * 10**9
 _LOCK_WAIT_SECONDS = 10
 # SQLite quotes a damaged schema in its message, which Python then fails to decode.
 _SQLITE_ERRORS = (sqlite3.Error, UnicodeDecodeError)
+_CODES_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")
 # What an entry takes beside its bytes.
 _OVERHEAD_BYTES = 256
-# Times of use lie apart from the bytes, or every hit would rewrite those.
+# The times of use are in another table than the bytes, or every hit would write those again.
 _SCHEMA = f"""
 PRAGMA page_size = 16384;
 PRAGMA auto_vacuum = FULL;
@@ -70,15 +71,17 @@ class Cache:
 
     def put(self, items: Iterable[tuple[bytes, bytes | memoryview]]) -> None:
         """Store the items, and make room by dropping those that have gone unused the longest."""
-        oldest = "DELETE FROM entries WHERE id = (SELECT id FROM entries ORDER BY used LIMIT 1)"
+        is_over = "SELECT 1 FROM total WHERE size > ?"
+        drop_oldest = "DELETE FROM entries WHERE id = (SELECT id FROM entries ORDER BY used LIMIT 1)"
         with self._connected() as connection:
             connection.execute("BEGIN IMMEDIATE")
             for key, data in items:
-                if (room := self._limit - len(data) - _OVERHEAD_BYTES) < 0:
+                room_for_others = self._limit - len(data) - _OVERHEAD_BYTES
+                if room_for_others < 0:
                     continue
                 connection.execute("DELETE FROM entries WHERE key = ?", (key,))
-                while connection.execute("SELECT 1 FROM total WHERE size > ?", (room,)).fetchall():
-                    if not connection.execute(oldest).rowcount:
+                while connection.execute(is_over, (room_for_others,)).fetchall():
+                    if not connection.execute(drop_oldest).rowcount:
                         break
                 row = key, len(data), time.time_ns(), _sum(key, data)
                 entry = connection.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?)", row).lastrowid
@@ -87,9 +90,10 @@ class Cache:
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[sqlite3.Connection]:
+        """Yield a connection, and swallow SQLite's errors. A file that does not open counts as empty."""
         with no_fork(), contextlib.ExitStack() as stack:
             try:
-                # Private, like the tokens that fetched what it holds.
+                # The directory is private, like the tokens that fetched what it holds.
                 self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
                 connection = sqlite3.connect(self._path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)
                 stack.callback(connection.close)
@@ -97,23 +101,19 @@ class Cache:
                 if not connection.execute("PRAGMA user_version").fetchone()[0]:
                     connection.executescript(_SCHEMA)
             except (OSError, *_SQLITE_ERRORS) as error:
-                self._give_up(error)
-                connection = stack.enter_context(
-                    contextlib.closing(sqlite3.connect(":memory:", isolation_level=None))
-                )
+                self._handle_failure(error)
+                connection = sqlite3.connect(":memory:", isolation_level=None)
+                stack.callback(connection.close)
                 connection.executescript(_SCHEMA)
             try:
                 yield connection
             except _SQLITE_ERRORS as error:
-                self._give_up(error)
+                self._handle_failure(error)
 
-    def _give_up(self, error: Exception) -> None:
-        code = (
-            "SQLITE_CORRUPT"
-            if isinstance(error, UnicodeDecodeError)
-            else getattr(error, "sqlite_errorname", "")
-        )
-        if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")):
+    def _handle_failure(self, error: Exception) -> None:
+        """Delete a damaged cache, so that the next use starts anew. Warn once of a failure that will last."""
+        code = getattr(error, "sqlite_errorname", "")
+        if isinstance(error, UnicodeDecodeError) or code.startswith(_CODES_OF_DAMAGE):
             with contextlib.suppress(OSError):
                 self._path.unlink()
         elif not code.startswith("SQLITE_BUSY") and not self._has_warned:
@@ -125,6 +125,7 @@ class Cache:
 
 
 def configured_cache() -> Cache | None:
+    """Return the cache that the environment asks for, or None if it is switched off."""
     place = os.environ.get(CACHE_VARIABLE) or str(user_cache_path("weightsvc", appauthor=False))
     if place.lower() in ("off", "0", "false", "no"):
         return None
@@ -135,4 +136,5 @@ def configured_cache() -> Cache | None:
 
 
 def _sum(key: bytes, data: bytes | memoryview) -> bytes:
+    """Return an entry's checksum. The key seeds it, so intact bytes under a wrong key fail too."""
     return xxh3_64_digest(data, xxh3_64_intdigest(key))

@@ -1,20 +1,19 @@
-"""HTTP to one server: time-outs, retries, and problem documents turned back into errors."""
+"""Requests to one weightsvc server.
+
+`HttpClient` keeps the connections and repeats requests that fail. This module adds what is particular to
+weightsvc: the token, the check that both sides speak the same protocol, problem documents turned back into
+errors, and JSON turned back into the records that the embedded store returns.
+"""
 
 import json
-import os
-import random
 import secrets
-import time
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from http.client import HTTPException
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
 import msgspec
-import urllib3
 from urllib3 import BaseHTTPResponse
-from urllib3.exceptions import HTTPError, InvalidHeader, NewConnectionError, ProxyError, SSLError
+from urllib3.exceptions import NewConnectionError
 
 from weightsvc._base.errors import (
     AccessError,
@@ -24,109 +23,114 @@ from weightsvc._base.errors import (
     UnavailableError,
     WeightsvcError,
 )
-from weightsvc._io.http import pool_for
+from weightsvc._base.limits import MIB
+from weightsvc._io.http import (
+    BUSY_STATUSES,
+    MAX_RETRY_AFTER_SECONDS,
+    HttpClient,
+    NoAnswerError,
+    retry_after,
+    was_repeated,
+)
+from weightsvc._registry import protocol
 from weightsvc._registry.access import local_user
-from weightsvc._registry.protocol import PROBLEMS, REQUEST_HEADER, USER_HEADER
 
 T = TypeVar("T")
+Query = Mapping[str, Any]
+# It reads a successful answer. If that breaks off, it is called again with a new one.
+Receive = Callable[[BaseHTTPResponse], T]
 
-_CONNECT_SECONDS, READ_SECONDS = 10, 120
-# Seconds before each further attempt. Together they outlast a server's start.
-RETRY_PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 2.0)
-_RETRIED_STATUSES = frozenset({429, 502, 503, 504})
-_MAX_RETRY_AFTER_SECONDS = 60
-_CONNECTIONS = 16
-_MAX_PROBLEM_BYTES = 1 << 20
-_ERRORS = {code: kind for kind, (code, _) in PROBLEMS.items()}
+READ_SECONDS = 120
+# Unused. It stays only until tests/restore/test_since.py sets `http.RETRIES` in its place.
+RETRY_PAUSES = ()
+_PAGE_ITEMS = 1000
+_MAX_PROBLEM_BYTES = 1 * MIB
+_ERRORS_BY_CODE = {code: kind for kind, (code, _) in protocol.PROBLEMS.items()}
 
-
-class BrokenAnswerError(Exception):
-    """An answer was cut short or garbled on its way. Asking again may help."""
+# The servers that have answered this process in our protocol.
+_fitting_servers: set[str] = set()
 
 
 class Transport:
-    """Any request may be sent more than once, so every route that it is used for must bear that."""
+    """Sends requests to a server. Any of them may arrive twice, so it must take effect only once."""
 
-    def __init__(self, server: str, token: str | None, *, is_patient: bool = False) -> None:
+    def __init__(self, server: str, token: str | None, *, has_time_limit: bool = True) -> None:
         self.server = server
-        self._timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=None if is_patient else READ_SECONDS)
-        self._headers = {"Accept-Encoding": "gzip"}
+        self._client = HttpClient(READ_SECONDS if has_time_limit else None)
+        self._headers = {"Accept-Encoding": "gzip", protocol.PROTOCOL_HEADER: str(protocol.PROTOCOL)}
         if token := (token or "").strip():
             if not (token.isascii() and token.isprintable()):
                 raise FormatError("The token holds characters that no token has.")
             self._headers["Authorization"] = f"Bearer {token}"
-        self._pools: dict[int, urllib3.PoolManager] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pools": {}}
 
     @property
     def identity(self) -> tuple[str, str | None]:
-        """Transports with the same one are answered alike."""
+        """The server and the token. Transports with the same identity get the same answers."""
         return self.server, self._headers.get("Authorization")
 
     def call(
         self,
         method: str,
         path: str,
-        query: Mapping[str, Any] | None = None,
+        query: Query | None = None,
         body: Any = None,
         headers: Mapping[str, str] | None = None,
     ) -> Any:
-        """Exchange JSON."""
-        pieces = [] if body is None else [json.dumps(body, separators=(",", ":")).encode()]
-        return self.send(method, path, self.read_json, query, pieces, "application/json", headers)
+        """Send `body` as JSON, and return the JSON of the answer."""
+        buffers = [] if body is None else [json.dumps(body, separators=(",", ":")).encode()]
+        return self.send(method, path, self.read_json, query, buffers, protocol.JSON_TYPE, headers)
 
-    def exchange(self, path: str, body: Any, receive: Callable[[BaseHTTPResponse], T]) -> T:
-        """Post JSON, for an answer that is not."""
-        return self.send("POST", path, receive, None, [msgspec.json.encode(body)], "application/json")
-
-    def remove(self, path: str, query: Mapping[str, Any] | None = None) -> None:
-        """For what the journal does not record: once an answer is lost, its absence counts as success."""
-        try:
-            self.call("DELETE", path, query)
-        except NotFoundError as error:
-            if not isinstance(error.__cause__, _RepeatedError):
-                raise
+    def post_json(self, path: str, body: Any, receive: Receive[T]) -> T:
+        """Post `body` as JSON to a route whose answer is binary."""
+        return self.send("POST", path, receive, None, [msgspec.json.encode(body)], protocol.JSON_TYPE)
 
     def send(
         self,
         method: str,
         path: str,
-        receive: Callable[[BaseHTTPResponse], T],
-        query: Mapping[str, Any] | None = None,
+        receive: Receive[T],
+        query: Query | None = None,
         body: Sequence[bytes | memoryview] = (),
-        content_type: str = "application/octet-stream",
+        content_type: str = protocol.BINARY_TYPE,
         headers: Mapping[str, str] | None = None,
     ) -> T:
-        """Send a request and let `receive` read the answer, again from its start if the connection breaks."""
-        given = {name: value for name, value in (query or {}).items() if value is not None}
-        url = self.server + path + (f"?{urlencode(given)}" if given else "")
-        headers = {**self._headers, **(headers or {})}
-        if method != "GET":
-            headers |= {REQUEST_HEADER: secrets.token_hex(16), USER_HEADER: quote(local_user())}
+        """Send a request, and return what `receive` makes of the answer. A refusal is raised as its error."""
+
+        def receive_unless_refused(response: BaseHTTPResponse) -> T:
+            self._check_answer(response)
+            return receive(response)
+
+        headers = dict(headers or {})
         if body:
             headers |= {"Content-Type": content_type, "Content-Length": str(sum(map(len, body)))}
-        pauses, pause = iter(RETRY_PAUSES), None
-        while True:
+        return self._request(method, path, query, headers, body, receive_unless_refused)
+
+    def delete_unjournaled(self, path: str, query: Query | None = None) -> None:
+        """Delete a draft or a part of one.
+
+        The journal does not record these, so the server cannot recognise a repeated request. If a second
+        attempt finds nothing to delete, the first one is taken to have deleted it.
+        """
+
+        def receive(response: BaseHTTPResponse) -> None:
             try:
-                return self._attempt(method, url, headers, body, receive)
-            except NotFoundError as error:
-                raise error from _RepeatedError() if pause else None
-            except (BrokenAnswerError, HTTPError, HTTPException, OSError, _BusyError) as error:
-                pause = (
-                    None
-                    if isinstance(error, SSLError) and "CERTIFICATE" in str(error)
-                    else next(pauses, None)
-                )
-                if pause is None:
-                    raise self._give_up(error) from error
-                asked = error.seconds if isinstance(error, _BusyError) else 0
-                if asked > _MAX_RETRY_AFTER_SECONDS:
-                    raise UnavailableError(
-                        f"{self._give_up(error)} It asks to wait for {asked:.0f} s."
-                    ) from None
-            time.sleep(max(asked, pause * _jitter.uniform(0.8, 1.2)))
+                self._check_answer(response)
+            except NotFoundError:
+                if not was_repeated(response):
+                    raise
+
+        self._request("DELETE", path, query, {}, (), receive)
+
+    def list_records(self, kind: type[T], path: str, **query: Any) -> list[T]:
+        """Return the items of all pages of a list."""
+        records: list[T] = []
+        cursor = None
+        while True:
+            page = self.call("GET", path, {"limit": _PAGE_ITEMS, "cursor": cursor, **query})
+            records += [self.record_of(kind, item) for item in self.field_of(page, "items")]
+            cursor = self.field_of(page, "next")
+            if cursor is None:
+                return records
 
     def read_json(self, response: BaseHTTPResponse) -> Any:
         data = response.read()
@@ -135,105 +139,100 @@ class Transport:
         try:
             return json.loads(data)
         except ValueError:
-            raise self.not_weightsvc(f"it answered {data[:60]!r}") from None
+            raise self._not_weightsvc(f"it answered {data[:60]!r}") from None
 
-    def not_weightsvc(self, evidence: str) -> UnavailableError:
-        return UnavailableError(f"{self.server} does not look like a weightsvc server: {evidence}.")
+    def field_of(self, answer: Any, name: str) -> Any:
+        if not isinstance(answer, dict) or name not in answer:
+            raise self._not_weightsvc(f"its answer has no {name!r}")
+        return answer[name]
 
-    def _attempt(
+    def record_of(self, kind: type[T], answer: Any) -> T:
+        """Convert an answer's JSON to `kind`. Fields that `kind` lacks are ignored."""
+        try:
+            return msgspec.convert(answer, kind)
+        except msgspec.ValidationError as error:
+            raise self._not_weightsvc(f"its answer is no {kind.__name__}: {error}") from None
+
+    def _request(
         self,
         method: str,
-        url: str,
+        path: str,
+        query: Query | None,
         headers: Mapping[str, str],
         body: Sequence[bytes | memoryview],
-        receive: Callable[[BaseHTTPResponse], T],
+        receive: Receive[T],
     ) -> T:
-        # Redirects are not followed, so the token goes to no other place.
-        response = self._pool().urlopen(
-            method, url, redirect=False, body=body or None, headers=headers, preload_content=False
-        )
+        url = self.server + path
+        if given := {name: value for name, value in (query or {}).items() if value is not None}:
+            url += f"?{urlencode(given)}"
+        headers = {**self._headers, **headers}
+        if method != "GET":
+            if self.server not in _fitting_servers:
+                # A server that knows of no protocols would make the change before we could refuse its answer.
+                self.call("GET", "/healthz")
+            headers[protocol.REQUEST_HEADER] = secrets.token_hex(16)
+            headers[protocol.USER_HEADER] = quote(local_user())
         try:
-            if response.status >= 300:
-                error = self._error_in(response)
-                raise (
-                    _BusyError(error, _asked_pause(response))
-                    if response.status in _RETRIED_STATUSES
-                    else error
-                )
-            return receive(response)
-        except BaseException:
-            response.close()
-            raise
-        finally:
-            response.release_conn()
+            return self._client.request(method, url, receive, headers, body)
+        except NoAnswerError as error:
+            message = f"Cannot reach {self.server}: {error}."
+            if isinstance(error.reason, NewConnectionError):
+                message += " Is `weightsvc serve` running there?"
+            raise UnavailableError(message) from error
 
-    def _pool(self) -> urllib3.PoolManager:
-        # A forked process must not talk over its parent's connections.
-        if os.getpid() not in self._pools:
-            pool = pool_for(self.server, maxsize=_CONNECTIONS, timeout=self._timeout, retries=False)
-            weakref.finalize(self, pool.clear)
-            self._pools[os.getpid()] = pool
-        return self._pools[os.getpid()]
+    def _check_answer(self, response: BaseHTTPResponse) -> None:
+        """Raise unless the answer is a success, and comes from a server that speaks our protocol."""
+        stated = response.headers.get(protocol.PROTOCOL_HEADER)
+        if stated == str(protocol.PROTOCOL):
+            _fitting_servers.add(self.server)
+        elif stated is not None or _looks_like_weightsvc(response):
+            _fitting_servers.discard(self.server)
+            raise protocol.mismatch(str(protocol.PROTOCOL), stated, f"the server {self.server}")
+        elif response.status < 300:
+            raise self._not_weightsvc(f"it answered {response.read(60)!r}")
+        if response.status < 300:
+            return
+        error = self._error_in(response)
+        if response.status in BUSY_STATUSES and retry_after(response) > MAX_RETRY_AFTER_SECONDS:
+            raise UnavailableError(f"{error} It asks to wait for {retry_after(response):.0f} s.")
+        raise error
 
     def _error_in(self, response: BaseHTTPResponse) -> WeightsvcError:
+        """Return the error for a refusal, which may also come from a proxy."""
         error = error_from_problem(response.read(_MAX_PROBLEM_BYTES))
         if isinstance(error, UnauthenticatedError) and "Authorization" not in self._headers:
             return UnauthenticatedError(
                 f"{self.server} needs a token. Set WEIGHTSVC_TOKEN, which is sent only to the default "
-                "registry: "
-                f"so also set WEIGHTSVC_REGISTRY, or pass --registry, to {self.server}."
+                f"registry: so also set WEIGHTSVC_REGISTRY, or pass --registry, to {self.server}."
             )
         if error:
             return error
         answer = f"it answered {response.status} {response.reason}"
         if response.status in (401, 403):
             return AccessError(f"{self.server} refuses the request: {answer}.")
-        if response.status >= 500 or response.status in _RETRIED_STATUSES:
+        if response.status >= 500 or response.status in BUSY_STATUSES:
             return UnavailableError(f"{self.server} is not available: {answer}.")
-        moved = response.headers.get("Location")
-        return self.not_weightsvc(f"{answer}, pointing to {moved!r}" if moved else answer)
+        # A redirect is not followed, so that the token goes to no other place.
+        if location := response.headers.get("Location"):
+            answer += f", pointing to {location!r}"
+        return self._not_weightsvc(answer)
 
-    def _give_up(self, error: Exception) -> WeightsvcError:
-        if isinstance(error, _BusyError):
-            return error.answer
-        if isinstance(error, ProxyError):
-            return UnavailableError(f"Cannot reach {self.server} through HTTPS_PROXY: {error.original_error}")
-        if isinstance(error, NewConnectionError):
-            reason = getattr(error.__cause__, "strerror", None) or error
-            return UnavailableError(
-                f"Cannot reach {self.server}: {reason}. Is `weightsvc serve` running there?"
-            )
-        return UnavailableError(f"The connection to {self.server} failed: {error}")
+    def _not_weightsvc(self, evidence: str) -> UnavailableError:
+        return UnavailableError(f"{self.server} does not look like a weightsvc server: {evidence}.")
 
 
 def error_from_problem(document: bytes) -> WeightsvcError | None:
+    """Return the error that a problem document describes, or None if it is no such document."""
     try:
         problem = json.loads(document)
-        return _ERRORS.get(problem["code"], WeightsvcError)(problem["detail"])
+        return _ERRORS_BY_CODE.get(problem["code"], WeightsvcError)(problem["detail"])
     except (KeyError, TypeError, ValueError):
         return None
 
 
-def is_no_route(error: NotFoundError) -> bool:
-    """Whether the server is too old for what was asked."""
-    return str(error).startswith("There is no route")
-
-
-class _BusyError(Exception):
-    def __init__(self, answer: WeightsvcError, seconds: float) -> None:
-        self.answer, self.seconds = answer, seconds
-
-
-class _RepeatedError(Exception):
-    """The cause of an error that an earlier attempt of the same request may have brought about."""
-
-
-def _asked_pause(response: BaseHTTPResponse) -> float:
-    try:
-        return urllib3.Retry().get_retry_after(response) or 0
-    except InvalidHeader:
-        return 0
-
-
-# Its own generator, so that a retry does not disturb a seeded program.
-_jitter = random.SystemRandom()
+def _looks_like_weightsvc(response: BaseHTTPResponse) -> bool:
+    """Return whether an answer that states no protocol is an old server's, and not a proxy's or a site's."""
+    media_type = response.headers.get("Content-Type")
+    if response.status < 300:
+        return media_type in (protocol.JSON_TYPE, protocol.BINARY_TYPE)
+    return media_type == protocol.PROBLEM_TYPE and response.status < 500

@@ -1,21 +1,25 @@
 """Large chunks go from their pack to our client unread. Only `weightsvc serve` itself can do that."""
 
+import contextlib
 import json
 import re
 import socket
-import time
+import sqlite3
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import weightsvc
+from tests.api.problems import assert_problem
 from tests.registry.tables import save_all, versions_of_rows
-from tests.relay import Relay
+from tests.relay import Relay, once
 from tests.servers import serve_in_process
+from tests.services import eventually
 from tests.values import assert_same, counting
 from weightsvc import CorruptionError
 from weightsvc._registry import protocol
+from weightsvc._registry.chunking import digest_of
 from weightsvc._sources import backend_for
 
 TABLE = counting(9000, 1000)
@@ -28,15 +32,14 @@ def served(tmp_path_factory):
         yield server
 
 
-def whole(name, shape):
-    selection = [{"start": 0, "stop": size, "step": 1} for size in shape]
-    return json.dumps({"reads": [{"name": name, "selection": selection}]})
+def request_for_table(unread=True):
+    selection = [{"start": 0, "stop": size, "step": 1} for size in TABLE.shape]
+    return json.dumps({"reads": [{"name": "table", "selection": selection}], "unread": unread})
 
 
-def read(server, model, name, shape, is_seeded=True):
-    headers = {"Content-Type": "application/json"} | ({protocol.SEEDED_HEADER: "1"} if is_seeded else {})
-    path = f"/v1/models/{model}/versions/1/read"
-    return server.request("POST", path, body=whole(name, shape), headers=headers)
+def read_table(server, unread=True):
+    path, headers = "/v1/models/net/versions/1/read", {"Content-Type": "application/json"}
+    return server.post_as_client(path, headers, body=request_for_table(unread))
 
 
 def new_pack(server, values, model):
@@ -46,12 +49,11 @@ def new_pack(server, values, model):
     return pack
 
 
-def test_only_a_client_that_asks_gets_the_stored_sums(served):
-    answer = read(served, "net", "table", TABLE.shape)
-    _, size, checksum, seed = protocol.SEEDED_FRAME_HEADER.unpack_from(answer.data)
-    assert seed
+@pytest.mark.parametrize("unread", [True, False])
+def test_only_a_client_that_asks_gets_the_stored_sums(served, unread):
+    _, size, checksum, seed = protocol.FRAME_HEADER.unpack_from(read_table(served, unread).data)
+    assert bool(seed) == unread
     assert protocol.checksum(TABLE.tobytes()[:size], seed) == checksum
-    assert protocol.SEEDED_HEADER not in read(served, "net", "table", TABLE.shape, is_seeded=False).headers
 
 
 @pytest.mark.parametrize("index", [..., np.s_[100:8000], np.s_[262:524], np.s_[::3], np.s_[:, 5:900], 17])
@@ -61,7 +63,8 @@ def test_a_slice_is_right_wherever_it_cuts_the_chunks(served, index):
 
 def test_patched_small_and_text_variables_come_between_plain_ones(served):
     old, new = versions_of_rows(2)
-    save_all(registry := weightsvc.connect(served.directory), [old], "mixed")
+    registry = weightsvc.connect(served.directory)
+    save_all(registry, [old], "mixed")
     values = {"a": TABLE[:600], "b": counting(3), "table": new, "z": TABLE[600:2000]}
     registry.save(values | {"words": ["x"]}, "mixed")
     version = weightsvc.open(f"{served.url}/mixed:2")
@@ -73,7 +76,8 @@ def test_patched_small_and_text_variables_come_between_plain_ones(served):
 @pytest.mark.parametrize("place", [100, 500_000, 3_000_000, None])
 def test_damage_is_named_and_a_push_heals_it(served, place):
     model, values = f"damaged-{place}".lower(), {"w": TABLE[:1000] + 1e7 + 2 * (place or 0)}
-    data = bytearray((pack := new_pack(served, values, model)).read_bytes())
+    pack = new_pack(served, values, model)
+    data = bytearray(pack.read_bytes())
     if place:
         data[place] ^= 1
     pack.write_bytes(data if place else data[:2_000_000])
@@ -85,24 +89,40 @@ def test_damage_is_named_and_a_push_heals_it(served, place):
 
 def test_bytes_that_change_on_their_way_are_fetched_again(served):
     with Relay(served.port) as relay:
-        variable, spoilt = weightsvc.open(f"{relay.url}/net:1")["table"], []
-
-        def spoil(direction, data):
-            if spoilt or len(data) < 10_000:
-                return data
-            spoilt.append(True)
-            return data[:9000] + bytes([data[9000] ^ 1]) + data[9001:]
-
-        relay.meddle = spoil
+        variable = weightsvc.open(f"{relay.url}/net:1")["table"]
+        relay.meddle = once(
+            lambda _, data: len(data) > 10_000,
+            lambda data: data[:9000] + bytes([data[9000] ^ 1]) + data[9001:],
+        )
         assert_same(variable[:1000], TABLE[:1000])
-    assert spoilt
+    assert relay.meddle.done
+
+
+def test_a_wrong_location_in_the_catalog_sends_no_other_models_bytes(served):
+    secret, own = TABLE[:256] + 0.25, TABLE[:256] + 0.5
+    registry = weightsvc.connect(served.directory)
+    registry.save({"w": secret}, "secret")
+    registry.save({"w": own}, "misplaced")
+    with contextlib.closing(sqlite3.connect(served.directory / "catalog.sqlite")) as catalog, catalog:
+        catalog.execute(
+            "UPDATE chunks SET (pack, offset) = (SELECT pack, offset FROM chunks WHERE digest = ?) "
+            "WHERE digest = ?",
+            (digest_of(secret.tobytes()), digest_of(own.tobytes())),
+        )
+    selection = [{"start": 0, "stop": size, "step": 1} for size in own.shape]
+    body = {"reads": [{"name": "w", "selection": selection}], "unread": True}
+    answer = served.post_as_client("/v1/models/misplaced/versions/1/read", json=body)
+    assert_problem(answer, 500, "corruption", "'w' in misplaced:1 is damaged")
+    assert_same(registry.save({"w": own}, "misplaced")["w"][...], own)
 
 
 def test_a_chunk_is_followed_when_gc_moves_it(served):
     kept = -TABLE[:600] - 1
     pack = new_pack(served, {"kept": kept, "other": -TABLE[600:4000]}, "moved")
-    (registry := weightsvc.connect(served.directory)).save({"kept": kept}, "moved")
-    assert_same((variable := weightsvc.open(f"{served.url}/moved:2")["kept"])[...], kept)
+    registry = weightsvc.connect(served.directory)
+    registry.save({"kept": kept}, "moved")
+    variable = weightsvc.open(f"{served.url}/moved:2")["kept"]
+    assert_same(variable[...], kept)
     registry.delete("moved:1")
     backend_for(served.directory).upkeep.collect(None, 0, False, keep_days=0)
     assert not pack.exists()
@@ -110,9 +130,10 @@ def test_a_chunk_is_followed_when_gc_moves_it(served):
 
 
 def start_reading(server):
-    connection, body = socket.create_connection(("127.0.0.1", server.port), 20), whole("table", TABLE.shape)
+    connection, body = socket.create_connection(("127.0.0.1", server.port), 20), request_for_table()
     connection.sendall(
-        f"POST /v1/models/net/versions/1/read HTTP/1.1\r\nHost: 127.0.0.1\r\n{protocol.SEEDED_HEADER}: 1\r\n"
+        f"POST /v1/models/net/versions/1/read HTTP/1.1\r\nHost: 127.0.0.1\r\n"
+        f"{protocol.PROTOCOL_HEADER}: {protocol.PROTOCOL}\r\n"
         f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
     )
     assert connection.recv(12) == b"HTTP/1.1 200"
@@ -124,13 +145,13 @@ def test_a_client_that_stalls_or_leaves_holds_nothing(served):
         descriptors = Path(f"/proc/{served.process.pid}/fd").iterdir()
         return any("/packs/" in str(path.resolve()) for path in descriptors)
 
+    def holds_no_pack():
+        assert not holds_a_pack()
+
     start_reading(served).close()
     with start_reading(served) as stalled:
         assert holds_a_pack()
-        deadline = time.monotonic() + 20
-        while holds_a_pack():
-            assert time.monotonic() < deadline
-            time.sleep(0.1)
+        eventually(holds_no_pack, seconds=20)
         assert sum(map(len, iter(lambda: stalled.recv(1 << 20), b""))) < TABLE.nbytes
 
 
@@ -140,5 +161,5 @@ def test_the_bytes_are_counted(served):
         return sum(map(float, lines))
 
     before = counted()
-    read(served, "net", "table", TABLE.shape)
+    read_table(served)
     assert TABLE.nbytes < counted() - before < 1.01 * TABLE.nbytes
