@@ -62,8 +62,6 @@ def app_for(settings: Settings) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        responses=_problems.DOCUMENTED,
-        generate_unique_id_function=lambda route: route.name,
         lifespan=lifespan,
         middleware=_layers(settings, persistence, metrics),
     )
@@ -72,7 +70,9 @@ def app_for(settings: Settings) -> FastAPI:
     app.state.metrics = metrics
     app.state.queues = WorkQueues()
     for router in _ROUTERS:
-        app.include_router(router)
+        # `include_router` would build every route again for each application, which takes a tenth of a
+        # second.
+        app.router.routes += router.routes
     _problems.install(app)
     return app
 

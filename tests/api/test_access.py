@@ -11,7 +11,8 @@ from weightsvc_api import _access
 
 import weightsvc
 from tests.api.problems import assert_problem
-from tests.servers import OUR_PROTOCOL, run_cli, serve_in_process, serve_in_thread
+from tests.cli.commands import run_cli
+from tests.servers import OUR_PROTOCOL, serve_in_process, serve_in_thread
 from tests.services import self_signed
 from tests.values import counting
 from weightsvc import AccessError
@@ -157,14 +158,8 @@ def test_the_first_token_locks_a_running_server_for_good(own_server):
     )
 
     def over_http(*arguments, **options):
-        return run_cli(
-            "token",
-            *arguments,
-            "--registry",
-            own_server.url,
-            environment={"WEIGHTSVC_TOKEN": secret},
-            **options,
-        )
+        environment = {"WEIGHTSVC_TOKEN": secret}
+        return run_cli("token", *arguments, "--registry", own_server.url, environment=environment, **options)
 
     [listed] = json.loads(over_http("list", "--json").stdout)
     assert (listed["name"], listed["role"], secret in str(listed)) == ("ci", "admin", False)
@@ -191,15 +186,15 @@ def test_no_auth_answers_any_host_but_no_other_sites_pages(tmp_path):
 
 
 def test_a_first_token_is_printed_once_and_logs_hold_no_secret(tmp_path):
-    with (tmp_path / "log").open("w") as log:
-        with serve_in_process(
-            tmp_path / "r", "--first-token", stderr=log, WEIGHTSVC_ACCESS_LOG="on"
-        ) as server:
-            secret = server.said[0].split()[-1]
-            assert ask(server, secret, "GET", f"/v1/models?cursor={secret}").status == 200
-            assert ask(server, secret, "DELETE", f"/v1/tokens/{secret}").status == 404
-        with serve_in_process(tmp_path / "r", "--first-token") as server:
-            assert (len(server.said), server.get("/v1/models").status) == (1, 401)
+    with (
+        (tmp_path / "log").open("w") as log,
+        serve_in_process(tmp_path / "r", "--first-token", stderr=log, WEIGHTSVC_ACCESS_LOG="on") as server,
+    ):
+        secret = server.said[0].split()[-1]
+        assert ask(server, secret, "GET", f"/v1/models?cursor={secret}").status == 200
+        assert ask(server, secret, "DELETE", f"/v1/tokens/{secret}").status == 404
+    with serve_in_process(tmp_path / "r", "--first-token") as server:
+        assert (len(server.said), server.get("/v1/models").status) == (1, 401)
     lines = (tmp_path / "log").read_text()
     assert secret not in lines
     assert [(line["path"], line["status"]) for line in map(json.loads, lines.splitlines())] == [

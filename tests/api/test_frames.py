@@ -160,6 +160,10 @@ def test_the_bytes_are_counted(served):
         lines = re.findall(r"^weightsvc_\w*bytes_total.* (\S+)$", served.get("/metrics").data.decode(), re.M)
         return sum(map(float, lines))
 
+    def check():
+        assert TABLE.nbytes < counted() - before < 1.01 * TABLE.nbytes
+
     before = counted()
     read_table(served)
-    assert TABLE.nbytes < counted() - before < 1.01 * TABLE.nbytes
+    # The server counts an answer only after its last byte has gone out.
+    eventually(check, seconds=5)

@@ -20,23 +20,24 @@ LARGE = counting(12_000_000)
 PATH = "/v1/models/net/versions/1/variables/w?format=raw"
 
 
-@pytest.mark.parametrize("workers", ["1", "2"])
-def test_metrics_count_every_workers_requests(workers, registry_path):
+@pytest.mark.parametrize(
+    "serve",
+    [
+        pytest.param(serve_in_thread, id="one worker"),
+        pytest.param(lambda path: serve_in_process(path, "--workers", "2"), id="two", marks=pytest.mark.slow),
+    ],
+)
+def test_metrics_count_every_workers_requests(serve, registry_path):
+    def check():
+        values = {}
+        for family in text_string_to_metric_families(server.get("/metrics").data.decode()):
+            values |= {s.name: s.value for s in family.samples if "variables" in s.labels.get("route", "")}
+        assert (values["weightsvc_requests_total"], values["weightsvc_sent_bytes_total"]) == (10, 200)
+
     weightsvc.save({"w": counting(5)}, "net")
-    with serve_in_process(registry_path, "--workers", workers) as server:
+    with serve(registry_path) as server:
         for _ in range(10):
             server.get(PATH)
-
-        def check():
-            families = text_string_to_metric_families(server.get("/metrics").data.decode())
-            values = {
-                s.name: s.value
-                for family in families
-                for s in family.samples
-                if "variables" in s.labels.get("route", "")
-            }
-            assert (values["weightsvc_requests_total"], values["weightsvc_sent_bytes_total"]) == (10, 200)
-
         eventually(check, seconds=5)
 
 

@@ -1,3 +1,5 @@
+"""What holds for every route: the OpenAPI document, origins, errors, and input that would be ignored."""
+
 import json
 from pathlib import Path
 
@@ -5,6 +7,7 @@ import pytest
 
 import weightsvc
 from tests.api.problems import assert_problem
+from tests.servers import serve_in_thread
 
 
 def test_the_committed_openapi_document_is_current(server):
@@ -39,6 +42,15 @@ def test_every_error_is_a_problem_document(server):
     assert_problem(server.request("PUT", "/v1/models/a/tags/b", body=b"{"), 400, "bad_format", "Send JSON")
 
 
+@pytest.fixture(scope="module")
+def stocked(tmp_path_factory):
+    """A server with two versions, which a gc or a deletion that was not refused would take."""
+    with serve_in_thread(tmp_path_factory.mktemp("stocked")) as server:
+        for number in range(2):
+            weightsvc.save({"w": [number, 7]}, f"{server.url}/net")
+        yield server
+
+
 @pytest.mark.parametrize(
     ("method", "path", "body", "detail"),
     [
@@ -55,9 +67,6 @@ def test_every_error_is_a_problem_document(server):
         ("GET", "/v1/models/net/versions/1?scope=w", None, "takes no query"),
     ],
 )
-def test_what_a_route_would_not_read_is_refused(own_server, method, path, body, detail):
-    registry = weightsvc.connect(own_server.url)
-    for number in range(2):
-        registry.save({"w": [number, 7]}, "net")
-    assert_problem(own_server.request(method, path, json=body), 400, "bad_format", detail)
-    assert len(registry.versions("net")) == 2
+def test_what_a_route_would_not_read_is_refused(stocked, method, path, body, detail):
+    assert_problem(stocked.request(method, path, json=body), 400, "bad_format", detail)
+    assert len(weightsvc.connect(stocked.url).versions("net")) == 2

@@ -41,6 +41,7 @@ def load(response):
 
 
 def spell(item):
+    """Write one item of a NumPy index as `?slice=` takes it."""
     if isinstance(item, slice):
         return ":".join("" if bound is None else str(bound) for bound in (item.start, item.stop, item.step))
     return "..." if item is ... else str(item)

@@ -17,7 +17,8 @@ MODEL = "/v1/models/net"
 
 
 def npy(array):
-    np.save(buffer := io.BytesIO(), array)
+    buffer = io.BytesIO()
+    np.save(buffer, array)
     return buffer.getvalue()
 
 
@@ -30,7 +31,8 @@ def test_a_safetensors_file_in_and_out(own_server):
     }
     pushed = own_server.request("POST", f"{MODEL}/versions?tag=prod", body=safetensors.numpy.save(values))
     assert (pushed.status, pushed.json()["number"], pushed.json()["tags"]) == (201, 1, ["prod"])
-    whole = own_server.get(export := f"{MODEL}/versions/prod/export")
+    export = f"{MODEL}/versions/prod/export"
+    whole = own_server.get(export)
     np.testing.assert_equal(safetensors.numpy.load(whole.data), values)
     assert set(safetensors.numpy.load(own_server.get(f"{export}?scope=encoder").data)) == {"w", "b"}
     size = len(whole.data)

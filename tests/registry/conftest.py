@@ -1,3 +1,5 @@
+"""Fixtures that run a test on every kind of registry."""
+
 from typing import NamedTuple
 
 import pytest
@@ -21,12 +23,12 @@ def place(request, registry_path):
     if request.param == "embedded":
         yield Place(str(registry_path), DirectoryBlobs(registry_path))
         return
-    persistence = request.getfixturevalue("shared_persistence") if request.param != "http" else {}
-    with serve_in_thread(registry_path, **persistence) as server:
-        yield Place(
-            server.url,
-            S3Blobs(persistence["WEIGHTSVC_STORAGE_URL"]) if persistence else DirectoryBlobs(registry_path),
-        )
+    settings, blobs = {}, DirectoryBlobs(registry_path)
+    if request.param == "postgres and s3":
+        settings = request.getfixturevalue("shared_persistence")
+        blobs = S3Blobs(settings["WEIGHTSVC_STORAGE_URL"])
+    with serve_in_thread(registry_path, **settings) as server:
+        yield Place(server.url, blobs)
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 
 
 def versions_of_rows(count, rows=2500, share=0.01, columns=128, seed=0):
-    """By default two chunks, of which the second is short."""
+    """Return tables in which a share of the rows changes. By default they are a full and a short chunk."""
     random = np.random.default_rng(seed)
     tables = [random.random((rows, columns), "float32")]
     while len(tables) < count:
@@ -16,6 +16,7 @@ def versions_of_rows(count, rows=2500, share=0.01, columns=128, seed=0):
 
 
 def versions_of_elements(count, rows=2500):
+    """Return bfloat16 tables in which 1% of the elements move to a neighbouring value."""
     random = np.random.default_rng(0)
     tables = [random.normal(size=(rows, 256)).astype(ml_dtypes.bfloat16)]
     while len(tables) < count:

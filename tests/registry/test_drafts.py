@@ -118,6 +118,11 @@ def test_commits_that_race_make_one_version(registry, draft):
     assert (len(refs), len(registry.versions("ranker"))) == (1, 1)
 
 
+@pytest.mark.parametrize(
+    "place",
+    ["http", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("embedded", "postgres and s3"))],
+    indirect=True,
+)
 def test_a_worker_that_is_killed_half_way_leaves_no_version_and_can_run_again(place, registry, draft):
     code = """
 import os, sys, numpy, weightsvc

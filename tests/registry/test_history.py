@@ -118,10 +118,12 @@ def test_keep_days_spares_what_was_made_tagged_or_deleted_lately(registry, upkee
 
 def test_watch_waits_for_a_tag_and_follows_it(registry):
     watched = registry.watch("net:prod", interval=0.01)
-    (later := threading.Timer(0.1, saved, (registry, "net:prod"))).start()
+    later = threading.Timer(0.1, saved, (registry, "net:prod"))
+    later.start()
     assert next(watched)["w"][...] == 0
     later.join()
-    (later := threading.Timer(0.1, saved, (registry, "net", "net:prod"))).start()
+    later = threading.Timer(0.1, saved, (registry, "net", "net:prod"))
+    later.start()
     assert next(watched).ref.endswith("net:3")
     later.join()
     with pytest.raises(FormatError, match="never moves"):
@@ -130,7 +132,8 @@ def test_watch_waits_for_a_tag_and_follows_it(registry):
 
 def test_parents(registry, tmp_path):
     base = registry.save({"w": 1}, "base:prod")
-    base.export(file := tmp_path / "base.npz")
+    file = tmp_path / "base.npz"
+    base.export(file)
     elsewhere = weightsvc.connect(tmp_path / "elsewhere").save({"w": 1}, "base")
     for what in (base, weightsvc.open(file), elsewhere, {"v": base["w"]}, {"w": 1}):
         registry.save(what, "net")

@@ -9,8 +9,8 @@ import pytest
 import sqlalchemy as sa
 
 import weightsvc
+from tests.cli.commands import run_cli
 from tests.relay import Relay, once
-from tests.servers import run_cli
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import CorruptionError, NotFoundError, UnavailableError
 from weightsvc._checkpoint.boxes import Box, whole

@@ -1,3 +1,5 @@
+"""Parsing refs, and telling them from paths."""
+
 import pytest
 
 import weightsvc

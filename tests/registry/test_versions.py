@@ -75,14 +75,14 @@ def test_a_number_is_never_reused(registry):
     assert registry.save(weights(1), "net").ref.endswith("net:4")
 
 
-@pytest.mark.parametrize("doomed", ["net", "net:1"])
-def test_what_is_tagged_is_deleted_only_by_force(registry, doomed):
-    registry.save(weights(1), "net:prod")
-    with pytest.raises(ConflictError, match="tagged 'prod'"):
-        registry.delete(doomed)
-    assert registry.models() == ["net"]
-    registry.delete(doomed, force=True)
-    assert registry.models() == []
+def test_what_is_tagged_is_deleted_only_by_force(registry):
+    for doomed in ("net:1", "net"):
+        registry.save(weights(1), "net:prod")
+        with pytest.raises(ConflictError, match="tagged 'prod'"):
+            registry.delete(doomed)
+        assert registry.models() == ["net"]
+        registry.delete(doomed, force=True)
+        assert registry.models() == []
 
 
 def test_every_dtype_and_layout_survives(registry):
@@ -114,9 +114,8 @@ def test_a_scope_can_be_saved_as_a_model(registry):
     assert list(registry.save(whole.scope("encoder"), "encoder")) == ["w"]
 
 
-@pytest.mark.parametrize(
-    ("what", "metadata", "error", "message"),
-    [
+def test_bad_input_is_refused_and_leaves_no_version(registry):
+    for what, metadata, error, message in (
         ({}, None, FormatError, "nothing to save"),
         ({"a//b": 1}, None, FormatError, "empty, '.' or '..' segment"),
         ({"a\n": 1}, None, FormatError, "control character"),
@@ -125,11 +124,9 @@ def test_a_scope_can_be_saved_as_a_model(registry):
         ({"w": [None]}, None, FormatError, "found a NoneType"),
         ({"w": 1}, {"loss": float("nan")}, FormatError, r"metadata\['loss'\] is nan"),
         ({"w": 1}, {"log": "x" * 2**20}, LimitError, "metadata takes"),
-    ],
-)
-def test_bad_input_is_refused_and_leaves_no_version(registry, what, metadata, error, message):
-    with pytest.raises(error, match=message):
-        registry.save(what, "net", metadata=metadata)
+    ):
+        with pytest.raises(error, match=message):
+            registry.save(what, "net", metadata=metadata)
     assert registry.models() == []
 
 

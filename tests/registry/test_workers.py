@@ -39,7 +39,8 @@ def keep_saving():
     while not stop.is_set():
         registry.save({"w": 1}, "busy")
 
-(saver := threading.Thread(target=keep_saving)).start()
+saver = threading.Thread(target=keep_saving)
+saver.start()
 try:
     for number in range(8):
         if (child := os.fork()) == 0:
@@ -58,8 +59,9 @@ assert len(registry.versions("child")) == 8
 @pytest.mark.parametrize("is_shared", [False, True], ids=["directory", "postgres and s3"])
 @pytest.mark.slow
 def test_a_child_that_is_forked_while_its_parent_saves(is_shared, request, monkeypatch):
-    for name, value in request.getfixturevalue("shared_persistence").items() if is_shared else ():
-        monkeypatch.setenv(name, value)
+    if is_shared:
+        for name, value in request.getfixturevalue("shared_persistence").items():
+            monkeypatch.setenv(name, value)
     subprocess.run([sys.executable, "-c", FORKING], check=True, timeout=120)
     assert weightsvc.open("child:8")["w"][...] == 7
 

@@ -9,7 +9,7 @@ import gzip
 from collections.abc import Iterator
 from typing import IO, Annotated, Any
 
-from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
+from fastapi import Depends, Header, Path, Query, Request, Response
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from starlette.concurrency import run_in_threadpool
 
@@ -29,9 +29,18 @@ from weightsvc_api._bodies import BINARY_CONTENT, spooled_body
 from weightsvc_api._connections import FILE_SENDER
 from weightsvc_api._frames import Frames
 from weightsvc_api._responses import stream
-from weightsvc_api._routes.common import DRAFT, MODEL, VERSION, DraftName, ModelName, Selector, open_version
+from weightsvc_api._routes.common import (
+    DRAFT,
+    MODEL,
+    VERSION,
+    DraftName,
+    ModelName,
+    Selector,
+    new_router,
+    open_version,
+)
 
-router = APIRouter(tags=["client"])
+router = new_router("client")
 
 _UPLOAD = MODEL + "/uploads/{upload}"
 _DIGEST_PATTERN = "^[0-9a-f]{64}$"

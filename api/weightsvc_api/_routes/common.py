@@ -1,9 +1,9 @@
-"""What the routes share: their parameters, paging, and opening a version."""
+"""What the routes share: their router, parameters and pages, and opening a version."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Generic, TypeVar
 
-from fastapi import Path, Query, Request
+from fastapi import APIRouter, Path, Query, Request
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
@@ -11,6 +11,7 @@ from weightsvc import Checkpoint, FormatError
 from weightsvc._registry.refs import check_model, check_selector
 from weightsvc._store.store import reopen
 from weightsvc_api._access import caller_of, persistence_of, store_of
+from weightsvc_api._problems import DOCUMENTED
 
 T = TypeVar("T")
 
@@ -38,6 +39,11 @@ RANGED: dict[int | str, dict[str, Any]] = {
     206: {"description": "The bytes that `Range` asked for."},
     304: {"description": "The values are those of `If-None-Match`."},
 }
+
+
+def new_router(tag: str) -> APIRouter:
+    """Return a router for the routes that the API reference lists under `tag`."""
+    return APIRouter(tags=[tag], responses=DOCUMENTED, generate_unique_id_function=lambda route: route.name)
 
 
 class Page(BaseModel, Generic[T]):

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Query, Request
+from fastapi import Query, Request
 from pydantic import BaseModel, Field
 
 from weightsvc import Checkpoint, Draft, FormatError
@@ -26,11 +26,12 @@ from weightsvc_api._routes.common import (
     Limit,
     ModelName,
     Page,
+    new_router,
     number_in,
     page_of,
 )
 
-router = APIRouter(tags=["drafts"])
+router = new_router("drafts")
 
 _VARIABLE = DRAFT + "/variables/{name:path}"
 

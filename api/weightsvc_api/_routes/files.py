@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated
 from urllib.parse import quote
 
-from fastapi import APIRouter, Path, Query, Request, Response
+from fastapi import Path, Query, Request, Response
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
 
@@ -35,12 +35,13 @@ from weightsvc_api._routes.common import (
     ModelName,
     Page,
     Selector,
+    new_router,
     number_in,
     open_version,
     page_of,
 )
 
-router = APIRouter(tags=["models"])
+router = new_router("models")
 
 
 @router.post(MODEL + "/versions", status_code=201, **WRITE_BYTES)

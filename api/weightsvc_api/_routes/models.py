@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Literal
 from urllib.parse import quote
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import Header, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from weightsvc._base.limits import MIB
@@ -21,11 +21,12 @@ from weightsvc_api._routes.common import (
     ModelName,
     Page,
     Selector,
+    new_router,
     number_in,
     page_of,
 )
 
-router = APIRouter(tags=["models"])
+router = new_router("models")
 
 # A page of versions ends early once their metadata takes this much.
 _PAGE_BYTES = 4 * MIB

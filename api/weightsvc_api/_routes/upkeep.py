@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import asdict, dataclass
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import Header, Query, Request, Response
 from pydantic import AwareDatetime, BaseModel, Field
 
 from weightsvc import UnavailableError
@@ -13,11 +13,11 @@ from weightsvc._registry.backend import Checked, Collected
 from weightsvc._registry.refs import check_model
 from weightsvc._store.store import Store
 from weightsvc_api._access import ADMIN_OF_ALL, READ, store_of
-from weightsvc_api._routes.common import DEFAULT_PAGE, Cursor, Limit, Page, number_in, page_of
+from weightsvc_api._routes.common import DEFAULT_PAGE, Cursor, Limit, Page, new_router, number_in, page_of
 from weightsvc_api._slow_work import queues_of
 
-router = APIRouter(tags=["upkeep"])
-health_router = APIRouter(tags=["health"])
+router = new_router("upkeep")
+health_router = new_router("health")
 
 _READY_SECONDS = 4
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import Query, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, Field, StrictInt
 from starlette.concurrency import run_in_threadpool
@@ -28,14 +28,15 @@ from weightsvc_api._routes.common import (
     ModelName,
     Page,
     Selector,
+    new_router,
     number_in,
     open_version,
     page_of,
 )
 from weightsvc_api._slow_work import queues_of
 
-router = APIRouter(tags=["variables"])
-analysis_router = APIRouter(tags=["analysis"])
+router = new_router("variables")
+analysis_router = new_router("analysis")
 
 _VARIABLE = VERSION + "/variables/{name:path}"
 _VALUES = {"content": {**BINARY_CONTENT, JSON_TYPE: {}}}

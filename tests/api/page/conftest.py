@@ -21,13 +21,22 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    page, faults, origins = browser.new_page(ignore_https_errors=True), [], set()
+    """A page that must end with no error, dialog or injected image, and must have asked only one site."""
+    page = browser.new_page(ignore_https_errors=True)
+    faults, origins = [], set()
+
+    def on_console(message):
+        if "Content Security" in message.text:
+            faults.append(message.text)
+
+    def on_request(request):
+        if request.url.startswith("http"):
+            origins.add(request.url.split("/")[2])
+
     page.on("pageerror", lambda error: faults.append(error))
     page.on("dialog", lambda dialog: faults.append(dialog))
-    page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-    page.on(
-        "request", lambda request: request.url.startswith("http") and origins.add(request.url.split("/")[2])
-    )
+    page.on("console", on_console)
+    page.on("request", on_request)
     expect.set_options(timeout=30_000)
     yield page
     assert (faults, len(origins), page.locator("main img").count()) == ([], 1, 0)

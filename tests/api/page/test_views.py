@@ -220,6 +220,8 @@ def paste(page, site, tmp_path, capsys):
     """Return a function that runs a view's Python and curl lines, the latter in `tmp_path`."""
 
     def run(view):
+        # If only the fragment changed, the lines of the view before could still be on the screen.
+        page.goto("about:blank")
         page.goto(f"{site}/#/{view}")
         names = names_after(page.locator("[data-language=Python]").inner_text())
         curl = page.locator("[data-language=curl]").inner_text()

@@ -7,6 +7,7 @@ import pytest
 
 import weightsvc
 from tests.relay import Relay
+from tests.servers import serve_in_thread
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import CorruptionError, FormatError, UnavailableError
 from weightsvc._registry.client.reading import RemoteReader
@@ -26,10 +27,18 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache" / "cache-1.sqlite"
 
 
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve_in_thread(tmp_path_factory.mktemp("cached")) as running:
+        weightsvc.connect(running.directory).save(VALUES, "net")
+        yield running
+
+
 @pytest.fixture
-def relay(own_server):
-    weightsvc.save(VALUES, f"{own_server.url}/net:prod")
-    with Relay(own_server.port) as running:
+def relay(server):
+    """It has a new address for each test, and the tag `prod` is back at the first version."""
+    weightsvc.connect(server.directory).tag("net:1", "prod")
+    with Relay(server.port) as running:
         yield running
 
 
@@ -62,10 +71,10 @@ def test_runs_of_rows_are_cached_and_gathered_reads_are_not(relay, index, is_cac
 
 
 @pytest.mark.usefixtures("quick_retries")
-def test_only_a_digest_is_believed_without_the_server(relay, own_server):
+def test_only_a_digest_is_believed_without_the_server(relay, server):
     bytes_to_read(relay)
     digest = weightsvc.open(f"{relay.url}/net:prod").digest
-    weightsvc.save({"w": 1}, f"{own_server.url}/net:prod")
+    weightsvc.save({"w": 1}, f"{server.url}/net:prod")
     assert list(weightsvc.open(f"{relay.url}/net:prod")) == ["w"]
     with relay.cut_off():
         assert bytes_to_read(relay, f"net@{digest}") == 0
@@ -114,17 +123,20 @@ def test_it_is_bounded_and_keeps_what_was_used_last(relay, cache, monkeypatch):
 
 
 def test_a_cache_that_cannot_be_written_only_warns(relay, cache, monkeypatch):
+    cache.parent.mkdir()
+    cache.touch()
     monkeypatch.setenv("WEIGHTSVC_CACHE", str(cache / "under a file"))
     with pytest.warns(RuntimeWarning, match="cannot be used"):
         bytes_to_read(relay)
 
 
-def test_processes_that_evict_each_others_chunks(relay, own_server, monkeypatch):
+@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.slow)])
+def test_processes_that_evict_each_others_chunks(server, monkeypatch, processes):
     monkeypatch.setenv("WEIGHTSVC_CACHE_BYTES", "2500000")
     code = f"""
 import numpy, weightsvc
 for _ in range(15):
-    assert (weightsvc.open("{own_server.url}/net:1")["table"][...].ravel() == numpy.arange(768_000)).all()
+    assert (weightsvc.open("{server.url}/net:1")["table"][...].ravel() == numpy.arange(768_000)).all()
 """
-    readers = [subprocess.Popen([sys.executable, "-W", "error", "-c", code]) for _ in range(4)]
-    assert [reader.wait() for reader in readers] == [0] * 4
+    readers = [subprocess.Popen([sys.executable, "-W", "error", "-c", code]) for _ in range(processes)]
+    assert [reader.wait() for reader in readers] == [0] * processes

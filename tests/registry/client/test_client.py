@@ -2,6 +2,7 @@
 
 import socket
 
+import numpy as np
 import pytest
 
 import weightsvc
@@ -90,19 +91,18 @@ def test_a_server_that_never_answers_times_out(monkeypatch):
         weightsvc.connect(f"http://127.0.0.1:{mute.getsockname()[1]}").models()
 
 
-@pytest.mark.parametrize("cache", [False, True])
-@pytest.mark.parametrize(
-    "index", [slice(1234, 2345), (slice(None), slice(10, 30)), slice(None, None, 50), [7, 3000]]
-)
-def test_a_slice_moves_only_its_own_bytes(relay, own_server, index, cache, monkeypatch, tmp_path):
-    monkeypatch.setenv("WEIGHTSVC_CACHE", str(tmp_path) if cache else "off")
+def test_a_slice_moves_only_its_own_bytes(relay, own_server, monkeypatch, tmp_path):
     table = counting(4000, 1000)
-    variable = weightsvc.save({"table": table}, f"{relay.url}/net")["table"]
-    relay.received = 0
-    own_server.requests.clear()
-    assert_same(variable[index], table[index])
-    assert relay.received < 1.1 * table[index].nbytes + 1000
-    assert len(own_server.requests) == 1
+    weightsvc.connect(own_server.directory).save({"table": table}, "net")
+    for cache in ("off", str(tmp_path)):
+        monkeypatch.setenv("WEIGHTSVC_CACHE", cache)
+        variable = weightsvc.open(f"{relay.url}/net:1")["table"]
+        for index in (np.s_[1234:2345], np.s_[:, 10:30], np.s_[::50], [7, 3000]):
+            relay.received = 0
+            own_server.requests.clear()
+            assert_same(variable[index], table[index])
+            assert relay.received < 1.1 * table[index].nbytes + 1000, (cache, index)
+            assert len(own_server.requests) == 1, (cache, index)
 
 
 def test_reads_share_one_connection(relay):
