@@ -103,7 +103,7 @@ def _select_in_rows(
         indices, distsq = kernels.query_knn(*search, queries, query_splits)
     for result in (indices, distsq):
         result.set_shape([queries.shape[0], static_k])
-    # `verify` watches the searches of a model, since rounding may settle a near tie either way.
+    # Rounding may settle a near tie either way, so `save` records a model's searches for `verify`.
     if observe := observing.observer.get():
         indices, distsq = observe(points, queries, indices, distsq)
     return indices, tf.cast(distsq, coords.dtype)
@@ -130,9 +130,8 @@ def _select_in_ragged(
         result_layout = queries
     if direction is not None:
         rows = _batches.ragged_rows(direction, "direction")
-        with tf.control_dependencies(
-            [_batches.require_same_events(direction, "direction", coords, "coords")]
-        ):
+        valid = _batches.require_same_events(direction, "direction", coords, "coords")
+        with tf.control_dependencies([valid]):
             options["direction"] = tf.identity(rows)
     indices, distsq = select_knn(_batches.ragged_rows(coords, "coords"), k, coords.row_splits, **options)
     return _batches.ragged_to_local(coords, result_layout, indices), result_layout.with_values(distsq)
