@@ -1,4 +1,4 @@
-"""`load_model`: chooses who rebuilds a stored model."""
+"""`load_model`: hands a stored model to HGCalML's loader if it is one of theirs, and otherwise to Keras's."""
 
 import json
 import os
@@ -12,10 +12,10 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, label_of
 from weightsvc._formats.exporting import is_from
 from weightsvc._formats.keras import keras2
 from weightsvc._frameworks.keras.backends import is_on_tensorflow
-from weightsvc._frameworks.keras.load_model import load_keras_model
-from weightsvc._frameworks.keras.stand_ins import stand_ins_for
+from weightsvc._frameworks.keras.load_model import load_keras_model, stand_ins_for
 from weightsvc._restore.lineage import note_source
 
+# Our layers are written in TensorFlow, which Keras on JAX or PyTorch must not import.
 if is_on_tensorflow():
     from weightsvc import layers  # noqa: F401 (it registers our classes with Keras)
     from weightsvc._gnn.hgcalml.load_model import is_hgcalml_model, load_hgcalml_model
@@ -49,7 +49,7 @@ def _load(checkpoint: Checkpoint, custom_objects: dict[str, Any], compile: bool)
         return load_keras_model(checkpoint, stand_ins_for(checkpoint) | custom_objects, compile)
     if MODEL_CONFIG in checkpoint and is_from(checkpoint, keras2.ORIGIN):
         try:
-            config = json.loads(checkpoint[MODEL_CONFIG][...].item(), object_hook=_with_tuples)
+            config = json.loads(checkpoint[MODEL_CONFIG][...].item(), object_hook=_decode_tuple)
             if is_hgcalml_model(config, custom_objects):
                 return load_hgcalml_model(checkpoint, config, custom_objects)
         except WeightsvcError:
@@ -61,5 +61,6 @@ def _load(checkpoint: Checkpoint, custom_objects: dict[str, Any], compile: bool)
     return load_keras_model(checkpoint, custom_objects, compile)
 
 
-def _with_tuples(item: dict[str, Any]) -> Any:
+def _decode_tuple(item: dict[str, Any]) -> Any:
+    """Return the tuple that Keras 2 wrote as this JSON object, or else the object itself."""
     return tuple(item["items"]) if item.get("class_name") == "__tuple__" else item

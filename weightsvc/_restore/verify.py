@@ -1,7 +1,7 @@
 """What `verify` returns, and how it compares a layer's outputs with the recorded ones."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,19 +9,20 @@ import numpy as np
 from weightsvc._base.terminal import format_table
 from weightsvc._checkpoint.dtypes import Array
 
+# The name under which the model itself is listed among its layers.
 WHOLE_MODEL = "(output)"
-TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
+_TOLERANCES = {"float64": 1e-9, "float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2}
 
 
 @dataclass(frozen=True)
 class LayerCheck:
-    """The worst of a layer's calls, run eagerly and as a graph."""
+    """How a layer compares with its record, in the worst of its calls, run eagerly and as a graph."""
 
     ok: bool
     error: float
     """The largest absolute difference."""
     relative_error: float
-    """That over the largest magnitude of the recorded output."""
+    """The largest absolute difference, divided by the largest magnitude of the recorded output."""
     fault: str | None = None
     """Why the outputs could not be compared."""
 
@@ -37,7 +38,7 @@ class Verification:
     first_divergence: str | None
     """The name of the first layer that differs, or "(output)" if only the whole model does."""
     layers: dict[str, LayerCheck]
-    """In the order in which they ran. The whole model comes last, as "(output)"."""
+    """Each layer's result, in the order in which they ran. The whole model comes last, as "(output)"."""
 
     def __bool__(self) -> bool:
         return self.ok
@@ -51,58 +52,71 @@ class Verification:
 
     def _verdict(self) -> str:
         if self.first_divergence is None:
-            return f"All {len(self.layers)} agree, {self._ways()}."
+            return f"All {len(self.layers)} agree, {self._how_they_ran()}."
         return f"The first to differ is {self.first_divergence!r}: {self.layers[self.first_divergence]}."
 
-    def _ways(self) -> str:
+    def _how_they_ran(self) -> str:
         return "eagerly and as a graph"
 
 
 class EagerVerification(Verification):
-    """From a framework that makes no graphs."""
+    """The result for a model whose framework makes no graphs."""
 
-    def _ways(self) -> str:
+    def _how_they_ran(self) -> str:
         return "eagerly"
 
 
-def compare(seen: Sequence[Array], wanted: Sequence[Array], tolerance: float) -> Iterator[LayerCheck]:
-    if (shapes := [array.shape for array in seen]) != [array.shape for array in wanted]:
-        yield incomparable(f"it gives the shapes {shapes}, not {[array.shape for array in wanted]}")
-        return
-    yield LayerCheck(True, 0.0, 0.0)
-    for ours, theirs in zip(seen, wanted, strict=True):
-        if "O" in (ours.dtype.kind, theirs.dtype.kind) or "S" in (ours.dtype.kind, theirs.dtype.kind):
-            yield (
-                LayerCheck(True, 0.0, 0.0)
-                if ours.tolist() == theirs.tolist()
-                else incomparable("its strings differ")
-            )
-            continue
-        allowed = 0 if theirs.dtype.kind in "biu" else tolerance
-        ours, theirs = ours.astype(np.complex128), theirs.astype(np.complex128)
-        masked = _masked(theirs)
-        for among in (masked, ~masked):
-            yield _measure(ours[among], theirs[among], allowed)
-
-
-def _masked(values: Array) -> Array:
-    """Find a huge negative constant, as in masked logits, beside which any error would look small."""
-    finite = np.where(np.isfinite(values), values, 0)
-    lowest = finite.real.min(initial=0)
-    masked = np.asarray(finite.real < 0.99 * lowest)
-    rest = np.abs(finite[~masked]).max(initial=0)
-    return np.asarray(masked & (lowest < -1000 and 0 < 100 * rest < -lowest))
-
-
-def _measure(ours: Array, theirs: Array, allowed: float) -> LayerCheck:
-    differs = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
-    with np.errstate(invalid="ignore"):
-        errors = np.nan_to_num(np.abs(ours[differs] - theirs[differs]), nan=math.inf, posinf=math.inf)
-    error = float(errors.max(initial=0))
-    scale = float(np.abs(theirs[np.isfinite(theirs)]).max(initial=0))
-    relative = error / scale if scale else error
-    return LayerCheck(relative <= allowed, error, relative)
+def default_tolerance(dtype: str) -> float:
+    """Return the relative error that is allowed to a layer that computes in this dtype."""
+    return _TOLERANCES.get(dtype, _TOLERANCES["float32"])
 
 
 def incomparable(fault: str) -> LayerCheck:
+    """Return the result for a layer that differs in a way that has no size."""
     return LayerCheck(False, math.inf, math.inf, fault)
+
+
+def compare(computed: Sequence[Array], recorded: Sequence[Array], tolerance: float) -> list[LayerCheck]:
+    """Compare a layer's outputs with the recorded ones. Of the results, the worst counts."""
+    computed_shapes = [array.shape for array in computed]
+    recorded_shapes = [array.shape for array in recorded]
+    if computed_shapes != recorded_shapes:
+        return [incomparable(f"it gives the shapes {computed_shapes}, not {recorded_shapes}")]
+    checks = [LayerCheck(True, 0.0, 0.0)]
+    for ours, theirs in zip(computed, recorded, strict=True):
+        if ours.dtype.kind not in "OS" and theirs.dtype.kind not in "OS":
+            checks += _compare_numbers(ours, theirs, tolerance)
+        elif ours.tolist() != theirs.tolist():
+            checks.append(incomparable("its strings differ"))
+    return checks
+
+
+def _compare_numbers(computed: Array, recorded: Array, tolerance: float) -> list[LayerCheck]:
+    """Compare masked logits apart from the rest, since any error would look small beside them."""
+    if recorded.dtype.kind in "biu":
+        tolerance = 0
+    computed, recorded = computed.astype(np.complex128), recorded.astype(np.complex128)
+    is_masked = _masked_logits(recorded)
+    return [_measure(computed[among], recorded[among], tolerance) for among in (is_masked, ~is_masked)]
+
+
+def _masked_logits(values: Array) -> Array:
+    """Return where the values are near one huge negative number that dwarfs all the others."""
+    finite = np.where(np.isfinite(values), values, 0)
+    lowest = finite.real.min(initial=0)
+    is_near_lowest = np.asarray(finite.real < 0.99 * lowest)
+    largest_other = np.abs(finite[~is_near_lowest]).max(initial=0)
+    if lowest < -1000 and 0 < 100 * largest_other < -lowest:
+        return is_near_lowest
+    return np.zeros_like(is_near_lowest)
+
+
+def _measure(computed: Array, recorded: Array, tolerance: float) -> LayerCheck:
+    """Return the largest error. NaN agrees with NaN, and is infinitely far from any number."""
+    differs = (computed != recorded) & ~(np.isnan(computed) & np.isnan(recorded))
+    with np.errstate(invalid="ignore"):
+        errors = np.abs(computed[differs] - recorded[differs])
+    error = float(np.nan_to_num(errors, nan=math.inf, posinf=math.inf).max(initial=0))
+    scale = float(np.abs(recorded[np.isfinite(recorded)]).max(initial=0))
+    relative_error = error / scale if scale else error
+    return LayerCheck(relative_error <= tolerance, error, relative_error)

@@ -1,4 +1,7 @@
-"""`restore_initializer`: a variable that starts from a stored value."""
+"""`restore_initializer`: a variable that starts from a stored value.
+
+Stored Keras files name this module and the class `RestoreInitializer`, so neither may move.
+"""
 
 import dataclasses
 import math
@@ -14,33 +17,22 @@ import keras
 import tensorflow as tf
 import wrapt
 
-from weightsvc._base.errors import FormatError, MismatchError, WeightsvcError
-from weightsvc._checkpoint.checkpoint import (
-    Checkpoint,
-    Variable,
-    dtype_of,
-    label_of,
-    scope_of,
-)
+from weightsvc._base.errors import FormatError, WeightsvcError
+from weightsvc._checkpoint.checkpoint import Checkpoint, scope_of
 from weightsvc._checkpoint.memory import checkpoint_from_values
-from weightsvc._frameworks.initializer import pins
-from weightsvc._frameworks.initializer.doubts import refuse_adapter, warn_of_doubts
-from weightsvc._frameworks.initializer.finding import CandidateNames, InitializerScope, candidate_names, find
-from weightsvc._frameworks.initializer.graph_reads import callback_op, restore_op, restore_op_can_read
-from weightsvc._frameworks.initializer.hosts import CallStack, Shard, read_call_stack, requested_shard
-from weightsvc._frameworks.initializer.resizing import checked_fill, resized
-from weightsvc._frameworks.initializer.urls import (
-    goes_to_restore_op,
-    may_hold_a_secret,
-    only_tensorflow_reads,
-)
-from weightsvc._frameworks.tensorflow.tensors import to_tensor
+from weightsvc._frameworks.initializer import finding, opened_sources, reading
+from weightsvc._frameworks.initializer.call_stack import CallStack, read_call_stack
+from weightsvc._frameworks.initializer.finding import CandidateNames, InitializerScope
+from weightsvc._frameworks.initializer.opened_sources import OpenedSource
+from weightsvc._frameworks.initializer.reading import Shard
+from weightsvc._io.urls import scheme_of
 from weightsvc._registry.refs import is_ref_url, parse_ref
 from weightsvc._restore.lineage import note_source
 from weightsvc._restore.resize import Resize
 from weightsvc._sources import Source
 
-# Keras copies initializers through their configs. Those that no config can describe are found here.
+# Keras copies an initializer through its config. Where JSON cannot describe the initializer, the config holds
+# a random handle, by which this process finds the original again.
 _by_handle: "weakref.WeakValueDictionary[str, RestoreInitializer]" = weakref.WeakValueDictionary()
 
 
@@ -71,6 +63,8 @@ def restore_initializer(
 
 
 class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
+    """What `restore_initializer` returns. It opens nothing until it is called for a variable."""
+
     def __init__(
         self,
         filename: Any,
@@ -84,17 +78,18 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
         if not (scope is None or isinstance(scope, str) or callable(scope)):
             raise FormatError(f"`scope` must be None, a string or a callable, not {scope!r:.80}.")
         self._source = _checked_source(filename)
-        self._resize, self._fill = resize, checked_fill(resize, fill)
-        if resize is not None and only_tensorflow_reads(self._source):
+        self._var_name = var_name
+        self._scope = scope
+        self._resize = resize
+        self._fill = reading.checked_fill(resize, fill)
+        if resize is not None and reading.only_tensorflow_reads(self._source):
             raise FormatError(
                 "`resize` needs the stored shape, so it takes no tensor or URL that only TensorFlow reads."
             )
-        self._var_name = var_name
-        self._scope = scope
         self._handle: str | None = None
 
-    # Hosts look for these parameters by name, to decide whether to tell which shard they want. A decorator
-    # would hide them.
+    # TensorFlow says which shard it wants only to an initializer whose signature names these parameters. A
+    # decorator would hide them, so the one that keeps AutoGraph out is on the next method.
     def __call__(
         self,
         shape: Any,
@@ -109,82 +104,92 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
     def _initial_value(self, shape: Any, dtype: Any, *partition: Any) -> Any:
         stack = read_call_stack()
         try:
-            dtype = None if dtype is None else tf.as_dtype(dtype).base_dtype
-            return self._value_at(stack, requested_shard(shape, *partition), dtype)
+            if dtype is not None:
+                dtype = tf.as_dtype(dtype).base_dtype
+            shard = reading.requested_shard(shape, *partition)
+            if stack.in_loader:
+                return self._value_while_loading(stack, shard, dtype)
+            return self._stored_value(stack, shard, dtype)
         except BaseException:
-            # Keras empties this list only on success. Otherwise every later model would fail on it.
-            stack.deferred.clear()
+            # Keras empties this list only on success, so every later model would fail on the same variable.
+            stack.deferred_variables.clear()
             raise
 
-    def _value_at(self, stack: CallStack, shard: Shard, dtype: Any) -> Any:
-        if stack.will_be_loaded:
-            return tf.zeros(shard.box.shape, dtype or tf.float32)
+    def _value_while_loading(self, stack: CallStack, shard: Shard, dtype: Any) -> Any:
+        """Return a value for a saved model that is being loaded, which must work with the source gone.
+
+        The loader goes on to assign every weight, so nothing is read for those. Any other tensor may yet
+        become a weight, so a source that cannot be read is only a warning.
+        """
+        placeholder_dtype = dtype or tf.float32
+        if stack.is_making_weight:
+            return tf.zeros(shard.box.shape, placeholder_dtype)
         try:
-            return self._from_source(stack, shard, dtype)
+            return self._stored_value(stack, shard, dtype)
         except WeightsvcError as error:
-            # The caller may yet make a weight of it, and then the file must load with its source gone.
-            if not (stack.in_loader and (dtype or tf.float32).is_floating):
+            if not placeholder_dtype.is_floating:
                 raise
             warnings.warn(
                 f"A restore_initializer gives NaN, unless the loader assigns it: {error}", stacklevel=2
             )
-            return tf.fill(shard.box.shape, tf.constant(math.nan, dtype or tf.float32))
+            return tf.fill(shard.box.shape, tf.constant(math.nan, placeholder_dtype))
 
-    def _from_source(self, stack: CallStack, shard: Shard, dtype: Any) -> Any:
+    def _stored_value(self, stack: CallStack, shard: Shard, dtype: Any) -> Any:
         if self._source is None:
             raise FormatError(
                 "This restore_initializer comes from a config, which could not record its source, its "
                 "callable scope or `resize`. Load the model with its weights, or build it from its code."
             )
-        candidates = candidate_names(self._var_name, self._scope, stack)
-        if self._resize is None and goes_to_restore_op(self._source):
-            return restore_op(self._source, candidates.names[-1], shard, dtype or tf.float32)
+        candidates = finding.candidate_names(self._var_name, self._scope, stack)
+        if self._resize is None and reading.is_left_to_tensorflow(self._source):
+            return reading.restore_op(self._source, candidates.names[-1], shard, dtype or tf.float32)
         try:
-            return self._read(candidates, stack, shard, dtype)
+            return self._open_and_read(candidates, stack, shard, dtype)
         except WeightsvcError:
-            pins.forget(self._source)
+            opened_sources.forget(self._source)
             raise
 
-    def _read(self, candidates: CandidateNames, stack: CallStack, shard: Shard, dtype: Any) -> Any:
-        found: dict[pins.Pin, Variable] = {}
+    def _open_and_read(self, candidates: CandidateNames, stack: CallStack, shard: Shard, dtype: Any) -> Any:
+        opened = opened_sources.open_for_model(
+            self._source, stack, lambda earlier: self._may_continue(earlier, candidates, shard)
+        )
+        stored = finding.find(opened.checkpoint, candidates, shard.full_shape)
 
-        def continues(pin: pins.Pin) -> bool:
-            try:
-                stored = found[pin] = find(pin.checkpoint, candidates, shard.full_shape)
-            except WeightsvcError:
-                return False
-            return (stored.shape == shard.full_shape or self._resize is not None) and (
-                stored.name not in pin.served or any(shard.box.offset)
-            )
-
-        pin = pins.pin_for(self._source, stack, continues)
-        stored = found.get(pin) or find(pin.checkpoint, candidates, shard.full_shape)
-        # A layer that asks for a piece of its variable is refused below, with or without `resize`.
-        may_resize = self._resize is not None and stack.place().shape in (None, shard.full_shape)
-        _check(stored, pin.checkpoint, stack, shard, dtype, may_resize)
+        finding.check_fit(stored, opened, stack, shard.full_shape, dtype, self._resize)
         if self._var_name is None:
-            refuse_adapter(stored, pin)
-        warn_of_doubts(stored, pin, stack, self._resize, is_named=isinstance(self._scope, str))
-        pin.served.add(stored.name)
-        for holder in stack.owners[:1] if stack.keras_variable is None else [stack.keras_variable]:
-            note_source(holder, pin.checkpoint, replaces=False)
+            finding.refuse_lora_adapter(stored, opened)
+        if not isinstance(self._scope, str):
+            finding.warn_if_layers_are_unnamed(stored, opened)
+        finding.warn_of_theano_kernel(stored, opened, stack)
+        finding.warn_of_other_vocabularies(opened, stack, self._resize)
+
+        opened.requested_names.add(stored.name)
+        _note_as_parent(opened.checkpoint, stack)
         if self._resize is not None:
-            return resized(stored, pin.checkpoint, shard, self._resize, self._fill)
-        if tf.executing_eagerly():
-            return to_tensor(pin.reader.read(stored, shard.box))
-        if tf.compat.v1.executing_eagerly_outside_functions():
-            with tf.init_scope():
-                return to_tensor(pin.reader.read(stored, shard.box))
-        dtype = tf.as_dtype(dtype_of(stored))
-        if pin.prefix is not None and restore_op_can_read(stored, shard):
-            return restore_op(str(pin.prefix), stored.key, shard, dtype)
-        return callback_op(stored, shard, dtype)
+            return reading.resized_value(stored, opened, shard, self._resize, self._fill)
+        return reading.value(stored, opened, shard)
+
+    def _may_continue(self, earlier: OpenedSource, candidates: CandidateNames, shard: Shard) -> bool:
+        """Return whether this variable can be the next one of the model for which `earlier` was opened.
+
+        It cannot if it is absent there or has another shape. Nor can it if it has been asked for already,
+        since a second request means that a second model is being built.
+        """
+        try:
+            stored = finding.find(earlier.checkpoint, candidates, shard.full_shape)
+        except WeightsvcError:
+            return False
+        if stored.shape != shard.full_shape and self._resize is None:
+            return False
+        is_later_shard = any(shard.box.offset)
+        return is_later_shard or stored.name not in earlier.requested_names
 
     def get_config(self) -> dict[str, Any]:
-        filename = _as_text(self._source)
+        filename = _filename_for_config(self._source)
         if filename is not None and not callable(self._scope) and self._resize is None:
             return {"filename": filename, "var_name": self._var_name, "scope": self._scope}
-        self._handle = self._handle or secrets.token_hex(8)
+        if self._handle is None:
+            self._handle = secrets.token_hex(8)
         _by_handle.setdefault(self._handle, self)
         return {"handle": self._handle}
 
@@ -192,71 +197,79 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
     def from_config(cls, config: dict[str, Any]) -> "RestoreInitializer":
         if "handle" not in config:
             return cls(**config)
-        orphan = cls("")
-        orphan._source, orphan._handle = None, str(config["handle"])
-        return _by_handle.get(orphan._handle, orphan)
-
-
-def _register(library: Any) -> None:
-    # tf-keras warns about an initializer that does not derive from its own class.
-    if not issubclass(RestoreInitializer, library.initializers.Initializer):
-        RestoreInitializer.__bases__ += (library.initializers.Initializer,)
-    library.saving.register_keras_serializable("weightsvc")(RestoreInitializer)
-    # tf-keras looks an initializer of an .h5 file up by its bare class name.
-    library.saving.get_custom_objects().setdefault(RestoreInitializer.__name__, RestoreInitializer)
-
-
-_register(keras)
-# Now if it is imported already, and otherwise when it is.
-wrapt.register_post_import_hook(_register, "tf_keras")
+        handle = str(config["handle"])
+        original = _by_handle.get(handle)
+        if original is not None:
+            return original
+        # The original is gone, or is in another process. That is no error yet: a loader needs no source.
+        without_source = cls("")
+        without_source._source = None
+        without_source._handle = handle
+        return without_source
 
 
 def _checked_source(filename: Any) -> Any:
+    """Return the `filename` argument as a string, a Path, a Checkpoint or a string tensor."""
     if isinstance(filename, str):
-        # Refuses a ref with a password, before a config could record it.
         if "://" in filename and is_ref_url(filename):
+            # This refuses a ref with a password, before a config could record it.
             parse_ref(filename)
-    elif isinstance(filename, os.PathLike):
+        return filename
+    if isinstance(filename, Checkpoint):
+        return filename
+    if isinstance(filename, os.PathLike):
         return Path(filename)
-    elif isinstance(filename, Mapping) and not isinstance(filename, Checkpoint):
+    if isinstance(filename, Mapping):
         return checkpoint_from_values(filename)
-    elif not (isinstance(filename, Checkpoint) or (tf.is_tensor(filename) and filename.dtype == tf.string)):
-        raise FormatError(
-            f"`filename` must be a Checkpoint, a path, a ref or a string tensor, not {filename!r:.80}."
-        )
-    return filename
+    if tf.is_tensor(filename) and filename.dtype == tf.string:
+        return filename
+    raise FormatError(
+        f"`filename` must be a Checkpoint, a path, a ref or a string tensor, not {filename!r:.80}."
+    )
 
 
-def _as_text(source: Any) -> str | None:
+def _note_as_parent(checkpoint: Checkpoint, stack: CallStack) -> None:
+    """Note the source on the variable, or else on its layer, so that `save` names it as a parent."""
+    if stack.keras_variable is not None:
+        note_source(stack.keras_variable, checkpoint, replaces=False)
+    elif stack.owner is not None:
+        note_source(stack.owner, checkpoint, replaces=False)
+
+
+def _filename_for_config(source: Any) -> str | None:
+    """Return text by which another process can open the source, or None if there is none without secrets."""
     if isinstance(source, str | Path):
-        return None if may_hold_a_secret(str(source)) else str(source)
+        return None if _may_hold_a_secret(str(source)) else str(source)
     if isinstance(source, Checkpoint) and source.ref and not scope_of(source):
-        # In another registry, the version's number would find other weights.
+        # The digest stands in for the version's number, which would find other weights in another registry.
         return str(dataclasses.replace(parse_ref(source.ref), selector=f"@{source.digest}"))
     return None
 
 
-def _check(
-    stored: Variable, checkpoint: Checkpoint, stack: CallStack, shard: Shard, dtype: Any, may_resize: bool
-) -> None:
-    if stored.shape != shard.full_shape and not may_resize:
-        fault = (
-            f"the stored shape is {stored.shape}, but {shard.full_shape} was asked for. "
-            "Pass `resize`, change the variable's shape, or name another stored one with `scope` and "
-            "`var_name`."
-        )
-        if stack.place().shape not in (None, shard.full_shape):
-            fault = (
-                f"its layer asks for a piece of shape {shard.full_shape} without saying which, as LSTM does "
-                "for its bias. Build the model and call weightsvc.restore."
-            )
-    elif dtype is not None and dtype_of(stored) != dtype.name:
-        fault = (
-            f"the stored dtype is {dtype_of(stored)}, but {dtype.name} was asked for. "
-            f"Make the variable {dtype_of(stored)}, or convert with weightsvc.restore(..., cast=True)."
-        )
-    else:
-        return
-    raise MismatchError(
-        f"Cannot initialize a variable from {stored.name!r} in {label_of(checkpoint)}: {fault}"
-    )
+def _may_hold_a_secret(source: str) -> bool:
+    """Return whether the source is a URL with a query or with a user's name, as a signed URL is."""
+    scheme = scheme_of(source)
+    if not scheme or is_ref_url(source):
+        return False
+    location = source.partition("://")[2]
+    if "?" in location:
+        return True
+    if scheme == "hf":
+        # On the Hub, an @ after the repository's owner only starts a revision.
+        location = location.partition("/")[0]
+    return "@" in location
+
+
+def _register(library: Any) -> None:
+    """Make the class known to Keras 3 or to tf-keras, so that its loader can rebuild the initializer."""
+    # tf-keras warns about an initializer that does not derive from its own class.
+    if not issubclass(RestoreInitializer, library.initializers.Initializer):
+        RestoreInitializer.__bases__ += (library.initializers.Initializer,)
+    library.saving.register_keras_serializable("weightsvc")(RestoreInitializer)
+    # tf-keras looks up an initializer of an .h5 file by its bare class name.
+    library.saving.get_custom_objects().setdefault(RestoreInitializer.__name__, RestoreInitializer)
+
+
+_register(keras)
+# The hook runs at once if tf-keras is imported already, and otherwise when the program imports it.
+wrapt.register_post_import_hook(_register, "tf_keras")

@@ -1,4 +1,4 @@
-"""The configs that a checkpoint may hold of its Keras model."""
+"""Reading the JSON configs that a checkpoint may hold of its Keras model, as hidden variables."""
 
 import json
 from collections.abc import Iterator
@@ -7,28 +7,38 @@ from typing import Any
 from weightsvc._base.names import KERAS_SCOPE, MODEL_CONFIG, SAVED_MODEL_METADATA, TF_KERAS_CONFIG
 from weightsvc._checkpoint.checkpoint import Checkpoint
 
+# The arguments of `compile`, which an .h5 file keeps apart from the model's config.
 TRAINING_CONFIG = f"{KERAS_SCOPE}/training_config"
 
 
 def json_in(checkpoint: Checkpoint, name: str) -> Any:
-    return json.loads(checkpoint[name][...].item()) if name in checkpoint else {}
+    """Return the JSON that a hidden variable holds, or an empty dict if there is no such variable."""
+    if name not in checkpoint:
+        return {}
+    return json.loads(checkpoint[name][...].item())
 
 
 def configs_in(checkpoint: Checkpoint) -> list[Any]:
+    """Return the model's config from each place where a writer may have put it. Absent ones are empty."""
     return [json_in(checkpoint, name) for name in (MODEL_CONFIG, TF_KERAS_CONFIG, SAVED_MODEL_METADATA)]
 
 
 def mappings_in(config: Any) -> Iterator[dict[str, Any]]:
-    """Yield every mapping at any depth."""
+    """Yield every mapping in a config, at any depth."""
     waiting = [config]
     while waiting:
         item = waiting.pop()
         if isinstance(item, dict):
             yield item
-        waiting += item.values() if isinstance(item, dict) else item if isinstance(item, list) else ()
+            waiting += item.values()
+        elif isinstance(item, list):
+            waiting += item
 
 
 def optimizer_config_of(checkpoint: Checkpoint) -> Any:
-    compiled = (config.get("compile_config") or {} for config in configs_in(checkpoint))
-    found = next(filter(None, (config.get("optimizer") for config in compiled)), None)
-    return found or json_in(checkpoint, TRAINING_CONFIG).get("optimizer_config")
+    """Return the config or the name of the optimizer that the model was compiled with, or None."""
+    for config in configs_in(checkpoint):
+        optimizer = (config.get("compile_config") or {}).get("optimizer")
+        if optimizer:
+            return optimizer
+    return json_in(checkpoint, TRAINING_CONFIG).get("optimizer_config")

@@ -1,9 +1,27 @@
-"""`load_model`: a Keras model, rebuilt from what `save` or a pushed Keras file stored."""
+"""Rebuilding a Keras model from a checkpoint that holds its config, without running code from the file.
 
+`load_keras_model` chooses one of these ways, by who wrote the checkpoint:
+
+    written by                              rebuilt in
+    Keras 3, as a file or through `save`    Keras 3
+    tf-keras, through `save`                tf-keras
+    Keras 2, as an .h5 or a .keras file     Keras 3 with an adapted config, or tf-keras if that fails
+    Keras 2, as a SavedModel                tf-keras
+
+Each way builds the layers from the config, and then assigns the weights, vocabularies and optimizer state.
+tf-keras is optional and slow to import, so it is imported only for a model that needs it.
+"""
+
+import contextlib
+import importlib
 import importlib.util
 import json
+import math
 import tempfile
 import warnings
+from collections.abc import Iterator, Sequence, Sized
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -17,212 +35,437 @@ from weightsvc._base.names import (
     TF_KERAS_CONFIG,
     abridge,
     join,
+    relative_to,
 )
-from weightsvc._checkpoint.checkpoint import Checkpoint, label_of, read_whole
+from weightsvc._checkpoint.checkpoint import Checkpoint, hidden_variables, label_of, read_whole
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._formats.exporting import is_from
 from weightsvc._formats.keras import keras2
+from weightsvc._formats.keras.archive import files_beside_weights
+from weightsvc._formats.keras.keras3 import state_tree_of
 from weightsvc._formats.keras.writing import keras3_variables, layout_of
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras import state
-from weightsvc._frameworks.keras.configs import TRAINING_CONFIG, configs_in, json_in
-from weightsvc._frameworks.keras.keras2_config import adapt_to_keras3
+from weightsvc._frameworks.keras.backends import backend_of
+from weightsvc._frameworks.keras.configs import TRAINING_CONFIG, configs_in, json_in, mappings_in
+from weightsvc._frameworks.keras.framework import FRAMEWORK
+from weightsvc._frameworks.keras.keras2_config import adapt_to_keras3, refuse_code
 from weightsvc._frameworks.keras.layers import walk_layers
-from weightsvc._frameworks.keras.loading import (
-    assign_all,
-    loading,
-    numbered,
-    unpacked,
-    warn_of_fresh_optimizer,
-)
+from weightsvc._frameworks.keras.optimizer import has_optimizer_state
+from weightsvc._frameworks.keras.pairing.by_state_path import layers_along
 from weightsvc._frameworks.keras.variables import dtype_in
 from weightsvc._frameworks.values import value_of
 from weightsvc._restore.old_layouts import MIRRORED, is_convolution, is_from_theano
+from weightsvc._restore.pairing import Pairing
+from weightsvc._restore.restore import restore_into
 
-_OF_BAD_CONFIGS = (TypeError, ValueError, ImportError, LookupError, AttributeError, NotImplementedError)
-_FROM_GRAPHS = (
+# True while a model is being rebuilt. It tells an initializer that every weight is about to be assigned.
+is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
+
+# What Keras raises for a config that it cannot build.
+_CONFIG_ERRORS = (TypeError, ValueError, ImportError, LookupError, AttributeError, NotImplementedError)
+_SAVED_MODEL_ADVICE = (
     "tf-keras's own load_model also reads the graphs of a SavedModel, but may run code from it, so use it "
     "only on one that you trust."
 )
 
 
 def load_keras_model(checkpoint: Checkpoint, custom_objects: dict[str, Any], compile: bool) -> Any:
-    advice = f" {_FROM_GRAPHS}" if SAVED_MODEL_METADATA in checkpoint else ""
-    if not (MODEL_CONFIG in checkpoint or any(config.get("config") for config in configs_in(checkpoint))):
-        why = checkpoint.get(state.WHY_NO_CONFIG)
-        reason = f" Keras could not make one: {why[...].item().decode()}" if why else ""
-        raise FormatError(
-            f"{label_of(checkpoint)} has no Keras config. Build the model and call weightsvc.restore."
-            f"{reason}{advice}"
-        )
+    """Return the rebuilt model, or raise an error of ours that says why Keras cannot rebuild it."""
+    label = label_of(checkpoint)
+    is_saved_model = SAVED_MODEL_METADATA in checkpoint
+    advice = f" {_SAVED_MODEL_ADVICE}" if is_saved_model else ""
+    _require_config(checkpoint, advice)
+    token = is_loading.set(True)
     try:
-        with loading():
-            model = _load(checkpoint, custom_objects, compile)
+        model = _rebuild(checkpoint, custom_objects, compile)
         if is_from_theano(checkpoint):
             _mirror_kernels(model)
     except MismatchError as error:
-        if not advice:
+        if not is_saved_model:
             raise
         raise FormatError(
-            f"{label_of(checkpoint)} cannot be rebuilt from its config: {error}\n{_FROM_GRAPHS}"
+            f"{label} cannot be rebuilt from its config: {error}\n{_SAVED_MODEL_ADVICE}"
         ) from error
     except WeightsvcError:
         raise
-    except _OF_BAD_CONFIGS as error:
+    except _CONFIG_ERRORS as error:
         raise FormatError(
-            f"Keras cannot rebuild {label_of(checkpoint)}. Pass your own classes in `custom_objects`, or "
-            "build the model and call weightsvc.restore. Code in a file is never run, as in Keras's safe "
-            f"mode.{advice} Keras says: {_root_cause(error)}"
+            f"Keras cannot rebuild {label}. Pass your own classes in `custom_objects`, or build the model "
+            "and call weightsvc.restore. Code in a file is never run, as in Keras's safe mode."
+            f"{advice} Keras says: {_root_cause(error)}"
         ) from error
     except OSError as error:
-        raise from_os_error(error, f"unpack {label_of(checkpoint)} in {tempfile.gettempdir()}") from error
-    weights = model.weights if isinstance(model, keras.Layer) else ()
-    if narrowed := [w.path for w in weights if (w.dtype, dtype_in(w)) == ("float64", "float32")]:
-        warnings.warn(f"{abridge(narrowed)} are rounded to float32. Set JAX_ENABLE_X64=1.", stacklevel=3)
-    if compile and (lost := json_in(checkpoint, state.NOT_KEPT)):
-        warnings.warn(f"Training will not go on exactly as before: {'; '.join(lost)}.", stacklevel=3)
+        raise from_os_error(error, f"unpack {label} in {tempfile.gettempdir()}") from error
+    finally:
+        is_loading.reset(token)
+    _warn_of_what_is_lost(model, checkpoint, compile)
     return model
 
 
-def _load(checkpoint: Checkpoint, custom_objects: dict[str, Any], compile: bool) -> Any:
+def _require_config(checkpoint: Checkpoint, advice: str) -> None:
+    if MODEL_CONFIG in checkpoint or any(config.get("config") for config in configs_in(checkpoint)):
+        return
+    reason = ""
+    if state.WHY_NO_CONFIG in checkpoint:
+        reason = f" Keras could not make one: {checkpoint[state.WHY_NO_CONFIG][...].item().decode()}"
+    raise FormatError(
+        f"{label_of(checkpoint)} has no Keras config. Build the model and call weightsvc.restore."
+        f"{reason}{advice}"
+    )
+
+
+def _rebuild(checkpoint: Checkpoint, custom_objects: dict[str, Any], compile: bool) -> Any:
+    """Choose among the ways that the module's docstring lists."""
     if TF_KERAS_CONFIG in checkpoint:
-        return _tf_keras_loader(checkpoint, "it was saved from tf-keras").from_version(
-            checkpoint, custom_objects, compile
-        )
-    reason = "it is a SavedModel of Keras 2"
-    if MODEL_CONFIG in checkpoint:
-        in_keras3 = _from_h5 if is_from(checkpoint, keras2.ORIGIN) else _from_keras3
-        config = json_in(checkpoint, MODEL_CONFIG)
-        if not _is_of_keras2(checkpoint):
-            return in_keras3(checkpoint, config, custom_objects, compile)
-        try:
-            adapt_to_keras3(config)
-            return in_keras3(checkpoint, config, custom_objects, compile)
-        except (*_OF_BAD_CONFIGS, MismatchError, UnavailableError) as error:
-            reason = f"it is of Keras 2, and Keras 3 says: {_root_cause(error)}"
-    return _tf_keras_loader(checkpoint, reason).from_file(checkpoint, custom_objects, compile)
+        tf_keras = _import_tf_keras(checkpoint, "it was saved from tf-keras")
+        return _version_in_tf_keras(tf_keras, checkpoint, custom_objects, compile)
+    if MODEL_CONFIG not in checkpoint:
+        tf_keras = _import_tf_keras(checkpoint, "it is a SavedModel of Keras 2")
+        return _saved_model_in_tf_keras(tf_keras, checkpoint, custom_objects, compile)
 
-
-def _is_of_keras2(checkpoint: Checkpoint) -> bool:
     is_h5 = is_from(checkpoint, keras2.ORIGIN)
-    written = json_in(checkpoint, KERAS_LAYOUT if is_h5 else f"{FILES_SCOPE}/metadata.json")
-    return str(written.get("keras_version", "1." if is_h5 else "")).startswith(("1.", "2."))
+    in_keras3 = _h5_in_keras3 if is_h5 else _archive_in_keras3
+    in_tf_keras = _h5_in_tf_keras if is_h5 else _archive_in_tf_keras
+    config = json_in(checkpoint, MODEL_CONFIG)
+    if not _is_older_than_keras3(checkpoint, is_h5):
+        return in_keras3(checkpoint, config, custom_objects, compile)
+    try:
+        adapt_to_keras3(config)
+        return in_keras3(checkpoint, config, custom_objects, compile)
+    except (*_CONFIG_ERRORS, MismatchError, UnavailableError) as error:
+        reason = f"it is of Keras 2, and Keras 3 says: {_root_cause(error)}"
+    return in_tf_keras(_import_tf_keras(checkpoint, reason), checkpoint, custom_objects, compile)
 
 
-def _tf_keras_loader(checkpoint: Checkpoint, reason: str) -> Any:
+def _is_older_than_keras3(checkpoint: Checkpoint, is_h5: bool) -> bool:
+    if is_h5:
+        # Only the oldest releases did not write their version.
+        version = json_in(checkpoint, KERAS_LAYOUT).get("keras_version", "1.")
+    else:
+        version = json_in(checkpoint, f"{FILES_SCOPE}/metadata.json").get("keras_version", "")
+    return str(version).startswith(("1.", "2."))
+
+
+def _import_tf_keras(checkpoint: Checkpoint, reason: str) -> Any:
     if importlib.util.find_spec("tf_keras") is None:
         raise FormatError(
             f"Loading {label_of(checkpoint)} needs tf-keras (`pip install tf-keras`), since {reason}"
         )
-    from weightsvc._frameworks.keras import load_tf_keras
-
-    return load_tf_keras
+    return importlib.import_module("tf_keras")
 
 
 def _root_cause(error: BaseException) -> str:
-    while error.__cause__ or (error.__context__ and not error.__suppress_context__):
-        error = error.__cause__ or error.__context__ or error
-    return str(error)[:500]
+    """Return the message of the first error in a chain. Keras wraps it in others that quote whole configs."""
+    while True:
+        if error.__cause__ is not None:
+            error = error.__cause__
+        elif error.__context__ is not None and not error.__suppress_context__:
+            error = error.__context__
+        else:
+            return str(error)[:500]
 
 
-def _from_h5(checkpoint: Checkpoint, config: Any, custom_objects: Any, compile: bool) -> Any:
-    # Before that, safe mode did not cover the Lambda layers of such files.
+def _mirror_kernels(model: Any) -> None:
+    """Flip the kernels of convolutions that were trained on Theano, which applies them mirrored."""
+    if not model.weights:
+        return
+    for variable in walk_layers(model).variables:
+        if len(variable.shape) > 2 and is_convolution(variable.owners[variable.name]):
+            variable.first_shard.assign(MIRRORED.apply(value_of(variable.first_shard)).copy())
+
+
+def _warn_of_what_is_lost(model: Any, checkpoint: Checkpoint, compile: bool) -> None:
+    """Warn of precision that the back end lacks, and of training state that `save` could not store."""
+    if isinstance(model, keras.Layer):
+        float64_weights = [weight for weight in model.weights if weight.dtype == "float64"]
+        narrowed = [weight.path for weight in float64_weights if dtype_in(weight) == "float32"]
+        if narrowed:
+            warnings.warn(f"{abridge(narrowed)} are rounded to float32. Set JAX_ENABLE_X64=1.", stacklevel=5)
+    not_kept = json_in(checkpoint, state.NOT_KEPT)
+    if compile and not_kept:
+        warnings.warn(f"Training will not go on exactly as before: {'; '.join(not_kept)}.", stacklevel=5)
+
+
+# Rebuilding in Keras 3.
+
+
+def _archive_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any, compile: bool) -> Any:
+    """Rebuild from a .keras file, or from a version that `save` took from Keras 3 in the same layout."""
+    _add_loss_scaling(config, checkpoint)
+    model = keras_private.rebuild(config, custom_objects, compile)
+    saved = _read_saved_state(checkpoint, with_optimizer=compile)
+    _build_loss_scale_optimizer(model, saved)
+    with _unpacked_assets(checkpoint) as assets:
+        keras_private.load_state(model, saved, str(assets))
+
+    # The rest is what `save` stores beyond that which Keras's own loader knows.
+    _separate_lora_adapters(model, checkpoint)
+    seeds = _hidden_values_under(state.SEEDS_SCOPE, checkpoint)
+    if seeds:
+        _assign_all(state.seeds_of(model), seeds, "seed generators")
+    if state.UNTRACKED in checkpoint:
+        values = [checkpoint[name][...] for name in json_in(checkpoint, state.UNTRACKED)]
+        _assign_all(state.untracked_of(model), values, "plain variables")
+    return model
+
+
+def _read_saved_state(checkpoint: Checkpoint, with_optimizer: bool) -> keras_private.SavedState:
+    """Return the checkpoint's values as Keras's loader expects to find them in a file."""
+    variables = {}
+    for key, variable in keras3_variables(checkpoint).items():
+        if "/vars/" in f"/{key}" and (with_optimizer or not key.startswith("optimizer/")):
+            variables[key] = variable
+    saved = keras_private.SavedState(layout_of(checkpoint)["layers"])
+    for key, value in zip(variables, read_whole(variables.values()), strict=True):
+        path, _, leaf = f"/{key}".rpartition("/vars/")
+        # Some releases of Keras 2 wrote a model's layers under this other name.
+        path = path.removeprefix("/").replace("_layer_checkpoint_dependencies", "layers")
+        saved.values.setdefault(path, {})[leaf] = value
+    return saved
+
+
+def _add_loss_scaling(config: dict[str, Any], checkpoint: Checkpoint) -> None:
+    """Put into the config the LossScaleOptimizer that `compile` added under a global float16 policy."""
+    if "optimizer/inner_optimizer" not in layout_of(checkpoint)["layers"]:
+        return
+    optimizer = (config.get("compile_config") or {}).get("optimizer")
+    if not optimizer:
+        return
+    if not isinstance(optimizer, dict):
+        optimizer = keras.optimizers.serialize(keras.optimizers.get(optimizer))
+    elif "inner_optimizer" in optimizer["config"]:
+        return
+    config["compile_config"]["optimizer"] = {
+        "module": "keras.optimizers",
+        "class_name": "LossScaleOptimizer",
+        "config": {"name": "loss_scale_optimizer", "inner_optimizer": optimizer},
+    }
+
+
+def _build_loss_scale_optimizer(model: Any, saved: keras_private.SavedState) -> None:
+    """Build a LossScaleOptimizer that had been trained with. Keras builds only the optimizer within it."""
+    optimizer = getattr(model, "optimizer", None)
+    # An optimizer that was never built has just its step and its learning rate.
+    was_built = len(saved.get("optimizer/inner_optimizer")) > 2
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) and was_built:
+        keras_private.build_optimizer(optimizer, model.trainable_variables)
+
+
+def _separate_lora_adapters(model: Any, checkpoint: Checkpoint) -> None:
+    """Give each LoRA layer its own kernel and adapter back, which `save` stores apart.
+
+    Keras's loader has given the layer the two merged, and has zeroed the adapter.
+    """
+    if not any(name.rpartition("/")[2].startswith("lora_") for name in checkpoint):
+        return
+    variables = walk_layers(model).variables
+    layers = [variable.owners[variable.name] for variable in variables]
+    if not any(getattr(layer, "lora_enabled", False) for layer in layers):
+        return
+    if len(checkpoint) == len(variables):
+        stored = list(checkpoint.values())
+    elif all(variable.name in checkpoint for variable in variables):
+        # A file that such a version was exported to has another order, and the merged kernels too.
+        stored = [checkpoint[variable.name] for variable in variables]
+    else:
+        warnings.warn(f"The LoRA adapters of {label_of(checkpoint)} are merged in.", stacklevel=7)
+        return
+    _assign_all([variable.first_shard for variable in variables], read_whole(stored), "weights")
+
+
+def _h5_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any, compile: bool) -> Any:
+    """Rebuild from an .h5 file, which lists the weights of each layer in a group of that layer's name."""
+    # Before that release, safe mode did not cover the Lambda layers of such files.
     if tuple(map(int, keras.__version__.split(".")[:2])) < (3, 12):
         raise UnavailableError("Rebuilding a Keras 2 file safely needs Keras 3.12 or later.")
     model = keras_private.rebuild_from_h5(json.dumps(config), custom_objects)
     layout = layout_of(checkpoint)
 
-    def stored_in(group: str) -> list[Any]:
+    def values_in(group: str) -> list[Array]:
         return read_whole(checkpoint[f"{group}/{name}"] for name in layout["weight_names"].get(group, ()))
 
     for layer in model.layers:
         weights = [*layer.trainable_weights, *layer.non_trainable_weights]
-        assign_all(weights, stored_in(join(layout["root"], layer.name)), f"weights in {layer.name!r}")
+        _assign_all(weights, values_in(join(layout["root"], layer.name)), f"weights in {layer.name!r}")
         if weights and hasattr(layer, "finalize_state"):
             layer.finalize_state()
-    own = stored_in(join(layout["root"], "top_level_model_weights"))
-    assign_all(keras_private.own_weights_of(model), own, "weights of its own")
-    if compile and (training := checkpoint.get(TRAINING_CONFIG)):
-        keras_private.compile_from_h5(model, training[...].item().decode(), custom_objects)
-        if values := stored_in("optimizer_weights"):
+    own_values = values_in(join(layout["root"], "top_level_model_weights"))
+    _assign_all(keras_private.own_weights_of(model), own_values, "weights of its own")
+
+    if compile and TRAINING_CONFIG in checkpoint:
+        keras_private.compile_from_h5(model, checkpoint[TRAINING_CONFIG][...].item().decode(), custom_objects)
+        optimizer_values = values_in("optimizer_weights")
+        if optimizer_values:
             model.optimizer.build(model.trainable_variables)
-            try:
-                model.optimizer.set_weights(values)
-            except ValueError as error:
-                warn_of_fresh_optimizer(error)
+            with _fresh_optimizer_on(ValueError):
+                model.optimizer.set_weights(optimizer_values)
     return model
 
 
-def _from_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any, compile: bool) -> Any:
-    _keep_loss_scaling(checkpoint, config)
-    model = keras_private.rebuild(config, custom_objects, compile)
-    saved = keras_private.SavedState(layout_of(checkpoint)["layers"])
-    variables = {
-        key: variable
-        for key, variable in keras3_variables(checkpoint).items()
-        if "/vars/" in f"/{key}" and (compile or not key.startswith("optimizer/"))
-    }
-    for key, value in zip(variables, read_whole(variables.values()), strict=True):
-        path, _, leaf = f"/{key}".rpartition("/vars/")
-        saved.values.setdefault(path[1:].replace("_layer_checkpoint_dependencies", "layers"), {})[leaf] = (
-            value
-        )
-    _keep_loss_scale(model, saved)
-    with unpacked(checkpoint) as assets:
-        keras_private.load_state(model, saved, str(assets))
-    _keep_adapters(model, checkpoint)
-    if seeds := numbered(checkpoint, state.SEEDS_SCOPE):
-        assign_all(state.seeds_of(model), seeds, "seed generators")
-    if state.UNTRACKED in checkpoint:
-        names = json.loads(checkpoint[state.UNTRACKED][...].item())
-        assign_all(state.untracked_of(model), [checkpoint[name][...] for name in names], "plain variables")
+# Rebuilding in tf-keras. Its own safe mode has gaps, so each way calls `refuse_code` first.
+
+
+def _version_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: Any, compile: bool) -> Any:
+    """Rebuild from a version that `save` took from tf-keras."""
+    config = json_in(checkpoint, TF_KERAS_CONFIG)
+    config["compile_config"] = config.get("compile_config") if compile else None
+    refuse_code(config, label_of(checkpoint), custom_objects)
+    model = tf_keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True)
+    with _unpacked_assets(checkpoint) as assets:
+        for number, layer in enumerate(state.lookup_layers(model)):
+            layer.load_assets(str(assets / str(number)))
+
+    # Variables are matched by position, since layers without a name get other numbers in every build.
+    names = [variable.name for variable in walk_layers(model).variables]
+    _require_equal_counts(names, checkpoint, "variables")
+    stored_names = dict(zip(names, checkpoint, strict=True))
+    restore_into(FRAMEWORK, model, checkpoint, stored_names.get)
+
+    if compile:
+        values = _hidden_values_under(f"{state.STATE_SCOPE}/optimizer", checkpoint)
+        # An optimizer that was never built has just its step.
+        if len(values) > 1:
+            keras_private.build_optimizer(model.optimizer, model.trainable_variables)
+            what = "optimizer variables (compile=False leaves them out)"
+            _assign_all(state.optimizer_variables(model), values, what)
     return model
 
 
-def _keep_loss_scaling(checkpoint: Checkpoint, config: dict[str, Any]) -> None:
-    """The config omits the wrapper that `compile` added under a global float16 policy."""
-    if "optimizer/inner_optimizer" not in layout_of(checkpoint)["layers"]:
+def _archive_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: Any, compile: bool) -> Any:
+    config = _config_for_tf_keras(checkpoint, MODEL_CONFIG, custom_objects, compile)
+    model = tf_keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True)
+    tree = state_tree_of(checkpoint)
+    if tree:
+        with _unpacked_assets(checkpoint) as assets:
+            for layer, path in layers_along(model, tree, "", Pairing()):
+                if (assets / path).is_dir() and hasattr(layer, "load_assets"):
+                    layer.load_assets(str(assets / path))
+    _restore_with_optimizer(model, checkpoint)
+    return model
+
+
+def _saved_model_in_tf_keras(
+    tf_keras: Any, checkpoint: Checkpoint, custom_objects: Any, compile: bool
+) -> Any:
+    """Rebuild from the config in a SavedModel's metadata. Its graphs are never loaded."""
+    config = _config_for_tf_keras(checkpoint, SAVED_MODEL_METADATA, custom_objects, compile)
+    architecture = {"class_name": config["class_name"], "config": config["config"]}
+    model = tf_keras.models.model_from_json(json.dumps(architecture), custom_objects)
+    adapted = [layer.name for layer in state.lookup_layers(model) if layer.input_vocabulary is None]
+    if adapted:
+        raise MismatchError(f"the vocabulary of {abridge(adapted)} is only in its graph")
+    if config.get("training_config"):
+        keras_private.compile_tf_keras(model, json.dumps(config["training_config"]), custom_objects)
+    _restore_with_optimizer(model, checkpoint)
+    return model
+
+
+def _h5_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: Any, compile: bool) -> Any:
+    """Rebuild through a file, since only tf-keras's loader converts the weights of every older release."""
+    configs = [json_in(checkpoint, MODEL_CONFIG)]
+    if compile:
+        configs.append(json_in(checkpoint, TRAINING_CONFIG))
+    refuse_code(configs, label_of(checkpoint), custom_objects)
+    with tempfile.TemporaryDirectory(prefix="weightsvc-") as directory:
+        path = Path(directory, "model.h5")
+        checkpoint.export(path)
+        return tf_keras.models.load_model(str(path), custom_objects, compile=compile)
+
+
+def _config_for_tf_keras(checkpoint: Checkpoint, name: str, custom_objects: Any, compile: bool) -> Any:
+    """Return a stored config that is safe to build, without its training part unless `compile` is set."""
+    config = json_in(checkpoint, name)
+    if not compile:
+        config = {**config, "compile_config": None, "training_config": None}
+    refuse_code(config, label_of(checkpoint), custom_objects)
+    return config
+
+
+def _restore_with_optimizer(model: Any, checkpoint: Checkpoint) -> None:
+    if not model.weights:
         return
-    optimizer = (config.get("compile_config") or {}).get("optimizer")
-    if optimizer and not (isinstance(optimizer, dict) and "inner_optimizer" in optimizer["config"]):
-        inner = (
-            optimizer
-            if isinstance(optimizer, dict)
-            else keras.optimizers.serialize(keras.optimizers.get(optimizer))
+    restore_into(FRAMEWORK, model, checkpoint, None)
+    if model.optimizer is not None and has_optimizer_state(checkpoint):
+        with _fresh_optimizer_on(MismatchError):
+            restore_into(FRAMEWORK, model, checkpoint, None, optimizer=True)
+
+
+# What both libraries need.
+
+
+@contextlib.contextmanager
+def _unpacked_assets(checkpoint: Checkpoint) -> Iterator[Path]:
+    """Yield a temporary directory with the assets, such as vocabularies, which layers read only as files."""
+    with tempfile.TemporaryDirectory(prefix="weightsvc-") as directory:
+        for name, content in files_beside_weights(checkpoint):
+            path = Path(directory, name)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        yield Path(directory, "assets")
+
+
+def _hidden_values_under(scope: str, checkpoint: Checkpoint) -> list[Array]:
+    return read_whole(stored for stored in hidden_variables(checkpoint) if relative_to(stored.name, scope))
+
+
+def _assign_all(variables: Sequence[Any], values: Sequence[Array], what: str) -> None:
+    """Assign the values to the variables by position. `what` names the variables in an error."""
+    _require_equal_counts(variables, values, what)
+    for variable, value in zip(variables, values, strict=True):
+        if hasattr(variable, "assign"):
+            variable.assign(value)
+        else:
+            # It is a plain tensor, such as a parameter of PyTorch.
+            backend = backend_of(None)
+            backend.assign(variable, backend.to_tensor(value))
+
+
+def _require_equal_counts(rebuilt: Sized, saved: Sized, what: str) -> None:
+    if len(rebuilt) != len(saved):
+        raise MismatchError(f"The rebuilt model has {len(rebuilt)} {what}, but {len(saved)} were saved.")
+
+
+@contextlib.contextmanager
+def _fresh_optimizer_on(misfit: type[Exception]) -> Iterator[None]:
+    """Turn an error that says that the optimizer's stored state does not fit into a warning."""
+    try:
+        yield
+    except misfit as error:
+        warnings.warn(
+            f"The optimizer starts afresh, since its stored state does not fit: {error}", stacklevel=3
         )
-        config["compile_config"]["optimizer"] = {
-            "module": "keras.optimizers",
-            "class_name": "LossScaleOptimizer",
-            "config": {"name": "loss_scale_optimizer", "inner_optimizer": inner},
-        }
 
 
-def _mirror_kernels(model: Any) -> None:
-    for variable in walk_layers(model).variables if model.weights else ():
-        if len(variable.shape) > 2 and is_convolution(variable.owners[variable.name]):
-            variable.first_shard.assign(MIRRORED.apply(value_of(variable.first_shard)).copy())
+# Loading on JAX or PyTorch, where our classes that are written in TensorFlow cannot be imported.
 
 
-def _keep_adapters(model: Any, checkpoint: Checkpoint) -> None:
-    """Keras's loader takes a LoRA layer merged, and zeroes its adapter. `save` also lists the two apart."""
-    if not any(name.rpartition("/")[2].startswith("lora_") for name in checkpoint):
-        return
-    variables, stored = walk_layers(model).variables, list(checkpoint.values())
-    if not any(getattr(v.owners[v.name], "lora_enabled", False) for v in variables):
-        return
-    # A file that such a version was exported to has another order, and the merged kernels too.
-    if len(stored) != len(variables):
-        if not all(variable.name in checkpoint for variable in variables):
-            warnings.warn(f"The LoRA adapters of {label_of(checkpoint)} are merged in.", stacklevel=6)
-            return
-        stored = [checkpoint[variable.name] for variable in variables]
-    assign_all([variable.first_shard for variable in variables], read_whole(stored), "weights")
+class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
+    """Stands in for the class of this name, and keeps its config. The loader then assigns the weights."""
+
+    def __init__(self, **config: Any) -> None:
+        self._config = config
+
+    def __call__(self, shape: Any, dtype: Any = None) -> Any:
+        if not is_loading.get():
+            raise UnavailableError("restore_initializer needs KERAS_BACKEND=tensorflow. Use `restore`.")
+        return keras.ops.full(shape, math.nan if keras.backend.is_float_dtype(dtype) else 0, dtype)
+
+    def get_config(self) -> dict[str, Any]:
+        return dict(self._config)
 
 
-def _keep_loss_scale(model: Any, saved: keras_private.SavedState) -> None:
-    """Keras builds the optimizer within, and leaves the wrapper's own variables to its first step."""
-    optimizer = getattr(model, "optimizer", None)
-    if (
-        isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
-        and len(saved.get("optimizer/inner_optimizer")) > 2
-    ):
-        keras_private.build_optimizer(optimizer, model.trainable_variables)
+def stand_ins_for(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the custom objects for loading without TensorFlow. Raise if the model needs TensorFlow."""
+    initializer_name = "weightsvc>RestoreInitializer"
+    if keras.saving.get_registered_object(initializer_name) is None:
+        keras.saving.register_keras_serializable("weightsvc")(RestoreInitializer)
+    names = {str(item.get("registered_name")) for item in mappings_in(configs_in(checkpoint))}
+    ours = sorted(name for name in names if name.startswith("weightsvc>"))
+    lacking = [name for name in ours if keras.saving.get_registered_object(name) is None]
+    if lacking:
+        raise UnavailableError(
+            f"{label_of(checkpoint)} has {abridge(lacking)}, which run on TensorFlow ops, but "
+            f"Keras is using {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow."
+        )
+    return {"RestoreInitializer": keras.saving.get_registered_object(initializer_name)}

@@ -1,6 +1,6 @@
-"""Every private name of Keras 3 and tf-keras that we use.
+"""Every private name of Keras 3 and tf-keras that weightsvc uses, each behind a function or a constant.
 
-tests/frameworks/test_private.py says which one has moved.
+A release of either may move any of them. tests/frameworks/test_private.py then says which one it was.
 """
 
 import json
@@ -13,33 +13,29 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras.src.backend.common import masking
+from keras.src.backend.common import global_state, masking
 from keras.src.legacy.saving import json_utils, saving_options, saving_utils
 from keras.src.saving import saving_lib, serialization_lib
 from keras.src.trainers import data_adapters
 
 from weightsvc._base.names import join
-from weightsvc._frameworks.values import value_of
 
-ONNX_EXPORTER = "keras.src.export.onnx"
-
-# Functions that go on to assign every weight of the model that they build.
-_LOADERS = re.compile(
-    r"keras/src/.*saving/(saving_lib\.py:(_load_model_from_(fileobj|dir)|load_model)"
-    r"|.*(legacy_h5_format|hdf5_format)\.py:load_model_from_hdf5|legacy/saved_model/load\.py:load)\Z"
-)
-# Functions that build a model again from a config or from another model, with or without its weights.
-_REBUILDERS = ("deserialize_keras_object", "from_config", "clone_model")
+# Layers and their variables.
 
 
 def sublayers_of(layer: Any) -> list[Any]:
-    """Only models have a public list of their layers. In tf-keras a metric is a layer too."""
+    """Return a layer's direct sublayers, without the metrics, which tf-keras counts as layers."""
     children = layer._flatten_layers(include_self=False, recursive=False)
     return [child for child in children if not hasattr(child, "merge_state")]
 
 
+def plain_modules_of(layer: Any) -> list[Any]:
+    """Return the tf.Modules that a tf-keras layer holds and that are no layers."""
+    return [part for part in layer._flatten_modules(False, False) if not hasattr(part, "_trainable_weights")]
+
+
 def own_weights_of(layer: Any) -> list[Any]:
-    """They keep their order when a layer is frozen, which `trainable_weights` does not."""
+    """Return a layer's weights without those of its sublayers, in an order that freezing does not change."""
     if isinstance(layer, keras.Layer):
         return [*layer._trainable_variables, *layer._non_trainable_variables]
     return [*layer._trainable_weights, *layer._non_trainable_weights]
@@ -47,35 +43,68 @@ def own_weights_of(layer: Any) -> list[Any]:
 
 def numbered_weights_of(layer: Any) -> dict[str, Any]:
     """Return what a .keras file holds of a layer, by number. A quantized Dense has an order of its own."""
-    is_as_stock = layer.save_own_variables.__module__.startswith(("keras.", "tf_keras."))
-    if is_as_stock and not isinstance(layer, keras.Layer):
+    saves_as_stock = layer.save_own_variables.__module__.startswith(("keras.", "tf_keras."))
+    if saves_as_stock and not isinstance(layer, keras.Layer):
         return {str(number): weight for number, weight in enumerate(own_weights_of(layer))}
     written: dict[str, Any] = {}
     layer.save_own_variables(written)
     if getattr(layer, "lora_enabled", False):
-        # It has written its kernel with the adapter merged in.
+        # The layer has written a copy of its kernel, with the adapter merged in.
         written["0"] = layer._embeddings if isinstance(layer, keras.layers.Embedding) else layer._kernel
-    return written if is_as_stock else {key: _origin_of(value, layer) for key, value in written.items()}
+    if saves_as_stock:
+        return written
+    return {key: _weight_behind(value, layer) for key, value in written.items()}
 
 
-def _origin_of(value: Any, layer: Any) -> Any:
-    """A user's `save_own_variables` may write copies, in any order. Equal weights cannot be told apart."""
-    weights = own_weights_of(layer) if isinstance(value, np.ndarray | np.generic) else []
-    equal = [weight for weight in weights if np.array_equal(value, value_of(weight))]
+def _weight_behind(value: Any, layer: Any) -> Any:
+    """Return the weight of which a user's `save_own_variables` has written this copy.
+
+    Return the value itself if it is no array, or if no weight or several weights are equal to it.
+    """
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    equal = [weight for weight in own_weights_of(layer) if np.array_equal(value, weight)]
     return equal[0] if len(equal) == 1 else value
 
 
+def seed_states_of(layer: Any) -> list[Any]:
+    """Return the variables of a Keras 3 layer's own seed generators."""
+    return [generator.state for generator in getattr(layer, "_seed_generators", ())]
+
+
+def declared_shape_of(variable: Any) -> tuple[int, ...] | None:
+    """Return the shape of a Keras 3 variable that is still being made, if it has one by now."""
+    return getattr(variable, "_shape", None)
+
+
+def has_value(variable: Any) -> bool:
+    """Return whether a Keras 3 variable has a value. It has none while `fit` on JAX has taken that."""
+    return variable._value is not None
+
+
+def sync_state(model: Any) -> None:
+    """Bring a model's variables up to date. On JAX, `fit` keeps the values to itself until it is asked."""
+    if hasattr(model, "jax_state_sync"):
+        model.jax_state_sync()
+
+
+# Optimizers.
+
+
 def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
-    if hasattr(optimizer, "get_slot_names"):
+    """Make an optimizer create its state for these variables, unless it has done so already."""
+    if isinstance(optimizer, keras.Optimizer):
+        if not optimizer.built:
+            optimizer.build(variables)
+    elif hasattr(optimizer, "get_slot_names"):
+        # It is one of tf-keras's legacy optimizers.
         optimizer._create_all_weights(variables)
-    elif not isinstance(optimizer, keras.Optimizer):
+    else:
         getattr(optimizer, "inner_optimizer", optimizer).build(variables)
-    elif not optimizer.built:
-        optimizer.build(variables)
 
 
 def has_decay_exclusions(optimizer: Any) -> bool:
-    """Whether `exclude_from_weight_decay` was called."""
+    """Return whether `exclude_from_weight_decay` was called."""
     return bool(
         getattr(optimizer, "_exclude_from_weight_decay", None)
         or getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
@@ -88,24 +117,7 @@ def trained_variables_of(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 
 
-def plain_modules_of(layer: Any) -> list[Any]:
-    """Return the tf.Modules that a tf-keras layer holds and that are no layers."""
-    return [part for part in layer._flatten_modules(False, False) if not hasattr(part, "_trainable_weights")]
-
-
-def seed_states_of(layer: Any) -> list[Any]:
-    return [generator.state for generator in getattr(layer, "_seed_generators", ())]
-
-
-def has_value(variable: Any) -> bool:
-    """A variable has none before it is initialized, nor while `fit` on JAX has taken it."""
-    return variable._value is not None
-
-
-def sync_state(model: Any) -> None:
-    """On JAX, `fit` keeps the values apart from the variables until it is asked for them."""
-    if hasattr(model, "jax_state_sync"):
-        model.jax_state_sync()
+# Running a model.
 
 
 def mask_of(tensor: Any) -> Any:
@@ -116,19 +128,34 @@ def set_mask(tensor: Any, mask: Any) -> None:
     masking.set_keras_mask(tensor, mask)
 
 
+def batches_in(data: Any) -> tuple[Iterator[Any], int | None]:
+    """Return the batches of a dataset or a generator as `predict` reads them, and their number if known."""
+    if isinstance(data, Iterator):
+        # Keras takes bare inputs from a dataset, but only tuples from a generator.
+        data = (batch if isinstance(batch, tuple) else (batch,) for batch in data)
+    adapter = data_adapters.get_data_adapter(data)
+    return iter(adapter.get_tf_dataset()), adapter.num_batches
+
+
+# The graph of a functional model. Each symbolic tensor knows the call that gave it, in `_keras_history`.
+
+
 def is_symbolic(value: Any) -> bool:
+    """Return whether it is a tensor in the graph of a functional model."""
     return hasattr(value, "_keras_history")
 
 
 def maker_of(tensor: Any) -> Any:
-    """Return the layer that gave a symbolic tensor."""
+    """Return the layer or operation that gave a symbolic tensor."""
     return tensor._keras_history[0]
 
 
 def inputs_behind(tensor: Any) -> list[Any]:
-    """Return the symbolic tensors on which its maker was called to give it."""
+    """Return the symbolic inputs of the call that gave a symbolic tensor, flat."""
     layer, node, _ = tensor._keras_history
-    return list(filter(is_symbolic, keras.tree.flatten(layer._inbound_nodes[node].input_tensors)))
+    return [
+        item for item in keras.tree.flatten(layer._inbound_nodes[node].input_tensors) if is_symbolic(item)
+    ]
 
 
 def arguments_behind(tensor: Any) -> tuple[Any, dict[str, Any]]:
@@ -150,15 +177,16 @@ def output_number_of(tensor: Any) -> int:
 
 
 def symbolic_inputs_of(layer: Any) -> list[Any]:
-    """Return the symbolic tensors of all its calls."""
-    return list(
-        filter(is_symbolic, keras.tree.flatten([node.input_tensors for node in layer._inbound_nodes]))
-    )
+    """Return the symbolic inputs of all the calls of a layer, flat."""
+    inputs = keras.tree.flatten([node.input_tensors for node in layer._inbound_nodes])
+    return [item for item in inputs if is_symbolic(item)]
 
 
 def nested_inputs_of(model: Any) -> Any:
     """Return a functional model's inputs, in the structure in which it takes them."""
-    return getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", model.inputs))
+    if hasattr(model, "_inputs_struct"):
+        return model._inputs_struct
+    return getattr(model, "_nested_inputs", model.inputs)
 
 
 def nested_outputs_of(model: Any) -> Any:
@@ -166,17 +194,26 @@ def nested_outputs_of(model: Any) -> Any:
     return getattr(model, "_outputs_struct", model.outputs)
 
 
-def declared_shape_of(variable: Any) -> tuple[int, ...] | None:
-    """Return the shape of a Keras 3 variable that is still being made, if it has one by now."""
-    return getattr(variable, "_shape", None)
+# Recognising Keras on the call stack.
+
+# The module whose functions export a model to ONNX.
+ONNX_EXPORTER = "keras.src.export.onnx"
+# Functions that go on to assign every weight of the model that they build.
+_LOADERS = re.compile(
+    r"keras/src/.*saving/(saving_lib\.py:(_load_model_from_(fileobj|dir)|load_model)"
+    r"|.*(legacy_h5_format|hdf5_format)\.py:load_model_from_hdf5|legacy/saved_model/load\.py:load)\Z"
+)
+# Functions that build a model again from a config or from another model, with or without its weights.
+_REBUILDERS = ("deserialize_keras_object", "from_config", "clone_model")
 
 
 def is_loader(file: str, function: str) -> bool:
+    """Return whether this function of Keras builds a model and then assigns every weight of it."""
     return _LOADERS.search(f"{file}:{function}") is not None
 
 
 def is_rebuilding_model() -> bool:
-    """Whether the caller runs inside the loading or the cloning of a model."""
+    """Return whether the caller runs inside the loading or the cloning of a model."""
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name in _REBUILDERS:
             # A model's class may have a `from_config` of its own. That of any other class builds afresh.
@@ -187,16 +224,8 @@ def is_rebuilding_model() -> bool:
     return False
 
 
-def batches_in(data: Any) -> tuple[Iterator[Any], int | None]:
-    """Return the batches of a dataset or a generator as `predict` reads them, and their number if known."""
-    if isinstance(data, Iterator):
-        # Keras takes bare inputs from a dataset, but only tuples from a generator.
-        data = (batch if isinstance(batch, tuple) else (batch,) for batch in data)
-    adapter = data_adapters.get_data_adapter(data)
-    return iter(adapter.get_tf_dataset()), adapter.num_batches
-
-
 def is_deferred_initialization(file: str, function: str) -> bool:
+    """Return whether this is the function in which Keras 3 initializes the variables that it has put off."""
     return function == "initialize_all_variables" and "keras" in file
 
 
@@ -205,46 +234,55 @@ def deferred_variables_in(frame: FrameType) -> list[Any]:
     return frame.f_locals.get("collection") or []
 
 
+# Saving and loading, without a file.
+
+
 def config_of(model: Any) -> str:
-    """Return the JSON that a .keras file holds."""
+    """Return the model's config, as the JSON that a .keras file holds."""
     return str(saving_lib._serialize_model_as_json(model)[0])
 
 
 def rebuild(config: Mapping[str, Any], custom_objects: Mapping[str, Any], compile: bool) -> Any:
-    return saving_lib._model_from_config(json.dumps(config), custom_objects, compile, True)
+    """Rebuild a model in safe mode from the config that a .keras file holds."""
+    return saving_lib._model_from_config(json.dumps(config), custom_objects, compile, safe_mode=True)
 
 
 def rebuild_from_h5(config: str, custom_objects: Mapping[str, Any]) -> Any:
-    """Rebuild in safe mode from the config that an .h5 file holds."""
+    """Rebuild a model in safe mode from the config that an .h5 file holds."""
     with saving_options.keras_option_scope(use_legacy_config=True), serialization_lib.SafeModeScope(True):
         return saving_utils.model_from_config(json_utils.decode(config), _with_registered(custom_objects))
 
 
 def compile_from_h5(model: Any, training_config: str, custom_objects: Mapping[str, Any]) -> None:
-    config, objects = json_utils.decode(training_config), _with_registered(custom_objects)
-    model.compile(**saving_utils.compile_args_from_training_config(config, objects))
+    """Compile a model of Keras 3 from the training config that an .h5 file holds."""
+    config = json_utils.decode(training_config)
+    model.compile(**saving_utils.compile_args_from_training_config(config, _with_registered(custom_objects)))
 
 
 def compile_tf_keras(model: Any, training_config: str, custom_objects: Mapping[str, Any]) -> None:
-    from tf_keras.src.saving.legacy import saving_utils as of_tf_keras
+    """Compile a model of tf-keras from the training config that a SavedModel holds."""
+    from tf_keras.src.saving.legacy import saving_utils as tf_keras_saving_utils
 
     config = json_utils.decode(training_config)
-    model.compile(**of_tf_keras.compile_args_from_training_config(config, custom_objects))
+    model.compile(**tf_keras_saving_utils.compile_args_from_training_config(config, custom_objects))
 
 
 def _with_registered(custom_objects: Mapping[str, Any]) -> dict[str, Any]:
-    from keras.src.backend.common import global_state
-
+    """Return the custom objects with the registered ones, which the loader for .h5 files does not look up."""
     in_scope = global_state.get_global_attribute("custom_objects_scope_dict") or {}
     return {**keras.saving.get_custom_objects(), **in_scope, **custom_objects}
 
 
 class SavedState(saving_lib.H5IOStore):  # type: ignore[misc]
-    """Takes the place of the file while Keras saves or loads. A path leads to a layer, a key to a weight."""
+    """Takes the place of the weights file while Keras 3 saves or loads, and holds the values in memory.
+
+    As in that file, a path such as "layers/dense" leads to a layer, and a key such as "0" to a value.
+    """
 
     def __init__(self, names: Mapping[str, str | None] | None = None) -> None:
         # The name of the layer at each path.
         self.names = dict(names or {})
+        # The values at each path, by key.
         self.values: dict[str, dict[str, Any]] = {}
 
     def __bool__(self) -> bool:
@@ -263,15 +301,19 @@ class SavedState(saving_lib.H5IOStore):  # type: ignore[misc]
     def by_key(self) -> Iterator[tuple[str, Any]]:
         """Yield each value with its path in Keras's HDF5 files."""
         for path, values in self.values.items():
-            yield from ((f"{join(path, 'vars')}/{leaf}", value) for leaf, value in values.items())
+            for key, value in values.items():
+                yield f"{join(path, 'vars')}/{key}", value
 
 
 class _AssetsIn(saving_lib.DiskIOStore):  # type: ignore[misc]
+    """Takes the place of Keras 3's store of assets, and keeps them in an existing directory."""
+
     def __init__(self, directory: str) -> None:
         self._directory = directory
 
     def make(self, path: str) -> str:
-        (folder := Path(self._directory, path)).mkdir(parents=True, exist_ok=True)
+        folder = Path(self._directory, path)
+        folder.mkdir(parents=True, exist_ok=True)
         return str(folder)
 
     get = make
@@ -281,9 +323,10 @@ class _AssetsIn(saving_lib.DiskIOStore):  # type: ignore[misc]
 
 
 def save_state(root: Any, assets_directory: str | None) -> SavedState:
-    """Return what Keras 3 would write: mostly the live variables themselves."""
+    """Return what Keras 3 would write of a model, which is mostly the live variables themselves."""
     state = SavedState()
-    saving_lib._save_state(root, state, assets_directory and _AssetsIn(assets_directory), "", set())
+    assets = _AssetsIn(assets_directory) if assets_directory else None
+    saving_lib._save_state(root, state, assets, "", visited_saveables=set())
     return state
 
 
@@ -291,7 +334,7 @@ def load_state(root: Any, state: SavedState, assets_directory: str | None) -> No
     """Let each layer take its state back in its own way. Raises ValueError for those that cannot."""
     failed: set[int] = set()
     errors: dict[int, Any] = {}
-    assets = assets_directory and _AssetsIn(assets_directory)
+    assets = _AssetsIn(assets_directory) if assets_directory else None
     saving_lib._load_state(
         root, state, assets, "", visited_saveables=set(), failed_saveables=failed, error_msgs=errors
     )

@@ -1,4 +1,8 @@
-"""`callbacks.SaveVersion`."""
+"""`callbacks.SaveVersion`, the Keras callback that saves versions of a model during `fit`.
+
+When a version is due, the callback takes a snapshot of the model and hands it to a thread. That thread pushes
+it, and moves the tag of the best version if the new one is better. At most one upload runs at a time.
+"""
 
 import contextlib
 import logging
@@ -60,86 +64,107 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
                 raise FormatError(f"{name} must be a positive integer, but is {period!r}.")
         self._target = parse_target(target)
         self._backend = backend_for(self._target.server)
-        self._every_epochs, self._every_steps = every_epochs or (None if every_steps else 1), every_steps
-        self._monitor, self._sign = monitor, _sign_of(monitor or "loss", mode)
+        if every_epochs is None and every_steps is None:
+            every_epochs = 1
+        self._every_epochs = every_epochs
+        self._every_steps = every_steps
+        self._monitor = monitor
+        self._mode = _checked_mode(mode, monitor or "loss")
         self._best_tag = None if best_tag is None else check_tag(best_tag)
         self._metadata = check_metadata(metadata or {})
+
         self._upload: Future[None] | None = None
-        self._epoch = self._step = self._batches = self._earlier_batches = 0
-        self._were_monitored: set[bool] = set()
+        # The running epoch, counted from 1, and the step at the end of the latest batch.
+        self._epoch = 0
+        self._step = 0
+        # The batches that this callback has seen: in all, and before the running epoch.
+        self._batches = 0
+        self._batches_before_epoch = 0
+        # Whether this `fit` has saved any version, and any with the metric that `monitor` names.
+        self._has_saved = False
+        self._has_saved_monitor = False
 
     def on_train_begin(self, logs: Any = None) -> None:
-        self._step, self._were_monitored = self._steps_taken(), set()
+        self._step = self._steps_taken()
+        self._has_saved = self._has_saved_monitor = False
         # A wrong address or token should show now, and not after the first epoch.
         with contextlib.suppress(NotFoundError):
             self._backend.resolve(self._target.model, "latest")
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch, self._earlier_batches = epoch + 1, self._batches
+        self._epoch = epoch + 1
+        self._batches_before_epoch = self._batches
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._batches = self._earlier_batches + batch + 1
+        self._batches = self._batches_before_epoch + batch + 1
         if self._upload and self._upload.done():
             self._finish_upload()
-        if self._every_steps:
-            before, self._step = self._step, self._steps_taken()
-            is_saved_anyway = self._is_epoch_due() and batch + 1 >= (self.params.get("steps") or math.inf)
-            # With steps_per_execution, a multiple may be passed without being met.
-            if self._step // self._every_steps > before // self._every_steps and not is_saved_anyway:
-                self._save(logs)
+        if self._every_steps is None:
+            return
+        previous_step, self._step = self._step, self._steps_taken()
+        # With steps_per_execution, a multiple of `every_steps` may be passed without being met.
+        is_step_due = self._step // self._every_steps > previous_step // self._every_steps
+        is_last_batch = batch + 1 >= (self.params.get("steps") or math.inf)
+        # The end of the epoch would save the same weights again, and has the validation metrics too.
+        if is_step_due and not (is_last_batch and self._is_epoch_due()):
+            self._save(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if self._is_epoch_due():
-            if (
-                self._best_tag
-                and self._monitor
-                and not {self._monitor, self._monitor.removeprefix("val_")} & set(logs)
-            ):
+        if not self._is_epoch_due():
+            return
+        if self._best_tag and self._monitor:
+            # An epoch without validation has only the training metric of that name.
+            is_known = self._monitor in logs or self._monitor.removeprefix("val_") in logs
+            if not is_known:
                 raise FormatError(f"monitor is {self._monitor!r}, but the metrics are {sorted(logs)}.")
-            self._save(logs)
+        self._save(logs)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._finish_upload()
-        if self._best_tag and self._monitor and self._were_monitored == {False}:
+        if self._best_tag and self._monitor and self._has_saved and not self._has_saved_monitor:
             warnings.warn(
                 f"No version was tagged {self._best_tag!r}, since none had the metric {self._monitor!r}. "
                 "Validation metrics come only with versions that are saved by `every_epochs`.",
                 stacklevel=2,
             )
 
-    # tf-keras asks these of every callback.
+    # tf-keras calls these three methods of every callback, and Keras 3's base class lacks them.
     def _implements_train_batch_hooks(self) -> bool:
         return True
 
     def _implements_test_batch_hooks(self) -> bool:
         return False
 
-    _implements_predict_batch_hooks = _implements_test_batch_hooks
+    def _implements_predict_batch_hooks(self) -> bool:
+        return False
 
     def _is_epoch_due(self) -> bool:
         return self._every_epochs is not None and self._epoch % self._every_epochs == 0
 
     def _steps_taken(self) -> int:
-        """A `train_step` with optimizers of its own, as in a GAN, never uses the model's."""
+        """Return the optimizer's count of steps, or the batches seen if the model's optimizer is not in use.
+
+        A `train_step` with optimizers of its own, as in a GAN, never builds the model's.
+        """
         optimizer = self.model.optimizer
-        is_used = optimizer is not None and getattr(optimizer, "built", True)
-        return int(optimizer.iterations) if is_used else self._batches
+        if optimizer is None or not getattr(optimizer, "built", True):
+            return self._batches
+        return int(optimizer.iterations)
 
     def _save(self, logs: Mapping[str, Any] | None) -> None:
-        metrics = {name: _plain(value) for name, value in (logs or {}).items()}
-        metadata = {
-            **self._metadata,
-            **metrics,
-            "epoch": self._epoch,
-            "step": self._steps_taken(),
-        }
-        self._were_monitored.add(self._monitor in metrics)
+        """Take a snapshot and start its upload, once the previous upload has ended."""
+        metrics = {name: _as_json(value) for name, value in (logs or {}).items()}
+        metadata = {**self._metadata, **metrics, "epoch": self._epoch, "step": self._steps_taken()}
+        self._has_saved = True
+        if self._monitor in metrics:
+            self._has_saved_monitor = True
         self._finish_upload()
         uploader = ThreadPoolExecutor(1, "weightsvc-save")
         self._upload = uploader.submit(self._push, snapshot(FRAMEWORK, self.model), metadata)
         uploader.shutdown(wait=False)
 
     def _finish_upload(self) -> None:
+        """Wait for the running upload, if there is one, and raise its error if it has failed."""
         upload, self._upload = self._upload, None
         if upload:
             upload.result()
@@ -149,52 +174,63 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         try:
             version = push(checkpoint, self._backend, model, self._target.selector, metadata)
             if self._best_tag:
-                self._claim_if_best(version, self._best_tag)
+                self._tag_if_best(version, self._best_tag)
         except Exception as error:
-            # In case `fit` ends by an exception of its own, and so never asks.
+            # The error is logged too, since `fit` may end by an exception of its own and never ask for it.
             logging.getLogger("weightsvc").error(
                 "Could not save epoch %d as %s: %s", metadata["epoch"], model, error
             )
             raise
 
-    def _claim_if_best(self, version: Version, tag: str) -> None:
-        """Another run may move the tag between the comparison and our move. Then it is compared again."""
+    def _tag_if_best(self, version: Version, tag: str) -> None:
+        """Move the tag to the version, if that is better than the one that has the tag."""
         while True:
             try:
                 best = self._backend.resolve(version.model, tag)
+                best_number, best_metadata = best.number, best.metadata
             except NotFoundError:
-                best = None
-            with contextlib.suppress(PreconditionError):
-                if self._beats(version.metadata, best.metadata if best else {}):
-                    self._backend.set_tag(
-                        version.model, tag, str(version.number), if_at=best.number if best else 0
-                    )
+                best_number, best_metadata = 0, {}
+            if not self._is_better(version.metadata, best_metadata):
                 return
+            try:
+                self._backend.set_tag(version.model, tag, str(version.number), if_at=best_number)
+            except PreconditionError:
+                continue  # Another run has moved the tag since the comparison.
+            return
 
-    def _beats(self, metadata: dict[str, Any], best: dict[str, Any]) -> bool:
-        monitor = self._monitor or ("val_loss" if "val_loss" in metadata.keys() | best.keys() else "loss")
-        ours, theirs = metadata.get(monitor), best.get(monitor)
-        if not isinstance(ours, float):
+    def _is_better(self, metadata: dict[str, Any], best_metadata: dict[str, Any]) -> bool:
+        monitor = self._monitor
+        if not monitor:
+            monitor = "val_loss" if "val_loss" in metadata or "val_loss" in best_metadata else "loss"
+        score, best_score = metadata.get(monitor), best_metadata.get(monitor)
+        # A score that is not finite is stored as a string, and never wins.
+        if not isinstance(score, float):
             return False
-        return not isinstance(theirs, int | float) or self._sign * ours > self._sign * theirs
+        if not isinstance(best_score, int | float):
+            return True
+        return score > best_score if self._mode == "max" else score < best_score
 
 
-def _sign_of(monitor: str, mode: str | None) -> int:
-    if mode is None and (
-        _LOWER_IS_BETTER.search(monitor.lower()) or _HIGHER_IS_BETTER.search(monitor.lower())
-    ):
-        mode = "min" if _LOWER_IS_BETTER.search(monitor.lower()) else "max"
-    if mode not in ("min", "max"):
-        raise FormatError(
-            f"Pass mode='min' or mode='max', to say which {monitor!r} is the best; mode is {mode!r}."
-        )
-    return 1 if mode == "max" else -1
+def _checked_mode(mode: str | None, monitor: str) -> str:
+    """Return "min" or "max": the mode that was given, or else the one that the metric's name implies."""
+    if mode in ("min", "max"):
+        return mode
+    if mode is None and _LOWER_IS_BETTER.search(monitor.lower()):
+        return "min"
+    if mode is None and _HIGHER_IS_BETTER.search(monitor.lower()):
+        return "max"
+    raise FormatError(
+        f"Pass mode='min' or mode='max', to say which {monitor!r} is the best; mode is {mode!r}."
+    )
 
 
-def _plain(value: Any) -> Any:
-    """JSON has no NaN, and a run that diverges should still be saved."""
-    if isinstance(value, Mapping | str):
-        return value if isinstance(value, str) else {str(key): _plain(item) for key, item in value.items()}
-    if np.ndim(value):
-        return list(map(_plain, np.asarray(value)))
-    return float(value) if math.isfinite(value) else str(float(value))
+def _as_json(metric: Any) -> Any:
+    """Return a metric as plain data. NaN and infinity become strings, so a diverged run is saved too."""
+    if isinstance(metric, str):
+        return metric
+    if isinstance(metric, Mapping):
+        return {str(key): _as_json(item) for key, item in metric.items()}
+    if np.ndim(metric):
+        return [_as_json(item) for item in np.asarray(metric)]
+    number = float(metric)
+    return number if math.isfinite(number) else str(number)

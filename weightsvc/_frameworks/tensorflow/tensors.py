@@ -1,4 +1,4 @@
-"""Arrays to tensors and back, without a copy where that is safe."""
+"""Converting NumPy's arrays to TensorFlow's tensors and back, without a copy where that is safe."""
 
 from typing import Any
 
@@ -7,25 +7,29 @@ import tensorflow as tf
 
 from weightsvc._checkpoint.dtypes import ALIGNMENT, DTYPES, MIN_ALIGNED_BYTES, Array, aligned_copy, dtype_name
 
-# What both NumPy and TensorFlow can describe to the other. Dtypes are compared, since kinds are ambiguous.
+# The dtypes whose memory NumPy and TensorFlow can share. They are listed one by one, since an extension dtype
+# may have the same `kind` as one of these.
 _SHAREABLE = frozenset(
-    DTYPES[f"{kind}{bits}"]
-    for kind, widths in {"int": (8, 16, 32, 64), "uint": (8, 16, 32, 64), "float": (16, 32, 64)}.items()
-    for bits in widths
+    DTYPES[name]
+    for name in (
+        *("int8", "int16", "int32", "int64"),
+        *("uint8", "uint16", "uint32", "uint64"),
+        *("float16", "float32", "float64"),
+    )
 )
 _from_dlpack = tf.experimental.dlpack.from_dlpack
 
 
 def to_tensor(array: Array) -> Any:
-    """Return an eager tensor. It may take over `array`, which the caller must not change."""
+    """Return an eager tensor. It may share the array's memory, so the caller must not change that."""
     if array.dtype in _SHAREABLE:
-        # Even with the copy, this takes a quarter of the time of tf.constant.
+        # For a small array, even an aligned copy through DLPack takes a quarter of the time of tf.constant.
         if 0 < array.nbytes < MIN_ALIGNED_BYTES:
             return _from_dlpack(aligned_copy(array).__dlpack__())
-        if _can_adopt(array):
+        if _can_share(array):
             return _from_dlpack(array.__dlpack__())
     with tf.device("CPU:0"):
-        if array.dtype == DTYPES["bfloat16"] and _can_adopt(array):
+        if array.dtype == DTYPES["bfloat16"] and _can_share(array):
             return tf.bitcast(to_tensor(array.view(np.uint16)), tf.bfloat16)
         return tf.convert_to_tensor(array, dtype_name(array.dtype))
 
@@ -37,12 +41,15 @@ def to_array(tensor: Any) -> Array:
 
 
 def value_of(variable: Any) -> Array:
-    """Return a variable's present value. TensorFlow copies before it writes, so later updates spare it."""
+    """Return a variable's present value. It stays as it is, since TensorFlow copies before it writes."""
     return to_array(tf.convert_to_tensor(variable))
 
 
-def _can_adopt(array: Array) -> bool:
-    # TensorFlow accepts a misaligned buffer, and then aborts the process at the first op.
+def _can_share(array: Array) -> bool:
+    """Return whether a tensor can use the array's memory.
+
+    TensorFlow accepts a misaligned buffer, and then aborts the process at the first op.
+    """
     return (
         array.nbytes >= MIN_ALIGNED_BYTES
         and array.flags.c_contiguous

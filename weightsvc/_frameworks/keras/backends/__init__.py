@@ -1,4 +1,8 @@
-"""What differs between Keras's back ends. Only the one in use is imported."""
+"""What differs between Keras on TensorFlow, on JAX and on PyTorch.
+
+base.py has the interface, and each other module implements it for one library. `backend_of` imports only the
+module for the library in use, so the other two need not be installed.
+"""
 
 import importlib
 from typing import Any
@@ -13,11 +17,12 @@ _KNOWN = ("tensorflow", "jax", "torch")
 
 
 def is_on_tensorflow(model: Any = None) -> bool:
-    """tf-keras always is, whatever Keras 3 runs on."""
+    """Return whether the model runs on TensorFlow: if it is of tf-keras, or if Keras 3 uses that back end."""
     return is_tf_keras_layer(model) or keras.backend.backend() == "tensorflow"
 
 
 def backend_of(model: Any) -> Backend:
+    """Return the back end on which a model runs, or for None that of Keras 3."""
     name = "tensorflow" if is_on_tensorflow(model) else keras.backend.backend()
     if name not in _KNOWN:
         raise UnavailableError(f"Keras runs on {name}. Set KERAS_BACKEND to one of {', '.join(_KNOWN)}.")

@@ -1,4 +1,4 @@
-"""A back end. The defaults are in Keras 3's own terms."""
+"""The interface of a back end. Its default methods use only Keras 3's own functions."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,58 +9,71 @@ import keras
 
 from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.dtypes import Array
+from weightsvc._frameworks.keras import private as keras_private
 
-# How far rounding may move a value, relative to the largest.
+# How far the rounding of float32 may move a value, relative to the largest value of its tensor.
 ROUNDING = 1e-5
-# Takes a structure of tensors and plain values.
+# A function that runs a layer. It takes one nested structure of tensors and plain values.
 Run = Callable[[Any], Any]
 
 
 class Backend(ABC):
+    """How to make, assign and compare tensors, and how to run a layer, in one library."""
+
     # What a layer raises on inputs that do not suit it.
     errors: tuple[type[Exception], ...] = (ValueError, TypeError, IndexError, RuntimeError)
 
     @abstractmethod
     def to_tensor(self, array: Array) -> Any:
-        """It may take over `array`, which the caller must not change."""
+        """Return a tensor with the array's values. It may share memory, so the caller must not change it."""
 
     @abstractmethod
     def is_eager(self, values: Any) -> bool:
-        """Whether this structure of tensors has values now, and is not merely being traced."""
+        """Return whether this structure of tensors has values now, and is not merely being traced."""
 
     @abstractmethod
     def full_precision(self) -> AbstractContextManager[Any]:
-        """On a GPU, float32 products are rounded to 10 bits unless that is turned off."""
+        """Return a context without TF32, in which a GPU does not round the factors of products to 10 bits."""
 
     def traced(self, run: Run) -> Run | None:
-        """Return `run` as `predict` would trace it, if it would."""
+        """Return `run` traced into a graph, as `predict` would trace it, or None if it would not."""
         return None
 
     def assign(self, variable: Any, tensor: Any) -> None:
         variable.assign(tensor)
 
-    def as_input(self, value: Any) -> Any:
+    def set_mask(self, tensor: Any, mask: Any) -> None:
+        keras_private.set_mask(tensor, mask)
+
+    def as_tensors(self, structure: Any) -> Any:
+        """Return a nested structure with each of its arrays converted to a tensor."""
+        return self.pack(structure, [self._as_tensor(item) for item in self.flatten(structure)])
+
+    def _as_tensor(self, value: Any) -> Any:
         return value if keras.ops.is_tensor(value) else keras.ops.convert_to_tensor(value)
 
-    def flatten(self, structure: Any, *, with_pieces: bool = False) -> list[Any]:
-        """The pieces are those of a ragged tensor."""
+    def flatten(self, structure: Any, *, expand_ragged: bool = False) -> list[Any]:
+        """Return the leaves of a nested structure, and with `expand_ragged` the components of ragged ones."""
         return list(keras.tree.flatten(structure))
 
     def pack(self, structure: Any, items: list[Any]) -> Any:
+        """Undo `flatten`: return the items, nested as `structure` is."""
         return keras.tree.pack_sequence_as(structure, items)
 
-    def as_inputs(self, structure: Any) -> Any:
-        return self.pack(structure, list(map(self.as_input, self.flatten(structure))))
-
     def ragged(self, values: Any, row_splits: Any) -> Any:
+        """Return a ragged tensor, which only TensorFlow has."""
         raise FormatError("The probe has ragged tensors. Verify it with KERAS_BACKEND=tensorflow.")
 
     def recorded_if_near(self, output: Any, recorded: Any) -> Any:
-        """Return `recorded` if `output` differs from it only by the rounding of float32."""
-        ops, both = keras.ops, (output, recorded)
-        if not all(ops.is_tensor(x) and keras.backend.standardize_dtype(x.dtype) == "float32" for x in both):
+        """Return `recorded` if `output` differs from it only by float32's rounding, and else `output`."""
+        if not (_is_float32_tensor(output) and _is_float32_tensor(recorded)):
             return output
         if tuple(output.shape) != tuple(recorded.shape) or 0 in output.shape:
             return output
-        is_near = ops.all(ops.abs(output - recorded) <= ROUNDING * ops.max(ops.abs(recorded)))
-        return ops.where(is_near, recorded, output)
+        margin = ROUNDING * keras.ops.max(keras.ops.abs(recorded))
+        is_near = keras.ops.all(keras.ops.abs(output - recorded) <= margin)
+        return keras.ops.where(is_near, recorded, output)
+
+
+def _is_float32_tensor(value: Any) -> bool:
+    return bool(keras.ops.is_tensor(value) and keras.backend.standardize_dtype(value.dtype) == "float32")

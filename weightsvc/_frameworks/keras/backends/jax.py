@@ -12,6 +12,7 @@ from weightsvc._frameworks.keras.backends.base import Backend, Run
 
 class OnJax(Backend):
     def to_tensor(self, array: Array) -> Any:
+        # JAX has no tensors of strings, so Keras keeps those as arrays.
         return array if array.dtype == object else jax.device_put(array)
 
     def is_eager(self, values: Any) -> bool:
@@ -23,15 +24,17 @@ class OnJax(Backend):
 
     def traced(self, run: Run) -> Run:
         def run_traced(inputs: Any) -> Any:
+            # Only the arrays are traced. Plain values, such as `training`, stay constants.
             items = self.flatten(inputs)
-            arrays = {place: item for place, item in enumerate(items) if isinstance(item, jax.Array)}
+            arrays = {position: item for position, item in enumerate(items) if isinstance(item, jax.Array)}
 
-            def of_arrays(traced: dict[int, Any]) -> Any:
-                # Or a layer that updates its state would leave a tracer in the variable.
+            def run_on(tracers: dict[int, Any]) -> Any:
+                traced_items = [tracers.get(position, item) for position, item in enumerate(items)]
+                # Outside this scope, a layer that updates its state would leave a tracer in the variable.
                 with keras.StatelessScope():
-                    return run(self.pack(inputs, [traced.get(at, item) for at, item in enumerate(items)]))
+                    return run(self.pack(inputs, traced_items))
 
-            return jax.jit(of_arrays)(arrays)
+            return jax.jit(run_on)(arrays)
 
         return run_traced
 

@@ -1,4 +1,7 @@
-"""Keras 3 on TensorFlow, and tf-keras."""
+"""Keras 3 on TensorFlow, and tf-keras.
+
+`keras.ops` is avoided here, since Keras 3 may be on another back end while a model of tf-keras runs.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -30,14 +33,14 @@ class OnTensorFlow(Backend):
             tf.config.experimental.enable_tensor_float_32_execution(was_enabled)
 
     def traced(self, run: Run) -> Run:
-        # Traced by hand, or TensorFlow would take the layers for one function that keeps retracing.
+        # Calling the tf.function would make TensorFlow warn that one function is traced again for each layer.
         return lambda inputs: tf.function(run).get_concrete_function(inputs)(inputs)
 
-    def as_input(self, value: Any) -> Any:
+    def _as_tensor(self, value: Any) -> Any:
         return value if tf.is_tensor(value) else tf.convert_to_tensor(value)
 
-    def flatten(self, structure: Any, *, with_pieces: bool = False) -> list[Any]:
-        return list(tf.nest.flatten(structure, expand_composites=with_pieces))
+    def flatten(self, structure: Any, *, expand_ragged: bool = False) -> list[Any]:
+        return list(tf.nest.flatten(structure, expand_composites=expand_ragged))
 
     def pack(self, structure: Any, items: list[Any]) -> Any:
         return tf.nest.pack_sequence_as(structure, items)
@@ -49,8 +52,9 @@ class OnTensorFlow(Backend):
         is_float32 = all(isinstance(x, tf.Tensor) and x.dtype == tf.float32 for x in (output, recorded))
         if not (is_float32 and output.shape.is_compatible_with(recorded.shape)):
             return output
-        gaps = tf.abs(tf.ensure_shape(output, recorded.shape) - recorded)
-        return tf.where(tf.reduce_all(gaps <= ROUNDING * tf.reduce_max(tf.abs(recorded))), recorded, output)
+        differences = tf.abs(tf.ensure_shape(output, recorded.shape) - recorded)
+        is_near = tf.reduce_all(differences <= ROUNDING * tf.reduce_max(tf.abs(recorded)))
+        return tf.where(is_near, recorded, output)
 
 
 BACKEND = OnTensorFlow()

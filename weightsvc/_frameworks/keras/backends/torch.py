@@ -14,6 +14,7 @@ from weightsvc._frameworks.torch.tensors import to_tensor
 
 class OnTorch(Backend):
     def to_tensor(self, array: Array) -> Any:
+        # PyTorch has no tensors of strings, so Keras keeps those as arrays.
         if array.dtype == object:
             return array
         # Keras knows the device, and the dtype that it uses in place of one that PyTorch lacks.
@@ -25,14 +26,17 @@ class OnTorch(Backend):
 
     @contextlib.contextmanager
     def full_precision(self) -> Iterator[None]:
+        cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+        settings: list[tuple[Any, str, Any]]
+        if hasattr(cudnn, "conv"):
+            # PyTorch 2.9 has new settings, and refuses a mix of those and the old ones.
+            settings = [(ops, "fp32_precision", "ieee") for ops in (cuda.matmul, cudnn.conv, cudnn.rnn)]
+        else:
+            settings = [(ops, "allow_tf32", False) for ops in (cuda.matmul, cudnn)]
         with contextlib.ExitStack() as stack, torch.no_grad():
-            cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
-            # Since 2.9, which refuses a mix of the old settings and the new.
-            is_new = hasattr(cudnn, "conv")
-            name, value = ("fp32_precision", "ieee") if is_new else ("allow_tf32", False)
-            for holder in (cuda.matmul, cudnn.conv, cudnn.rnn) if is_new else (cuda.matmul, cudnn):
-                stack.callback(setattr, holder, name, getattr(holder, name))
-                setattr(holder, name, value)
+            for ops, name, value in settings:
+                stack.callback(setattr, ops, name, getattr(ops, name))
+                setattr(ops, name, value)
             yield
 
     def assign(self, variable: Any, tensor: Any) -> None:
