@@ -12,17 +12,19 @@ import pytest
 
 LIBRARY = os.environ.get("WEIGHTSVC_TEST_LIBRARY", "tensorflow")
 HERE = Path(__file__).parent
-# Keras says so of its own recurrent layers, though they do use the mask.
+# Keras warns that its own recurrent layers drop the mask, though they do use it.
 KERAS_ON_ITS_RNN = "ignore:Layer 'rnn':UserWarning"
 
 
 def only_with(*libraries):
-    """Skip the calling module in any other process."""
+    """Skip the calling module, unless this process tests one of these libraries."""
     if LIBRARY not in libraries:
         pytest.skip(f"This needs {' or '.join(libraries)}: `make slow-test`.", allow_module_level=True)
 
 
 class WithoutTensorFlow(PathFinder):
+    """Finds modules as if TensorFlow and tf-keras were not installed."""
+
     @classmethod
     def find_spec(cls, name, path=None, target=None):
         return None if name in ("tensorflow", "tf_keras") else super().find_spec(name, path, target)

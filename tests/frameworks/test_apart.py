@@ -15,10 +15,11 @@ pytestmark = pytest.mark.slow
 
 
 def run(library, *arguments, **settings):
+    """Run Python with these arguments and environment variables, if the library is installed."""
     if importlib.util.find_spec(library) is None:
-        (pytest.fail if os.environ.get("WEIGHTSVC_TEST_EVERYTHING") else pytest.skip)(
-            f"This needs {library}."
-        )
+        if os.environ.get("WEIGHTSVC_TEST_EVERYTHING"):
+            pytest.fail(f"This needs {library}.")
+        pytest.skip(f"This needs {library}.")
     done = subprocess.run(
         [sys.executable, *arguments],
         cwd=HERE.parents[1],

@@ -51,8 +51,8 @@ def sharded():
     )
 
 
-# Objects on which each private attribute is looked up.
-HOLDERS = {
+# The objects that must have each private attribute. One that is not listed here is a module's.
+OBJECTS_WITH = {
     "_flatten_layers": lambda: [model_of(keras), model_of(tf_keras)],
     "_inbound_nodes": lambda: [model_of(keras), model_of(tf_keras)],
     "_keras_history": lambda: [keras.Input((1,)), tf_keras.Input((1,))],
@@ -86,28 +86,26 @@ HOLDERS = {
 
 
 def private_attributes(tree):
-    """Yield each private name that is looked up on something but `self`, with that something."""
+    """Yield (owner, name) for each private name that the code looks up on anything but `self`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
-            holder, name = ast.unparse(node.value), node.attr
+            owner, name = ast.unparse(node.value), node.attr
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
-            holder, name = ast.unparse(node.args[0]), getattr(node.args[1], "value", None)
+            owner, name = ast.unparse(node.args[0]), getattr(node.args[1], "value", None)
         else:
             continue
-        if holder != "self" and isinstance(name, str) and re.match(r"_(?!_)|__internal__", name):
-            yield holder, name
+        if owner != "self" and isinstance(name, str) and re.match(r"_(?!_)|__internal__", name):
+            yield owner, name
 
 
-USED = {
-    name: (module, holder) for module, tree in MODULES.items() for holder, name in private_attributes(tree)
-}
+USED = {name: (module, owner) for module, tree in MODULES.items() for owner, name in private_attributes(tree)}
 
 
 @pytest.mark.parametrize("name", USED)
 def test_a_private_attribute_is_still_there(name):
-    module, holder = USED[name]
-    holders = HOLDERS[name]() if name in HOLDERS else [getattr(module, holder)]
-    assert all(hasattr(each, name) for each in holders)
+    module, owner = USED[name]
+    objects = OBJECTS_WITH[name]() if name in OBJECTS_WITH else [getattr(module, owner)]
+    assert all(hasattr(each, name) for each in objects)
 
 
 @pytest.mark.parametrize(
@@ -140,13 +138,15 @@ def test_a_mask_is_found_and_set(library):
 
 
 def test_no_other_module_uses_them():
+    # Parsing is slow, so it is done only for the files in which one of the names occurs as a word.
+    any_name = re.compile(rf"\b({'|'.join(USED)})\b")
     found = []
     for path in PACKAGE.rglob("*.py"):
-        if path.name != "private.py":
-            text = path.read_text()
-            found += [(path.name, n) for _, n in private_attributes(ast.parse(text)) if n in USED]
-            found += [
-                (path.name, n)
-                for n in re.findall(r"(?:import|from) (\w*keras\.src|tensorflow\.python)", text)
-            ]
+        if path.name == "private.py":
+            continue
+        text = path.read_text()
+        names = re.findall(r"(?:import|from) (\w*keras\.src|tensorflow\.python)", text)
+        if any_name.search(text):
+            names += [name for _, name in private_attributes(ast.parse(text)) if name in USED]
+        found += [(path.name, name) for name in names]
     assert found == []

@@ -1,4 +1,4 @@
-"""restore_initializer outside TF1 graphs."""
+"""restore_initializer outside TensorFlow 1 graphs: in tf.Variable, tf.Module and Sonnet, and in configs."""
 
 import functools
 import json
@@ -39,7 +39,8 @@ def test_get_variable_reads_at_once_when_eager(tmp_path):
 def test_keras_works_with_a_name_and_a_scope(how):
     layer = dense(source_of(VALUES), "kernel", "dense")
     inputs = keras.Input((200,)) if how == "symbolically" else tf.ones((1, 200))
-    (tf.function(layer, autograph=False) if how == "in tf.function" else layer)(inputs)
+    call = tf.function(layer, autograph=False) if how == "in tf.function" else layer
+    call(inputs)
     assert_weights(layer, [VALUES["dense/kernel"]])
 
 
@@ -136,7 +137,7 @@ class Pair(tf.Module):
 
 @pytest.mark.parametrize("wrap", [lambda module: module, tf.function])
 @pytest.mark.parametrize("saved_by", ["save", "tf.train.Checkpoint", "hand"])
-def test_modules(wrap, saved_by, tmp_path):
+def test_nested_modules_find_their_own_names(wrap, saved_by, tmp_path):
     trained = Pair(tf.random_normal_initializer())
     expected = trained()
     source = {
@@ -148,11 +149,9 @@ def test_modules(wrap, saved_by, tmp_path):
 
 
 @pytest.mark.parametrize("scope", [None, lambda scope: scope.replace("student", "teacher")])
-def test_sonnet(scope):
-    inputs, teacher = (
-        tf.ones((1, 3)),
-        sonnet.nets.MLP([3, 3], name="teacher", b_init=sonnet.initializers.RandomNormal()),
-    )
+def test_sonnet_finds_its_scope_but_needs_the_name(scope):
+    inputs = tf.ones((1, 3))
+    teacher = sonnet.nets.MLP([3, 3], name="teacher", b_init=sonnet.initializers.RandomNormal())
     expected = teacher(inputs)
     weightsvc.save(teacher, "mlp")
     initializers = {f"{name}_init": restore_initializer("mlp:1", name, scope) for name in "wb"}

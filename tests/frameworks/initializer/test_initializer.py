@@ -31,14 +31,30 @@ def prefix(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("initializer") / "model.ckpt", VALUES, parts={"table": 4})
 
 
+@pytest.fixture(scope="module")
+def version_on_server(prefix, server):
+    with weightsvc.open(prefix) as checkpoint:
+        weightsvc.save(checkpoint, f"{server.url}/initializer:prod").close()
+    return f"{server.url}/initializer:prod"
+
+
+@pytest.fixture(scope="module")
+def filled_registry(prefix, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("initializer") / "registry"
+    with weightsvc.open(prefix) as checkpoint:
+        weightsvc.connect(directory).save(checkpoint, "initializer:prod").close()
+    return directory
+
+
 @pytest.fixture(params=["file", "embedded", "server"])
-def source(request, prefix):
+def source(request, prefix, monkeypatch):
+    """Each kind of source, with VALUES in it."""
     if request.param == "file":
         return prefix
-    server = f"{request.getfixturevalue('server').url}/" if request.param == "server" else ""
-    with weightsvc.open(prefix) as checkpoint:
-        weightsvc.save(checkpoint, f"{server}initializer:prod").close()
-    return f"{server}initializer:prod"
+    if request.param == "server":
+        return request.getfixturevalue("version_on_server")
+    monkeypatch.setenv("WEIGHTSVC_REGISTRY", str(request.getfixturevalue("filled_registry")))
+    return "initializer:prod"
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,8 @@ import tensorflow as tf
 import tf_keras
 
 import weightsvc
+from tests.frameworks.crossed import crossed
+from tests.frameworks.keras.styles import STYLES, functional, sequential, subclassed
 from tests.frameworks.models import assert_weights, dense_values, randomised
 from weightsvc import MismatchError, NotFoundError, restore_initializer
 from weightsvc._checkpoint.memory import checkpoint_from_values as source_of
@@ -28,46 +30,20 @@ def dense(library, name, source, **options):
     return library.layers.Dense(3, name=name, kernel_initializer=initializer, bias_initializer=initializer)
 
 
-def functional(library, *layers, name="net"):
-    x = inputs = library.Input((3,))
-    for layer in layers:
-        x = layer(x)
-    return library.Model(inputs, x, name=name)
+@pytest.mark.parametrize(
+    ("mode", "outer", "inner"),
+    crossed(["keras", "keras traced", "tf_keras", "tf_keras traced"], STYLES, STYLES),
+)
+def test_every_style_of_model_nested_in_every_other(mode, outer, inner):
+    library = tf_keras if mode.startswith("tf_keras") else keras
 
-
-def subclassed(library, *layers, name="net"):
-    class Net(library.Model):
-        def call(self, x):
-            for layer in self.steps:
-                x = layer(x)
-            return x
-
-    model = Net(name=name)
-    model.steps = list(layers)
-    return model
-
-
-def lazy(library, *layers, name="net"):
-    return library.Sequential(list(layers), name=name)
-
-
-def sequential(library, *layers, name="net"):
-    return library.Sequential([library.Input((3,)), *layers], name=name)
-
-
-STYLES = [functional, subclassed, lazy, sequential]
-
-
-@pytest.mark.parametrize("outer", STYLES)
-@pytest.mark.parametrize("inner", STYLES)
-@pytest.mark.parametrize("traced", [False, True])
-def test_every_style_of_model_nested_in_every_other(library, outer, inner, traced):
     def build(source):
         encoder = inner(
             library, dense(library, "first", source), dense(library, "second", source), name="encoder"
         )
         model = outer(library, encoder, dense(library, "head", source))
-        (tf.function(model) if traced else model)(tf.constant(X))
+        call = tf.function(model) if mode.endswith("traced") else model
+        call(tf.constant(X))
         return model
 
     trained = randomised(build(None))
@@ -89,7 +65,7 @@ def test_layers_that_copy_their_initializers(library):
     )
 
 
-def test_scopes(library):
+def test_a_scope_may_be_a_table_or_a_string(library):
     values = {**dense_values("old/a", 3, 3, 0), **dense_values("old/b", 3, 3, 1000)}
     layers = (
         dense(library, "a", source_of(values), scope={"a": "old/a"}.__getitem__),
@@ -113,21 +89,23 @@ def test_an_ambiguous_name_is_an_error(library, style, scopes):
     assert all(f"'{scope}/kernel'" in str(raised.value) for scope in scopes)
 
 
-def test_a_name_that_is_not_there(library):
+def test_an_absent_name_is_refused_with_a_suggestion(library):
     with pytest.raises(NotFoundError, match="Did you mean 'dense/kernel'"):
         functional(library, dense(library, "dense_7", source_of(dense_values("dense", 3, 3, 0))))
 
 
 @pytest.mark.filterwarnings("ignore:.*unbuilt state")
 def test_a_failure_does_not_spoil_the_models_that_are_built_after_it():
-    source = source_of(values := dense_values("dense", 3, 3, 0))
+    values = dense_values("dense", 3, 3, 0)
+    source = source_of(values)
     with pytest.raises(NotFoundError, match="typo/kernel"):
         subclassed(keras, dense(keras, "first", None), dense(keras, "typo", source))(keras.Input((3,)))
-    (model := subclassed(keras, dense(keras, "dense", source)))(keras.Input((3,)))
+    model = subclassed(keras, dense(keras, "dense", source))
+    model(keras.Input((3,)))
     assert_weights(model, values)
 
 
-def test_the_pieces_of_an_lstms_bias(library):
+def test_an_lstms_bias_is_refused_since_it_is_asked_for_in_pieces(library):
     source = source_of({"lstm/lstm_cell/bias": np.zeros(8, np.float32)})
     with pytest.raises(MismatchError, match=r"piece of shape \(2,\).*weightsvc.restore"):
         library.layers.LSTM(2, name="lstm", bias_initializer=restore_initializer(source))(
@@ -136,14 +114,19 @@ def test_the_pieces_of_an_lstms_bias(library):
 
 
 @pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
-@pytest.mark.parametrize("file", ["model.keras", "model.h5", None])
-@pytest.mark.parametrize("scope", [None, str.lower])
+@pytest.mark.parametrize(
+    ("scope", "library", "file"),
+    crossed([None, str.lower], [keras, tf_keras], ["model.keras", "model.h5", None]),
+)
 def test_a_saved_model_reloads_with_its_source_gone_but_a_clone_does_not(library, file, scope, tmp_path):
     values = dense_values("dense", 3, 3, 0)
     weightsvc.save(values, "base")
     model = functional(library, dense(library, "dense", "base:1", scope=scope))
     assert_weights(library.models.clone_model(model), values)
-    randomised(model).save(str(tmp_path / file)) if file else weightsvc.save(randomised(model), "tuned")
+    if file:
+        randomised(model).save(str(tmp_path / file))
+    else:
+        weightsvc.save(randomised(model), "tuned")
     weightsvc.connect().delete("base")
     loaded = library.models.load_model(str(tmp_path / file)) if file else weightsvc.load_model("tuned:1")
     assert_weights(loaded, model.get_weights())

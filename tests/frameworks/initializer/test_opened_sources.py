@@ -1,4 +1,4 @@
-"""The initializers of one model read one version, and a later model reads the newer."""
+"""The initializers of one model read one version, a later model the newer, and reads come in batches."""
 
 import keras
 import numpy as np
@@ -10,7 +10,7 @@ from tests.frameworks.watched import Watched
 from tests.values import counting
 from weightsvc import Checkpoint, CorruptionError, restore_initializer
 from weightsvc._checkpoint.memory import checkpoint_from_values as source_of
-from weightsvc._frameworks.initializer import pins
+from weightsvc._frameworks.initializer import opened_sources
 
 
 def values(number):
@@ -19,11 +19,10 @@ def values(number):
 
 @pytest.fixture(params=["embedded", "http"])
 def ref(request):
-    ref = (
-        "base:prod"
-        if request.param == "embedded"
-        else f"{request.getfixturevalue('own_server').url}/base:prod"
-    )
+    """The ref of a tag that is at `values(1)`."""
+    ref = "moving-base:prod"
+    if request.param == "http":
+        ref = f"{request.getfixturevalue('server').url}/{ref}"
     weightsvc.save(values(1), ref)
     return ref
 
@@ -66,12 +65,13 @@ def test_loose_variables_are_one_model_until_one_repeats_or_they_pause(ref, monk
     weightsvc.save(values(2), ref)
     assert [variable(name, ref) for name in "bab"] == [1, 2, 2]
     weightsvc.save(values(3), ref)
-    monkeypatch.setattr(pins, "IDLE_SECONDS", 0)
+    monkeypatch.setattr(opened_sources, "IDLE_SECONDS", 0)
     assert variable("c", ref) == 3
 
 
 def test_a_rewritten_file_is_read_by_a_later_model_and_never_mixed_in(tmp_path):
-    source_of(values(1)).export(path := tmp_path / "base.npz")
+    path = tmp_path / "base.npz"
+    source_of(values(1)).export(path)
     assert variable("a", path) == 1
     source_of(values(2)).export(path)
     assert variable("a", path) == 2
@@ -84,7 +84,8 @@ def test_a_rewritten_file_is_read_by_a_later_model_and_never_mixed_in(tmp_path):
 def test_many_small_variables_are_read_in_few_batches_in_any_order():
     stored = {f"v{number}": counting(4, start=number) for number in range(1000)}
     for order in (list(stored), sorted(stored)):
-        checkpoint = Checkpoint(reader := Watched(stored))
+        reader = Watched(stored)
+        checkpoint = Checkpoint(reader)
         for name in order:
             np.testing.assert_array_equal(restore_initializer(checkpoint, name, "")((4,)), stored[name])
         assert sum(map(len, reader.batches)) == 1000
@@ -101,7 +102,8 @@ def test_damage_to_a_variable_that_was_only_read_ahead_does_not_matter():
 
 def test_reading_ahead_wastes_at_most_a_tenth():
     stored = {f"v{number}": counting(100_000, start=number) for number in range(150)}
-    checkpoint = Checkpoint(reader := Watched(stored))
+    reader = Watched(stored)
+    checkpoint = Checkpoint(reader)
     for asked, name in enumerate(list(stored)[:100], 1):
         np.testing.assert_array_equal(restore_initializer(checkpoint, name, "")((100_000,)), stored[name])
         assert sum(map(len, reader.batches)) * 400_000 <= 1.1 * asked * 400_000 + 512 * 1024

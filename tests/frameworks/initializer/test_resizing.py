@@ -1,4 +1,4 @@
-"""`resize` and `fill` in every host."""
+"""`resize` and `fill` in every way to make a variable."""
 
 import keras
 import numpy as np
@@ -14,11 +14,11 @@ from tests.values import counting
 from weightsvc import Checkpoint, FormatError, MismatchError, Vocabulary, restore_initializer
 
 OLD = counting(4, 2)
-MOVES = Vocabulary(["a", "b", "c", "d"], ["d", "x", "a", "c", "y", "z"])
+VOCABULARY = Vocabulary(["a", "b", "c", "d"], ["d", "x", "a", "c", "y", "z"])
 NEW = [-1, -1]
 EXPECTED = {
     "overlap": np.array([*OLD, NEW, NEW]),
-    MOVES: np.array([OLD[3], NEW, OLD[0], OLD[2], NEW, NEW]),
+    VOCABULARY: np.array([OLD[3], NEW, OLD[0], OLD[2], NEW, NEW]),
 }
 
 
@@ -40,7 +40,7 @@ def in_function(initializer):
     return tf.function(embed, autograph=False)(tf.range(6))
 
 
-HOSTS = {
+WAYS = {
     "get_variable": in_graph,
     "partitioned": lambda initializer: in_graph(initializer, 4),
     "keras": lambda initializer: in_layer(keras, initializer),
@@ -53,15 +53,21 @@ HOSTS = {
 }
 
 
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("resizing") / "old", {"table": OLD}, {"table": 3})
+
+
 @pytest.mark.parametrize("resize", EXPECTED, ids=["overlap", "vocabulary"])
-@pytest.mark.parametrize("host", HOSTS)
-def test_every_host_resizes(host, resize, tmp_path):
-    path = write_checkpoint(tmp_path / "old", {"table": OLD}, {"table": 3})
-    initializer = restore_initializer(path, "table", "", resize=resize, fill=keras.initializers.Constant(-1))
-    np.testing.assert_array_equal(HOSTS[host](initializer), EXPECTED[resize])
+@pytest.mark.parametrize("way", WAYS)
+def test_every_way_to_make_a_variable_resizes(way, resize, prefix):
+    initializer = restore_initializer(
+        prefix, "table", "", resize=resize, fill=keras.initializers.Constant(-1)
+    )
+    np.testing.assert_array_equal(WAYS[way](initializer), EXPECTED[resize])
 
 
-@pytest.mark.parametrize("host", ["partitioned", "shards", "keras"])
+@pytest.mark.parametrize("way", ["partitioned", "shards", "keras"])
 @pytest.mark.parametrize(
     "fill",
     [
@@ -73,22 +79,24 @@ def test_every_host_resizes(host, resize, tmp_path):
         lambda shape, dtype: tf.ones(shape, dtype),
     ],
 )
-def test_any_initializer_fills(host, fill):
-    value = HOSTS[host](restore_initializer({"t": OLD}, "t", "", resize="overlap", fill=fill))
+def test_any_initializer_fills(way, fill):
+    value = WAYS[way](restore_initializer({"t": OLD}, "t", "", resize="overlap", fill=fill))
     np.testing.assert_array_equal(value, abs(EXPECTED["overlap"]))
 
 
 def test_each_shard_reads_only_its_rows():
     watched = Watched({"t": OLD})
-    in_graph(restore_initializer(Checkpoint(watched), "t", "", resize=MOVES, fill="zeros"), 3)
+    in_graph(restore_initializer(Checkpoint(watched), "t", "", resize=VOCABULARY, fill="zeros"), 3)
     assert sorted(list(rows) for rows, _ in watched.selections) == [[0, 2], [3]]
 
 
 def test_a_resized_keras_model_clones_and_reloads(tmp_path):
-    initializer = restore_initializer({"t": OLD}, "t", "", resize=MOVES, fill=keras.initializers.Constant(-1))
+    initializer = restore_initializer(
+        {"t": OLD}, "t", "", resize=VOCABULARY, fill=keras.initializers.Constant(-1)
+    )
     model = keras.Sequential([keras.Input(()), keras.layers.Embedding(6, 2, initializer)])
     for other in (keras.models.clone_model(model), weightsvc.load_model(weightsvc.save(model, "net"))):
-        np.testing.assert_array_equal(other(np.arange(6)), EXPECTED[MOVES])
+        np.testing.assert_array_equal(other(np.arange(6)), EXPECTED[VOCABULARY])
 
 
 @pytest.mark.parametrize(
@@ -108,4 +116,4 @@ def test_bad_arguments_are_named(options, message):
 
 def test_a_length_that_does_not_fit_is_named():
     with pytest.raises(MismatchError, match="new vocabulary has 6 tokens, but the length of axis 0 is 5"):
-        restore_initializer({"t": OLD}, "t", "", resize=MOVES, fill="zeros")((5, 2))
+        restore_initializer({"t": OLD}, "t", "", resize=VOCABULARY, fill="zeros")((5, 2))

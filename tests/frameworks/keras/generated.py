@@ -12,7 +12,10 @@ IDS = np.arange(6, dtype="int64").reshape(2, 3)
 
 
 def _lora(layers, name):
-    return layers.Dense(4, name=name, **({"lora_rank": 2} if layers is keras.layers else {}))
+    """Return a Dense with a LoRA adapter, or a plain one in tf-keras, which has none."""
+    if layers is keras.layers:
+        return layers.Dense(4, name=name, lora_rank=2)
+    return layers.Dense(4, name=name)
 
 
 LAYERS = {
@@ -59,26 +62,34 @@ def _subclass_of(library):
 BLOCKS = {library: _subclass_of(library) for library in (keras, tf_keras)}
 
 
+def restart_automatic_names(library):
+    if library is keras:
+        # Freeing memory means a garbage collection, which takes longer than building a small model.
+        keras.backend.clear_session(free_memory=False)
+    else:
+        library.backend.clear_session()
+
+
 def generated(library, seed):
-    """Equal seeds give equal models. Every other one leaves its layers' names to Keras."""
-    library.backend.clear_session()
-    dice = random.Random(seed)
+    """Return a model that depends only on the seed. With an odd seed, Keras names the layers."""
+    restart_automatic_names(library)
+    rng = random.Random(seed)
     # Two seeds in a row have every kind of layer and of block.
     kinds, shapes = list(LAYERS), list(SHAPES)
-    for deck in (kinds, shapes):
-        random.Random(seed // 2).shuffle(deck)
+    for choices in (kinds, shapes):
+        random.Random(seed // 2).shuffle(choices)
     kinds, shapes = kinds[seed % 2 :: 2], shapes[seed % 2 :: 2]
     # Names that look like Keras's own, but do not go by the order of use.
-    names = [f"dense_{number}" for number in dice.sample(range(1, 30), 29)]
+    names = [f"dense_{number}" for number in rng.sample(range(1, 30), 29)]
 
     def name():
         return None if seed % 2 else names.pop()
 
     def parts():
-        """Made in another order than used. Two are Dense, so that only their identity tells them apart."""
+        """Return a block's layers in another order than they were made. Two are Dense, of equal shapes."""
         made = [LAYERS[kind](library.layers, name()) for kind in (*kinds[:3], "dense")]
         del kinds[:3]
-        dice.shuffle(made)
+        rng.shuffle(made)
         return [*made, library.layers.Dense(4, name=name())]
 
     def block(shape, label):
@@ -107,7 +118,7 @@ def generated(library, seed):
 
 class Written(NamedTuple):
     path: str
-    # The framework's own loader.
+    # It loads the file into another model, with the framework's own loader.
     load: object
     # Where the model lies in the file.
     scope: str | None = None
@@ -116,7 +127,8 @@ class Written(NamedTuple):
 def _keras_file(suffix, is_whole):
     def write(model, folder):
         path = str(folder / f"model{suffix}")
-        (model.save if is_whole else model.save_weights)(path)
+        save = model.save if is_whole else model.save_weights
+        save(path)
         return Written(path, lambda other: other.load_weights(path))
 
     return write

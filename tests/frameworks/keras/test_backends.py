@@ -1,4 +1,4 @@
-"""Keras 3 on JAX and on PyTorch."""
+"""Keras 3 on JAX and on PyTorch. test_apart.py runs this file once for each, in a process of its own."""
 
 import os
 
@@ -65,7 +65,8 @@ def test_training_resumes_exactly_from_the_middle_of_an_epoch():
 
 
 def test_keras_files_restore_with_the_optimizer_and_come_back_out(tmp_path):
-    (model := trained()).save(tmp_path / "net.keras")
+    model = trained()
+    model.save(tmp_path / "net.keras")
     weightsvc.restore(fresh := compiled(), tmp_path / "net.keras", optimizer=True)
     assert_same_state(fresh, state_of(model))
     weightsvc.save(fresh, "net").export(tmp_path / "out.keras")
@@ -107,9 +108,21 @@ def test_bfloat16_loose_variables_and_normalization():
     assert_same(weightsvc.save({"w": model.weights[0]}, "net")["w"][...], values["dense/kernel"])
     weightsvc.restore(loose := [keras.Variable(np.zeros(2, "float32"), name="w")], {"w": counting(2)})
     assert_same(weightsvc.save(loose, "net")["w"][...], counting(2))
-    (norm := keras.layers.Normalization()).build((None, 2))
+    norm = keras.layers.Normalization()
+    norm.build((None, 2))
     weightsvc.restore(norm, {"mean": counting(2), "variance": np.float32([4, 4])}, strict=False)
     assert value_of(norm(np.float32([[2, 5]]))).tolist() == [[1, 2]]
+
+
+def test_a_layer_may_write_copies_of_its_weights_in_an_order_of_its_own(tmp_path):
+    class Reversed(keras.layers.Dense):
+        def save_own_variables(self, store):
+            store["0"], store["1"] = value_of(self.bias), value_of(self.kernel)
+
+    saved, fresh = (keras.Sequential([keras.Input((2,)), Reversed(2, name="own")]) for _ in range(2))
+    saved.save_weights(tmp_path / "net.weights.h5")
+    weightsvc.restore(fresh, tmp_path / "net.weights.h5")
+    assert_same(value_of(fresh.layers[0].kernel), value_of(saved.layers[0].kernel))
 
 
 def test_weights_of_keras_2_restore():
@@ -166,7 +179,8 @@ def test_a_wrapped_module_keeps_its_buffers_and_a_layer_its_own_parameters(tmp_p
         wrapper = keras.layers.TorchModuleWrapper(torch.nn.BatchNorm1d(2), name="norm")
         return keras.Sequential([keras.Input((2,)), wrapper, Scaled(name="scaled")])
 
-    (model := build())(ROWS, training=True)
+    model = build()
+    model(ROWS, training=True)
     saved = weightsvc.save(model, "net", probe=ROWS)
     assert {"norm/weight", "norm/running_mean", "scaled/scale"} < set(saved)
     weightsvc.restore(fresh := build(), saved)

@@ -1,3 +1,5 @@
+"""Running a model on batches of events gives what one batch of all events gives."""
+
 import keras
 import numpy as np
 import pytest
@@ -5,9 +7,7 @@ import tensorflow as tf
 
 from weightsvc import MismatchError
 from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._frameworks.keras.event_batches import Events
-from weightsvc._frameworks.keras.integer_outputs import FROM_INDICES, meaning_of
-from weightsvc._frameworks.keras.joining import JoinedRun
+from weightsvc._frameworks.keras.event_batches import FROM_INDICES, Events, JoinedRun, meaning_of
 from weightsvc._frameworks.keras.predict import predict
 from weightsvc.layers import GravNet
 

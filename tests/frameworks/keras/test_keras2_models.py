@@ -12,6 +12,7 @@ import tf_keras
 from typer.testing import CliRunner
 
 import weightsvc
+from tests.frameworks.crossed import crossed
 from tests.frameworks.keras.test_optimizer import assert_same_next_steps, compiled, trained
 from tests.shared_data import shared_path
 from weightsvc import FormatError
@@ -28,27 +29,27 @@ layers = tf_keras.layers
 
 
 def written(function, path):
+    """Save a tf-keras model that computes `function`, in the format that the path implies, and return it."""
     x = tf_keras.Input((5, 3), name="x")
-    (model := tf_keras.Model(x, function(x))).save(
-        str(path), **({} if path.suffix else {"save_traces": False})
-    )
+    model = tf_keras.Model(x, function(x))
+    if path.suffix:
+        model.save(str(path))
+    else:
+        model.save(str(path), save_traces=False)
     return model
 
 
-@pytest.mark.parametrize("name", ["m.h5", "m.keras", "saved_model"])
-@pytest.mark.parametrize(
-    "function",
-    [
-        pytest.param(
-            lambda x: layers.LSTM(2, recurrent_activation="hard_sigmoid", unroll=True)(x), id="lstm"
-        ),
-        pytest.param(lambda x: layers.Dense(2, "hard_sigmoid")(x), id="hard_sigmoid"),
-        pytest.param(lambda x: layers.DepthwiseConv1D(2)(layers.BatchNormalization()(x)), id="depthwise"),
-        pytest.param(lambda x: tf.reduce_max(layers.Dense(2)(x)[:, 1:] * 2, axis=1), id="operators"),
-    ],
-)
-def test_a_model_computes_what_it_did(function, name, tmp_path):
-    model = written(function, tmp_path / name)
+FUNCTIONS = {
+    "lstm": lambda x: layers.LSTM(2, recurrent_activation="hard_sigmoid", unroll=True)(x),
+    "hard_sigmoid": lambda x: layers.Dense(2, "hard_sigmoid")(x),
+    "depthwise": lambda x: layers.DepthwiseConv1D(2)(layers.BatchNormalization()(x)),
+    "operators": lambda x: tf.reduce_max(layers.Dense(2)(x)[:, 1:] * 2, axis=1),
+}
+
+
+@pytest.mark.parametrize(("name", "function"), crossed(["m.h5", "m.keras", "saved_model"], FUNCTIONS))
+def test_a_model_computes_what_it_did(name, function, tmp_path):
+    model = written(FUNCTIONS[function], tmp_path / name)
     loaded = weightsvc.load_model(weightsvc.save(weightsvc.open(tmp_path / name), "net"))
     np.testing.assert_allclose(loaded(X), model(X), atol=1e-6)
 
@@ -64,12 +65,14 @@ def test_what_keras_3_runs_comes_back_in_it_and_survives_saving(tmp_path):
 def test_training_goes_on(name, tmp_path):
     # A SavedModel rounds these to float32.
     optimizer = tf_keras.optimizers.Adam(0.125, beta_1=0.5, beta_2=0.75, epsilon=2**-20)
-    (model := trained(compiled(tf_keras, optimizer))).save(str(tmp_path / name))
-    (loaded := weightsvc.load_model(tmp_path / name)).run_eagerly = True
+    model = trained(compiled(tf_keras, optimizer))
+    model.save(str(tmp_path / name))
+    loaded = weightsvc.load_model(tmp_path / name)
+    loaded.run_eagerly = True
     assert_same_next_steps(loaded, model)
 
 
-def test_run(tmp_path):
+def test_the_command_runs_a_model_that_only_tf_keras_builds(tmp_path):
     model = written(lambda x: layers.LSTM(2, unroll=True)(x) * 2, tmp_path / "m.h5")
     np.savez(tmp_path / "in.npz", x=X)
     result = CliRunner().invoke(
@@ -127,12 +130,13 @@ def test_a_config_calls_and_imports_only_what_computes(change, message, tmp_path
         "nlf-tfkeras-2.15/model.keras",
         "mlperf-keras2-wakeword/str_ww_ref_model.h5",
         "magika-keras2-tfoplambda/model.h5",
-        "mlperf-savedmodel-kws",
+        pytest.param("mlperf-savedmodel-kws", marks=pytest.mark.slow),
         "gesture-keras2-dense/point_history_classifier.hdf5",
     ],
 )
 def test_public_models_compute_what_they_do_in_tf_keras(name):
-    theirs = tf_keras.models.load_model(str(path := shared_path(f"files/{name}")), compile=False)
+    path = shared_path(f"files/{name}")
+    theirs = tf_keras.models.load_model(str(path), compile=False)
     x = np.random.default_rng(0).uniform(0, 9, (1, *theirs.input_shape[1:])).astype(np.float32)
     np.testing.assert_allclose(weightsvc.load_model(path, compile=False)(x), theirs(x), atol=1e-4)
 
@@ -155,7 +159,8 @@ def test_masks_merge_as_they_did(kind, tmp_path):
 
 
 def test_an_adapted_vocabulary_is_loaded_or_named(tmp_path):
-    (lookup := layers.IntegerLookup()).adapt([5, 7, 7])
+    lookup = layers.IntegerLookup()
+    lookup.adapt([5, 7, 7])
     model = tf_keras.Sequential([tf_keras.Input((2,), dtype="int64"), lookup, layers.Embedding(3, 2)])
     model.save(str(tmp_path / "m.keras"))
     model.save(str(tmp_path / "saved_model"), save_traces=False)
@@ -175,20 +180,19 @@ def test_a_saved_model_that_needs_its_graphs_names_tf_keras(tmp_path):
         weightsvc.load_model(tmp_path / "saved_model")
 
 
-@pytest.mark.parametrize("name", ["m.h5", "m.keras"])
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: layers.TimeDistributed(layers.Dense(2, bias_initializer="ones")),
-        lambda: layers.TimeDistributed(layers.Masking()),
-        layers.Normalization,
-        layers.Identity,
-    ],
-)
-def test_masks_are_passed_on_as_they_were(make, name, tmp_path):
+LAYERS_AFTER_A_MASK = {
+    "each dense": lambda: layers.TimeDistributed(layers.Dense(2, bias_initializer="ones")),
+    "each masking": lambda: layers.TimeDistributed(layers.Masking()),
+    "normalization": layers.Normalization,
+    "identity": layers.Identity,
+}
+
+
+@pytest.mark.parametrize(("name", "kind"), crossed(["m.h5", "m.keras"], LAYERS_AFTER_A_MASK))
+def test_masks_are_passed_on_as_they_were(name, kind, tmp_path):
     def function(x):
         masked = layers.Masking()(layers.ZeroPadding1D()(x))
-        return layers.Dense(2)(layers.GlobalAveragePooling1D()(make()(masked)))
+        return layers.Dense(2)(layers.GlobalAveragePooling1D()(LAYERS_AFTER_A_MASK[kind]()(masked)))
 
     model = written(function, tmp_path / name)
     loaded = weightsvc.load_model(tmp_path / name)

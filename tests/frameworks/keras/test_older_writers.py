@@ -38,7 +38,6 @@ def rnn_weights(width, bias):
     return {"rnn/kernel:0": (3, width), "rnn/recurrent_kernel:0": (2, width), "rnn/bias:0": bias}
 
 
-@pytest.mark.parametrize("library", [keras, tf_keras])
 @pytest.mark.parametrize(
     ("kind", "weights"),
     [
@@ -48,12 +47,14 @@ def rnn_weights(width, bias):
         pytest.param("Dense", {"rnn_W": (3, 2), "rnn_b": 2}, id="Keras 1"),
     ],
 )
-def test_old_h5_files_compute_what_tf_keras_makes_of_them(library, kind, weights, tmp_path):
+def test_old_h5_files_compute_what_tf_keras_makes_of_them(kind, weights, tmp_path):
     path = write_h5(tmp_path / "old.h5", "rnn", weights)
-    theirs, ours = (stack(each, getattr(each.layers, kind)(2, name="rnn")) for each in (tf_keras, library))
-    theirs.load_weights(path)
-    weightsvc.restore(ours, path)
-    np.testing.assert_allclose(ours(X), theirs(X), atol=1e-5)
+    old, new = (stack(library, getattr(library.layers, kind)(2, name="rnn")) for library in (tf_keras, keras))
+    old.load_weights(path)
+    expected = old(X)
+    for model in (randomised(old), new):
+        weightsvc.restore(model, path)
+        np.testing.assert_allclose(model(X), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -91,27 +92,36 @@ def mixed(library):
     return randomised(library.Model(x, layers.Bidirectional(layers.GRU(2, name="gru"), name="both")(y)))
 
 
+@pytest.fixture(scope="module")
+def mixed_in_both():
+    return mixed(tf_keras), mixed(keras)
+
+
 @pytest.mark.parametrize("name", ["m.h5", "m.keras", "m.weights.h5"])
-def test_keras_2_files_restore_into_keras_3(name, tmp_path):
-    old, path = mixed(tf_keras), str(tmp_path / name)
-    (old.save_weights if "weights" in name else old.save)(path)
-    weightsvc.restore(new := mixed(keras), path)
+def test_keras_2_files_restore_into_keras_3(name, mixed_in_both, tmp_path):
+    old, new = mixed_in_both
+    path = str(tmp_path / name)
+    save = old.save_weights if "weights" in name else old.save
+    save(path)
+    weightsvc.restore(randomised(new), path)
     np.testing.assert_allclose(new(X), old(X), atol=1e-5)
 
 
 def test_files_from_before_layers_had_names_go_by_place(tmp_path):
-    (old := mixed(keras)).save_weights(path := tmp_path / "m.weights.h5")
+    old, path = mixed(keras), tmp_path / "m.weights.h5"
+    old.save_weights(path)
     with h5py.File(path, "r+") as file:
         file.visititems(lambda _, item: item.attrs.clear())
     weightsvc.restore(new := mixed(keras), path)
     np.testing.assert_array_equal(new(X), old(X))
 
 
-def test_files_from_windows(tmp_path):
+def test_files_from_windows_have_backslashes_in_their_paths(tmp_path):
     def build():
         return randomised(stack(tf_keras, *(tf_keras.layers.Dense(3, name=n) for n in ("dense_1", "dense"))))
 
-    (old := build()).save_weights(str(path := tmp_path / "m.weights.h5"))
+    old, path = build(), tmp_path / "m.weights.h5"
+    old.save_weights(str(path))
     with h5py.File(path, "r+") as file:
         for layer in list(file["layers"]):
             file.move(f"layers/{layer}", f"layers\\{layer}")
@@ -121,7 +131,8 @@ def test_files_from_windows(tmp_path):
 
 
 def test_a_layer_around_a_loaded_saved_model(tmp_path):
-    (module := tf.Module()).parts = [tf.Variable([0.0], name="w"), tf.Variable([0.0], name="w")]
+    module = tf.Module()
+    module.parts = [tf.Variable([0.0], name="w"), tf.Variable([0.0], name="w")]
     tf.saved_model.save(module, str(tmp_path / "module"))
 
     class Wrapper(tf_keras.layers.Layer):

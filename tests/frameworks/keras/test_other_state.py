@@ -43,11 +43,12 @@ def adapted_bins(flipped):
     "build", [adapted_text, given_words, adapted_bins, lambda flipped: adapted_text(flipped, tf_keras)]
 )
 def test_restore_warns_of_another_vocabulary_and_only_then(build):
-    saved = weightsvc.save(build(False), "net")
-    weightsvc.restore(build(False), saved)
-    weightsvc.restore(build(True), saved, {"table": "table"})
+    same, flipped = build(False), build(True)
+    saved = weightsvc.save(same, "net")
+    weightsvc.restore(same, saved)
+    weightsvc.restore(flipped, saved, {"table": "table"})
     with pytest.warns(UserWarning, match="boundaries of 'first.* are not among those of net:1"):
-        weightsvc.restore(build(True), saved)
+        weightsvc.restore(flipped, saved)
 
 
 def test_tf_keras_gets_its_adapted_vocabulary_back():
@@ -61,12 +62,13 @@ def test_restored_statistics_reach_a_module_and_a_predict_that_has_run(library):
         module = tf.Module()
         layer = adapted(library.layers.Normalization(name="scale"), data)
         module.model = library.Sequential([library.Input((3,)), layer])
-        module.model.predict(X, verbose=0)
         return module
 
     trained = build(X * 5 + 3)
     for pick in (lambda module: module, lambda module: module.model):
-        weightsvc.restore(pick(fresh := build(X)), weightsvc.save(pick(trained), "net"))
+        fresh = build(X)
+        fresh.model.predict(X, verbose=0)
+        weightsvc.restore(pick(fresh), weightsvc.save(pick(trained), "net"))
         np.testing.assert_allclose(fresh.model.predict(X, verbose=0), trained.model(X), rtol=1e-5)
 
 
@@ -83,10 +85,11 @@ class Mixed(keras.Model):
 
 
 def test_plain_variables_and_modules_in_a_keras_3_model_are_kept():
-    (model := Mixed())(X)
+    model, fresh = Mixed(), Mixed()
+    model(X)
+    fresh(X)
     saved = weightsvc.save(model, "net")
     assert set(saved) == {"dense/kernel", "dense/bias", "linear/w", "scales/0", "shift"}
-    (fresh := Mixed())(X)
     weightsvc.restore(fresh, saved)
     for other in (fresh, weightsvc.load_model(saved, custom_objects={"Mixed": Mixed})):
         np.testing.assert_array_equal(other(X), model(X))

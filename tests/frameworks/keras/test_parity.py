@@ -1,5 +1,8 @@
 """What the framework's own loader restores into the model that wrote it, `restore` restores too."""
 
+import functools
+import itertools
+
 import h5py
 import keras
 import numpy as np
@@ -7,7 +10,8 @@ import pytest
 import tf_keras
 
 import weightsvc
-from tests.frameworks.keras.generated import IDS, WRITERS, generated
+from tests.frameworks.crossed import crossed
+from tests.frameworks.keras.generated import IDS, WRITERS, generated, restart_automatic_names
 from tests.frameworks.models import finalized, randomised
 
 pytestmark = [
@@ -18,49 +22,56 @@ pytestmark = [
 
 
 def pytest_generate_tests(metafunc):
+    """Two seeds have every kind of layer between them. Those that --parity-seeds adds are never slow."""
     if "seed" in metafunc.fixturenames:
-        metafunc.parametrize("seed", range(metafunc.config.getoption("parity_seeds")), scope="module")
+        count, libraries = metafunc.config.getoption("parity_seeds"), [keras, tf_keras]
+        cases = crossed(range(min(count, 2)), libraries, WRITERS)
+        cases += itertools.product(range(2, count), libraries, WRITERS)
+        metafunc.parametrize(("seed", "library", "writer"), cases)
 
 
-@pytest.fixture(scope="module", params=[keras, tf_keras], ids=["keras", "tf_keras"])
-def models(request, seed):
-    """The trained model, one for the framework's loader, and one for ours."""
-    return [generated(request.param, seed) for _ in range(3)]
+@functools.lru_cache(1)
+def two_equal_models(library, seed):
+    """Return one model for the framework to save and load, and one for `restore`. All writers share them."""
+    return generated(library, seed), generated(library, seed)
 
 
 def state_of(model):
-    """A LoRA layer counts by its product: Keras's loader zeroes both factors, and we only one."""
+    """Return the weights as lists, without a LoRA layer's first factor, which only Keras's loader zeroes."""
     weights = [w for w in model.weights if hasattr(w, "numpy") and "lora_kernel_a" not in w.name]
     return [weight.numpy().tolist() for weight in weights]
 
 
-def numbered_as_listed(model, name):
+def name_by_position(model, name):
+    """Return what a file without layer names calls a layer: "functional_1" is the second Functional."""
     kind = type(model.get_layer(name))
     number = [layer.name for layer in model.layers if type(layer) is kind].index(name)
     return kind.__name__.lower() + (f"_{number}" if number else "")
 
 
-@pytest.mark.parametrize("writer", WRITERS)
-def test_restore_agrees_with_the_frameworks_loader(models, writer, tmp_path):
-    trained, theirs, ours = map(randomised, models)
-    written = WRITERS[writer](trained, tmp_path)
-    written.load(theirs)
-    np.testing.assert_allclose(finalized(theirs)(IDS), trained(IDS), rtol=1e-4)
+def test_restore_agrees_with_the_frameworks_loader(seed, library, writer, tmp_path):
+    theirs, ours = two_equal_models(library, seed)
+    trained_output = randomised(theirs)(IDS)
+    written = WRITERS[writer](theirs, tmp_path)
+    written.load(randomised(theirs))
+    expected_output, expected_state = finalized(theirs)(IDS), state_of(theirs)
+    np.testing.assert_allclose(expected_output, trained_output, rtol=1e-4)
 
+    scopes = {part: f"{written.scope}/{part}" if written.scope else part for part in ("encoder", "decoder")}
+    has_layer_names = not (writer == ".weights.h5" and library is tf_keras)
     for source in (written.path, weightsvc.save(weightsvc.open(written.path), "net")):
         weightsvc.restore(randomised(ours), source, written.scope)
-        assert state_of(ours) == state_of(theirs)
-        np.testing.assert_array_equal(ours(IDS), theirs(IDS))
+        assert state_of(ours) == expected_state
+        np.testing.assert_array_equal(ours(IDS), expected_output)
 
-        for part in ("encoder", "decoder"):
-            scope = f"{written.scope}/{part}" if written.scope else part
-            is_nameless = writer == ".weights.h5" and isinstance(ours, tf_keras.Model)
-            listed = numbered_as_listed(ours, part) if is_nameless else scope
-            weightsvc.restore(randomised(ours.get_layer(part)), source, listed)
-            assert state_of(ours) == state_of(theirs)
+        # Each part restores as a model of its own, and then through the model around it.
+        for part, scope in scopes.items():
+            stored_scope = scope if has_layer_names else name_by_position(ours, part)
+            weightsvc.restore(randomised(ours.get_layer(part)), source, stored_scope)
+            assert state_of(ours) == expected_state
+        for part, scope in scopes.items():
             weightsvc.restore(randomised(ours), source, {part: scope})
             assert state_of(ours.get_layer(part)) == state_of(theirs.get_layer(part))
-            weightsvc.restore(ours, source, written.scope)
 
 
 def with_attributes(library):
@@ -73,7 +84,8 @@ def with_attributes(library):
         def call(self, x):
             return self.out(self.hidden(x))
 
-    (model := Net())(np.ones((1, 3), "float32"))
+    model = Net()
+    model(np.ones((1, 3), "float32"))
     return model
 
 
@@ -88,9 +100,9 @@ def with_a_shared_layer(library):
 @pytest.mark.parametrize("writer", [".keras", ".weights.h5"])
 @pytest.mark.parametrize("build", [with_attributes, with_a_shared_layer])
 def test_a_layer_that_is_stored_elsewhere_does_not_shift_the_others(build, writer, library, tmp_path):
-    library.backend.clear_session()
+    restart_automatic_names(library)
     path = WRITERS[writer](trained := randomised(build(library)), tmp_path).path
-    library.backend.clear_session()
+    restart_automatic_names(library)
     weightsvc.restore(model := build(library), path)
     assert state_of(model) == state_of(trained)
 

@@ -1,6 +1,7 @@
 """Faults that no shape check sees, and the layer that verify names for each."""
 
 import json
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -9,7 +10,9 @@ import tensorflow as tf
 import tf_keras
 
 import weightsvc
-from tests.frameworks.initializer.test_keras import functional, subclassed
+from tests.frameworks.crossed import crossed
+from tests.frameworks.keras.styles import functional, subclassed
+from tests.frameworks.models import randomised
 from tests.servers import run_cli
 from weightsvc import FormatError, NotFoundError
 from weightsvc.layers import DistanceWeightedMessagePassing, GravNet
@@ -26,39 +29,45 @@ def build(style, library=keras, activation="tanh", epsilon=1e-3):
     return model
 
 
-@pytest.mark.parametrize(
-    ("style", "library"), [(functional, keras), (subclassed, keras), (functional, tf_keras)]
-)
-@pytest.mark.parametrize(
-    ("fault", "culprits"),
-    [
-        ({}, []),
-        (
-            {"scope": {"": "", "encoder/first": "encoder/second", "encoder/second": "encoder/first"}},
-            ["encoder/first", "encoder/second"],
-        ),
-        ({"layouts": {"encoder/second/kernel": "i o -> o i"}}, ["encoder/second"]),
-        ({"activation": "sigmoid"}, ["encoder/second"]),
-        ({"epsilon": 1e-5}, ["norm"]),
-    ],
-)
-def test_the_right_layer_is_named(style, library, fault, culprits):
-    saved = weightsvc.save(trained := build(style, library), "net", probe=X)
-    assert len(saved) == len(trained.weights)
-    settings = {name: value for name, value in fault.items() if name in ("activation", "epsilon")}
-    model = build(style, library, **settings)
-    weightsvc.restore(
-        model, "net:1", **{name: value for name, value in fault.items() if name not in settings}
-    )
+class Fault(NamedTuple):
+    # The layers that `verify` must name.
+    culprits: list
+    # The fault is in the model's code, or in the call of `restore`.
+    build_options: dict
+    restore_options: dict
+
+
+SWAPPED = {"": "", "encoder/first": "encoder/second", "encoder/second": "encoder/first"}
+FAULTS = {
+    "none": Fault([], {}, {}),
+    "swapped": Fault(["encoder/first", "encoder/second"], {}, {"scope": SWAPPED}),
+    "transposed": Fault(["encoder/second"], {}, {"layouts": {"encoder/second/kernel": "i o -> o i"}}),
+    "activation": Fault(["encoder/second"], {"activation": "sigmoid"}, {}),
+    "epsilon": Fault(["norm"], {"epsilon": 1e-5}, {}),
+}
+MODELS = {
+    "functional": (functional, keras),
+    "subclassed": (subclassed, keras),
+    "tf_keras": (functional, tf_keras),
+}
+
+
+@pytest.mark.parametrize(("kind", "fault"), crossed(MODELS, FAULTS))
+def test_the_right_layer_is_named(kind, fault):
+    culprits, build_options, restore_options = FAULTS[fault]
+    trained, model = build(*MODELS[kind]), build(*MODELS[kind], **build_options)
+    assert len(weightsvc.save(trained, "net", probe=X)) == len(trained.weights)
+    weightsvc.restore(model, "net:1", **restore_options)
     found = weightsvc.verify(model, "net:1")
-    assert (found.ok, found.first_divergence) == (not culprits, next(iter(culprits), None))
     assert len(found.layers) == 7
+    differing = [name for name, check in found.layers.items() if not check.ok]
+    if not culprits:
+        assert (found.ok, found.first_divergence, differing) == (True, None, [])
+        return
+    assert (found.ok, found.first_divergence) == (False, culprits[0])
+    assert f"{culprits[0]!r}: largest error" in str(found)
     # Errors do not pile up: the layers after a culprit get their recorded inputs, and agree.
-    assert [
-        name for name, check in found.layers.items() if not check.ok and name not in ("encoder", "(output)")
-    ] == culprits
-    assert found.layers["(output)"].ok == found.ok
-    assert not culprits or f"{culprits[0]!r}: largest error" in str(found)
+    assert [name for name in differing if name != "encoder"] == [*culprits, "(output)"]
 
 
 class Glued(keras.Model):
@@ -70,15 +79,36 @@ class Glued(keras.Model):
         return self.glue(self.dense(self.dense(x)))
 
 
-@pytest.mark.parametrize(
-    "glue",
-    [tf.negative, lambda x: x if tf.executing_eagerly() else x + 1, lambda x: x[:, :2], lambda x: x * np.nan],
-)
-def test_what_lies_between_the_layers_shows_in_the_output(glue):
-    (trained := Glued(tf.identity))(X)
+def test_what_lies_between_the_layers_shows_in_the_output():
+    trained = Glued(tf.identity)
+    trained(X)
     weightsvc.save(trained, "net", probe=X)
     assert weightsvc.verify(trained, "net:1")
-    assert weightsvc.verify(Glued(glue), "net:1").first_divergence == "(output)"
+    for fault, glue in {
+        "other values": tf.negative,
+        "other values as a graph": lambda x: x if tf.executing_eagerly() else x + 1,
+        "another shape": lambda x: x[:, :2],
+        "NaN": lambda x: x * np.nan,
+    }.items():
+        assert weightsvc.verify(Glued(glue), "net:1").first_divergence == "(output)", fault
+
+
+def test_rounding_that_a_model_magnifies_is_tolerated():
+    def scaled_by(factor):
+        scale = keras.layers.Dense(3, kernel_initializer=keras.initializers.Identity(factor), name="scale")
+        return functional(keras, scale, keras.layers.Lambda(lambda x: tf.sin(1e4 * x), name="magnify"))
+
+    trained, rounded = scaled_by(1.0), scaled_by(1 + 1e-6)
+    assert np.abs(rounded(X) - trained(X)).max() > 1e-3
+    assert weightsvc.verify(rounded, weightsvc.save(trained, "net", probe=X)).ok
+
+
+def test_a_probe_may_be_ragged():
+    words = tf_keras.Input((None,), dtype="int32", ragged=True)
+    model = tf_keras.Model(words, tf_keras.layers.Embedding(5, 2, name="table")(words))
+    saved = weightsvc.save(model, "net", probe=tf.ragged.constant([[1, 2, 3], [4]]))
+    assert weightsvc.verify(model, saved).ok
+    assert weightsvc.verify(randomised(model), saved).first_divergence == "table"
 
 
 def test_masks_several_inputs_and_mixed_precision():
@@ -93,7 +123,8 @@ def test_masks_several_inputs_and_mixed_precision():
 
 def test_a_near_tie_between_neighbours_is_tolerated_and_a_real_change_is_not():
     inputs = [keras.Input((2,)), keras.Input((), dtype="int32")]
-    x, _, *graph = (gravnet := GravNet(2, 2, 16, 16, return_graph=True, name="gravnet"))(inputs)
+    gravnet = GravNet(2, 2, 16, 16, return_graph=True, name="gravnet")
+    x, _, *graph = gravnet(inputs)
     model = keras.Model(inputs, DistanceWeightedMessagePassing(8)([x, *graph]))
     lattice = [np.mgrid[:4, :4].reshape(2, -1).T.astype(np.float32) / 8, np.int32([0, 16])]
     gravnet.coordinates_dense.kernel.assign(np.diag([1, 1 + 1e-6]))
@@ -106,7 +137,7 @@ def test_a_near_tie_between_neighbours_is_tolerated_and_a_real_change_is_not():
     assert weightsvc.verify(model, "net:1").first_divergence == "gravnet/coordinates"
 
 
-def test_activations_from_elsewhere():
+def test_activations_that_another_program_recorded_are_a_probe_too():
     kernel = np.arange(9, dtype=np.float32).reshape(3, 3)
     probe = {"fc": (X, X @ kernel), "": {"inputs": X, "outputs": np.maximum(X @ kernel, 0)}}
     weightsvc.save({"fc/kernel": kernel}, "net", probe=probe)
@@ -122,8 +153,9 @@ def test_activations_from_elsewhere():
 
 
 def test_a_probe_is_opt_in():
+    model = build(functional)
     with pytest.raises(NotFoundError, match="has no probe"):
-        weightsvc.verify(model := build(functional), weightsvc.save(model, "net"))
+        weightsvc.verify(model, weightsvc.save(model, "net"))
     with pytest.raises(FormatError, match="only through a Keras model"):
         weightsvc.save({"w": 1}, "net", probe=X)
 
@@ -166,9 +198,11 @@ def test_seeds_and_recurrent_states_are_replayed_and_left_as_they_were():
     def state(model):
         return [variable.numpy() for variable in (*model.layers[0].states, model.layers[1].seeds.state)]
 
-    (model := build())(batch := X.reshape(2, 3, 3))
-    before = state(model), state(fresh := build())
-    weightsvc.restore(fresh, saved := weightsvc.save(model, "net", probe=batch))
+    model, fresh, batch = build(), build(), X.reshape(2, 3, 3)
+    model(batch)
+    before = state(model), state(fresh)
+    saved = weightsvc.save(model, "net", probe=batch)
+    weightsvc.restore(fresh, saved)
     assert weightsvc.verify(fresh, saved).ok
     np.testing.assert_equal((state(model), state(fresh)), before)
 
@@ -179,7 +213,8 @@ def test_masked_logits_hide_no_error(mask):
         4, bias_initializer=keras.initializers.Constant([0, mask, mask, mask]), name="logits"
     )
     model = keras.Sequential([keras.Input((3,)), layer])
-    assert weightsvc.verify(model, saved := weightsvc.save(model, "net", probe=X)).ok
+    saved = weightsvc.save(model, "net", probe=X)
+    assert weightsvc.verify(model, saved).ok
     layer.kernel.assign(layer.kernel * 1.01)
     assert weightsvc.verify(model, saved).first_divergence == "logits"
 

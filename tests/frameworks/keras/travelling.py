@@ -12,7 +12,7 @@ TARGETS = np.arange(24, dtype="float32").reshape(4, 3, 2)
 
 
 def compiled():
-    """It has masks, seeds, a recurrent cell, and weights that are not trained."""
+    """Return a model with masks, seeds, a recurrent cell, and weights that are not trained."""
     layers = keras.layers
     model = keras.Sequential(
         [
@@ -39,10 +39,12 @@ def state_of(model):
 
 
 def send(registry, name):
+    """Save a trained model, for `receive` on another back end."""
     registry.save(trained(), name, probe=TOKENS)
 
 
 def receive(registry, name):
+    """Check that what `send` saved loads, restores and verifies on this back end."""
     version = registry.open(f"{name}:1")
     loaded, restored = weightsvc.load_model(version), compiled()
     weightsvc.restore(restored, version, optimizer=True)

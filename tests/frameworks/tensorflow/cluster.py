@@ -24,13 +24,14 @@ def serve(cluster, job, index):
 
 
 def bring_up_loopback():
+    """Switch on the loopback interface, which is off in a new network namespace."""
     set_flags, up = 0x8914, 1
     with socket.socket() as handle:
         fcntl.ioctl(handle, set_flags, struct.pack("16sh22x", b"lo", up))
 
 
 def chief(ref):
-    """Saves an embedding from 3 shards, and restores it into 2 in each of the ways there are."""
+    """Save an embedding from 3 shards, and restore it into 2 in each of the ways there are."""
     bring_up_loopback()
     cluster = {"ps": ["127.0.0.1:2001", "127.0.0.1:2002"], "worker": ["127.0.0.1:2003"]}
     for job, tasks in cluster.items():
@@ -81,6 +82,7 @@ def chief(ref):
 
 
 def mirrored(ref):
+    """Initialize, restore and save a variable that is mirrored on two devices."""
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
     )

@@ -1,3 +1,5 @@
+"""Variables under TensorFlow's distribution strategies. cluster.py has the programs, and their checks."""
+
 import json
 import subprocess
 from pathlib import Path

@@ -190,7 +190,7 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
                 best_number, best_metadata = best.number, best.metadata
             except NotFoundError:
                 best_number, best_metadata = 0, {}
-            if not self._is_better(version.metadata, best_metadata):
+            if not self._beats(version.metadata, best_metadata):
                 return
             try:
                 self._backend.set_tag(version.model, tag, str(version.number), if_at=best_number)
@@ -198,7 +198,8 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
                 continue  # Another run has moved the tag since the comparison.
             return
 
-    def _is_better(self, metadata: dict[str, Any], best_metadata: dict[str, Any]) -> bool:
+    def _beats(self, metadata: dict[str, Any], best_metadata: dict[str, Any]) -> bool:
+        """Return whether a version's score is better than that of the best so far, if there is one."""
         monitor = self._monitor
         if not monitor:
             monitor = "val_loss" if "val_loss" in metadata or "val_loss" in best_metadata else "loss"

@@ -1,0 +1,118 @@
+"""The callback `SaveVersion`."""
+
+import threading
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras
+
+import weightsvc
+from tests.frameworks.keras.training import X, Y, compiled, fit
+from tests.frameworks.models import assert_weights
+from weightsvc import FormatError, UnavailableError
+from weightsvc._frameworks.keras import save_version
+from weightsvc.callbacks import SaveVersion
+
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+
+
+@pytest.fixture(scope="module")
+def shared_model():
+    return compiled()
+
+
+@pytest.fixture
+def model(shared_model):
+    """A model at step 0. The tests share it, so that its training step is traced only once."""
+    shared_model.optimizer.iterations.assign(0)
+    return shared_model
+
+
+def reporting(metric, *scores):
+    """Return a callback that gives each epoch its score."""
+    return keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: logs.update({metric: scores[epoch]})
+    )
+
+
+def history_of(name):
+    return [(v.metadata["epoch"], v.metadata["step"], v.tags) for v in weightsvc.connect().versions(name)]
+
+
+def test_the_callback_saves_by_epochs_and_by_steps(model):
+    callbacks = [
+        SaveVersion("epochs:last", every_epochs=2, metadata={"run": "a"}),
+        SaveVersion("steps", every_steps=3, best_tag=None),
+    ]
+    history = fit(model, 5, callbacks=callbacks, validation_data=(X, Y)).history
+    assert [row[:2] for row in history_of("epochs")] == [(2, 4), (4, 8)]
+    assert history_of("steps") == [(2, 3, []), (3, 6, []), (5, 9, [])]
+    metrics = {name: values[3] for name, values in history.items()}
+    assert weightsvc.open("epochs:last").metadata == {**metrics, "epoch": 4, "step": 8, "run": "a"}
+
+
+class OwnOptimizer(keras.Sequential):
+    """Like a GAN, it never uses the optimizer that `compile` gave it."""
+
+    def train_step(self, data):
+        return {"loss": tf.reduce_mean(self(data[0]))}
+
+
+def own_optimizer():
+    model = OwnOptimizer([keras.Input((3,)), keras.layers.Dense(3)])
+    model.compile()
+    return model
+
+
+@pytest.mark.parametrize("build", [compiled, own_optimizer, lambda: compiled(tf_keras)])
+def test_the_callback_saves_each_step_once_whatever_trains(build):
+    fit(build(), 3, callbacks=[SaveVersion("net", every_steps=3, every_epochs=3, best_tag=None)])
+    assert history_of("net") == [(2, 3, []), (3, 6, [])]
+
+
+def test_the_best_keeps_its_tag_across_runs_and_through_nan(model):
+    def run(*scores):
+        report = reporting("accuracy", *scores)
+        fit(model, len(scores), callbacks=[report, SaveVersion("net", monitor="accuracy")])
+        return weightsvc.open("net:best").ref
+
+    assert (run(0.5, 0.7, np.nan, 0.6), run(0.65), run(0.8)) == ("net:2", "net:2", "net:6")
+    with pytest.raises(FormatError, match="monitor is 'val_auc', but the metrics are"):
+        fit(model, callbacks=[SaveVersion("net", monitor="val_auc")])
+    with pytest.raises(FormatError, match="Pass mode="):
+        SaveVersion("net", monitor="quality")
+
+
+def test_a_best_that_could_never_be_tagged_is_reported(model):
+    with pytest.warns(UserWarning, match="none had the metric 'val_loss'"):
+        fit(model, callbacks=[SaveVersion("net", every_steps=2, monitor="val_loss")])
+
+
+def test_training_goes_on_while_a_snapshot_is_uploaded(model, monkeypatch):
+    seen, moved_on, push = [], threading.Event(), save_version.push
+
+    def late_push(*arguments):
+        assert moved_on.wait(60)
+        return push(*arguments)
+
+    def watch(epoch, _):
+        seen.append(model.get_weights())
+        if epoch == 1:
+            moved_on.set()
+
+    monkeypatch.setattr(save_version, "push", late_push)
+    fit(model, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=watch), SaveVersion("net")])
+    for number, weights in enumerate(seen, 1):
+        assert_weights(weightsvc.load_model(f"net:{number}"), weights)
+
+
+@pytest.mark.parametrize("epochs", [1, 3])
+def test_a_failed_upload_is_raised(epochs, model, monkeypatch):
+    def fail(*_):
+        raise UnavailableError("the disk is full")
+
+    monkeypatch.setattr(save_version, "push", fail)
+    with pytest.raises(UnavailableError, match="the disk is full"):
+        fit(model, epochs, callbacks=[SaveVersion("net")])
