@@ -5,9 +5,9 @@ import os
 import keras
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import weightsvc
+from tests.cli.commands import run_cli
 from tests.frameworks.apart import LIBRARY, only_with
 from tests.frameworks.keras import travelling
 from tests.frameworks.keras.travelling import TARGETS, TOKENS, compiled, state_of, trained
@@ -15,7 +15,6 @@ from tests.frameworks.watched import parents_of
 from tests.shared_data import shared_path
 from tests.values import assert_same, counting
 from weightsvc import MismatchError, UnavailableError
-from weightsvc._cli import app
 from weightsvc._frameworks.values import value_of
 
 only_with("torch", "jax")
@@ -54,6 +53,12 @@ def test_a_model_that_an_initializer_made_loads_and_one_with_our_ops_is_refused(
         weightsvc.load_model(between.open("gravnet:1"))
 
 
+def test_the_initializers_stand_in_is_found_whatever_module_a_config_names(between):
+    initializer = weightsvc.load_model(between.open("initialized:1")).layers[0].kernel_initializer
+    config = keras.initializers.serialize(initializer) | {"module": "weightsvc._frameworks.keras.stand_ins"}
+    assert keras.initializers.deserialize(config).get_config() == initializer.get_config()
+
+
 def test_training_resumes_exactly_from_the_middle_of_an_epoch():
     model, callback = compiled(), weightsvc.callbacks.SaveVersion("run", every_steps=1)
     model.fit(TOKENS, TARGETS, batch_size=2, shuffle=False, callbacks=[callback], verbose=0)
@@ -84,10 +89,9 @@ def test_the_verbs_run_a_model(tmp_path):
     x, output = counting(3, 2), str(tmp_path / "out.npz")
     weightsvc.save(model := dense(), "net", probe=x)
     np.savez(tmp_path / "in.npz", x)
-    assert "All 2 agree" in CliRunner().invoke(app, ["verify", "net:1"], catch_exceptions=False).stdout
+    assert "All 2 agree" in run_cli("verify", "net:1").stdout
     for batches in ([], ["--batch-size", "2"]):
-        arguments = ["run", "net:1", str(tmp_path / "in.npz"), "-o", output, *batches]
-        assert CliRunner().invoke(app, arguments, catch_exceptions=False).exit_code == 0
+        run_cli("run", "net:1", tmp_path / "in.npz", "-o", output, *batches)
         np.testing.assert_allclose(weightsvc.open(output)["output"][...], value_of(model(x)), rtol=1e-6)
 
 

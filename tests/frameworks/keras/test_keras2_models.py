@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
-from typer.testing import CliRunner
 
 import weightsvc
+from tests.cli.commands import run_cli
 from tests.frameworks.crossed import crossed
 from tests.frameworks.keras.test_optimizer import assert_same_next_steps, compiled, trained
 from tests.shared_data import shared_path
 from weightsvc import FormatError
-from weightsvc._cli import app
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning"),
@@ -75,10 +74,7 @@ def test_training_goes_on(name, tmp_path):
 def test_the_command_runs_a_model_that_only_tf_keras_builds(tmp_path):
     model = written(lambda x: layers.LSTM(2, unroll=True)(x) * 2, tmp_path / "m.h5")
     np.savez(tmp_path / "in.npz", x=X)
-    result = CliRunner().invoke(
-        app, ["run", *(f"{tmp_path}/{n}" for n in ("m.h5", "in.npz")), "-o", f"{tmp_path}/out.npz"]
-    )
-    assert result.exit_code == 0, result.output
+    run_cli("run", tmp_path / "m.h5", tmp_path / "in.npz", "-o", tmp_path / "out.npz")
     with np.load(tmp_path / "out.npz") as outputs:
         np.testing.assert_allclose(*outputs.values(), model(X), atol=1e-6)
 

@@ -3,12 +3,11 @@
 import keras
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import weightsvc
+from tests import servers
+from tests.cli.commands import run_cli
 from tests.frameworks.keras.training import X, Y
-from tests.servers import run_cli
-from weightsvc._cli import app
 from weightsvc._frameworks.keras.predict import predict
 from weightsvc.layers import GravNet
 
@@ -20,13 +19,12 @@ def gravnet():
     return keras.Model(inputs, GravNet(3, 2, 4, 4)(inputs))
 
 
-def run_in_this_process(*arguments):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-
-
 # Only a new process shows that the command itself registers our layers with Keras.
-@pytest.mark.parametrize("run", [run_in_this_process, pytest.param(run_cli, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "run",
+    [run_cli, pytest.param(servers.run_cli, marks=pytest.mark.slow)],
+    ids=["in this process", "in a new one"],
+)
 def test_the_command_matches_names_and_converts_dtypes(run, tmp_path):
     model = gravnet()
     weightsvc.save(model, "net:prod")

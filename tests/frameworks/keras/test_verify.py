@@ -10,10 +10,11 @@ import tensorflow as tf
 import tf_keras
 
 import weightsvc
+from tests import servers
+from tests.cli.commands import run_cli
 from tests.frameworks.crossed import crossed
 from tests.frameworks.keras.styles import functional, subclassed
 from tests.frameworks.models import randomised
-from tests.servers import run_cli
 from weightsvc import FormatError, NotFoundError
 from weightsvc.layers import DistanceWeightedMessagePassing, GravNet
 
@@ -170,8 +171,11 @@ def test_the_command_exits_with_1_on_a_difference():
     model = build(functional)
     weightsvc.save(model, "net:good", probe=X)
     weightsvc.save(model, "net:bad", probe={"head": (X, X[:, :2])})
-    assert "agree, eagerly and as a graph" in run_cli("verify", "net:good").stdout
-    assert json.loads(run_cli("verify", "net:bad", "--json", status=1).stdout)["first_divergence"] == "head"
+    assert "agree, eagerly and as a graph" in servers.run_cli("verify", "net:good").stdout
+    assert (
+        json.loads(servers.run_cli("verify", "net:bad", "--json", status=1).stdout)["first_divergence"]
+        == "head"
+    )
 
 
 def test_attention_keeps_its_padding_mask():
