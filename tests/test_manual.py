@@ -27,6 +27,8 @@ BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
 def run(script, directory, *arguments):
+    """Run a Python script in a directory, check that it succeeds, and return what it printed."""
+    # Without this, curl would succeed on an HTTP error.
     (directory / ".curlrc").write_text("fail-with-body\n")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {**os.environ, "PATH": path, "CURL_HOME": str(directory)}
@@ -76,34 +78,39 @@ def test_example_with_a_published_model(example, tmp_path):
     assert "differ by" in run(example, tmp_path)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.stem, marks=pytest.mark.slow if page == TORCH_PAGE else pytest.mark.manual)
-        for page in PAGES
-        if BLOCK.search(page.read_text())
-    ],
-)
+def pages_with_snippets():
+    for page in PAGES:
+        if BLOCK.search(page.read_text()):
+            mark = pytest.mark.slow if page == TORCH_PAGE else pytest.mark.manual
+            yield pytest.param(page, id=page.stem, marks=mark)
+
+
+def as_script(text):
+    """Return one Python script that runs all of a page's blocks in order."""
+    steps = ["import subprocess"]
+    for language, code in BLOCK.findall(text):
+        if language == "python":
+            steps.append(code)
+        else:
+            steps.append(f"subprocess.run(['bash', '-eo', 'pipefail', '-c', {code!r}], check=True)")
+    return "\n".join(steps)
+
+
+@pytest.mark.parametrize("page", list(pages_with_snippets()))
 def test_snippets(page, tmp_path, registry_path):
     services.program("curl")
     with serve_in_process(registry_path) as server:
         # This server stands in for the one that a page starts, whose port may be taken.
         text = page.read_text().replace("weightsvc serve &", "").replace("http://127.0.0.1:8470", server.url)
-        steps = [
-            code
-            if language == "python"
-            else f"subprocess.run(['bash', '-eo', 'pipefail', '-c', {code!r}], check=True)"
-            for language, code in BLOCK.findall(text)
-        ]
-        (tmp_path / "page.py").write_text("\n".join(["import subprocess", *steps]))
+        (tmp_path / "page.py").write_text(as_script(text))
         run("page.py", tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, fragment in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
-        if anchor:
+        if fragment:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
+            assert fragment in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]

@@ -1,4 +1,7 @@
-"""What is public can never be taken back, so a change to it must be deliberate."""
+"""The public names and signatures are those in public_names.txt, so that no change to them is an accident.
+
+With PyTorch on the path, `python -m tests.test_public_names` rewrites that file.
+"""
 
 import dataclasses
 import importlib
@@ -21,6 +24,7 @@ def signature(function):
 
 
 def describe(name, value):
+    """Yield the lines of the snapshot for one public name, and for its members if it is a class."""
     if inspect.isfunction(value):
         yield name + signature(value)
     elif inspect.isclass(value):
@@ -64,7 +68,7 @@ def test_public_names_and_signatures_match_the_snapshot():
 
 
 @pytest.mark.slow
-def test_those_for_pytorch_match_it_too():
+def test_the_names_for_pytorch_match_the_snapshot():
     assert torch_surface() == snapshot(of_torch=True)
 
 

@@ -1,6 +1,13 @@
 """A registry for model weights that addresses variables and slices.
 
-All but the errors is imported on first use, so `import weightsvc` is quick and leaves TensorFlow alone.
+    open, diff                                   read and compare files and versions, as Checkpoints
+    save, connect                                store versions in a registry, and manage them
+    restore, restore_tree, restore_initializer   put weights into a model
+    load_model, verify                           rebuild a stored Keras model, and check what it computes
+    Recipe, find_recipe                          change names and layouts, as from PyTorch to Keras
+    ops, layers, torch, hgcalml                  ops and layers for graph networks
+
+Every name but the errors is imported on first use, so `import weightsvc` is quick and loads no framework.
 """
 
 import importlib
@@ -18,6 +25,7 @@ from weightsvc._base.errors import (
     WeightsvcError,
 )
 
+# Type checkers and editors read these imports. At run time, `_load` does the same from `_DEFINED_IN`.
 if TYPE_CHECKING:
     from weightsvc import callbacks, hgcalml, layers, ops, testing
     from weightsvc import torch as torch
@@ -97,15 +105,18 @@ _DEFINED_IN = {
 
 
 def _load(name: str) -> Any:
+    """Import and return a public name. Python calls this only until the name is in the module's globals."""
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _DEFINED_IN:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_DEFINED_IN[name]}"), name)
+    module = importlib.import_module(f"{__name__}.{_DEFINED_IN[name]}")
+    value = getattr(module, name)
+    globals()[name] = value
     return value
 
 
-# Hidden from type checkers, which would otherwise accept any misspelt name.
+# This is hidden from type checkers, which would otherwise accept any misspelt name.
 if not TYPE_CHECKING:
     __getattr__ = _load
 

@@ -158,7 +158,7 @@ def test_verbs_that_run_no_model_leave_tensorflow_alone(prefix, registry_path, t
     ]
 
 
-def test_the_program_reports_an_error_in_one_line_that_its_terminal_can_encode():
+def test_the_program_reports_an_error_in_one_line():
     done = subprocess.run(
         [*COMMAND, "push", "größe.h5", "net"],
         env=os.environ | {"PYTHONIOENCODING": "ascii"},

@@ -1,4 +1,4 @@
-"""Pairs of a PyTorch model and its copy in Keras. Each returns the two, and the shape of a batch."""
+"""Pairs of a PyTorch model and its copy in Keras. Each function returns both, and a batch's shape."""
 
 import keras
 import numpy as np
@@ -8,7 +8,7 @@ from torch import nn
 
 
 class Network(nn.Module):
-    """A function of itself and an input, with its modules and bare parameters by name."""
+    """A module whose `forward` is `function(self, x)`. A member that is a shape becomes a parameter."""
 
     def __init__(self, function, **members):
         super().__init__()
@@ -21,25 +21,28 @@ class Network(nn.Module):
 
 
 def scrambled(module):
-    dice = torch.Generator().manual_seed(0)
+    """Give the module random weights, so that no two of its tensors are equal, and return it."""
+    generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for name, tensor in module.state_dict().items():
             if tensor.is_floating_point():
-                values = torch.randn(tensor.shape, generator=dice) * max(tensor[0].numel(), 4) ** -0.5
+                values = torch.randn(tensor.shape, generator=generator) * max(tensor[0].numel(), 4) ** -0.5
                 tensor.copy_(values.abs() + 0.5 if name.endswith("running_var") else values)
     return module
 
 
 def functional(shape, function):
-    return keras.Model(x := keras.Input(shape), function(x))
+    x = keras.Input(shape)
+    return keras.Model(x, function(x))
 
 
 def channels_first(module):
+    """Return the module wrapped so that it takes images with their channels last, as Keras does."""
     return Network(lambda m, x: m.net(x.movedim(-1, 1)), net=module)
 
 
 def branches(epsilon=1e-5, library=keras):
-    """Equal branches, told apart only by what follows them; and a flattened image."""
+    """Three equal convolutions, which only later layers tell apart, and a Dense on a flattened image."""
 
     def forward(m, x):
         x = torch.cat([m.norm(m.a(x)), m.b(x).relu(), m.c(x)], 1)
@@ -64,7 +67,7 @@ def branches(epsilon=1e-5, library=keras):
 
 
 def encoder(tokens=5):
-    """PyTorch's own, with names by which its blocks fold."""
+    """PyTorch's own encoder. The Keras layers are numbered, so that the rules of its blocks can merge."""
     module = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 3)
 
     def blocks(x):
@@ -79,11 +82,12 @@ def encoder(tokens=5):
 
 
 def decoder(unmasked=None):
-    """The keys and values of all its blocks have one input."""
+    """Cross-attention whose keys and values all have one input. Keras's block `unmasked` lacks its mask."""
 
     def forward(m, x):
         for i in range(3):
-            x = x + m.blocks[i](x, memory := m.memory.expand(len(x), 5, 8), memory, attn_mask=later)[0]
+            memory = m.memory.expand(len(x), 5, 8)
+            x = x + m.blocks[i](x, memory, memory, attn_mask=later)[0]
         return x
 
     def blocks(x):
@@ -100,7 +104,7 @@ def decoder(unmasked=None):
 
 
 def nearly_gelu():
-    """The approximation is too good to be noticed in its own layer."""
+    """Keras approximates a GELU so well that the error shows only in later layers."""
     stack = [nn.Linear(4, 64), nn.GELU(), nn.Linear(64, 8), nn.LayerNorm(8), nn.Linear(8, 4)]
 
     def activation(x):
@@ -112,13 +116,15 @@ def nearly_gelu():
 
 
 def two_heads(theirs, ours):
-    """Each argument makes the result from two heads."""
+    """Two equal heads. `theirs` makes PyTorch's result from their outputs, and `ours` makes Keras's."""
     module = Network(lambda m, x: theirs(m.a(x), m.b(x)), a=nn.Linear(4, 3), b=nn.Linear(4, 3))
     model = functional((4,), lambda x: ours(layers.Dense(3, name="a")(x), layers.Dense(3, name="b")(x)))
     return module, model, (2, 4)
 
 
 def interleaved_heads():
+    """PyTorch has one tensor with the query, key and value of the first head, then those of the second."""
+
     def forward(m, x):
         q, k, v = m.qkv(x).unflatten(-1, (2, 3, 4)).permute(3, 0, 2, 1, 4)
         return m.out(nn.functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
@@ -128,6 +134,8 @@ def interleaved_heads():
 
 
 def fused_in_keras():
+    """Keras has one Dense for what are three modules in PyTorch."""
+
     def forward(m, x):
         return (m.q(x) @ m.k(x).mT).softmax(-1) @ m.v(x)
 

@@ -1,3 +1,5 @@
+"""`find_recipe`, on the pairs of models in pairs.py."""
+
 import importlib.util
 import json
 
@@ -6,14 +8,14 @@ import pytest
 
 import weightsvc
 from tests.shared_data import shared_path
-from weightsvc import MismatchError
+from weightsvc import FormatError, MismatchError
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def pairs():
-    """Imported only here, so that PyTorch stays out of the other tests' process."""
+    """The module pairs.py. It is imported only here, to keep PyTorch out of the other tests' process."""
     pytest.importorskip("torch")
     return importlib.import_module("tests.recipes.pairs")
 
@@ -56,7 +58,7 @@ def test_a_found_recipe_serves_another_batch_and_leads_back(pair, pairs, tmp_pat
     assert_agree(pairs, pairs.scrambled(module), model, shape)
 
 
-def test_repeated_blocks_are_folded(pairs):
+def test_repeated_blocks_share_their_rules(pairs):
     module, model, shape = pairs.encoder()
     rules = json.loads(str(find(pairs, pairs.scrambled(module), model, shape)))["rules"]
     assert len(rules) == len(model.weights) / 3
@@ -120,11 +122,18 @@ def test_a_refusal_leaves_both_as_they_were(make, message, pairs):
     )
 
 
+def test_the_reference_must_be_a_module(pairs):
+    module, model, shape = pairs.in_another_order()
+    with pytest.raises(FormatError, match=r"must be a torch\.nn\.Module, not a OrderedDict"):
+        find(pairs, module.state_dict(), model, shape)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("case", ["cnn", "minilm", "gpt2", "recurrent", "wrong_activation"])
 def test_the_public_cases(case, pairs):
     spec = importlib.util.spec_from_file_location("cases", shared_path("cases/match_models.py"))
-    spec.loader.exec_module(cases := importlib.util.module_from_spec(spec))
+    cases = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(cases)
     module, model, torch_inputs, keras_inputs, same = getattr(cases, case)()
     if getattr(cases, case) in cases.REFUSED:
         with pytest.raises(MismatchError, match="Nothing fits the layer 'depthwise"):

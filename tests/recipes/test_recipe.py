@@ -1,3 +1,5 @@
+"""Recipes that are written by hand: applying, reversing, saving and loading them."""
+
 import json
 import pickle
 import random
@@ -39,7 +41,8 @@ RULES = [
 ]
 
 
-def one(source, *steps):
+def one_rule(source, *steps):
+    """Return a recipe that makes the variable "w" of `source`."""
     return Recipe([{"to": "w", "from": source, "steps": list(steps)}])
 
 
@@ -73,37 +76,39 @@ def test_the_first_rule_that_gives_a_name_wins():
     assert result.read() == {"a": 2, "b": 2}
 
 
-def random_step(dice, value):
+def random_step(rng, value):
     """Return a step, and what NumPy and einops make of it."""
-    axis, names = dice.randrange(value.ndim), [f"a{n}" for n in range(value.ndim)]
-    of = dice.choice([n for n in range(1, 7) if value.shape[axis] % n == 0])
-    if dice.random() < 0.3:
-        blocks = dice.choices(range(of), k=dice.randrange(1, 4))
+    axis, names = rng.randrange(value.ndim), [f"a{n}" for n in range(value.ndim)]
+    of = rng.choice([n for n in range(1, 7) if value.shape[axis] % n == 0])
+    if rng.random() < 0.3:
+        blocks = rng.choices(range(of), k=rng.randrange(1, 4))
         pieces = np.split(value, of, axis)
         return {"blocks": blocks, "of": of, "axis": axis - value.ndim}, np.concatenate(
             [pieces[b] for b in blocks], axis
         )
     left = " ".join(f"(x {name})" if n == axis else name for n, name in enumerate(names))
-    right = dice.sample([*names, "x"], value.ndim + 1)
-    if dice.random() < 0.3:
+    right = rng.sample([*names, "x"], value.ndim + 1)
+    if rng.random() < 0.3:
         pattern = f"{left} -> {' '.join(right[1:])}"
         return {"reduce": pattern, "by": "max", "sizes": {"x": of}}, einops.reduce(
             value, pattern, "max", x=of
         )
-    pattern = f"{left} -> ({' '.join(right[:2])}) {' '.join(right[2:])}" + " 1" * (dice.random() < 0.2)
+    pattern = f"{left} -> ({' '.join(right[:2])}) {' '.join(right[2:])}" + " 1" * (rng.random() < 0.2)
     return {"rearrange": pattern, "sizes": {"x": of}}, einops.rearrange(value, pattern, x=of)
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_any_slice_of_any_steps_and_their_reversal(seed):
-    dice, source, steps = random.Random(seed), {"a": counting(4, 6), "b": counting(4, 6, start=24)}, []
+    rng, steps = random.Random(seed), []
+    source = {"a": counting(4, 6), "b": counting(4, 6, start=24)}
     value = np.stack([source["a"], source["b"]])
-    for _ in range(dice.randrange(1, 4)):
-        step, value = random_step(dice, value)
+    for _ in range(rng.randrange(1, 4)):
+        step, value = random_step(rng, value)
         steps.append(step)
-    result = (recipe := one(["a", "b"], *steps)).apply(source)
-    index = [slice(dice.randrange(size), None, dice.randrange(1, 3)) for size in value.shape]
-    index[0] = dice.choices(range(len(value)), k=3)
+    recipe = one_rule(["a", "b"], *steps)
+    result = recipe.apply(source)
+    index = [slice(rng.randrange(size), None, rng.randrange(1, 3)) for size in value.shape]
+    index[0] = rng.choices(range(len(value)), k=3)
     assert_same(result["w"][...], value)
     assert_same(result["w"][tuple(index)], value[tuple(index)])
     if len(np.unique(value)) < 48 or any("reduce" in step for step in steps):
@@ -115,9 +120,8 @@ def test_any_slice_of_any_steps_and_their_reversal(seed):
 
 
 def test_reversed_gives_names_layouts_and_dotted_keys_back(tmp_path):
-    safetensors.numpy.save_file(
-        {name.replace("/", "."): value for name, value in SOURCE.items()}, file := tmp_path / "a"
-    )
+    file = tmp_path / "dotted"
+    safetensors.numpy.save_file({name.replace("/", "."): value for name, value in SOURCE.items()}, file)
     recipe = Recipe(RULES)
     recipe.reversed(file).save(tmp_path / "back.json")
     assert (tmp_path / "back.json").read_text().count('"to": "h/{i}/c_attn"') == 1
@@ -130,16 +134,15 @@ def test_reversed_gives_names_layouts_and_dotted_keys_back(tmp_path):
 
 
 def test_reversing_an_ellipsis():
-    recipe = one("a", {"rearrange": "o ... -> (...) o"})
-    assert_same(
-        recipe.reversed(source := {"a": counting(2, 3, 4)}).apply(recipe.apply(source))["a"][...], source["a"]
-    )
+    recipe = one_rule("a", {"rearrange": "o ... -> (...) o"})
+    source = {"a": counting(2, 3, 4)}
+    assert_same(recipe.reversed(source).apply(recipe.apply(source))["a"][...], source["a"])
 
 
 @pytest.mark.parametrize("step", [{"cast": "bfloat16"}, {"zeros": True}, {"blocks": [0], "of": 2}])
 def test_what_is_lost_cannot_be_reversed(step):
     with pytest.raises(MismatchError, match="'a' cannot be rebuilt"):
-        one("a", step).reversed({"a": counting(4)})
+        one_rule("a", step).reversed({"a": counting(4)})
 
 
 def test_copies_go_back_only_while_they_agree():

@@ -1,4 +1,14 @@
-"""Undoing expressions, from the outside in."""
+"""Reversing a recipe: from expressions of the source's variables to expressions of the result's.
+
+The value of a whole expression is known, since it is a variable of the result. Undoing its outermost step
+gives the value of what lies within, and so on down to the source's variables. Two kinds of step cannot be
+undone by themselves, and wait until all else is known:
+
+- Taking some blocks of a tensor. The tensor is known once all its blocks are, perhaps from several rules.
+- Adding up tensors. The first gets the sum and the others zeros, unless one is known in another way.
+
+Any other step that loses values is a dead end, and `reverse` names the variables that it leaves unknown.
+"""
 
 import math
 from collections import defaultdict
@@ -25,48 +35,53 @@ from weightsvc._checkpoint.expressions import (
 )
 
 
-def reverse(expressions: Mapping[str, Expression], results: Checkpoint) -> dict[Variable, Expression]:
-    """Return how each variable that they take is made of their `results`."""
-    undoing = _Undoing()
+def reverse(expressions: Mapping[str, Expression], result: Checkpoint) -> dict[Variable, Expression]:
+    """Return how each variable that the expressions take is made of `result`, which holds their values."""
+    solver = _Solver()
     for name, expression in expressions.items():
-        undoing.learn(expression, Stored(results[name]))
-    undoing.finish()
+        solver.learn(expression, Stored(result[name]))
+    solver.finish()
+
     taken = dict.fromkeys(
         variable for expression in expressions.values() for variable in expression.variables()
     )
-    if lost := [variable for variable in taken if Stored(variable) not in undoing.known]:
-        uses = [name for name, expression in expressions.items() if lost[0] in expression.variables()]
+    lost = [variable for variable in taken if Stored(variable) not in solver.known]
+    if lost:
+        users = [name for name, expression in expressions.items() if lost[0] in expression.variables()]
         raise MismatchError(
             f"The recipe cannot be reversed: {abridge([variable.name for variable in lost])} cannot be "
-            f"rebuilt. "
-            f"The rules for {abridge(uses)} leave out blocks, round, reduce or zero it."
+            f"rebuilt. The rules for {abridge(users)} leave out blocks, round, reduce or zero it."
         )
-    return {variable: _one_of(undoing.known[Stored(variable)]) for variable in taken}
+    return {variable: _common_value(solver.known[Stored(variable)]) for variable in taken}
 
 
-class _Undoing:
+class _Solver:
+    """Collects, for each expression of the source, the equal expressions of the result."""
+
     def __init__(self) -> None:
-        # For each expression, the ways of getting its value from the results.
         self.known: dict[Expression, list[Expression]] = defaultdict(list)
-        # The same for each block of an expression that was cut along an axis.
-        self._cuts: dict[tuple[Expression, int], list[tuple[Blocks, Expression]]] = defaultdict(list)
-        self._sums: list[tuple[Stack, Expression]] = []
+        # By tensor and axis: the steps that took some of its blocks, each with its value.
+        self._waiting_blocks: dict[tuple[Expression, int], list[tuple[Blocks, Expression]]] = defaultdict(
+            list
+        )
+        # The stacks that were added up, each with the value of its sum.
+        self._waiting_sums: list[tuple[Stack, Expression]] = []
 
     def learn(self, expression: Expression, value: Expression) -> None:
+        """Note that `expression` equals `value`, and what follows from that for the expressions within it."""
         self.known[expression].append(value)
         match expression:
             case Stack(members):
                 for number, member in enumerate(members):
                     self.learn(member, Rearrange(Blocks(value, (number,), len(members), 0), "1 ... -> ..."))
-            case Blocks(inner, blocks, of, axis) if (
-                sorted(blocks) == list(range(len(blocks))) and len(blocks) == of
-            ):
+            case Blocks(inner, blocks, of, axis) if _is_permutation(expression):
                 self.learn(inner, Blocks(value, tuple(np.argsort(blocks).tolist()), of, axis))
             case Blocks(inner, axis=axis):
-                self._cuts[inner, axis].append((expression, value))
-            case Reduce(Stack() as summed, by="sum") if expression.axes.left[1:] == expression.axes.right:
-                self._sums.append((summed, value))
+                self._waiting_blocks[inner, axis].append((expression, value))
+            case Reduce(Stack() as stack, by="sum") if expression.axes.left[1:] == expression.axes.right:
+                self._waiting_sums.append((stack, value))
             case Reduce():
+                # This is a kind of Rearrange, but one that cannot be undone.
                 pass
             case Rearrange(inner):
                 self.learn(inner, _rearranged_back(expression, value))
@@ -76,47 +91,71 @@ class _Undoing:
                 self.learn(inner, Stack((value,) * inner.shape[0]))
 
     def finish(self) -> None:
-        """Blocks wait for each other, and a sum is the last resort."""
-        while self._cuts or self._sums:
-            if self._cuts:
-                inner, axis = max(self._cuts, key=lambda cut: _depth(cut[0]))
-                if joined := _joined(self._cuts.pop((inner, axis))):
-                    self.learn(inner, joined)
-                continue
-            summed, value = self._sums.pop(0)
-            first, *others = summed.members
-            if summed in self.known or not any(member in self.known for member in summed.members):
-                self.known[summed].append(value)
-                self.learn(first, value)
-                for other in others if len(self.known[summed]) == 1 else ():
-                    self.learn(other, Zeros(value))
+        """Undo the steps that have waited. Sums come last, since undoing one makes values up."""
+        while self._waiting_blocks or self._waiting_sums:
+            if self._waiting_blocks:
+                self._undo_blocks()
+            else:
+                self._undo_sum(*self._waiting_sums.pop(0))
+
+    def _undo_blocks(self) -> None:
+        # The most nested expression goes first, since undoing it may give blocks of those within it.
+        tensor, axis = max(self._waiting_blocks, key=lambda key: _depth(key[0]))
+        joined = _join_blocks(self._waiting_blocks.pop((tensor, axis)), axis)
+        if joined is not None:
+            self.learn(tensor, joined)
+
+    def _undo_sum(self, stack: Stack, total: Expression) -> None:
+        is_repeated = stack in self.known
+        if not is_repeated and any(member in self.known for member in stack.members):
+            # With one member known otherwise, the sum and zeros would no longer add up to the total.
+            return
+        first, *others = stack.members
+        self.known[stack].append(total)
+        self.learn(first, total)
+        if not is_repeated:
+            for other in others:
+                self.learn(other, Zeros(total))
 
 
-def _joined(cuts: list[tuple[Blocks, Expression]]) -> Expression | None:
-    axis, of = cuts[0][0].axis, math.lcm(*(cut.of for cut, _ in cuts))
-    pieces: dict[int, list[Expression]] = defaultdict(list)
-    for cut, value in cuts:
-        fine = [block * (of // cut.of) + within for block in cut.blocks for within in range(of // cut.of)]
-        for place, block in enumerate(fine):
-            pieces[block].append(value if len(fine) == 1 else Blocks(value, (place,), len(fine), axis))
-    if len(pieces) < of:
+def _is_permutation(step: Blocks) -> bool:
+    """Return whether the step takes each block exactly once."""
+    return len(step.blocks) == step.of == len(set(step.blocks))
+
+
+def _join_blocks(steps: list[tuple[Blocks, Expression]], axis: int) -> Expression | None:
+    """Return a tensor from the values of the steps that took its blocks, or None if a block is missing."""
+    # The steps may cut the axis into different numbers of blocks, so count in pieces that divide all those.
+    count = math.lcm(*(step.of for step, _ in steps))
+    values_of_piece: dict[int, list[Expression]] = defaultdict(list)
+    for step, value in steps:
+        per_block = count // step.of
+        pieces = [block * per_block + within for block in step.blocks for within in range(per_block)]
+        for position, piece in enumerate(pieces):
+            piece_value = value if len(pieces) == 1 else Blocks(value, (position,), len(pieces), axis)
+            values_of_piece[piece].append(piece_value)
+    if len(values_of_piece) < count:
         return None
-    before = "".join(f"a{place} " for place in range(axis))
-    stack = Stack(tuple(_one_of(pieces[block]) for block in range(of)))
-    return Rearrange(stack, f"n {before}b ... -> {before}(n b) ...")
+    stack = Stack(tuple(_common_value(values_of_piece[piece]) for piece in range(count)))
+    earlier_axes = "".join(f"a{number} " for number in range(axis))
+    return Rearrange(stack, f"n {earlier_axes}b ... -> {earlier_axes}(n b) ...")
 
 
 def _rearranged_back(step: Rearrange, value: Expression) -> Expression:
     left, right, sizes = step.axes
-    merged = tuple((axis, sizes[axis]) for group in right for axis in group[:-1])
-    return Rearrange(value, f"{as_side(right)} -> {as_side(left)}", merged)
+    # To split an axis again, einops needs the sizes of all its factors but one.
+    needed_sizes = tuple((axis, sizes[axis]) for group in right for axis in group[:-1])
+    return Rearrange(value, f"{as_side(right)} -> {as_side(left)}", needed_sizes)
 
 
-def _one_of(ways: list[Expression]) -> Expression:
-    return ways[0] if len(ways) == 1 else Tied(Stack(tuple(ways)))
+def _common_value(values: list[Expression]) -> Expression:
+    """Return an expression for what all these should equal. Reading it checks that they do."""
+    return values[0] if len(values) == 1 else Tied(Stack(tuple(values)))
 
 
 def _depth(expression: Expression) -> int:
     if isinstance(expression, Stack):
         return 1 + max(map(_depth, expression.members))
-    return 1 + _depth(expression.inner) if isinstance(expression, Step) else 0
+    if isinstance(expression, Step):
+        return 1 + _depth(expression.inner)
+    return 0

@@ -1,4 +1,4 @@
-"""`find_recipe`: record the reference, search, restore by the result, and prove it."""
+"""`find_recipe`, which runs the steps of the search in turn. Keras and PyTorch are imported on a call."""
 
 import sys
 from collections.abc import Sequence
@@ -6,10 +6,13 @@ from typing import Any
 
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.terminal import progress_bar
+from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.derived import dropped_from
+from weightsvc._checkpoint.expressions import Expression
 from weightsvc._frameworks.table import framework_of
-from weightsvc._recipes.folding import as_rules
 from weightsvc._recipes.recipe import Recipe
+from weightsvc._recipes.search.comparing import output_error
+from weightsvc._recipes.writing import as_rules
 from weightsvc._restore.layouts import TORCH_BOOKKEEPING
 from weightsvc._restore.model import derives_from
 from weightsvc._restore.restore import restore_into
@@ -21,45 +24,60 @@ def find_recipe(
     """Find the recipe that makes a Keras model compute what a PyTorch model does, and restore it by that.
 
     Args:
-        model: A Keras model, with any weights. It is called as `model(inputs)`.
-        reference: The torch.nn.Module that it copies. It is called as `reference(*reference_inputs)`.
+        model: A Keras model, with any weights.
+        reference: The torch.nn.Module of which the model is a copy.
+        inputs: A batch for the model, which is called as `model(inputs)`.
+        reference_inputs: The same batch for the reference, which is called as `reference(*reference_inputs)`.
         tolerance: The largest error of an output, relative to its largest magnitude.
 
     Raises:
         MismatchError: No mapping gives the reference's outputs, or several do. Both models are as they were.
     """
-    if (framework := framework_of(model)) is None or not derives_from(model, "Layer"):
+    framework = framework_of(model)
+    if framework is None or not derives_from(model, "Layer"):
         raise FormatError(f"`find_recipe` takes a Keras model first, not a {type(model).__name__}.")
-    if "torch" not in sys.modules:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(reference, torch.nn.Module):
         raise FormatError(f"The reference must be a torch.nn.Module, not a {type(reference).__name__}.")
-    from weightsvc._recipes.search.outputs import output_error
+    if not isinstance(reference_inputs, list | tuple):
+        reference_inputs = [reference_inputs]
+    from weightsvc._recipes.search.backtracking import Search
     from weightsvc._recipes.search.reference import record
-    from weightsvc._recipes.search.searching import Search
-    from weightsvc._recipes.search.units import Subject
+    from weightsvc._recipes.search.trial_model import TrialModel
 
-    recording = record(
-        reference, reference_inputs if isinstance(reference_inputs, list | tuple) else [reference_inputs]
-    )
-    subject, weights = Subject(framework, model, inputs), recording.weights
+    recording = record(reference, reference_inputs)
+    trial_model = TrialModel(framework, model, inputs)
     try:
         with progress_bar("Matching layers", in_bytes=False) as on_progress:
-            choice = Search(subject, recording, tolerance, on_progress).solve()
-        rules = as_rules({variable.name: expression for variable, expression in choice.items()}, weights)
-        # The proof shows that what is left out of a layer does not matter.
-        dropped = {v.name for each in dropped_from(Recipe(rules).apply(weights)).values() for v in each}
-        recipe = Recipe(
-            rules, ignore=sorted(name for name in dropped if not name.endswith(TORCH_BOOKKEEPING))
-        )
-        restore_into(framework, model, recipe.apply(weights), None)
-        if (error := output_error(subject.outputs(), recording.outputs)) > tolerance:
+            solution = Search(trial_model, recording, tolerance, on_progress).solve()
+        expressions = {variable.name: expression for variable, expression in solution.items()}
+        recipe = _as_recipe(expressions, recording.weights)
+
+        restore_into(framework, model, recipe.apply(recording.weights), None)
+        difference = output_error(trial_model.outputs(), recording.outputs)
+        if difference > tolerance:
             raise MismatchError(
-                f"The outputs agreed in one run, but differ by {error:.1e} in the next. Is the model random?"
+                f"The outputs agreed in one run, but differ by {difference:.1e} in the next. "
+                "Is the model random?"
             )
-    except BaseException as error:
-        subject.put_back()
-        if isinstance(error, MismatchError):
-            raise MismatchError(
-                f"Found no recipe for {subject.live.label}. {error} Nothing was changed."
-            ) from None
+    except MismatchError as error:
+        trial_model.reset()
+        raise MismatchError(
+            f"Found no recipe for {trial_model.label}. {error} Nothing was changed."
+        ) from None
+    except BaseException:
+        trial_model.reset()
         raise
     return recipe
+
+
+def _as_recipe(expressions: dict[str, Expression], weights: Checkpoint) -> Recipe:
+    """Return the recipe for a solution.
+
+    A strict restore objects if a recipe leaves out part of a layer, such as a bias. But the outputs agree
+    without those tensors, so the recipe lists them under `ignore`.
+    """
+    rules = as_rules(expressions, weights)
+    dropped_by_layer = dropped_from(Recipe(rules).apply(weights))
+    dropped = {tensor.name for tensors in dropped_by_layer.values() for tensor in tensors}
+    return Recipe(rules, ignore=sorted(name for name in dropped if not name.endswith(TORCH_BOOKKEEPING)))

@@ -1,4 +1,8 @@
-"""One run of the PyTorch model: what each operator gave, and to what each tensor was applied."""
+"""Recording one run of the PyTorch model.
+
+The recorder sees every operator that PyTorch dispatches, and not only the calls of modules. So it also sees
+what happens within a module, and weights that are used through plain functions.
+"""
 
 import bisect
 import contextlib
@@ -8,53 +12,64 @@ from typing import Any, NamedTuple
 
 import torch
 
-from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.capture import capture
 from weightsvc._frameworks.table import framework_of
 from weightsvc._frameworks.torch.private import DispatchMode
-from weightsvc._recipes.search.fingerprints import Fingerprints, fingerprint, sections_of
-from weightsvc._recipes.search.outputs import Outputs, outputs_in
+from weightsvc._recipes.search.comparing import (
+    FUSED_COUNTS,
+    Fingerprints,
+    Outputs,
+    fingerprint,
+    flatten_outputs,
+    split_fused,
+)
 
-# Larger views of weights are not worth sorting: no layer returns one.
+# An operator may return a mere view of a weight, as a transpose does. No layer's output is such a view with
+# more elements than this, so a larger one is not worth sorting.
 _MAX_WEIGHT_VIEW = 1 << 20
 
 
 class Recording(NamedTuple):
-    # As `save` would store them.
+    """All that the search knows about the reference."""
+
+    # Its tensors, as `weightsvc.save` would store them.
     weights: Checkpoint
-    # For each weight that the run used, in the order of first use: what it was applied to.
+    # For each tensor that the run used, in the order of first use: the inputs that it was applied to.
     inputs: dict[Variable, Fingerprints]
+    # The result of every operator, and the halves and thirds of that.
     activations: Fingerprints
-    # Those of activations, from which a flattened one's channels are guessed.
+    # The shapes of those results. They tell how many channels an image had before it was flattened.
     shapes: set[Shape]
     outputs: Outputs
 
 
 def record(reference: Any, inputs: Sequence[Any]) -> Recording:
+    """Run a torch.nn.Module on the inputs, and leave it as it was."""
     framework = framework_of(reference)
-    if framework is None or not isinstance(reference, torch.nn.Module):
-        raise FormatError(f"The reference must be a torch.nn.Module, not a {type(reference).__name__}.")
+    assert framework is not None
     weights = capture(reference)
     tensors = {weights[live.name]: live.first_shard for live in framework.walk(reference).variables}
-    with _as_for_inference(reference), _Recorder(tensors) as recorder:
-        outputs = reference(*(each.float() if _is_half(each) else each for each in inputs))
+    # The recorder notes where the tensors lie, so it is made after half precision has been widened.
+    with _prepared_for_recording(reference), _Recorder(tensors) as recorder:
+        returned = reference(*map(_widened, inputs))
     return Recording(
-        weights,
-        {variable: Fingerprints(prints) for variable, prints in recorder.inputs.items()},
-        Fingerprints(recorder.activations),
-        recorder.shapes,
-        outputs_in(outputs, lambda leaf: list(map(_as_array, _tensors_in(leaf)))),
+        weights=weights,
+        inputs={weight: Fingerprints(seen) for weight, seen in recorder.inputs.items()},
+        activations=Fingerprints(recorder.activations),
+        shapes=recorder.shapes,
+        outputs=flatten_outputs(returned, lambda leaf: [_as_array(tensor) for tensor in _tensors_in(leaf)]),
     )
 
 
 @contextlib.contextmanager
-def _as_for_inference(reference: Any) -> Iterator[None]:
-    """In eval mode, in at least float32, and without the fused attention that hides its steps."""
+def _prepared_for_recording(reference: Any) -> Iterator[None]:
+    """Put the model in eval mode and at least float32, without fused attention, which hides its steps."""
     modes = {module: module.training for module in reference.modules()}
-    halves = [(t, t.data) for t in (*reference.parameters(), *reference.buffers()) if _is_half(t)]
+    tensors = (*reference.parameters(), *reference.buffers())
+    halves = [(tensor, tensor.data) for tensor in tensors if _is_half(tensor)]
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         torch.backends.mha.set_fastpath_enabled(False)
@@ -71,42 +86,76 @@ def _as_for_inference(reference: Any) -> Iterator[None]:
             tensor.data = data
 
 
+class _Storage(NamedTuple):
+    """Where a weight lies in memory."""
+
+    address: int
+    size: int
+    weight: Variable
+
+
 class _Recorder(DispatchMode):  # type: ignore[misc]
+    """While this is entered, PyTorch runs every operator through it."""
+
     def __init__(self, tensors: Mapping[Variable, Any]) -> None:
         super().__init__()
-        self._weights = sorted(((t.data_ptr(), t.nbytes, v) for v, t in tensors.items()), key=lambda w: w[:2])
+        storages = [_Storage(tensor.data_ptr(), tensor.nbytes, weight) for weight, tensor in tensors.items()]
+        self._storages = sorted(storages, key=lambda storage: (storage.address, storage.size))
         self.inputs: dict[Variable, list[Array]] = defaultdict(list)
         self.activations: list[Array] = []
         self.shapes: set[Shape] = set()
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        given = [(tensor, self._weight_behind(tensor)) for tensor in _tensors_in([arguments, keywords])]
-        if weights := [weight for _, weight in given if weight is not None]:
-            prints = [fingerprint(_as_array(tensor)) for tensor, weight in given if weight is None]
-            for weight in weights:
-                self.inputs[weight] += prints
+        self._record_arguments([arguments, keywords])
         results = operator(*arguments, **(keywords or {}))
         for tensor in _tensors_in(results):
-            is_large_view = tensor.numel() > _MAX_WEIGHT_VIEW and self._weight_behind(tensor) is not None
-            if tensor.is_floating_point() and not is_large_view:
-                array = _as_array(tensor)
-                self.activations += map(fingerprint, [array, *sections_of(array, 2), *sections_of(array, 3)])
-                self.shapes.add(array.shape)
+            self._record_result(tensor)
         return results
 
+    def _record_arguments(self, arguments: Any) -> None:
+        """Note that the weights among an operator's arguments were applied to its other arguments."""
+        weights, others = [], []
+        for tensor in _tensors_in(arguments):
+            weight = self._weight_behind(tensor)
+            if weight is None:
+                others.append(tensor)
+            else:
+                weights.append(weight)
+        if weights:
+            fingerprints = [fingerprint(_as_array(tensor)) for tensor in others]
+            for weight in weights:
+                self.inputs[weight] += fingerprints
+
+    def _record_result(self, tensor: Any) -> None:
+        is_large_view = tensor.numel() > _MAX_WEIGHT_VIEW and self._weight_behind(tensor) is not None
+        if is_large_view or not tensor.is_floating_point():
+            return
+        array = _as_array(tensor)
+        self.shapes.add(array.shape)
+        self.activations.append(fingerprint(array))
+        # Keras may have separate layers where PyTorch has a fused one.
+        for count in FUSED_COUNTS:
+            self.activations += map(fingerprint, split_fused(array, count))
+
     def _weight_behind(self, tensor: Any) -> Variable | None:
-        """By its address, which finds views too."""
+        """Return the weight in whose memory the tensor starts, so that a view of a weight counts as that."""
         address = tensor.data_ptr()
-        start, size, variable = self._weights[bisect.bisect(self._weights, address, key=lambda w: w[0]) - 1]
-        return variable if start <= address < start + size else None
+        position = bisect.bisect(self._storages, address, key=lambda storage: storage.address)
+        if position == 0:
+            return None
+        storage = self._storages[position - 1]
+        return storage.weight if address < storage.address + storage.size else None
 
 
 def _tensors_in(nest: Any) -> Iterator[Any]:
+    """Yield the dense, real and non-empty tensors in nested mappings, lists and tuples."""
     if isinstance(nest, torch.Tensor):
         if nest.layout == torch.strided and not nest.is_nested and not nest.is_complex() and nest.numel():
             yield nest
-    elif isinstance(nest, Mapping | list | tuple):
-        for member in nest.values() if isinstance(nest, Mapping) else nest:
+    elif isinstance(nest, Mapping):
+        yield from _tensors_in(list(nest.values()))
+    elif isinstance(nest, list | tuple):
+        for member in nest:
             yield from _tensors_in(member)
 
 
@@ -114,6 +163,10 @@ def _is_half(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype in (torch.float16, torch.bfloat16)
 
 
+def _widened(value: Any) -> Any:
+    return value.float() if _is_half(value) else value
+
+
 def _as_array(tensor: Any) -> Array:
-    array: Array = (tensor.float() if _is_half(tensor) else tensor).numpy(force=True)
+    array: Array = _widened(tensor).numpy(force=True)
     return array
