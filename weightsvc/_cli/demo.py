@@ -12,6 +12,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from weightsvc._base import needs_tensorflow  # noqa: F401
+
+# isort: split
 import keras
 import numpy as np
 import tensorflow as tf
