@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 import weightsvc
+from tests.cli.commands import run_cli
 from tests.formats import foreign, native, torch_files
-from tests.servers import run_cli
 from tests.values import assert_same, counting
 from weightsvc import FormatError, NotFoundError
 from weightsvc._checkpoint.memory import checkpoint_from_values

@@ -10,9 +10,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import weightsvc
+from tests.cli.commands import run_cli
 from tests.formats import native
 from tests.frameworks.watched import Watched
-from tests.servers import run_cli
 from tests.values import assert_same, counting
 from weightsvc import Checkpoint, CorruptionError, FormatError
 from weightsvc._checkpoint.memory import checkpoint_from_values

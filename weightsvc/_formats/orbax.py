@@ -26,7 +26,7 @@ from weightsvc._checkpoint.reader import Reader, check_size
 from weightsvc._checkpoint.selection import Selection, shifted
 from weightsvc._formats.format import Format
 from weightsvc._formats.json_text import parse_object, parsing, read_whole
-from weightsvc._formats.tensors import Tensor, TensorReader, is_numeric, variant
+from weightsvc._formats.tensors import Tensor, TensorReader, Values, is_numeric, variant
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.copies import temporary_copy
 from weightsvc._io.files import File, Folder
@@ -165,7 +165,9 @@ def _tensors(scope: str, metadata: File) -> Iterator[Tensor]:
         pieces += max(_count_tiles(shape, shard_shape), _count_tiles(shape, read_chunk))
         if pieces > MAX_PARTS:
             raise LimitError(f"{folder} has more than the limit of {MAX_PARTS} shards or chunks.")
-        parts = {box: _Shard(store, stored_name, box.offset) for box in _tiles(shape, shard_shape)}
+        parts: dict[Box, Values] = {
+            box: _Shard(store, stored_name, box.offset) for box in _tiles(shape, shard_shape)
+        }
         yield Tensor(key, dtype, shape, parts)
 
 

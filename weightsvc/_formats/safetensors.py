@@ -140,12 +140,8 @@ def _shards_by_name(file: File) -> list[File]:
 # Reading.
 
 
-class _Span(NamedTuple):
-    """The bytes of a file that one tensor takes."""
-
-    begin: int
-    end: int
-    key: str
+# The first byte of a tensor in its file, the byte after its last, and its key.
+_Span = tuple[int, int, str]
 
 
 class _Part(NamedTuple):
@@ -180,12 +176,11 @@ def _read_header(file: File) -> tuple[dict[str, Tensor], dict[str, Any]]:
         metadata, extension = _split_metadata(header.pop(_METADATA_KEY, None) or {}, what)
         for key, fields in header.items():
             begin, end = _naturals(fields["data_offsets"])
-            span = _Span(data_start + begin, data_start + end, key)
-            tensor = _tensor(fields, span, file, label)
+            tensor = _tensor(key, fields, Plain(file, data_start + begin), end - begin, label)
             if extension and tensor.dtype != VARIANT:
                 tensor = _with_name_and_parts(tensor, extension)
             tensors[key] = tensor
-            spans.append(span)
+            spans.append((data_start + begin, data_start + end, key))
     # Any value in the JSON may have another type than the format says.
     except (AttributeError, KeyError, TypeError, ValueError):
         raise CorruptionError(f"{what} is malformed at {key!r:.200}. Copy the file again.") from None
@@ -210,15 +205,16 @@ def _split_metadata(stored: Any, what: str) -> tuple[dict[str, Any], dict[str, A
     return others | texts, extension
 
 
-def _tensor(fields: Any, span: _Span, file: File, label: str) -> Tensor:
-    key, code, shape = span.key, _text(fields["dtype"]), _naturals(fields["shape"])
-    name, dtype, size = key.replace(".", "/"), _DTYPES.get(code, VARIANT), span.end - span.begin
+def _tensor(key: str, fields: Any, values: Plain, size: int, label: str) -> Tensor:
+    """Return the tensor that an entry of the header describes. Raise unless it takes `size` bytes."""
+    code, shape = _text(fields["dtype"]), _naturals(fields["shape"])
+    name, dtype = key.replace(".", "/"), _DTYPES.get(code, VARIANT)
     check_size(key, dtype, shape, label)
     if dtype == VARIANT and size >= 0:
         return variant(key, shape, f"its dtype {code!r:.40} has no array form", name)
     if size != math.prod(shape) * ITEMSIZES[dtype]:
         raise CorruptionError(f"{key!r} in {label}, {dtype} of shape {shape}, cannot take {size} bytes.")
-    return Tensor(key, dtype, shape, Plain(file, span.begin), name)
+    return Tensor(key, dtype, shape, values, name)
 
 
 def _with_name_and_parts(tensor: Tensor, extension: dict[str, Any]) -> Tensor:

@@ -155,7 +155,7 @@ class Tensor(NamedTuple):
     dtype: str
     shape: Shape
     # The values of the whole tensor, or of each of its parts. An empty or unreadable tensor needs none.
-    values: Values | Mapping[Box, Values] | None = None
+    values: Values | dict[Box, Values] | None = None
     # The name that the variable should get, if that is not its key.
     name: str | None = None
     is_quantised: bool = False
@@ -183,7 +183,7 @@ class TensorReader(PartReader):
     """Reads a list of tensors. The `hidden` ones are bookkeeping, and their keys must be valid names.
 
     `storage` is all that holds the values, and its size limits how many bytes the tensors may add up to.
-    It is None if the format has checked that itself.
+    It is None if the format has itself checked that, each tensor's size, and that the keys are distinct.
     """
 
     def __init__(
@@ -195,7 +195,7 @@ class TensorReader(PartReader):
         metadata: Mapping[str, Any] | None = None,
         hidden: Iterable[Tensor] = (),
     ) -> None:
-        listed = _checked(label, tensors)
+        listed = list(tensors) if storage is None else _checked(label, tensors)
         keys = [tensor.key for tensor in listed]
         names = settle_names(keys, [tensor.name or tensor.key for tensor in listed])
         self._values: dict[Entry, Sequence[Values | None]] = {}
@@ -222,10 +222,14 @@ class TensorReader(PartReader):
 
     def _add(self, name: str, tensor: Tensor, *, is_hidden: bool) -> None:
         key, dtype, shape, values, _, is_quantised, why_unreadable = tensor
-        parts = values if isinstance(values, Mapping) else {whole(shape): values}
+        values_of_boxes: Sequence[Values | None]
+        if isinstance(values, dict):
+            boxes, values_of_boxes = tuple(values), list(values.values())
+        else:
+            boxes, values_of_boxes = (whole(shape),), [values]
         aliases = (QUANTISED,) if is_quantised else ()
-        entry = Entry(name, key, dtype, shape, tuple(parts), aliases, is_hidden, why_unreadable)
-        self._values[entry] = list(parts.values())
+        entry = Entry(name, key, dtype, shape, boxes, aliases, is_hidden, why_unreadable)
+        self._values[entry] = values_of_boxes
 
 
 def _checked(label: str, tensors: Iterable[Tensor]) -> list[Tensor]:

@@ -195,8 +195,7 @@ def _check_storage(key: str, dataset: h5d.DatasetID, chunk: Shape | None, file: 
     stored, itemsize = dataset.get_storage_size(), dataset.get_type().get_size()
     if chunk is None:
         size = math.prod(dataset.shape) * itemsize
-        has_fill_value = dataset.get_create_plist().fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED
-        is_complete = stored >= size or has_fill_value
+        is_complete = stored >= size or _has_own_fill_value(dataset)
     else:
         # Chunks may be compressed or left at the fill value, so their stored size proves nothing.
         chunks_per_axis = (
@@ -209,6 +208,10 @@ def _check_storage(key: str, dataset: h5d.DatasetID, chunk: Shape | None, file: 
             f"{file} does not hold all {size} bytes of {key!r}. Its save did not finish: save it again."
         )
     check_expansion(file, size)
+
+
+def _has_own_fill_value(dataset: h5d.DatasetID) -> bool:
+    return bool(dataset.get_create_plist().fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED)
 
 
 def _refers_elsewhere(key: str, file: File, how: str) -> FormatError:

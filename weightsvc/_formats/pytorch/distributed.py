@@ -30,7 +30,7 @@ from weightsvc._formats.pytorch.reader import (
     warn_of_objects,
 )
 from weightsvc._formats.shards import file_named_by
-from weightsvc._formats.tensors import Tensor, TensorReader, is_numeric, variant
+from weightsvc._formats.tensors import Tensor, TensorReader, Values, is_numeric, variant
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Joined, Stretch, split_suffix
 
@@ -143,7 +143,7 @@ def _chunked_tensor(key: str, attributes: dict[str, Any], places: _ChunkPlaces) 
     parts = sorted(boxes)
     if fault := tiling_fault(shape, parts):
         raise MalformedError(f"the chunks of {key!r:.200} do not make up its shape {shape}: {fault}")
-    values = {box: _Chunk(_place_of(places, key, box.offset), dtype) for box in parts}
+    values: dict[Box, Values] = {box: _Chunk(_place_of(places, key, box.offset), dtype) for box in parts}
     return Tensor(key, dtype, shape, values, name)
 
 

@@ -50,8 +50,7 @@ class BundleReader(PartReader):
         # The first read of a large part verifies all of it. Keeping the result makes the next slice cheap.
         self._large_parts: dict[tuple[Entry, int], _Numbers | _Strings] = {}
 
-        by_key = {tensor.key: tensor for tensor in index.tensors}
-        graph = by_key.get(OBJECT_GRAPH_KEY)
+        graph = next((tensor for tensor in index.tensors if tensor.key == OBJECT_GRAPH_KEY), None)
         own_names = self._read_own_names(graph) if graph else {}
         namings = name_keys([tensor.key for tensor in index.tensors], own_names)
         self.entries = [
