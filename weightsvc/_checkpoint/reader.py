@@ -19,7 +19,6 @@ from weightsvc._base.errors import LimitError
 from weightsvc._base.limits import MAX_RANK, MAX_VARIABLE_BYTES, MAX_VARIABLES
 from weightsvc._base.names import relative_to
 from weightsvc._base.threads import run_all
-from weightsvc._base.waiting import about_to_wait
 from weightsvc._checkpoint.boxes import Box, Shape
 from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, Array, allocate
 from weightsvc._checkpoint.selection import Overlap, Selection, overlap, shape_of, size_of
@@ -226,7 +225,6 @@ class Lookup:
     def _keys_and_aliases(self) -> dict[str, Entry | None]:
         """Return the entries by key and alias. Most lookups are by name, so this is built on first use."""
         if self._by_key_or_alias is None:
-            about_to_wait()
             entries = [*self.listed.values(), *self.hidden.values()]
             aliases = (
                 (relative_to(alias, self._scope), entry) for entry in entries for alias in entry.aliases
