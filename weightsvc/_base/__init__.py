@@ -1,1 +1,4 @@
-"""Errors, limits, names, the environment and threads. Nothing here knows of weights."""
+"""What every other package uses: errors, limits, names, the environment, the terminal and threads.
+
+These modules import nothing from the rest of weightsvc, and each can be read alone.
+"""

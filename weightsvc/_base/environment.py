@@ -1,4 +1,6 @@
-"""The environment variables that the library reads."""
+"""What weightsvc finds around it: environment variables, its own distribution, and optional packages."""
+
+import importlib.util
 
 from weightsvc._base.errors import MissingPackageError
 
@@ -10,17 +12,19 @@ CACHE_VARIABLE = "WEIGHTSVC_CACHE"
 CACHE_SIZE_VARIABLE = "WEIGHTSVC_CACHE_BYTES"
 FROM_TOKEN_VARIABLE = "WEIGHTSVC_FROM_TOKEN"
 
-
-# The same code is installed as weightsvc or as weightsvc-lite, and advice must name the right one.
-
-
+# The same code is installed under either of these names, and advice must give the right one.
 _FULL, _LITE = "weightsvc", "weightsvc-lite"
 
 
 def installed_name() -> str:
+    """Return the name of the distribution that is installed: weightsvc or weightsvc-lite."""
+    # This import is slow, and most programs never need it.
     from importlib import metadata
 
-    return next((name for name in (_FULL, _LITE) if any(metadata.distributions(name=name))), _FULL)
+    for name in (_FULL, _LITE):
+        if any(metadata.distributions(name=name)):
+            return name
+    return _FULL
 
 
 def installed_version() -> str:
@@ -30,5 +34,29 @@ def installed_version() -> str:
 
 
 def missing_extra(need: str, extra: str) -> MissingPackageError:
-    """`need` is a sentence without its stop, such as "S3 storage needs a client"."""
+    """Return the error that says how to install an extra.
+
+    `need` is a sentence without its stop, such as "S3 storage needs a client".
+    """
     return MissingPackageError(f"{need}: pip install '{installed_name()}[{extra}]'.")
+
+
+def require_tensorflow() -> None:
+    """Raise MissingPackageError, with the way to get them, unless TensorFlow and Keras are installed.
+
+    It imports neither. A package that needs them calls this before it imports them.
+    """
+    if not all(map(importlib.util.find_spec, ("tensorflow", "keras"))):
+        raise MissingPackageError(
+            "This needs TensorFlow and Keras, which weightsvc-lite leaves out. Add them with `pip install "
+            "tensorflow`. For its compiled KNN ops too, uninstall weightsvc-lite and install weightsvc."
+        )
+
+
+def require_keras() -> None:
+    """Import Keras, on any back end. If it or its back end is missing, raise as `require_tensorflow` does."""
+    try:
+        importlib.import_module("keras")
+    except ModuleNotFoundError:
+        require_tensorflow()
+        raise

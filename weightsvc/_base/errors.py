@@ -1,4 +1,4 @@
-"""The error family.
+"""The errors that weightsvc raises.
 
 None of these is a ValueError or a TypeError, because ParameterServerStrategy swallows those
 when an initializer raises them.
@@ -77,4 +77,6 @@ def from_os_error(error: OSError, doing: str) -> WeightsvcError:
         return NotFoundError(message)
     if isinstance(error, PermissionError) or error.errno == errno.EROFS:
         return AccessError(message)
-    return (DiskFullError if error.errno in (errno.ENOSPC, errno.EDQUOT) else UnavailableError)(message)
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return DiskFullError(message)
+    return UnavailableError(message)

@@ -1,4 +1,4 @@
-"""Stated limits. Each lies well above real models; docs/reference.md lists them."""
+"""Limits on what is read and stored. Each lies well above real models; docs/reference.md lists them."""
 
 MIB = 1 << 20
 
@@ -15,10 +15,10 @@ MAX_METADATA_DEPTH = 32
 MAX_MANIFEST_BYTES = 512 * MIB
 # Only chunks of strings come near this: the others hold at most 1 MiB.
 MAX_CHUNK_BYTES = 128 * MIB
-# A file's index or object graph.
+# This bounds a file's index or object graph.
 MAX_HEADER_BYTES = 100 * MIB
 MAX_PICKLE_OPCODES = 3_000_000
-# In an ONNX, TFLite, msgpack or frozen TensorFlow graph, not counting the values.
+# This bounds the fields of an ONNX, TFLite, msgpack or frozen TensorFlow file, apart from the values.
 MAX_GRAPH_FIELDS = 5_000_000
 MAX_SCOPE_DEPTH = 256
 # A compressed file may unpack to this many bytes, or to this many times its size if that is more.

@@ -1,4 +1,7 @@
-"""Variable names and scopes."""
+"""Variable names: which are valid, which are reserved, and which one the user may have meant.
+
+A name is a path with slashes, such as "encoder/dense/kernel". Each folder in that path is a scope.
+"""
 
 import difflib
 import heapq
@@ -10,12 +13,14 @@ from weightsvc._base.limits import MAX_NAME_BYTES
 
 # Control characters, and lone surrogates, which UTF-8 cannot encode.
 FORBIDDEN_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-# HTTP clients rewrite URLs that hold these.
+# A name is part of a URL, and HTTP clients rewrite URLs that hold these segments.
 FORBIDDEN_SEGMENTS = frozenset({"", ".", ".."})
-# Holds what weightsvc itself stores beside the weights, as hidden variables.
+
+# weightsvc stores its own data beside the weights, as hidden variables in this scope.
 RESERVED_SCOPE = ".weightsvc"
+# A batch of inputs and the outputs that the model gave for it, which `verify` compares with.
 PROBE_SCOPE = f"{RESERVED_SCOPE}/probe"
-# As an alias, it marks values that mean nothing without their scales. Manifests have no other place for that.
+# A variable with this alias means nothing without its scales. A manifest has no field to say so.
 QUANTISED = f"{RESERVED_SCOPE}/quantised"
 SCALES_SCOPE = f"{RESERVED_SCOPE}/scales"
 # A version's files, each as a vector of bytes.
@@ -33,10 +38,11 @@ KERAS_LAYOUT = f"{KERAS_SCOPE}/h5_layout"
 
 _SUGGESTIONS = 3
 _SHORTLIST = 200
+_MAX_TRIGRAMS = 16
 
 
 def name_fault(name: str) -> str | None:
-    """Say why `name` cannot name a variable, or return None if it can."""
+    """Return why `name` cannot name a variable, or None if it can."""
     if FORBIDDEN_CHARACTER.search(name):
         return "it holds a control character or is not valid Unicode"
     if not FORBIDDEN_SEGMENTS.isdisjoint(name.split("/")):
@@ -47,6 +53,7 @@ def name_fault(name: str) -> str | None:
 
 
 def check_name(name: object) -> str:
+    """Return `name`, or raise FormatError if it cannot name a variable."""
     if not isinstance(name, str):
         raise FormatError(f"A variable name must be a string, not {type(name).__name__} {name!r}.")
     if fault := name_fault(name):
@@ -55,12 +62,14 @@ def check_name(name: object) -> str:
 
 
 def check_unreserved(name: str) -> str:
+    """Return `name`, or raise FormatError if it lies in the reserved scope."""
     if relative_to(name, RESERVED_SCOPE):
         raise FormatError(f"Cannot save {name!r}: the scope {RESERVED_SCOPE!r} is reserved.")
     return name
 
 
 def join(scope: str, name: str) -> str:
+    """Return `name` within `scope`. Either may be empty."""
     return f"{scope}/{name}" if scope and name else scope or name
 
 
@@ -75,20 +84,23 @@ def scopes_of(names: Iterable[str]) -> set[str]:
     """Return every scope that holds one of the names, at any depth."""
     scopes: set[str] = set()
     for name in names:
-        while (name := name.rpartition("/")[0]) and name not in scopes:
-            scopes.add(name)
+        scope = name.rpartition("/")[0]
+        while scope and scope not in scopes:
+            scopes.add(scope)
+            scope = scope.rpartition("/")[0]
     return scopes
 
 
 def near_matches(wanted: str, candidates: Iterable[str]) -> list[str]:
     """Return the few candidates that the user most likely meant."""
     wanted = wanted[:MAX_NAME_BYTES]
-    triples = {wanted[start : start + 3] for start in range(0, len(wanted), 1 + len(wanted) // 16)}
+    step = 1 + len(wanted) // _MAX_TRIGRAMS
+    trigrams = {wanted[start : start + 3] for start in range(0, len(wanted), step)}
 
     def rough_score(candidate: str) -> tuple[int, int]:
-        return sum(triple in candidate for triple in triples), -abs(len(candidate) - len(wanted))
+        return sum(trigram in candidate for trigram in trigrams), -abs(len(candidate) - len(wanted))
 
-    # difflib is too slow for every name of a large checkpoint.
+    # difflib is too slow for every name of a large checkpoint, so shared trigrams pick a shortlist.
     shortlist = heapq.nlargest(_SHORTLIST, candidates, key=rough_score)
     in_other_scope = [c for c in shortlist if c.endswith("/" + wanted) or wanted.endswith("/" + c)]
     similar = difflib.get_close_matches(wanted, shortlist, _SUGGESTIONS)
@@ -104,10 +116,11 @@ def suggest(wanted: str, candidates: Iterable[str]) -> str:
 
 
 def abridge(names: list[str], shown: int = 5) -> str:
+    """Return the first few names, quoted, and how many more there are."""
     listed = ", ".join(map(repr, names[:shown]))
     return f"{listed} and {len(names) - shown} more" if len(names) > shown else listed
 
 
 def snake_case(class_name: str) -> str:
-    """As Keras does it: "Conv2DTranspose" is "conv2d_transpose"."""
+    """Return a class's name as Keras names its layers: "Conv2DTranspose" becomes "conv2d_transpose"."""
     return re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", class_name).lower()

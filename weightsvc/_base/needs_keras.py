@@ -1,8 +1,5 @@
-"""Like needs_tensorflow, for a package that is content with Keras on any back end."""
+"""Importing this calls `require_keras`."""
 
-try:
-    import keras  # noqa: F401
-except ModuleNotFoundError:
-    from weightsvc._base import needs_tensorflow  # noqa: F401
+from weightsvc._base.environment import require_keras
 
-    raise
+require_keras()
