@@ -27,17 +27,23 @@ _KEYS = {"accessKey": "made-up", "secretKey": "also-made-up"}
 
 
 def require(condition, what):
-    if not condition:
-        (pytest.fail if os.environ.get("WEIGHTSVC_TEST_EVERYTHING") else pytest.skip)(f"This needs {what}.")
+    """Skip the test unless `condition` holds, or fail it if WEIGHTSVC_TEST_EVERYTHING is set."""
+    if condition:
+        return
+    if os.environ.get("WEIGHTSVC_TEST_EVERYTHING"):
+        pytest.fail(f"This needs {what}.")
+    pytest.skip(f"This needs {what}.")
 
 
 def program(name):
+    """Return the path of a program that the test requires."""
     path = shutil.which(name, path=os.pathsep.join([*map(str, _FOLDERS), os.environ["PATH"]]))
     require(path, f"the program {name}")
     return path
 
 
 def eventually(attempt, errors=AssertionError, seconds=60):
+    """Call `attempt` until it raises none of `errors`, and return its result."""
     deadline = time.monotonic() + seconds
     while True:
         try:
@@ -53,6 +59,7 @@ class Postgres:
         self.port = port
 
     def copy_of(self, url):
+        """Return the URL of a copy of a database. Copying it ends its other connections."""
         name = url.rpartition("/")[2]
         with psycopg.connect(url, autocommit=True) as connection:
             others = "pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
@@ -70,7 +77,7 @@ class Postgres:
 
 @contextlib.contextmanager
 def postgres():
-    # It refuses to run as root.
+    # PostgreSQL refuses to run as root.
     user = {"user": "nobody", "cwd": "/"} if os.geteuid() == 0 else {}
     initdb, pg_ctl, [port] = program("initdb"), program("pg_ctl"), free_ports(1)
     with tempfile.TemporaryDirectory() as directory:
@@ -94,19 +101,19 @@ def postgres():
 @contextlib.contextmanager
 def pgbouncer(url):
     """Yield the URL of a pooler that gives each transaction another connection to that database."""
-    [port], behind = free_ports(1), urlsplit(url).port
+    [port], database_port = free_ports(1), urlsplit(url).port
     with tempfile.TemporaryDirectory() as directory:
         Path(directory).chmod(0o755)
         Path(directory, "ini").write_text(
-            f"[databases]\n* = host=127.0.0.1 port={behind} user=tester\n[pgbouncer]\nlisten_addr = "
-            "127.0.0.1\n"
-            f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
+            f"[databases]\n* = host=127.0.0.1 port={database_port} user=tester\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\n"
             "server_reset_query = DISCARD ALL\nserver_reset_query_always = 1\n"
         )
         user = {"user": "nobody"} if os.geteuid() == 0 else {}
         with subprocess.Popen([program("pgbouncer"), "-q", f"{directory}/ini"], **user) as process:
             try:
-                pooled = url.replace(f":{behind}/", f":{port}/")
+                pooled = url.replace(f":{database_port}/", f":{port}/")
                 eventually(lambda: psycopg.connect(pooled).close(), psycopg.OperationalError)
                 yield pooled
             finally:
@@ -119,7 +126,7 @@ def nginx(root):
 
 @contextlib.contextmanager
 def _nginx(directives, listen=""):
-    """Yield its URL, and a function that stops it and returns the bytes that it sent for each request."""
+    """Yield the URL of an nginx, and a function that stops it and returns the bytes sent for each request."""
     [port] = free_ports(1)
     with tempfile.TemporaryDirectory() as directory:
         kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
@@ -156,6 +163,7 @@ def proxy(port, prefix, certificate_directory=None):
 
 
 def self_signed(directory):
+    """Write a certificate for 127.0.0.1 and its key, and return their paths."""
     certificate, key = directory / "certificate.pem", directory / "key.pem"
     request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run(
@@ -169,6 +177,7 @@ class S3:
         self.port = port
 
     def environment(self, port=None):
+        """Return the variables that point a client at this server, or at a relay to it on `port`."""
         return {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port or self.port}",
             "AWS_VIRTUAL_HOSTED_STYLE_REQUEST": "false",
@@ -183,56 +192,41 @@ class S3:
 
 @contextlib.contextmanager
 def seaweedfs():
-    weed, names = program("weed"), ("master", "volume", "filer", "s3")
-    ports = dict(
-        zip((f"{name}.port{kind}" for name in names for kind in ("", ".grpc")), free_ports(8), strict=True)
-    )
+    """Yield an S3 server that has the empty bucket "weights"."""
+    weed = program("weed")
+    options = []
+    for component in ("master", "volume", "filer", "s3"):
+        options += [f"{component}.port", f"{component}.port.grpc"]
+    ports = dict(zip(options, free_ports(len(options)), strict=True))
+    identity = {"name": "test", "credentials": [_KEYS], "actions": ["Admin", "Read", "Write", "List"]}
     with tempfile.TemporaryDirectory() as directory:
-        identities = {
-            "identities": [
-                {"name": "test", "credentials": [_KEYS], "actions": ["Admin", "Read", "Write", "List"]}
-            ]
-        }
-        Path(directory, "identities.json").write_text(json.dumps(identities))
+        Path(directory, "identities.json").write_text(json.dumps({"identities": [identity]}))
         command = [
-            *(
-                weed,
-                "server",
-                f"-dir={directory}",
-                "-ip=127.0.0.1",
-                "-ip.bind=127.0.0.1",
-                "-master.telemetry=false",
-            ),
-            *(
-                "-s3",
-                "-s3.port.iceberg=0",
-                f"-s3.config={directory}/identities.json",
-                "-volume.preStopSeconds=0",
-            ),
-            *(
-                "-master.volumeSizeLimitMB=1024",
-                "-volume.max=30",
-                *(f"-{name}={port}" for name, port in ports.items()),
-            ),
+            weed,
+            "server",
+            f"-dir={directory}",
+            "-ip=127.0.0.1",
+            "-ip.bind=127.0.0.1",
+            "-master.telemetry=false",
+            "-master.volumeSizeLimitMB=1024",
+            "-s3",
+            "-s3.port.iceberg=0",
+            f"-s3.config={directory}/identities.json",
+            "-volume.preStopSeconds=0",
+            "-volume.max=30",
+            *(f"-{option}={port}" for option, port in ports.items()),
         ]
         with subprocess.Popen(
             command, cwd=directory, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         ) as process:
             try:
-                with urllib3.PoolManager(retries=False, timeout=10) as pool:
-
-                    def make_bucket():
-                        assert (
-                            pool.request(
-                                "POST", f"http://127.0.0.1:{ports['filer.port']}/buckets/weights/"
-                            ).status
-                            < 500
-                        )
-                        assert (
-                            pool.request("GET", f"http://127.0.0.1:{ports['s3.port']}/status").status == 200
-                        )
-
-                    eventually(make_bucket, (AssertionError, urllib3.exceptions.HTTPError))
+                eventually(lambda: _make_bucket(ports), (AssertionError, urllib3.exceptions.HTTPError))
                 yield S3(ports["s3.port"])
             finally:
                 process.kill()
+
+
+def _make_bucket(ports):
+    with urllib3.PoolManager(retries=False, timeout=10) as pool:
+        assert pool.request("POST", f"http://127.0.0.1:{ports['filer.port']}/buckets/weights/").status < 500
+        assert pool.request("GET", f"http://127.0.0.1:{ports['s3.port']}/status").status == 200

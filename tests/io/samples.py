@@ -1,4 +1,4 @@
-"""Checkpoints to put in a place."""
+"""Sample checkpoints to write to a directory, and checks that a source holds them."""
 
 import json
 import multiprocessing
@@ -18,7 +18,7 @@ def write(path, values=VALUES):
 
 
 def overwrite(path):
-    """With other values of the same size."""
+    """Write other values, which leave the file's size as it is."""
     write(path, {name: value + 1 for name, value in VALUES.items()})
 
 
@@ -27,10 +27,8 @@ def write_layouts(root):
     shards = {name: f"model-0000{n}-of-00002.safetensors" for n, name in enumerate(VALUES, 1)}
     for name, shard in shards.items():
         write(root / "sharded" / shard, {name: VALUES[name]})
-    keys = {
-        v.key: shard for shard in shards.values() for v in weightsvc.open(root / "sharded" / shard).values()
-    }
-    index = {key: shards[key.replace(".", "/")] for key in keys}
+    stored = weightsvc.open(root / "sharded/model-00001-of-00002.safetensors")
+    index = {stored[name].key: shard for name, shard in shards.items()}
     (root / "sharded/model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     write(root / "run/model.ckpt")
     (root / "run/checkpoint").write_text('model_checkpoint_path: "/elsewhere/run/model.ckpt"\n')

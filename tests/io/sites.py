@@ -1,4 +1,4 @@
-"""A web server on loopback that a test can bend, and that can pass for the Hub or for an object store."""
+"""A web server on loopback, whose answers a test can change. It can stand in for the Hub or for a bucket."""
 
 import base64
 import contextlib
@@ -34,7 +34,10 @@ class Request(NamedTuple):
 
 
 class Site:
-    """`rule` may answer a request with (status, headers, body), or leave it to the files with None."""
+    """Serves the files under `root`, and records the requests and the bytes sent.
+
+    `rule` sees each request first. It answers with (status, headers, body), or returns None for the file.
+    """
 
     def __init__(self, root):
         self.root, self.url = root, None
@@ -49,10 +52,8 @@ class Site:
         data = path.read_bytes()
         known = {"ETag": f'"{_etag(path)}"', "Last-Modified": _DATE}
         headers = {name: known[name] for name in self.validators}
-        if not (
-            self.has_ranges
-            and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("range", "")))
-        ):
+        asked = re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("range", ""))
+        if not (self.has_ranges and asked):
             return 200, headers, data
         first, last = int(asked[1]), min(int(asked[2]), len(data) - 1)
         if first > last:
@@ -73,12 +74,12 @@ def serve_site(root, tls=None):
 
         def do_GET(self):
             given = {name.lower(): value for name, value in self.headers.items()}
-            request = Request(
-                self.command, self.path, given, self.rfile.read(int(given.get("content-length", 0)))
-            )
+            received = self.rfile.read(int(given.get("content-length", 0)))
+            request = Request(self.command, self.path, given, received)
             site.requests.append(request)
             status, headers, body = site.rule(request) or site.file(request)
             headers = {"Content-Length": len(body)} | headers
+            # A rule that claims a longer body than it gives makes an answer that breaks off.
             self.close_connection = headers["Content-Length"] != len(body)
             self.send_response(status)
             for header in headers.items():
@@ -88,7 +89,7 @@ def serve_site(root, tls=None):
                 site.sent += len(body)
                 self.wfile.write(body)
 
-        do_HEAD = do_POST = do_GET  # noqa: N815
+        do_HEAD = do_POST = do_PUT = do_GET  # noqa: N815
 
         def handle(self):
             with contextlib.suppress(OSError):
@@ -109,7 +110,7 @@ def serve_site(root, tls=None):
 
 
 def act_as_hub(site, patch, cache):
-    """Serve OWNER/REPO/COMMIT/…, and return the branches."""
+    """Serve the folders OWNER/REPO/COMMIT as the Hub does. Return the branches, which a test may change."""
     from huggingface_hub import constants
 
     branches = {"main": COMMIT}
@@ -117,12 +118,10 @@ def act_as_hub(site, patch, cache):
     def rule(request):
         if asked := re.fullmatch(r"/api/(?:models/|(?=datasets/))(.+?)/revision/(.+)", request.path):
             commit = branches.get(asked[2], asked[2])
-            if not (tree := site.root / asked[1] / commit).is_dir():
-                return (
-                    404,
-                    {"X-Error-Code": "RevisionNotFound" if tree.parent.is_dir() else "RepoNotFound"},
-                    b"",
-                )
+            tree = site.root / asked[1] / commit
+            if not tree.is_dir():
+                code = "RevisionNotFound" if tree.parent.is_dir() else "RepoNotFound"
+                return 404, {"X-Error-Code": code}, b""
             paths = filter(Path.is_file, tree.rglob("*"))
             files = [{"rfilename": str(p.relative_to(tree)), "size": p.stat().st_size} for p in paths]
             return 200, {}, json.dumps({"id": asked[1], "sha": commit, "siblings": files}).encode()
@@ -142,22 +141,22 @@ def act_as_hub(site, patch, cache):
 
 
 def act_as_object_stores(site, patch):
-    """Serve BUCKET/… as S3, Google and Azure do."""
+    """Serve each top folder as a bucket of S3, Google and Azure, and point their clients at it."""
 
     def rule(request):
         if "delimiter" not in request.query:
             return None
-        prefix, is_azure = request.query.get("prefix", ""), "restype" in request.query
-        folder, listed = site.root / request.path.strip("/") / prefix, ""
-        for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+        forms = _AZURE_LISTING if "restype" in request.query else _S3_LISTING
+        prefix = request.query.get("prefix", "")
+        folder = site.root / request.path.strip("/") / prefix
+        entries = []
+        for path in sorted(folder.glob("*")):
             key = escape(prefix + path.name)
             if path.is_dir():
-                form = "<BlobPrefix><Name>{}/</Name></BlobPrefix>" if is_azure else _PREFIX
-                listed += form.format(key)
+                entries.append(forms["folder"].format(key))
             else:
-                listed += (_BLOB if is_azure else _OBJECT).format(key, path.stat().st_size, _etag(path))
-        form = "<EnumerationResults><Blobs>{}</Blobs></EnumerationResults>" if is_azure else _LISTING
-        return 200, {}, form.format(listed).encode()
+                entries.append(forms["file"].format(key, path.stat().st_size, _etag(path)))
+        return 200, {}, forms["whole"].format("".join(entries)).encode()
 
     site.rule = rule
     settings = S3(urlsplit(site.url).port).environment() | {
@@ -171,13 +170,20 @@ def act_as_object_stores(site, patch):
         patch.setenv(name, value)
 
 
-_LISTING = "<ListBucketResult>{}</ListBucketResult>"
-_PREFIX = "<CommonPrefixes><Prefix>{}/</Prefix></CommonPrefixes>"
-_OBJECT = (
-    '<Contents><Key>{}</Key><Size>{}</Size><ETag>"{}"</ETag>'
-    "<LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
-)
-_BLOB = (
-    "<Blob><Name>{}</Name><Properties><Content-Length>{}</Content-Length><Etag>{}</Etag>"
-    f"<Last-Modified>{_DATE}</Last-Modified><Content-Type>x</Content-Type></Properties></Blob>"
-)
+# Google lists as S3 does.
+_S3_LISTING = {
+    "whole": "<ListBucketResult>{}</ListBucketResult>",
+    "folder": "<CommonPrefixes><Prefix>{}/</Prefix></CommonPrefixes>",
+    "file": (
+        '<Contents><Key>{}</Key><Size>{}</Size><ETag>"{}"</ETag>'
+        "<LastModified>2024-01-01T00:00:00Z</LastModified></Contents>"
+    ),
+}
+_AZURE_LISTING = {
+    "whole": "<EnumerationResults><Blobs>{}</Blobs></EnumerationResults>",
+    "folder": "<BlobPrefix><Name>{}/</Name></BlobPrefix>",
+    "file": (
+        "<Blob><Name>{}</Name><Properties><Content-Length>{}</Content-Length><Etag>{}</Etag>"
+        f"<Last-Modified>{_DATE}</Last-Modified><Content-Type>x</Content-Type></Properties></Blob>"
+    ),
+}

@@ -1,6 +1,8 @@
 """One suite for every kind of Folder and File."""
 
+import gzip
 import io
+import tarfile
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +11,7 @@ import pytest
 
 from tests.io.sites import COMMIT, act_as_hub, act_as_object_stores, serve_site
 from weightsvc import CorruptionError
-from weightsvc._io.archives import open_zip
+from weightsvc._io.archives import open_gzip, open_tar, open_zip
 from weightsvc._io.files import File, Folder
 from weightsvc._io.local import LocalFolder
 from weightsvc._io.remote import folder_on
@@ -26,14 +28,26 @@ def directory(root):
     return LocalFolder(root)
 
 
-def archive(compression):
-    def make(root):
-        with zipfile.ZipFile(root / "all.zip", "w", compression) as packed:
-            for name, data in FILES.items():
-                packed.writestr(name, data)
-        return open_zip(LocalFolder(root).file("all.zip"))
+def in_a_zip(root, compression):
+    with zipfile.ZipFile(root / "all.zip", "w", compression, compresslevel=1) as packed:
+        for name, data in FILES.items():
+            packed.writestr(name, data)
+    return open_zip(LocalFolder(root).file("all.zip"))
 
-    return make
+
+def in_a_tar(root):
+    directory(root / "plain")
+    with tarfile.open(root / "all.tar", "w") as packed:
+        for name in FILES:
+            packed.add(root / "plain" / name, name)
+    return open_tar(LocalFolder(root).file("all.tar"))
+
+
+def in_a_gzipped_tar(root):
+    in_a_tar(root)
+    (root / "all.tgz").write_bytes(gzip.compress((root / "all.tar").read_bytes(), 1))
+    _, folder = open_gzip(LocalFolder(root).file("all.tgz"))
+    return folder
 
 
 def in_a_bucket(root):
@@ -52,18 +66,21 @@ def on_the_hub(root):
 
 KINDS = {
     "directory": directory,
-    "zip": archive(zipfile.ZIP_STORED),
-    "deflated": archive(zipfile.ZIP_DEFLATED),
+    "zip": lambda root: in_a_zip(root, zipfile.ZIP_STORED),
+    "deflated": lambda root: in_a_zip(root, zipfile.ZIP_DEFLATED),
+    "tar": in_a_tar,
+    "tgz": in_a_gzipped_tar,
 }
+SERVED_KINDS = {"hub": on_the_hub, "bucket": in_a_bucket}
 
 
-@pytest.fixture(scope="module", params=[*KINDS, "hub", "bucket"])
+@pytest.fixture(scope="module", params=[*KINDS, *SERVED_KINDS])
 def folder(request, tmp_path_factory):
     root = tmp_path_factory.mktemp("folder")
     if request.param in KINDS:
         yield KINDS[request.param](root)
     else:
-        yield from (on_the_hub if request.param == "hub" else in_a_bucket)(root)
+        yield from SERVED_KINDS[request.param](root)
 
 
 def test_it_lists_what_it_holds(folder):

@@ -58,16 +58,16 @@ def test_a_dataset_is_a_repository_too(site, branches):
     assert_holds("hf://datasets/owner/tables/a.npz")
 
 
-def test_a_revision_is_pinned_at_open(site, branches):
+def test_a_revision_becomes_a_commit_at_open(site, branches):
     checkpoint = weightsvc.open("hf://owner/net")
     overwrite(site.root / "owner/net" / NEWER / "model.safetensors")
-    branches |= {"main": NEWER, "refs/pr/1": COMMIT, "team/v1": COMMIT}
+    branches |= {"main": NEWER, "refs/pr/1": COMMIT, "lab/v1": COMMIT}
     assert_a_fork_reads(checkpoint)
     assert_holds(pickle.loads(pickle.dumps(checkpoint)))
     weightsvc.save(checkpoint, "net")
     [parent] = weightsvc.connect().versions("net")[0].parents
     assert parent == f"hf://owner/net@{COMMIT}/model.safetensors"
-    for source in (parent, "hf://owner/net@refs/pr/1/model.safetensors", "hf://owner/net@team%2Fv1"):
+    for source in (parent, "hf://owner/net@refs/pr/1/model.safetensors", "hf://owner/net@lab%2Fv1"):
         assert_holds(source)
     assert_holds("hf://owner/net", {name: value + 1 for name, value in VALUES.items()})
 
@@ -75,8 +75,13 @@ def test_a_revision_is_pinned_at_open(site, branches):
 def test_the_token_goes_to_the_hub_alone(site, branches):
     as_hub = site.rule
     with serve_site(site.root) as cdn:
-        moved = lambda request: (302, {"Location": cdn.url + request.path.replace("/resolve", "")}, b"")  # noqa: E731
-        site.rule = lambda request: (moved if "/resolve/" in request.path else as_hub)(request)
+
+        def redirect_files(request):
+            if "/resolve/" in request.path:
+                return 302, {"Location": cdn.url + request.path.replace("/resolve", "")}, b""
+            return as_hub(request)
+
+        site.rule = redirect_files
         checkpoint = weightsvc.open("hf://owner/net/model.safetensors")
         assert_holds(checkpoint)
     assert [request.headers["authorization"] for request in site.requests] == ["Bearer hf_made_up"] * 2

@@ -3,18 +3,28 @@
 import datetime
 import pickle
 import sys
+from pathlib import Path
 
 import obstore
 import pytest
 from obstore.store import S3Store
 
 import weightsvc
-from tests.io.samples import LAYOUTS, assert_a_fork_reads, assert_holds, overwrite, write, write_layouts
+from tests.io.samples import (
+    LAYOUTS,
+    VALUES,
+    assert_a_fork_reads,
+    assert_holds,
+    overwrite,
+    write,
+    write_layouts,
+)
 from tests.io.sites import act_as_object_stores
 from weightsvc import AccessError, CorruptionError, NotFoundError, UnavailableError
-from weightsvc._io import buckets
+from weightsvc._io import buckets, object_stores
 from weightsvc._io.remote import folder_on
 from weightsvc._io.urls import host_and_path
+from weightsvc._store.s3 import S3Blobs
 
 every_store = pytest.mark.parametrize("scheme", ["s3", "gs", "az"])
 REFUSAL = 403, {}, b"<Error><Code>AccessDenied</Code><Message>Not for you</Message></Error>"
@@ -26,7 +36,7 @@ def stores(site, monkeypatch):
     monkeypatch.setattr(buckets, "RETRIES", 0)
     write(site.root / "weights/net/model.safetensors")
     yield site
-    buckets._shared.cache_clear()
+    buckets._shared_bucket.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -97,29 +107,93 @@ def test_a_bucket_that_may_not_be_listed(stores):
         assert_holds(f"s3://weights/{layout}")
 
 
-def test_an_aws_profile_counts_and_no_credentials_mean_a_public_bucket(stores, monkeypatch, tmp_path):
+@pytest.fixture
+def profile(stores, monkeypatch, tmp_path):
+    """Leave the keys and the region to the profile "lab", which is not chosen yet."""
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION"):
         monkeypatch.delenv(name)
-    assert_holds("s3://weights/net")
-    assert "authorization" not in stores.requests[-1].headers
     (tmp_path / "config").write_text(
-        "[profile team]\nregion = eu-north-1\naws_access_key_id = of-team\naws_secret_access_key = made-up\n"
+        "[profile lab]\nregion = eu-north-1\naws_access_key_id = of-lab\naws_secret_access_key = made-up\n"
     )
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setenv("AWS_PROFILE", "team")
+
+
+def test_no_credentials_mean_a_public_bucket(stores, profile):
     assert_holds("s3://weights/net")
-    assert "Credential=of-team/" in stores.requests[-1].headers["authorization"]
+    assert "authorization" not in stores.requests[-1].headers
+
+
+@pytest.mark.parametrize(
+    ("read", "refusal"),
+    [
+        (lambda: assert_holds("s3://weights/net"), AccessError),
+        (lambda: S3Blobs("s3://weights/net").get("model.safetensors"), UnavailableError),
+    ],
+    ids=["source", "storage"],
+)
+def test_an_aws_profile_counts(stores, profile, monkeypatch, read, refusal):
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    read()
+    assert "Credential=of-lab/" in stores.requests[-1].headers["authorization"]
     assert "/eu-north-1/" in stores.requests[-1].headers["authorization"]
     monkeypatch.setenv("AWS_PROFILE", "other")
-    with pytest.raises(AccessError, match=r"profile \(other\) could not be found"):
-        weightsvc.open("s3://weights/net")
+    with pytest.raises(refusal, match=r"profile \(other\) could not be found"):
+        read()
+
+
+def test_a_key_that_looks_like_an_error_is_not_taken_for_one(stores):
+    stores.rule = lambda request: (503, {}, b"")
+    with pytest.raises(UnavailableError, match="the store answered 503"):
+        weightsvc.open("s3://weights/NoSuchBucket/403 Forbidden.npz")
+
+
+def test_a_storage_that_refuses_the_registry_makes_it_unavailable(stores):
+    stores.rule = lambda request: REFUSAL
+    blobs = S3Blobs("s3://weights/registry")
+    for action in (lambda: blobs.get("a"), lambda: blobs.sizes("packs"), lambda: blobs.create("a", b"")):
+        with pytest.raises(UnavailableError, match=r"s3://weights/registry/.*AccessDenied: Not for you"):
+            action()
+
+
+def test_a_storage_that_rejects_conditional_puts_gets_plain_ones(stores):
+    def rule(request):
+        if "if-none-match" in request.headers:
+            return 501, {}, b"<Error><Code>NotImplemented</Code></Error>"
+        return (200, {"ETag": '"1"'}, b"") if request.method == "PUT" else None
+
+    stores.rule = rule
+    blobs = S3Blobs("s3://weights/net")
+    blobs.create("model.safetensors", b"over one that exists")
+    blobs.create("new", b"new")
+    puts = [request for request in stores.requests if request.method == "PUT"]
+    assert [put.body for put in puts if "if-none-match" not in put.headers] == [b"new"]
 
 
 def test_a_missing_client_is_named(stores, monkeypatch):
-    monkeypatch.delitem(sys.modules, buckets.__name__)
+    for module in (buckets, object_stores):
+        monkeypatch.delitem(sys.modules, module.__name__)
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(UnavailableError, match=r"pip install 'weightsvc\[cloud\]'"):
         weightsvc.open("gs://weights/net")
+
+
+@pytest.mark.slow
+def test_a_registry_in_seaweedfs_needs_only_a_profile(s3, tmp_path, monkeypatch):
+    settings = s3.environment()
+    (tmp_path / "config").write_text(
+        f"[profile lab]\nendpoint_url = {settings['AWS_ENDPOINT_URL']}\nregion = {settings['AWS_REGION']}\n"
+        f"aws_access_key_id = {settings['AWS_ACCESS_KEY_ID']}\n"
+        f"aws_secret_access_key = {settings['AWS_SECRET_ACCESS_KEY']}\n"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    monkeypatch.setenv("WEIGHTSVC_STORAGE_URL", url := s3.new_storage())
+    # Should the profile's endpoint ever be ignored, this stops the test before it sends anything to AWS.
+    assert S3Blobs(url)._bucket.connect().config["endpoint"] == settings["AWS_ENDPOINT_URL"]
+    checkpoint = weightsvc.save(VALUES, "net")
+    assert_holds("net:1")
+    assert_a_fork_reads(checkpoint)
+    assert S3Blobs(url).sizes("packs")
 
 
 @pytest.mark.slow
@@ -130,7 +204,7 @@ def test_seaweedfs(s3, tmp_path, monkeypatch):
     store = S3Store.from_url(url, client_options={"allow_http": True})
 
     def upload():
-        for path in filter(lambda path: path.is_file(), tmp_path.rglob("*")):
+        for path in filter(Path.is_file, tmp_path.rglob("*")):
             store.put(str(path.relative_to(tmp_path)), path, use_multipart="größe" in str(path))
 
     write_layouts(tmp_path)

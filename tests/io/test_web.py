@@ -6,7 +6,6 @@ import json
 import logging
 import pickle
 import ssl
-import subprocess
 import threading
 import traceback
 
@@ -29,7 +28,7 @@ from tests.servers import free_ports, run_cli
 from tests.values import counting
 from weightsvc import AccessError, CorruptionError, FormatError, NotFoundError, UnavailableError
 from weightsvc._cli.ls import ls
-from weightsvc._io import web as downloads
+from weightsvc._io import web
 from weightsvc._registry.refs import is_ref_url
 
 
@@ -204,20 +203,7 @@ def test_secrets_are_never_shown_logged_or_stored(site, url, caplog, monkeypatch
 
 def test_https_checks_the_certificate_and_never_falls_back_to_http(site, url, monkeypatch, caplog):
     caplog.set_level(logging.DEBUG, "urllib3")
-    certificate, key = site.root / "certificate.pem", site.root / "key.pem"
-    options = [
-        "req",
-        "-x509",
-        "-newkey",
-        "ed25519",
-        "-nodes",
-        "-subj",
-        "/CN=test",
-        "-addext",
-        "subjectAltName=IP:127.0.0.1",
-    ]
-    command = [services.program("openssl"), *options, "-out", certificate, "-keyout", key]
-    subprocess.run(command, check=True, capture_output=True)
+    certificate, key = services.self_signed(site.root)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -260,7 +246,7 @@ def test_a_failure_names_its_cause(site, answer, kind, message):
 
 
 def test_a_server_that_is_silent_or_absent(site, url, monkeypatch):
-    monkeypatch.setattr(downloads, "READ_SECONDS", 0.02)
+    monkeypatch.setattr(web, "READ_SECONDS", 0.02)
     over = threading.Event()
     site.rule = lambda request: over.wait() and None
     with pytest.raises(UnavailableError, match=r"model\.safetensors: the server sent nothing for 0\.02 s"):

@@ -5,25 +5,23 @@ from weightsvc._base.names import abridge
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
 from weightsvc._formats.table import FORMATS, what_is_read
-from weightsvc._io import archives as gzip
-from weightsvc._io.archives import ArchiveFolder, is_tar, open_tar
-from weightsvc._io.files import File, Folder, Joined, Stretch, split_suffix
-
-_ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
+from weightsvc._io.archives import is_gzip, is_tar, open_gzip, open_tar, open_zip
+from weightsvc._io.archives import is_zip as is_zip
+from weightsvc._io.files import File, Folder
 
 
 class _Archives(Format):
     def recognises(self, file: File) -> bool:
-        return is_zip(file) or _is_gzip(file) or is_tar(file)
+        return is_zip(file) or is_gzip(file) or is_tar(file)
 
     def open(self, file: File) -> Reader:
         from weightsvc._formats.locate import Located, locate_in_archive
 
-        kind, folder = _unpacked(file)
+        kind, folder = _open_archive(file)
         for row in FORMATS:
             if row.load().recognises_folder(folder):
                 return Located(row.load(), row.load().main_folder(folder), folder).reader()
-        # Only once, or an archive that holds itself would never end.
+        # An archive within an archive is not searched, or one that holds itself would never end.
         if not file.folder.is_archive and (located := locate_in_archive(folder)):
             return located.reader()
         raise FormatError(f"{file} is a {kind} archive of {abridge(list(folder.files()))}. {what_is_read()}")
@@ -32,23 +30,10 @@ class _Archives(Format):
 FORMAT = _Archives()
 
 
-def is_zip(file: File) -> bool:
-    return file.peek(0, 4) in _ZIP_MAGICS
-
-
-def _is_gzip(file: File) -> bool:
-    return file.peek(0, len(gzip.MAGIC)) == gzip.MAGIC
-
-
-def _unpacked(file: File) -> tuple[str, Folder]:
-    from weightsvc._io.archives import open_zip
-
+def _open_archive(file: File) -> tuple[str, Folder]:
+    """Return what messages call the archive's kind, and its members."""
     if is_zip(file):
         return "zip", open_zip(file)
-    plain = gzip.Gunzipped(file) if _is_gzip(file) else file
-    if is_tar(plain):
-        return "tar", open_tar(plain, file)
-    members: dict[str, File] = {}
-    root, name = ArchiveFolder(file, members), split_suffix(file.name)[0]
-    members[name] = Joined(root, name, [Stretch(plain, 0, plain.size)])
-    return "gzip", root
+    if is_gzip(file):
+        return open_gzip(file)
+    return "tar", open_tar(file)

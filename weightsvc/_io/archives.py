@@ -1,4 +1,9 @@
-"""The folders within an archive, which lists only the paths of its files."""
+"""Zip, tar and gzip files as Folders, whose members are read in place, at any offset, in bounded memory.
+
+`open_zip`, `open_tar` and `open_gzip` each return an `_ArchiveFolder`. A tar member is a range of the
+archive, and a stored zip member is a range with a checksum. Compressed bytes, of a zip member or of a whole
+gzip file, are read through `_SeekableInflater`, at the end of this file.
+"""
 
 import bisect
 import contextlib
@@ -17,12 +22,12 @@ from weightsvc._base.errors import CorruptionError, FormatError, LimitError
 from weightsvc._base.limits import MAX_HEADER_BYTES, MAX_VARIABLES, MIB
 from weightsvc._base.threads import ProcessLock
 from weightsvc._checkpoint.dtypes import Array
-from weightsvc._io.checksums import CheckedBytes, MalformedError
-from weightsvc._io.files import File, Folder, Joined, OpenFile, Stretch, check_expansion
+from weightsvc._io.checksums import CheckedBytes, MalformedError, check_crc
+from weightsvc._io.files import File, Folder, Joined, OpenFile, Stretch, check_expansion, split_suffix
 
 
-class ArchiveFolder(Folder):
-    """`members` may be filled later, until something is looked up."""
+class _ArchiveFolder(Folder):
+    """A folder within an archive. An archive lists only its files' paths, so its folders are implied."""
 
     is_archive = True
 
@@ -31,9 +36,13 @@ class ArchiveFolder(Folder):
         archive: File,
         members: Mapping[str, File],
         prefix: str = "",
-        root: "ArchiveFolder | None" = None,
+        root: "_ArchiveFolder | None" = None,
     ) -> None:
-        self._archive, self._members, self._prefix, self._root = archive, members, prefix, root or self
+        """`members` has all files of the archive by path. It may be filled until the first look-up."""
+        self._archive = archive
+        self._members = members
+        self._prefix = prefix
+        self._root = root or self
 
     def names(self) -> list[str]:
         return sorted({path.partition("/")[0] for path in self.files()})
@@ -42,18 +51,19 @@ class ArchiveFolder(Folder):
         if file := self._members.get(self._prefix + name):
             return file
         inner = f"{self._prefix}{name}/"
-        return self.holding(inner) if self._places_within(inner) else None
+        return self.folder_of(inner) if self._positions_under(inner) else None
 
     def files(self) -> dict[str, File]:
-        """In the archive's own order."""
+        """Return its files in the archive's own order, in which a compressed archive is quickest to read."""
         if not self._prefix:
             return dict(self._members)
-        within = sorted(self._root._index[place][::-1] for place in self._places_within(self._prefix))
-        return {path.removeprefix(self._prefix): self._members[path] for _, path in within}
+        entries = [self._root._index[position] for position in self._positions_under(self._prefix)]
+        entries.sort(key=lambda entry: entry[1])
+        return {path.removeprefix(self._prefix): self._members[path] for path, _ in entries}
 
-    def holding(self, path: str) -> "ArchiveFolder":
+    def folder_of(self, path: str) -> "_ArchiveFolder":
         """Return the folder in which a member of that path lies."""
-        return ArchiveFolder(self._archive, self._members, path[: path.rfind("/") + 1], self._root)
+        return _ArchiveFolder(self._archive, self._members, path[: path.rfind("/") + 1], self._root)
 
     def label_of(self, name: str) -> str:
         return f"{self._archive}/{self._prefix}{name}"
@@ -63,160 +73,191 @@ class ArchiveFolder(Folder):
 
     @functools.cached_property
     def _index(self) -> list[tuple[str, int]]:
-        """Each path and its number, sorted, so that no look-up goes through all of them."""
+        """Each member's path and number, sorted by path, so that no look-up goes through all of them."""
         return sorted((path, number) for number, path in enumerate(self._members))
 
-    def _places_within(self, prefix: str) -> range:
+    def _positions_under(self, prefix: str) -> range:
+        """Return where the index has the paths that start with `prefix`, which ends in a slash."""
+        index = self._root._index
         # "0" is the character after the slash.
-        return range(*(bisect.bisect(self._root._index, (path,)) for path in (prefix, f"{prefix[:-1]}0")))
+        return range(bisect.bisect(index, (prefix,)), bisect.bisect(index, (f"{prefix[:-1]}0",)))
 
 
-# A gzip file's content, read at any offset without unpacking it to a disk.
+class _OpenContent(OpenFile):
+    """The verified, unpacked bytes of a zip member or of a gzip file."""
+
+    def __init__(self, source: OpenFile, content: "CheckedBytes | _SeekableInflater", size: int) -> None:
+        self._source = source
+        self._content = content
+        self.size = size
+        self.doing = source.doing
+
+    def read_into(self, offset: int, buffer: Array) -> None:
+        try:
+            if offset + buffer.size > self.size:
+                raise MalformedError(f"its member ends before byte {offset + buffer.size}")
+            self._content.read_into(self._source, offset, buffer)
+        except MalformedError as fault:
+            raise CorruptionError(
+                f"Cannot {self.doing}: {fault}. The file is damaged. Copy it again."
+            ) from None
 
 
-MAGIC = b"\x1f\x8b\x08"
-_WITH_HEADER = 16 + zlib.MAX_WBITS
-_GZIP_SEGMENT_BYTES = 4 * MIB
-_GZIP_INPUT_BYTES = 64 * 1024
-_SEGMENTS_KEPT = 4
+# Zip.
+
+_LOCAL_SIGNATURE, _END_SIGNATURE, _END_64_SIGNATURE = b"PK\x03\x04", b"PK\x05\x06", b"PK\x06\x06"
+# A member's local header: its signature, and the lengths of the name and the extra field that follow.
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+# The records that end an archive: the number of members, and the size of the central directory.
+_END_RECORDS = {_END_64_SIGNATURE: struct.Struct("<32xQQ"), _END_SIGNATURE: struct.Struct("<10xHI")}
+# The 64-bit record, if there is one, starts this far before the plain one.
+_END_64_DISTANCE = 76
+# Both records and the longest comment fit in this.
+_TAIL_BYTES = 66_000
+_ENCRYPTED_FLAG = 1
 
 
-class _State(NamedTuple):
-    """Where unpacking can go on from. An inflater of None is at the start of a gzip member."""
-
-    inflater: Any
-    position: int
+def is_zip(file: File) -> bool:
+    return file.peek(0, 4) in (_LOCAL_SIGNATURE, _END_SIGNATURE)
 
 
-class Gunzipped(File):
-    """Opening goes through all of it once, which verifies it, and notes the state at each segment."""
+def open_zip(file: File) -> Folder:
+    count = _declared_member_count(file)
+    members: dict[str, File] = {}
+    root = _ArchiveFolder(file, members)
+    with file.reading() as source, source.stream() as stream:
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                infos = _checked_file_infos(file, archive, count)
+                for info in infos:
+                    members[info.filename] = _ZipMember(root.folder_of(info.filename), file, info, source)
+                    # No checksum covers the names, but each is written twice, and opening compares the two.
+                    archive.open(info).close()
+        except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
+            raise CorruptionError(
+                f"{file} is a zip archive that is cut short or damaged ({error}). Fetch it again."
+            ) from None
+    if len(members) < len(infos):
+        raise CorruptionError(f"{file} holds two members of one name. Save it again.")
+    return root
 
-    def __init__(self, packed: File) -> None:
-        self._packed, self._lock = packed, ProcessLock()
-        self._recent: dict[int, bytes] = {}
-        with self._source() as source:
-            self._states, self._starts = self._scan(source)
-        super().__init__(packed.folder, packed.name, self._starts[-1])
 
-    def __getstate__(self) -> dict[str, Any]:
-        # An inflater cannot be pickled.
-        return {**vars(self), "_states": [], "_recent": {}}
+def _declared_member_count(file: File) -> int | None:
+    """Return how many members the end record declares. Raise before zipfile would parse too many."""
+    tail = file.peek(max(file.size - _TAIL_BYTES, 0), _TAIL_BYTES)
+    plain_at = tail.rfind(_END_SIGNATURE)
+    for at in (plain_at - _END_64_DISTANCE, plain_at):
+        record = _END_RECORDS.get(tail[at : at + 4])
+        if at < 0 or record is None or at + record.size > len(tail):
+            continue
+        count, size = record.unpack_from(tail, at)
+        if count > MAX_VARIABLES or size > MAX_HEADER_BYTES:
+            raise LimitError(
+                f"{file} lists {count} members in {size} bytes; "
+                f"the limits are {MAX_VARIABLES} and {MAX_HEADER_BYTES}."
+            )
+        return int(count)
+    return None
 
-    def __str__(self) -> str:
-        return str(self._packed)
+
+def _checked_file_infos(file: File, archive: zipfile.ZipFile, count: int | None) -> list[zipfile.ZipInfo]:
+    """Return the members that are files. Raise if their number or their sizes cannot be right."""
+    # One wrong length in the central directory would swallow the members after it.
+    if len(archive.infolist()) != count:
+        raise zipfile.BadZipFile(f"it lists {len(archive.infolist())} of {count} members")
+    infos = [info for info in archive.infolist() if not info.filename.endswith("/")]
+    if sum(info.compress_size for info in infos) > file.size:
+        raise CorruptionError(f"The members of {file} claim more than its {file.size} bytes.")
+    check_expansion(file, sum(info.file_size for info in infos))
+    return infos
+
+
+class _ZipMember(File):
+    """A file in a zip archive. One checksum covers all of it, so the first read goes through all of it."""
+
+    def __init__(self, folder: Folder, archive: File, info: zipfile.ZipInfo, source: OpenFile) -> None:
+        super().__init__(folder, info.filename.rpartition("/")[2], info.file_size)
+        is_stored = info.compress_type == zipfile.ZIP_STORED
+        if info.flag_bits & _ENCRYPTED_FLAG or not (is_stored or info.compress_type == zipfile.ZIP_DEFLATED):
+            raise FormatError(f"{self} is encrypted, or compressed other than by deflate. Unpack it first.")
+        start = _data_offset(source, info)
+        if start is None or (is_stored and info.compress_size != self.size):
+            raise CorruptionError(f"{archive} is wrong about its member {info.filename!r}. Fetch it again.")
+        self._archive = archive
+        self._start = start
+        self._content: CheckedBytes | _SeekableInflater
+        if is_stored:
+            self._content = CheckedBytes(start, self.size, info.CRC, extend=_extend_crc32)
+        else:
+            stream = _Stream(start, start + info.compress_size, size=self.size, crc=info.CRC)
+            # An archive may have very many members, so each keeps little.
+            self._content = _SeekableInflater(stream, cached_segments=1)
 
     @contextlib.contextmanager
     def reading(self, variable: str | None = None) -> Iterator[OpenFile]:
-        with self._source(variable) as source:
-            yield _OpenGunzipped(self, source)
+        with self._archive.reading(variable) as source:
+            yield _OpenContent(source, self._content, self.size)
 
     def peek(self, offset: int, size: int) -> bytes:
-        # Every format peeks at every member, and opening the file would be most of that work.
-        number = bisect.bisect_right(self._starts, offset) - 1
-        if (start := offset - self._starts[number]) + size <= len(segment := self._recent.get(number, b"")):
-            return segment[start : start + size]
-        with self.reading() as file:
-            return file.read(offset, max(min(size, self.size - offset), 0)).tobytes()
-
-    def bytes_from(self, source: OpenFile, offset: int) -> memoryview:
-        """Return those up to the end of the offset's segment."""
-        number = bisect.bisect_right(self._starts, offset) - 1
-        with self._lock:
-            self._states = self._states or self._scan(source)[0]
-            segment = self._recent.pop(number, None) or _inflate(source, self._states[number])[0]
-            self._recent = dict([*self._recent.items(), (number, segment)][-_SEGMENTS_KEPT:])
-        return memoryview(segment)[offset - self._starts[number] :]
-
-    @contextlib.contextmanager
-    def _source(self, variable: str | None = None) -> Iterator[OpenFile]:
-        with self._packed.reading(variable) as source:
-            try:
-                yield source
-            except zlib.error as error:
-                raise CorruptionError(
-                    f"Cannot {source.doing}: the file is cut short or damaged ({error}). Fetch it again."
-                ) from None
-
-    def _scan(self, source: OpenFile) -> tuple[list[_State], list[int]]:
-        states, starts = [_State(None, 0)], [0]
-        while True:
-            segment, state = _inflate(source, states[-1])
-            if not segment:
-                return states, starts
-            states.append(state)
-            starts.append(starts[-1] + len(segment))
-            check_expansion(self._packed, starts[-1])
+        """Where it can, skip the checksum, which would take a pass over the whole member."""
+        size = max(min(size, self.size - offset), 0)
+        if isinstance(self._content, CheckedBytes):
+            return self._archive.peek(self._start + offset, size)
+        if offset or not size:
+            return super().peek(offset, size)
+        # This much is enough even if the bytes grew when they were packed.
+        packed = self._archive.peek(self._start, 2 * size + 1024)
+        try:
+            return zlib.decompressobj(_RAW_DEFLATE).decompress(packed, size)
+        except zlib.error:
+            return b""
 
 
-def _inflate(source: OpenFile, state: _State) -> tuple[bytes, _State]:
-    inflater, position = state.inflater and state.inflater.copy(), state.position
-    pieces, remaining = [], _GZIP_SEGMENT_BYTES
-    while remaining:
-        data = source.read(position, min(_GZIP_INPUT_BYTES, source.size - position))
-        if inflater is None:
-            # Zeros may pad the file after a member.
-            if not data.size:
-                break
-            if not data[0]:
-                position += int(np.argmax(data != 0)) or data.size
-                continue
-            inflater = zlib.decompressobj(_WITH_HEADER)
-        pieces.append(inflater.decompress(data, remaining))
-        remaining -= len(pieces[-1])
-        position += data.size - len(inflater.unused_data if inflater.eof else inflater.unconsumed_tail)
-        if inflater.eof:
-            inflater = None
-        elif not (data.size or pieces[-1]):
-            raise zlib.error("it ends too soon")
-    return b"".join(pieces), _State(inflater, position)
+def _data_offset(source: OpenFile, info: zipfile.ZipInfo) -> int | None:
+    """Return where a member's bytes start, or None if it has no header there or does not fit the archive."""
+    if not 0 <= info.header_offset <= source.size - _LOCAL_HEADER.size:
+        return None
+    header = source.read(info.header_offset, _LOCAL_HEADER.size)
+    signature, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(header.data)
+    start: int = info.header_offset + _LOCAL_HEADER.size + name_bytes + extra_bytes
+    if signature != _LOCAL_SIGNATURE or start + info.compress_size > source.size:
+        return None
+    return start
 
 
-class _OpenGunzipped(OpenFile):
-    def __init__(self, file: Gunzipped, source: OpenFile) -> None:
-        self._file, self._source, self.size, self.doing = file, source, file.size, source.doing
-
-    def read_into(self, offset: int, buffer: Array) -> None:
-        while buffer.size:
-            if offset >= self.size:
-                raise CorruptionError(f"Cannot {self.doing}: the file ends before byte {offset}.")
-            data = np.frombuffer(self._file.bytes_from(self._source, offset), np.uint8)[: buffer.size]
-            buffer[: data.size] = data
-            offset, buffer = offset + data.size, buffer[data.size :]
+def _extend_crc32(crc: int, data: Any) -> int:
+    return zlib.crc32(data, crc)
 
 
-# The files in a tar archive, read in place.
+# Tar.
 
-
-_MAGIC_OFFSET, _MAGIC = 257, b"ustar"
+_TAR_MAGICS, _TAR_MAGIC_OFFSET = (b"ustar\0", b"ustar "), 257
 _MAX_LINK_HOPS = 8
 
 
 def is_tar(file: File) -> bool:
-    return file.peek(_MAGIC_OFFSET, len(_MAGIC) + 1) in (_MAGIC + b"\0", _MAGIC + b" ")
+    return file.peek(_TAR_MAGIC_OFFSET, len(_TAR_MAGICS[0])) in _TAR_MAGICS
 
 
-def open_tar(file: File, packed: File) -> Folder:
-    """`packed` is the gzip file that holds it, or else the archive itself."""
+def open_tar(file: File, packed: File | None = None) -> Folder:
+    """Return the files in a tar archive. `packed` is the gzip file that holds the archive, if one does."""
     # Of two members with one name the later counts, as when they are unpacked.
-    infos = {posixpath.normpath(info.name).lstrip("/"): info for info in _list_members(file)}
+    infos = {posixpath.normpath(info.name).lstrip("/"): info for info in _list_tar(file)}
     members: dict[str, File] = {}
-    root = ArchiveFolder(file, members)
+    root = _ArchiveFolder(file, members)
     for path, info in infos.items():
-        for _ in range(_MAX_LINK_HOPS):
-            if info.islnk() or info.issym():
-                beside = posixpath.dirname(info.name) if info.issym() else ""
-                info = infos.get(posixpath.normpath(posixpath.join(beside, info.linkname)), info)
-        if info.issparse():
+        target = _follow_links(info, infos)
+        if target.issparse():
             raise FormatError(f"{root.label_of(path)} is stored as a sparse file. Unpack the archive first.")
-        if info.isreg():
-            stretch = Stretch(file, info.offset_data, info.size)
-            members[path] = Joined(root.holding(path), posixpath.basename(path), [stretch])
-    # Any number of links may repeat one member.
-    check_expansion(packed, sum(member.size for member in members.values()))
+        if target.isreg():
+            stretch = Stretch(file, target.offset_data, target.size)
+            members[path] = Joined(root.folder_of(path), posixpath.basename(path), [stretch])
+    # Any number of links may repeat one member, so each counts as a copy.
+    check_expansion(packed or file, sum(member.size for member in members.values()))
     return root
 
 
-def _list_members(file: File) -> list[tarfile.TarInfo]:
+def _list_tar(file: File) -> list[tarfile.TarInfo]:
     infos: list[tarfile.TarInfo] = []
     try:
         with file.reading() as source, source.stream() as stream, tarfile.TarFile(fileobj=stream) as archive:
@@ -236,184 +277,214 @@ def _list_members(file: File) -> list[tarfile.TarInfo]:
     return infos
 
 
-# The files in a zip archive, each read at any offset, verified, in bounded memory.
+def _follow_links(info: tarfile.TarInfo, infos: Mapping[str, tarfile.TarInfo]) -> tarfile.TarInfo:
+    """Return the member that a link stands for. One that leads out of the archive stays a link."""
+    for _ in range(_MAX_LINK_HOPS):
+        if info.issym():
+            target = posixpath.join(posixpath.dirname(info.name), info.linkname)
+        elif info.islnk():
+            target = info.linkname
+        else:
+            break
+        info = infos.get(posixpath.normpath(target), info)
+    return info
 
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-# The signature of each kind of closing record, and where it has the number of members and their list's size.
-_CLOSING_RECORDS = {b"PK\x06\x06": struct.Struct("<32xQQ"), b"PK\x05\x06": struct.Struct("<10xHI")}
-_TAIL_BYTES = 66_000
-_ENCRYPTED = 1
-_SEGMENT_BYTES = 4 * MIB
-_INPUT_BYTES = 64 * 1024
+# Gzip.
+
+_GZIP_MAGIC = b"\x1f\x8b\x08"
 
 
-def open_zip(file: File) -> Folder:
-    count, members = _count_members(file), dict[str, Member]()
-    root = ArchiveFolder(file, members)
-    with file.reading() as source, source.stream() as stream:
-        try:
-            with zipfile.ZipFile(stream) as archive:
-                # One wrong length in the list would swallow the members after it.
-                if len(archive.infolist()) != count:
-                    raise zipfile.BadZipFile(f"it lists {len(archive.infolist())} of {count} members")
-                infos = [info for info in archive.infolist() if not info.filename.endswith("/")]
-                if sum(info.compress_size for info in infos) > file.size:
-                    raise CorruptionError(f"The members of {file} claim more than its {file.size} bytes.")
-                check_expansion(file, sum(info.file_size for info in infos))
-                for info in infos:
-                    members[info.filename] = Member(root.holding(info.filename), file, info, source)
-                    # No checksum covers the names, but each is written twice, and opening compares the two.
-                    archive.open(info).close()
-        except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
-            raise CorruptionError(
-                f"{file} is a zip archive that is cut short or damaged ({error}). Fetch it again."
-            ) from None
-    if len(members) < len(infos):
-        raise CorruptionError(f"{file} holds two members of one name. Save it again.")
-    return root
+def is_gzip(file: File) -> bool:
+    return file.peek(0, len(_GZIP_MAGIC)) == _GZIP_MAGIC
 
 
-def _count_members(file: File) -> int | None:
-    tail = file.peek(max(file.size - _TAIL_BYTES, 0), _TAIL_BYTES)
-    last = tail.rfind(b"PK\x05\x06")
-    # The 64-bit record, if there is one, lies 76 bytes before the plain one.
-    for at in (last - 76, last):
-        if at >= 0 and (record := _CLOSING_RECORDS.get(tail[at : at + 4])) and at + record.size <= len(tail):
-            count, size = record.unpack_from(tail, at)
-            if count > MAX_VARIABLES or size > MAX_HEADER_BYTES:
-                raise LimitError(
-                    f"{file} lists {count} members in {size} bytes; "
-                    f"the limits are {MAX_VARIABLES} and {MAX_HEADER_BYTES}."
-                )
-            return int(count)
-    return None
+def open_gzip(file: File) -> tuple[str, Folder]:
+    """Return "tar" and the files of the tar archive that a gzip file holds, or "gzip" and its one file."""
+    content = _GzipContent(file)
+    if is_tar(content):
+        return "tar", open_tar(content, file)
+    members: dict[str, File] = {}
+    root = _ArchiveFolder(file, members)
+    name, _ = split_suffix(file.name)
+    members[name] = Joined(root, name, [Stretch(content, 0, content.size)])
+    return "gzip", root
 
 
-class Member(File):
-    """The first read of any part goes through all of it, since one checksum covers it."""
+class _GzipContent(File):
+    """What a gzip file unpacks to. Opening goes through all of it, to verify it and to learn its size."""
 
-    def __init__(self, folder: Folder, archive: File, info: zipfile.ZipInfo, source: OpenFile) -> None:
-        super().__init__(folder, info.filename.rpartition("/")[2], info.file_size)
-        self._archive = archive
-        if info.flag_bits & _ENCRYPTED or info.compress_type not in (
-            zipfile.ZIP_STORED,
-            zipfile.ZIP_DEFLATED,
-        ):
-            raise FormatError(f"{self} is encrypted, or compressed other than by deflate. Unpack it first.")
-        is_stored = info.compress_type == zipfile.ZIP_STORED
-        damaged = CorruptionError(f"{archive} is wrong about its member {info.filename!r}. Fetch it again.")
-        if not 0 <= info.header_offset <= archive.size - _LOCAL_HEADER.size:
-            raise damaged
-        signature, *lengths = _LOCAL_HEADER.unpack(source.read(info.header_offset, _LOCAL_HEADER.size).data)
-        self._start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        if signature != b"PK\x03\x04" or self._start + info.compress_size > archive.size:
-            raise damaged
-        if is_stored and info.compress_size != self.size:
-            raise damaged
-        self._bytes = (
-            CheckedBytes(self._start, self.size, info.CRC, extend=_extend_crc)
-            if is_stored
-            else _Deflated(self._start, info)
-        )
+    def __init__(self, packed: File) -> None:
+        self._packed = packed
+        self._inflater = _SeekableInflater(_Stream(0, packed.size), cached_segments=4)
+        size = 0
+        with packed.reading() as source:
+            try:
+                for segment in self._inflater.scan(source):
+                    size += len(segment)
+                    check_expansion(packed, size)
+            except MalformedError as fault:
+                raise CorruptionError(
+                    f"Cannot {source.doing}: the file is cut short or damaged ({fault}). Fetch it again."
+                ) from None
+        super().__init__(packed.folder, packed.name, size)
+
+    def __str__(self) -> str:
+        return str(self._packed)
 
     @contextlib.contextmanager
     def reading(self, variable: str | None = None) -> Iterator[OpenFile]:
-        with self._archive.reading(variable) as file:
-            yield _OpenMember(file, self._bytes, self.size)
+        with self._packed.reading(variable) as source:
+            yield _OpenContent(source, self._inflater, self.size)
 
     def peek(self, offset: int, size: int) -> bytes:
-        size = max(min(size, self.size - offset), 0)
-        if isinstance(self._bytes, CheckedBytes):
-            return self._archive.peek(self._start + offset, size)
-        if offset or not size:
-            with self.reading() as file:
-                return file.read(min(offset, self.size), size).tobytes()
-        with contextlib.suppress(zlib.error):
-            return _inflater().decompress(self._archive.peek(self._start, 2 * size + 1024), size)  # type: ignore[no-any-return]
-        return b""
+        # Every format peeks at every member of a tar archive, and opening the file would be most of the work.
+        return self._inflater.cached(offset, size) or super().peek(offset, size)
 
 
-class _OpenMember(OpenFile):
-    def __init__(self, file: OpenFile, checked: "CheckedBytes | _Deflated", size: int) -> None:
-        self._file, self._checked, self.size, self.doing = file, checked, size, file.doing
+# Deflate.
 
-    def read_into(self, offset: int, buffer: Array) -> None:
-        try:
-            if offset + buffer.size > self.size:
-                raise MalformedError(f"its member ends before byte {offset + buffer.size}")
-            self._checked.read_into(self._file, offset, buffer)
-        except (MalformedError, zlib.error) as fault:
-            raise CorruptionError(
-                f"Cannot {self.doing}: {fault}. The file is damaged. Copy it again."
-            ) from None
+_SEGMENT_BYTES = 4 * MIB
+_INPUT_BYTES = 64 * 1024
+# zlib's `wbits` for bare deflate data, and for deflate data between a gzip header and trailer.
+_RAW_DEFLATE, _GZIP = -zlib.MAX_WBITS, 16 + zlib.MAX_WBITS
 
 
-def _inflater() -> Any:
-    return zlib.decompressobj(-zlib.MAX_WBITS)
+class _Stream(NamedTuple):
+    """The range of a file that holds compressed bytes."""
+
+    start: int
+    end: int
+    # The size and the CRC-32 of the unpacked bytes, which a zip archive states for each member.
+    # A gzip file has them in its trailers, where zlib checks them.
+    size: int | None = None
+    crc: int | None = None
+
+    @property
+    def is_gzip(self) -> bool:
+        return self.size is None
 
 
-class _Deflated:
-    """The first read notes the inflater's state at each segment, for later reads to start from."""
+class _ResumePoint(NamedTuple):
+    """The state of zlib, or None before a stream or gzip member starts, and the next offset in the file."""
 
-    def __init__(self, start: int, info: zipfile.ZipInfo) -> None:
-        self._start, self._end, self._size, self._crc = (
-            start,
-            start + info.compress_size,
-            info.file_size,
-            info.CRC,
-        )
-        self._states: list[tuple[Any, int]] = []
-        self._recent = (-1, b"")
+    decompressor: Any
+    position: int
+
+
+class _SeekableInflater:
+    """Reads any range of what a deflate stream unpacks to.
+
+    Deflate can only be unpacked from its start. So a first pass verifies the whole stream, and saves zlib's
+    state at the start of each segment of 4 MiB. Later reads unpack only the segments that they touch.
+    """
+
+    def __init__(self, stream: _Stream, cached_segments: int) -> None:
+        self._stream = stream
+        self._cached_segments = cached_segments
+        self._size = 0
+        self._points: list[_ResumePoint] = []
+        # The segments that were read last, by number, with the oldest first.
+        self._cache: dict[int, bytes] = {}
         self._lock = ProcessLock()
 
     def __getstate__(self) -> dict[str, Any]:
-        # An inflater cannot be pickled.
-        return {**vars(self), "_states": [], "_recent": (-1, b"")}
+        # zlib's state cannot be pickled, so a copy makes the first pass again.
+        return {**vars(self), "_points": [], "_cache": {}}
 
-    def read_into(self, file: OpenFile, start: int, out: Array) -> None:
-        def deliver(number: int, segment: bytes) -> None:
-            first = number * _SEGMENT_BYTES - start
-            low, high = max(first, 0), min(first + len(segment), out.size)
-            if low < high:
-                out[low:high] = np.frombuffer(segment, np.uint8)[low - first : high - first]
-
-        with self._lock:
-            if not self._states:
-                for number, segment in enumerate(self._scan(file)):
-                    deliver(number, segment)
-                return
-            for number in range(start // _SEGMENT_BYTES, -(-(start + out.size) // _SEGMENT_BYTES)):
-                if self._recent[0] != number:
-                    inflater, position = self._states[number]
-                    inflater = inflater.copy() if inflater else _inflater()
-                    self._recent = number, self._inflate(file, inflater, position, number)[0]
-                deliver(*self._recent)
-            if start + out.size == self._size:
-                self._recent = (-1, b"")
-
-    def _scan(self, file: OpenFile) -> Iterator[bytes]:
-        inflater, position, crc, states = _inflater(), self._start, 0, []
-        for number in range(-(-self._size // _SEGMENT_BYTES)):
-            states.append((inflater.copy() if number else None, position))
-            segment, position = self._inflate(file, inflater, position, number)
-            crc = zlib.crc32(segment, crc)
+    def scan(self, source: OpenFile) -> Iterator[bytes]:
+        """Make the first pass, and yield each segment. Raise MalformedError if the stream is damaged."""
+        stream = self._stream
+        points, point = [], _ResumePoint(None, stream.start)
+        size = crc = 0
+        while size != stream.size:
+            points.append(point)
+            segment, point = _inflate(source, stream, point, size)
+            if not segment:
+                break
+            size += len(segment)
+            if stream.crc is not None:
+                crc = zlib.crc32(segment, crc)
             yield segment
-        if crc != self._crc:
-            raise MalformedError(f"its checksum is {crc:08x} instead of {self._crc:08x}")
-        self._states = states
+        if stream.size not in (None, size):
+            raise MalformedError(f"it unpacks to less than its {stream.size} bytes")
+        if stream.crc is not None:
+            check_crc(crc, stream.crc)
+        self._points, self._size = points, size
 
-    def _inflate(self, file: OpenFile, inflater: Any, position: int, number: int) -> tuple[bytes, int]:
-        pieces, remaining = [], min(_SEGMENT_BYTES, self._size - number * _SEGMENT_BYTES)
-        while remaining:
-            data = file.read(position, min(_INPUT_BYTES, self._end - position))
-            pieces.append(inflater.decompress(data, remaining))
-            if not pieces[-1] and (inflater.eof or not data.size):
-                raise MalformedError(f"it unpacks to less than its {self._size} bytes")
-            position += data.size - len(inflater.unconsumed_tail)
-            remaining -= len(pieces[-1])
-        return b"".join(pieces), position
+    def read_into(self, source: OpenFile, start: int, out: Array) -> None:
+        """Fill a flat uint8 array with the bytes from `start` on. Raise MalformedError if they are wrong."""
+        end = start + out.size
+        with self._lock:
+            if not self._points:
+                # The first pass serves this read too, so reading all of a member unpacks it only once.
+                for number, segment in enumerate(self.scan(source)):
+                    _copy_overlap(segment, number * _SEGMENT_BYTES, out, start)
+                return
+            for number in range(start // _SEGMENT_BYTES, -(-end // _SEGMENT_BYTES)):
+                _copy_overlap(self._segment(source, number), number * _SEGMENT_BYTES, out, start)
+            # A reader that has reached the end is most likely done.
+            if end == self._size:
+                self._cache.clear()
+
+    def cached(self, start: int, size: int) -> bytes | None:
+        """Return a range if it lies within one cached segment."""
+        number, within = divmod(start, _SEGMENT_BYTES)
+        segment = self._cache.get(number, b"")
+        return segment[within : within + size] if within + size <= len(segment) else None
+
+    def _segment(self, source: OpenFile, number: int) -> bytes:
+        segment = self._cache.pop(number, None)
+        if segment is None:
+            segment, _ = _inflate(source, self._stream, self._points[number], number * _SEGMENT_BYTES)
+        self._cache[number] = segment
+        if len(self._cache) > self._cached_segments:
+            del self._cache[next(iter(self._cache))]
+        return segment
 
 
-def _extend_crc(crc: int, data: Any) -> int:
-    return zlib.crc32(data, crc)
+def _inflate(
+    source: OpenFile, stream: _Stream, point: _ResumePoint, offset: int
+) -> tuple[bytes, _ResumePoint]:
+    """Unpack the segment that starts at `point`, which is byte `offset` of the unpacked bytes.
+
+    Return the segment, which is short or empty at the stream's end, and the point after it.
+    """
+    decompressor = point.decompressor.copy() if point.decompressor else None
+    position = point.position
+    remaining = _SEGMENT_BYTES if stream.size is None else min(_SEGMENT_BYTES, stream.size - offset)
+    pieces = []
+    while remaining:
+        data = source.read(position, min(_INPUT_BYTES, stream.end - position))
+        if decompressor is None:
+            if not data.size:
+                break
+            # A gzip file may have several members, and zeros may pad it after each.
+            if stream.is_gzip and data[0] == 0:
+                position += int(np.argmax(data != 0)) or data.size
+                continue
+            decompressor = zlib.decompressobj(_GZIP if stream.is_gzip else _RAW_DEFLATE)
+        try:
+            piece = decompressor.decompress(data.data, remaining)
+        except zlib.error as error:
+            raise MalformedError(str(error)) from None
+        pieces.append(piece)
+        remaining -= len(piece)
+        if decompressor.eof:
+            position = position + data.size - len(decompressor.unused_data) if stream.is_gzip else stream.end
+            decompressor = None
+        elif data.size or piece:
+            position += data.size - len(decompressor.unconsumed_tail)
+        else:
+            raise MalformedError("it ends too soon")
+    return b"".join(pieces), _ResumePoint(decompressor, position)
+
+
+def _copy_overlap(segment: bytes, segment_start: int, out: Array, out_start: int) -> None:
+    """Copy the bytes that a segment shares with `out`, given where each starts in the unpacked bytes."""
+    low = max(segment_start, out_start)
+    high = min(segment_start + len(segment), out_start + out.size)
+    if low < high:
+        out[low - out_start : high - out_start] = np.frombuffer(
+            segment, np.uint8, high - low, low - segment_start
+        )

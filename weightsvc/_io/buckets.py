@@ -1,208 +1,416 @@
-"""Reading a bucket with obstore, which takes its endpoint and credentials from the environment."""
+"""A bucket of S3, Google Cloud Storage or Azure, for sources at a URL and for a registry's storage.
+
+`Bucket` is the only user of obstore. It takes the endpoint and the credentials from the environment and from
+AWS's profiles, raises our errors in place of obstore's, and keeps working after a fork. Its errors give only
+the cause, and the caller adds what it was doing.
+"""
 
 import contextlib
 import functools
+import html
 import os
+import pickle
 import re
-from collections.abc import Iterator
-from datetime import timedelta
-from typing import Any, NamedTuple
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple, TypeVar, cast
 
 from weightsvc._base.environment import missing_extra
-from weightsvc._base.errors import AccessError, FormatError, NotFoundError, UnavailableError
-from weightsvc._checkpoint.dtypes import Array
-from weightsvc._io.object_stores import also_after_fork, aws_settings, cause_in
-from weightsvc._io.remote import Blob, Host, Segments, changed
+from weightsvc._base.errors import (
+    AccessError,
+    CorruptionError,
+    FormatError,
+    NotFoundError,
+    UnavailableError,
+    WeightsvcError,
+)
+from weightsvc._base.threads import ProcessLock
+from weightsvc._io.urls import without_queries
 
 try:
-    from obstore import exceptions, store
+    from obstore import Bytes, exceptions, store
 except ImportError:
     raise missing_extra("s3://, gs:// and az:// need obstore", "cloud") from None
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 
-class _Kind(NamedTuple):
-    store: Any
+RETRIES = 3
+
+
+class _Service(NamedTuple):
+    store_class: Any
+    # The first of these variables that is set gives the endpoint.
     endpoint_variables: tuple[str, ...]
     advice: str
 
 
-_KINDS = {
-    "s3": _Kind(
+_SERVICES = {
+    "s3": _Service(
         store.S3Store,
         ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
         "Check AWS_PROFILE or AWS_ACCESS_KEY_ID, and AWS_REGION.",
     ),
-    "gs": _Kind(store.GCSStore, ("GOOGLE_BASE_URL",), "Check GOOGLE_APPLICATION_CREDENTIALS."),
-    "az": _Kind(
+    "gs": _Service(store.GCSStore, ("GOOGLE_BASE_URL",), "Check GOOGLE_APPLICATION_CREDENTIALS."),
+    "az": _Service(
         store.AzureStore,
         ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
         "Check AZURE_STORAGE_ACCOUNT_NAME, and its key or token.",
     ),
 }
-RETRIES = 3
-_BEFORE_STATUS = re.compile(r".*non-2xx status code: ")
 
 
-class Stamp(NamedTuple):
-    """What tells one version of an object from another."""
+class BucketSettings(NamedTuple):
+    scheme: str
+    name: str
+    # Every key is taken to lie under this folder.
+    prefix: str = ""
+    # How long one request may take, and for how long a failed one is repeated.
+    timeout_seconds: int = 300
+    retry_seconds: int = 300
+    # Whether requests to S3 go unsigned if no credentials are found.
+    may_be_public: bool = True
+
+
+class ObjectVersion(NamedTuple):
+    """What tells an object from another that later takes its key."""
 
     size: int
-    version: str
+    # The ETag or, where the service gives none, the time of the last change.
+    etag: str
 
 
-def _stamp(meta: Any) -> Stamp:
-    # Azure quotes an ETag in headers, but not in listings.
-    version = (meta["e_tag"] or "").strip('"') or f"{meta['last_modified']:%Y%m%d%H%M%S}"
-    return Stamp(meta["size"], version)
+class NoSuchBucketError(NotFoundError):
+    """The bucket itself does not exist."""
+
+
+def _fork_safe(method: Method) -> Method:
+    """Make a method of Bucket run in a helper process where obstore would hang. See `_Helper`."""
+
+    @functools.wraps(method)
+    def call(bucket: "Bucket", *arguments: Any) -> Any:
+        if _helper.is_needed():
+            return _helper.call(bucket, method.__name__, arguments)
+        return method(bucket, *arguments)
+
+    return cast(Method, call)
 
 
 class Bucket:
-    """A pickle of it holds no credentials."""
+    """A pickle of it holds its settings, and no credentials."""
 
-    def __init__(self, scheme: str, name: str) -> None:
-        self._scheme, self._name = scheme, name
+    def __init__(self, settings: BucketSettings) -> None:
+        self._settings = settings
+        self._service = _SERVICES[settings.scheme]
+        self._store: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _shared, (self._scheme, self._name)
+        return _shared_bucket, (self._settings,)
 
-    @also_after_fork
-    def stamp(self, key: str) -> Stamp | None:
-        with contextlib.suppress(NotFoundError), self._explained():
-            return _stamp(self._store.head(key))
+    def connect(self) -> Any:
+        """Return obstore's client. The first call reads the endpoint and the credentials."""
+        if self._store is None:
+            self._store = _new_store(self._settings, self._service)
+        return self._store
+
+    @_fork_safe
+    def suits_tensorstore(self) -> bool:
+        """Return whether TensorStore would find this bucket by its URL.
+
+        TensorStore has no Azure, and is told of no endpoint but AWS_ENDPOINT_URL.
+        """
+        if self._settings.scheme == "az":
+            return False
+        other_variables = set(self._service.endpoint_variables) - {"AWS_ENDPOINT_URL"}
+        return not any(map(os.environ.get, other_variables)) and "endpoint" not in self.connect().config
+
+    @_fork_safe
+    def version(self, key: str) -> ObjectVersion | None:
+        """Return the present version of an object, or None if there is no such object."""
+        with contextlib.suppress(NotFoundError), self._client() as client:
+            return _version_in(client.head(key))
         return None
 
-    @also_after_fork
-    def listing(self, key: str) -> dict[str, Stamp | None]:
-        """Map the names in a folder to their stamps, and those of folders to None."""
-        prefix = f"{key}/" if key else ""
-        with self._explained():
-            found = self._store.list_with_delimiter(key or None)
-        paths = dict.fromkeys(found["common_prefixes"]) | {m["path"]: _stamp(m) for m in found["objects"]}
-        return {path.removeprefix(prefix): stamp for path, stamp in paths.items() if path.startswith(prefix)}
+    @_fork_safe
+    def children(self, folder: str) -> dict[str, ObjectVersion | None]:
+        """Map the names directly in a folder to their versions, and those of folders to None."""
+        with self._client() as client:
+            listing = client.list_with_delimiter(folder or None)
+        versions: dict[str, ObjectVersion | None] = dict.fromkeys(listing["common_prefixes"])
+        versions |= {found["path"]: _version_in(found) for found in listing["objects"]}
+        prefix = f"{folder}/" if folder else ""
+        return {key.removeprefix(prefix): found for key, found in versions.items() if key.startswith(prefix)}
 
-    @also_after_fork
-    def is_where_others_look(self) -> bool:
-        """TensorStore has no Azure, and is told of no endpoint but AWS_ENDPOINT_URL."""
-        variables = set(_KINDS[self._scheme].endpoint_variables) - {"AWS_ENDPOINT_URL"}
-        is_elsewhere = any(map(os.environ.get, variables)) or "endpoint" in self._store.config
-        return self._scheme != "az" and not is_elsewhere
+    @_fork_safe
+    def sizes(self, folder: str) -> dict[str, int]:
+        """Map the keys of all objects under a folder, at any depth, to their sizes."""
+        with self._client() as client:
+            return {found["path"]: found["size"] for page in client.list(folder) for found in page}
 
-    def has_below(self, key: str) -> bool:
-        with contextlib.suppress(AccessError):
-            return bool(self.listing(key))
-        return False
+    @_fork_safe
+    def get(self, key: str) -> bytes:
+        with self._client() as client:
+            return bytes(client.get(key).bytes())
 
-    @also_after_fork
-    def read(self, key: str, stamp: Stamp, start: int, end: int) -> list[Any]:
-        """Return a list of one buffer, as the helper of a fork can pass it on."""
-        try:
-            with self._explained():
-                answer = self._store.get(key, options={"range": (start, end)})
-                if _stamp(answer.meta) != stamp:
-                    raise changed()
-                data = answer.bytes()
-        except UnavailableError:
-            # The range may lie beyond the end of a newer, shorter object.
-            with contextlib.suppress(UnavailableError):
-                if self.stamp(key) != stamp:
-                    raise changed() from None
-            raise
-        if len(data) != end - start:
-            raise UnavailableError(f"the store sent {len(data)} of {end - start} bytes.")
-        return [data]
+    @_fork_safe
+    def get_range(self, key: str, start: int, end: int) -> tuple[Bytes, ObjectVersion]:
+        """Return a range of an object, and the version from which it was read."""
+        with self._client() as client:
+            answer = client.get(key, options={"range": (start, end)})
+            version = _version_in(answer.meta)
+            return answer.bytes(), version
 
-    @functools.cached_property
-    def _store(self) -> Any:
-        kind = _KINDS[self._scheme]
-        endpoint = next(filter(None, map(os.environ.get, kind.endpoint_variables)), "")
-        settings = aws_settings(has_endpoint=bool(endpoint)) if self._scheme == "s3" else {}
-        is_plain = settings.get("endpoint", endpoint).startswith("http://")
-        try:
-            return kind.store(
-                self._name,
-                client_options={"timeout": timedelta(seconds=300)}
-                | ({"allow_http": True} if is_plain else {}),
-                retry_config={"max_retries": RETRIES, "retry_timeout": timedelta(seconds=300)},
-                **settings,
-            )
-        except (exceptions.BaseError, ValueError) as error:
-            raise FormatError(f"{cause_in(str(error))}. {kind.advice}") from None
+    @_fork_safe
+    def get_ranges(self, key: str, starts: list[int], ends: list[int], max_gap: int) -> Sequence[Bytes]:
+        """Return several ranges of an object. Raise CorruptionError if it is too short for them.
+
+        Ranges that lie at most `max_gap` bytes apart are fetched by one request.
+        """
+        too_short = CorruptionError(f"it ends before byte {max(ends)}.")
+        with self._client() as client:
+            try:
+                pieces: list[Bytes] = client.get_ranges(key, starts=starts, ends=ends, coalesce=max_gap)
+            except exceptions.GenericError:
+                # obstore has no type for a range that lies beyond the end.
+                if client.head(key)["size"] < max(ends):
+                    raise too_short from None
+                raise
+        if any(len(piece) != end - start for piece, start, end in zip(pieces, starts, ends, strict=True)):
+            raise too_short
+        return pieces
+
+    @_fork_safe
+    def put(self, key: str, data: bytes) -> None:
+        # A multipart upload that a crash cuts short would leave parts that no listing shows.
+        with self._client() as client:
+            client.put(key, data, use_multipart=False)
+
+    @_fork_safe
+    def put_if_absent(self, key: str, data: bytes) -> bool:
+        """Write an object atomically unless it exists. Return False if the service cannot do that."""
+        with self._client() as client, contextlib.suppress(exceptions.AlreadyExistsError):
+            try:
+                client.put(key, data, mode="create")
+            except NotImplementedError:
+                return False
+            except exceptions.GenericError as error:
+                if _answer_in(error).code == "NotImplemented":
+                    return False
+                raise
+        return True
+
+    @_fork_safe
+    def delete(self, key: str) -> None:
+        with self._client() as client:
+            client.delete(key)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _client(self) -> Iterator[Any]:
+        """Yield obstore's client, and raise its errors as ours."""
         try:
-            yield
+            yield self.connect()
         except (OSError, ValueError, exceptions.BaseError) as error:
-            text, advice = str(error), _KINDS[self._scheme].advice
-            cause = _BEFORE_STATUS.sub("the store answered ", cause_in(text)).rstrip(".: ")
-            if "NoSuchBucket" in text or "ContainerNotFound" in text:
-                raise NotFoundError("there is no such bucket.") from None
-            if isinstance(error, FileNotFoundError):
-                raise NotFoundError("there is no such object.") from None
-            # A refused listing is only a generic error.
-            is_refused = "403 Forbidden" in text or "401 Unauthorized" in text
-            if is_refused or isinstance(
-                error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError
-            ):
-                raise AccessError(f"{cause}. {advice}") from None
-            if isinstance(error, ValueError | exceptions.InvalidPathError):
-                raise FormatError(f"{cause}.") from None
-            raise UnavailableError(f"{cause}. {advice}") from None
+            raise _translated(error, self._service.advice) from None
 
 
 @functools.cache
-def _shared(scheme: str, name: str) -> Bucket:
-    return Bucket(scheme, name)
+def _shared_bucket(settings: BucketSettings) -> Bucket:
+    """Return the one Bucket that unpickled copies share, so that they share its connections."""
+    return Bucket(settings)
 
 
-# s3://, gs:// and az:// URLs.
+def _version_in(metadata: Any) -> ObjectVersion:
+    # Azure quotes an ETag in headers, but not in listings.
+    etag = (metadata["e_tag"] or "").strip('"')
+    return ObjectVersion(metadata["size"], etag or f"{metadata['last_modified']:%Y%m%d%H%M%S}")
 
 
-_URL = re.compile(r"(\w+)://([\w.-]+)(?:/([^?]*))?", re.ASCII)
+# Endpoints and credentials.
+
+# botocore renews credentials well before they have only this long left.
+_CREDENTIALS_LIFETIME = timedelta(minutes=8)
 
 
-def parse(url: str) -> tuple[Host, Segments]:
-    # The URL is left out of this message, since it may hold a secret.
-    if not (match := _URL.fullmatch(url)):
-        raise FormatError(
-            f"Expected {url.partition(':')[0]}://BUCKET/PATH, with no user, password or query. "
-            "Credentials come from the environment."
+def _new_store(settings: BucketSettings, service: _Service) -> Any:
+    endpoint = next(filter(None, map(os.environ.get, service.endpoint_variables)), "")
+    options: dict[str, Any] = {}
+    if settings.scheme == "s3":
+        options = _aws_options(has_endpoint=bool(endpoint), may_be_public=settings.may_be_public)
+        # Google's S3 interface has no bulk delete, and we delete one object at a time.
+        options["disable_bulk_delete"] = True
+    client_options: dict[str, Any] = {"timeout": timedelta(seconds=settings.timeout_seconds)}
+    if options.get("endpoint", endpoint).startswith("http://"):
+        client_options["allow_http"] = True
+    try:
+        return service.store_class(
+            settings.name,
+            prefix=settings.prefix or None,
+            client_options=client_options,
+            retry_config={"max_retries": RETRIES, "retry_timeout": timedelta(seconds=settings.retry_seconds)},
+            **options,
         )
-    return _ObjectStore(match[1].lower(), match[2]), tuple(filter(None, (match[3] or "").split("/")))
+    except (exceptions.BaseError, ValueError) as error:
+        raise FormatError(f"{_answer_in(error).cause}. {service.advice}") from None
 
 
-class _ObjectStore(Host):
-    def __init__(self, scheme: str, bucket: str) -> None:
-        self._root, self._bucket = f"{scheme}://{bucket}", Bucket(scheme, bucket)
-        # A listing has each file's size and ETag, which saves asking for them.
-        self._listings: dict[Segments, dict[str, Stamp | None]] = {}
+def _aws_options(*, has_endpoint: bool, may_be_public: bool) -> dict[str, Any]:
+    """Return the arguments for S3Store that come from AWS's profiles, single sign-on and roles.
 
-    def blob(self, path: Segments) -> Blob | None:
-        key, listed = "/".join(path), self._listings.get(path[:-1])
-        stamp = self._bucket.stamp(key) if listed is None else listed.get(path[-1])
-        # Tools mark a folder with an empty object, and some stores answer for the folder itself.
-        if stamp is None or (not stamp.size and self._bucket.has_below(key)):
-            return None
-        return _Object(self._bucket, key, stamp)
+    obstore reads no profile, so botocore finds these, if it is installed. The environment wins over them.
+    """
+    try:
+        from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.session import Session
+    except ImportError:
+        return {}
 
-    def names(self, path: Segments) -> list[str]:
-        if path and (above := self._listings.get(path[:-1])) is not None:
-            stamp = above.get(path[-1])
-            if path[-1] not in above or (stamp and stamp.size):
-                return []
-        return list(self._listings.setdefault(path, self._bucket.listing("/".join(path))))
+    options: dict[str, Any] = {}
+    try:
+        session = Session()
+        profile = session.get_scoped_config()
+        if "region" in profile and os.environ.keys().isdisjoint({"AWS_REGION", "AWS_DEFAULT_REGION"}):
+            options["region"] = profile["region"]
+        if "endpoint_url" in profile and not has_endpoint:
+            options["endpoint"] = profile["endpoint_url"]
+        if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true"):
+            return options
+        if credentials := session.get_credentials():
+            # Asking once now makes an expired sign-on fail here, in botocore's own words.
+            _current_keys(credentials)
+            options["credential_provider"] = functools.partial(_current_keys, credentials)
+        elif may_be_public:
+            options["skip_signature"] = True
+    except (BotoCoreError, ClientError) as error:
+        raise AccessError(f"AWS's credentials cannot be used: {error}") from None
+    return options
 
-    def label(self, path: Segments) -> str:
-        return "/".join([self._root, *path])
 
-    def url(self, path: Segments) -> str | None:
-        return self.label(path) if self._bucket.is_where_others_look() else None
+def _current_keys(credentials: Any) -> dict[str, Any]:
+    keys = credentials.get_frozen_credentials()
+    return {
+        "access_key_id": keys.access_key,
+        "secret_access_key": keys.secret_key,
+        "token": keys.token,
+        "expires_at": datetime.now(UTC) + _CREDENTIALS_LIFETIME,
+    }
 
 
-class _Object(Blob):
-    def __init__(self, bucket: Bucket, key: str, stamp: Stamp) -> None:
-        self._bucket, self._key, self._stamp, self.size = bucket, key, stamp, stamp.size
+# obstore's errors.
 
-    def fetch(self, offset: int, buffer: Array) -> None:
-        [data] = self._bucket.read(self._key, self._stamp, offset, offset + buffer.size)
-        buffer.data[:] = memoryview(data)
+_STATUS = re.compile(r"non-2xx status code: (?P<answer>(?P<status>[0-9]{3}).*)")
+
+
+class _Answer(NamedTuple):
+    """What the service answered to a request that failed."""
+
+    # The HTTP status, and the code in the XML body, such as "NoSuchBucket". Either may be unknown.
+    status: int | None
+    code: str | None
+    # One line for the user, with no secret in it.
+    cause: str
+
+
+def _translated(error: Exception, advice: str) -> WeightsvcError:
+    """Return our error for one of obstore's.
+
+    The type decides wherever obstore has one. It has none for a missing bucket, and it raises GenericError
+    for every failed listing, so there the service's own code and status decide.
+    """
+    answer = _answer_in(error)
+    if answer.code in ("NoSuchBucket", "ContainerNotFound"):
+        return NoSuchBucketError("there is no such bucket.")
+    if isinstance(error, FileNotFoundError):
+        return NotFoundError("there is no such object.")
+    is_refused = isinstance(error, exceptions.PermissionDeniedError | exceptions.UnauthenticatedError)
+    if is_refused or answer.status in (401, 403):
+        return AccessError(f"{answer.cause}. {advice}")
+    if isinstance(error, ValueError | exceptions.InvalidPathError):
+        return FormatError(f"{answer.cause}.")
+    return UnavailableError(f"{answer.cause}. {advice}")
+
+
+def _answer_in(error: Exception) -> _Answer:
+    """Recover the service's answer from an error of obstore, which keeps it nowhere but in its message."""
+    text = str(error)
+    status = _STATUS.search(text)
+    code, message = _xml_field(text, "Code"), _xml_field(text, "Message")
+    if code or message:
+        cause = ": ".join(filter(None, (code, message)))
+    elif status:
+        cause = f"the store answered {status['answer']}"
+    else:
+        cause = text
+    first_line = without_queries(cause.partition("\n")[0]).rstrip(".: ")
+    return _Answer(int(status["status"]) if status else None, code, first_line)
+
+
+def _xml_field(text: str, name: str) -> str | None:
+    match = re.search(f"<{name}>([^<]*)</{name}>", text)
+    return html.unescape(match[1]) if match else None
+
+
+# Forks.
+
+
+class _Helper:
+    """obstore hangs in a fork of a process that has used it, so such a fork has a fresh process call it.
+
+    Each fork starts its own helper, and the two exchange pickles over the helper's standard input and output.
+    """
+
+    def __init__(self) -> None:
+        self._first_user: int | None = None
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._lock = ProcessLock()
+
+    def is_needed(self) -> bool:
+        """Note that obstore is about to be used, and return whether an ancestor used it before forking."""
+        if self._first_user is None:
+            self._first_user = os.getpid()
+        return self._first_user != os.getpid()
+
+    def call(self, bucket: Bucket, method: str, arguments: tuple[Any, ...]) -> Any:
+        with self._lock:
+            # The process is put back only once it has answered. Otherwise the answer to an interrupted
+            # call would be taken for that to the next.
+            process = self._processes.pop(os.getpid(), None) or self._start()
+            assert process.stdin
+            assert process.stdout
+            try:
+                pickle.dump((bucket, method, arguments), process.stdin)
+                process.stdin.flush()
+                answer = pickle.load(process.stdout)
+            except (OSError, EOFError, pickle.UnpicklingError):
+                raise UnavailableError(
+                    "the process that speaks to the object store for this fork has ended."
+                ) from None
+            self._processes[os.getpid()] = process
+        if isinstance(answer, WeightsvcError):
+            raise answer
+        return answer
+
+    @staticmethod
+    def _start() -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-P", "-c", f"from {__name__} import _Helper; _Helper.serve()"]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    @staticmethod
+    def serve() -> None:
+        """Answer calls, in the helper process, until the fork that started it ends."""
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        while True:
+            try:
+                bucket, method, arguments = pickle.load(sys.stdin.buffer)
+            except EOFError:
+                return
+            try:
+                answer = getattr(bucket, method)(*arguments)
+            except WeightsvcError as error:
+                answer = error
+            pickle.dump(answer, sys.stdout.buffer)
+            sys.stdout.buffer.flush()
+
+
+_helper = _Helper()

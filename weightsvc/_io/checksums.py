@@ -13,12 +13,12 @@ from weightsvc._checkpoint.dtypes import Array
 from weightsvc._io.files import OpenFile
 
 BLOCK_BYTES = 16 * 1024
-# So much is still in the processor's cache when it is summed.
+# A step of this size is still in the processor's cache when its CRC is computed.
 _STEP_BYTES = 1 * MIB
 
 
 class MalformedError(Exception):
-    """Bytes break their format. Whoever knows the file turns this into a CorruptionError."""
+    """Bytes break their format. The caller that knows the file's name turns this into a CorruptionError."""
 
 
 class CheckedBytes:
@@ -45,7 +45,7 @@ class CheckedBytes:
         self._lock = ProcessLock()
 
     def read_into(self, file: OpenFile, start: int, out: Array) -> None:
-        """Fill a flat uint8 array with the bytes from `start` on. Raises MalformedError if they are wrong."""
+        """Fill a flat uint8 array with the bytes from `start` on. Raise MalformedError if they are wrong."""
         end = start + out.size
         first_block, end_block = start // BLOCK_BYTES, -(-end // BLOCK_BYTES)
         blocks_start, blocks_end = first_block * BLOCK_BYTES, min(end_block * BLOCK_BYTES, self._size)
@@ -54,15 +54,18 @@ class CheckedBytes:
         else:
             running = self._scan_once(file)
             crc, expected = running[first_block], running[end_block]
+        # The first and the last block are read whole, since the CRCs cover whole blocks.
         crc = self._read(file, blocks_start, np.empty(start - blocks_start, np.uint8), crc)
         crc = self._read(file, start, out, crc)
         crc = self._read(file, end, np.empty(blocks_end - end, np.uint8), crc)
-        _compare(crc, expected)
+        check_crc(crc, expected)
 
     def verify(self, file: OpenFile) -> None:
+        """Raise MalformedError unless the whole range fits its CRC."""
         self._scan_once(file)
 
     def _read(self, file: OpenFile, start: int, out: Array, crc: int) -> int:
+        """Fill `out`, and return `crc` extended by its bytes."""
         for at in range(0, out.size, _STEP_BYTES):
             step = out[at : at + _STEP_BYTES]
             file.read_into(self._offset + start + at, step)
@@ -76,6 +79,7 @@ class CheckedBytes:
             return self._running_crcs
 
     def _scan(self, file: OpenFile) -> "array[int]":
+        """Verify the whole range, and return the running CRC at the start of each block and at the end."""
         running = array("I", [self._initial_crc])
         scratch = np.empty(min(_STEP_BYTES, self._size), np.uint8)
         for start in range(0, self._size, _STEP_BYTES):
@@ -83,10 +87,10 @@ class CheckedBytes:
             file.read_into(self._offset + start, step)
             for at in range(0, step.size, BLOCK_BYTES):
                 running.append(self._extend(running[-1], step[at : at + BLOCK_BYTES]))
-        _compare(running[-1], self._crc)
+        check_crc(running[-1], self._crc)
         return running
 
 
-def _compare(found: int, expected: int) -> None:
+def check_crc(found: int, expected: int) -> None:
     if found != expected:
         raise MalformedError(f"its checksum is {found:08x} instead of {expected:08x}")

@@ -1,4 +1,8 @@
-"""Folder and File. A directory, an archive or any other place implements both."""
+"""Folder, File and OpenFile: the interfaces through which formats read, wherever the bytes lie.
+
+A Folder finds Files by name. A File holds no descriptor or connection, and `reading` opens it for the length
+of one read. `Joined` makes one File of ranges of others.
+"""
 
 import bisect
 import contextlib
@@ -7,7 +11,7 @@ import itertools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -20,50 +24,51 @@ _MAX_LINK_HOPS = 40
 
 
 class Folder(ABC):
-    """A name may lead through further folders, with slashes. As text, a folder is what messages call it."""
+    """A place that holds files and further folders. `str` gives what messages call it.
+
+    A name may have slashes, to lead through further folders.
+    """
 
     # Whether it was packed as one file, so that all in it belongs together.
     is_archive = False
 
     @abstractmethod
     def names(self) -> list[str]:
-        """List what it holds directly, sorted."""
+        """Return the names of what the folder holds directly, sorted."""
 
     @abstractmethod
     def open(self, name: str) -> "File | Folder | None":
-        """Return None if nothing has that name. Raise if something has, but cannot be used."""
+        """Return what has that name, or None. Raise if something has it, but cannot be used."""
 
     @abstractmethod
     def label_of(self, name: str) -> str:
         """Return what messages call a name, whether or not it exists."""
 
     def parent(self) -> "Folder | None":
-        """Return the folder that holds it, where that is known."""
+        """Return the folder that holds this one, where that is known."""
         return None
 
     def link_target(self, name: str) -> "tuple[Folder, str] | None":
-        """If the name is a symbolic link, return where it points, whether or not something is there."""
+        """Return where a symbolic link points, even if nothing is there, or None if the name is no link."""
         return None
 
     def real_path(self) -> str:
-        """Return the one spelling of its place, with every link followed."""
+        """Return the folder's canonical path, with every link followed."""
         return str(self)
 
     def url(self) -> str | None:
-        """Return an absolute path or an object store's URL, by which another library can reach it."""
+        """Return an absolute path or an object store's URL, by which other libraries reach the folder."""
         return None
 
     def file(self, name: str) -> "File | None":
         """Return the file of that name, or None for anything else. Only a host that fails makes it raise."""
-        with suppress(WeightsvcError):
-            return found if isinstance(found := self.open(name), File) else None
-        return None
+        found = self._open_if_usable(name)
+        return found if isinstance(found, File) else None
 
     def folder(self, name: str) -> "Folder | None":
-        """The same for a folder."""
-        with suppress(WeightsvcError):
-            return found if isinstance(found := self.open(name), Folder) else None
-        return None
+        """Return the folder of that name, or None for anything else. It raises as seldom as `file`."""
+        found = self._open_if_usable(name)
+        return found if isinstance(found, Folder) else None
 
     def files(self) -> dict[str, "File"]:
         """Return its files at any depth, by their paths within it. Links to folders are not followed."""
@@ -71,7 +76,9 @@ class Folder(ABC):
         for name in self.names():
             if file := self.file(name):
                 found[name] = file
-            elif (inner := self.folder(name)) and not self.link_target(name):
+                continue
+            inner = self.folder(name)
+            if inner and not self.link_target(name):
                 found |= {f"{name}/{path}": file for path, file in inner.files().items()}
         return found
 
@@ -82,26 +89,38 @@ class Folder(ABC):
             if place is None:
                 return
             yield place
-            place = place[0].link_target(place[1])
+            folder, name = place
+            place = folder.link_target(name)
+
+    def _open_if_usable(self, name: str) -> "File | Folder | None":
+        try:
+            return self.open(name)
+        except WeightsvcError:
+            return None
 
 
 class File(ABC):
-    """A file as it was when first seen. As text it is what messages call it, and equal texts are one file."""
+    """A file as it was when first seen. `str` gives what messages call it, and also decides equality."""
 
     def __init__(self, folder: Folder, name: str, size: int) -> None:
         self.folder, self.name, self.size = folder, name, size
 
     @abstractmethod
     def reading(self, variable: str | None = None) -> AbstractContextManager["OpenFile"]:
-        """Open it for ranged reads, which any number of threads may do. Errors name `variable`."""
+        """Open the file for ranged reads, which any number of threads may do. Errors name `variable`."""
 
-    @abstractmethod
     def peek(self, offset: int, size: int) -> bytes:
-        """Return up to `size` bytes to recognise it by. They may be unverified, or still being written."""
+        """Return up to `size` bytes by which to recognise the file's format.
+
+        They may be unverified, or still being written, since a subclass may skip those checks for speed.
+        """
+        with self.reading() as file:
+            return file.read(min(offset, self.size), max(min(size, self.size - offset), 0)).tobytes()
 
     def real_folder(self) -> Folder:
-        """Return the folder in which it lies once every link is followed."""
-        return list(self.folder.link_chain(self.name))[-1][0]
+        """Return the folder in which the file lies once every link is followed."""
+        *_, (folder, _name) = self.folder.link_chain(self.name)
+        return folder
 
     def __str__(self) -> str:
         return self.folder.label_of(self.name)
@@ -114,7 +133,7 @@ class File(ABC):
 
 
 class OpenFile(ABC):
-    """A file for the length of one read."""
+    """A file that is open for reading, until the `with` block of `File.reading` ends."""
 
     size: int
     # Completes "Cannot ...", and names the file and the variable.
@@ -130,10 +149,11 @@ class OpenFile(ABC):
         return buffer
 
     def stream(self) -> BinaryIO:
-        return io.BufferedReader(_Cursor(self))
+        """Return a seekable file object, for a library that needs one."""
+        return io.BufferedReader(_RawStream(self))
 
 
-class _Cursor(io.RawIOBase):
+class _RawStream(io.RawIOBase):
     def __init__(self, source: OpenFile) -> None:
         self._source, self._position = source, 0
 
@@ -144,7 +164,8 @@ class _Cursor(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._source.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._source.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -155,7 +176,13 @@ class _Cursor(io.RawIOBase):
         return wanted.size
 
 
+def describe_read(file: File, variable: str | None) -> str:
+    """Return the text for `OpenFile.doing`."""
+    return f"read {file}" if variable is None else f"read {variable!r} from {file}"
+
+
 def check_expansion(file: File, unpacked: int) -> None:
+    """Raise LimitError if `unpacked` bytes are so many for the file's size that it may be a zip bomb."""
     if unpacked > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * file.size):
         raise LimitError(
             f"{file} unpacks from {file.size} to {unpacked} bytes; the limit is {MAX_EXPANSION} times. "
@@ -169,16 +196,17 @@ def split_suffix(name: str) -> tuple[str, str]:
     return stem, suffix.lower()
 
 
-# A file that is made of stretches of other files.
-
-
 class Stretch(NamedTuple):
+    """A range of bytes in a file."""
+
     file: File
     offset: int
     size: int
 
 
 class Joined(File):
+    """A file whose bytes are stretches of other files, one after another."""
+
     def __init__(self, folder: Folder, name: str, stretches: Sequence[Stretch]) -> None:
         self._stretches = stretches
         self._starts = list(itertools.accumulate((stretch.size for stretch in stretches), initial=0))
@@ -192,7 +220,7 @@ class Joined(File):
         return b"".join(file.peek(at, count) for file, at, count in self.within(offset, size))
 
     def within(self, offset: int, size: int) -> Iterator[Stretch]:
-        """Yield where a range of it lies, as far as it reaches."""
+        """Yield the stretches that hold a range of this file, up to its end."""
         end = min(offset + size, self.size)
         while offset < end:
             number = bisect.bisect_right(self._starts, offset) - 1
@@ -205,7 +233,7 @@ class Joined(File):
 class _OpenJoined(OpenFile):
     def __init__(self, joined: Joined, variable: str | None) -> None:
         self._joined, self._variable, self.size = joined, variable, joined.size
-        self.doing = f"read {joined}" if variable is None else f"read {variable!r} from {joined}"
+        self.doing = describe_read(joined, variable)
 
     def read_into(self, offset: int, buffer: Array) -> None:
         if offset + buffer.size > self.size:

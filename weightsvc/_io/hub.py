@@ -1,4 +1,9 @@
-"""hf:// URLs. huggingface_hub gives the endpoint, the token, the commit and the cache; we read the ranges."""
+"""hf:// URLs: a repository of the Hugging Face Hub as a Host.
+
+huggingface_hub supplies the endpoint and the token, and resolves a revision to a commit with its list of
+files. A file is then read from that library's cache if it is there, and otherwise by ranges, as on any web
+server.
+"""
 
 import functools
 import re
@@ -13,9 +18,9 @@ from weightsvc._base.threads import ProcessLock
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._io.files import File
 from weightsvc._io.local import LocalFolder
-from weightsvc._io.remote import Blob, Host, Segments, explained
+from weightsvc._io.remote import Host, RemoteBytes, Segments, explained
 from weightsvc._io.urls import without_queries
-from weightsvc._io.web import Downloader, web_blob
+from weightsvc._io.web import Downloader, find_on_web
 
 try:
     import huggingface_hub
@@ -30,21 +35,25 @@ _URL = re.compile(
     re.ASCII,
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_EXPECTED_FORM = "A URL on the Hub looks like hf://OWNER/REPO[@REVISION][/PATH], with no query."
 _ADVICE = "If it is private or gated, get access on the Hub, and set HF_TOKEN or run `hf auth login`."
 
 
 def parse(url: str) -> tuple[Host, Segments]:
     match = _URL.fullmatch(url)
-    revision = unquote(match["revision"] or "main") if match else ""
-    if not match or {"", ".."} & set(revision.split("/")) or not revision.isprintable():
-        raise FormatError("A URL on the Hub looks like hf://OWNER/REPO[@REVISION][/PATH], with no query.")
+    if not match:
+        raise FormatError(_EXPECTED_FORM)
+    revision = unquote(match["revision"] or "main")
+    # A revision is also a path in the cache, which it must not leave.
+    if not revision.isprintable() or any(segment in ("", "..") for segment in revision.split("/")):
+        raise FormatError(_EXPECTED_FORM)
     path = tuple(filter(None, (match["path"] or "").split("/")))
     with explained(f"open {url}"):
         return _Repository(match["kind"] or "model", match["repository"], revision), path
 
 
 class _Repository(Host):
-    """One commit of it, whose files never change."""
+    """One commit of a repository, whose files never change."""
 
     refuses_absent_names = False
 
@@ -57,44 +66,55 @@ class _Repository(Host):
         headers = functools.partial(build_hf_headers, library_name="weightsvc")
         self._downloader = Downloader(self._endpoint, headers, _ADVICE, constants.HF_HUB_DOWNLOAD_TIMEOUT)
 
-    def blob(self, path: Segments) -> Blob | None:
+    def find(self, path: Segments) -> RemoteBytes | None:
         if path not in self._files:
             return None
         name = "/".join(path)
         if cached := self._snapshot(self._commit).file(name):
-            return _Cached(cached)
+            return _CachedFile(cached)
         url = f"{self._endpoint}/{self._root.removeprefix('hf://')}/resolve/{self._commit}/{quote(name)}"
-        ask = functools.partial(_served, self._downloader, url, self.label(path))
+        request = functools.partial(_request_file, self._downloader, url, self.label(path))
         size = self._files[path]
-        return ask() if size is None else _Listed(size, ask)
+        return request() if size is None else _ListedFile(size, request)
 
     def names(self, path: Segments) -> list[str]:
-        return [
-            file[len(path)] for file in self._files if len(file) > len(path) and file[: len(path)] == path
-        ]
+        depth = len(path)
+        return [file[depth] for file in self._files if len(file) > depth and file[:depth] == path]
 
     def label(self, path: Segments) -> str:
         return "/".join([f"{self._root}@{self._commit}", *path])
 
     def _resolve(self, revision: str) -> tuple[str, dict[str, int | None]]:
-        """Return the commit and its files' sizes. With no Hub to ask, those are the cache's."""
+        """Return a revision's commit, and its files with their sizes where those are known.
+
+        If the Hub cannot be asked, the commit and the files are those in the cache.
+        """
         if constants.HF_HUB_OFFLINE:
             cause = "HF_HUB_OFFLINE is set"
         else:
             try:
-                return self._ask(revision)
+                return self._ask_hub(revision)
             except UnavailableError as error:
                 cause = str(error)
-        commit = revision
-        if not _COMMIT.fullmatch(commit) and (ref := LocalFolder(self._cache / "refs").file(revision)):
-            commit = ref.peek(0, ref.size).decode(errors="replace").strip()
-        if not (_COMMIT.fullmatch(commit) and (self._cache / "snapshots" / commit).is_dir()):
+        commit = self._cached_commit(revision)
+        if commit is None:
             raise UnavailableError(f"{cause}, and the Hub's cache does not have it.")
         if not constants.HF_HUB_OFFLINE:
             warnings.warn(f"Reading {self._root}@{commit} from the Hub's cache, since {cause}.", stacklevel=2)
         return commit, dict.fromkeys(self._snapshot(commit).files())
 
-    def _ask(self, revision: str) -> tuple[str, dict[str, int | None]]:
+    def _cached_commit(self, revision: str) -> str | None:
+        commit = revision
+        if not _COMMIT.fullmatch(revision):
+            ref = LocalFolder(self._cache / "refs").file(revision)
+            if ref is None:
+                return None
+            commit = ref.peek(0, ref.size).decode(errors="replace").strip()
+        if _COMMIT.fullmatch(commit) and (self._cache / "snapshots" / commit).is_dir():
+            return commit
+        return None
+
+    def _ask_hub(self, revision: str) -> tuple[str, dict[str, int | None]]:
         try:
             info = huggingface_hub.HfApi(self._endpoint).repo_info(
                 self._name,
@@ -118,43 +138,51 @@ class _Repository(Host):
             if status == 404:
                 raise NotFoundError("the Hub answered 404.") from None
             raise UnavailableError(f"the Hub answered {status}") from None
-        # Its HTTP library, and so the family of these errors, differs from release to release.
+        # huggingface_hub's HTTP library, and so the family of its network errors, differs between releases.
         except Exception as error:
             reason = without_queries(str(error)) or type(error).__name__
             raise UnavailableError(f"the Hub cannot be reached ({reason})") from None
         if not _COMMIT.fullmatch(info.sha or ""):
             raise UnavailableError("the Hub named no commit")
-        return str(info.sha), {file.rfilename: file.size for file in getattr(info, "siblings", None) or ()}
+        files = getattr(info, "siblings", None) or ()
+        return str(info.sha), {file.rfilename: file.size for file in files}
 
     def _snapshot(self, commit: str) -> LocalFolder:
         return LocalFolder(self._cache / "snapshots" / commit)
 
 
-def _served(downloader: Downloader, url: str, label: str) -> Blob:
-    if blob := web_blob(downloader, url, label, is_immutable=True):
-        return blob
-    raise NotFoundError("the Hub lists it, but does not serve it.")
+def _request_file(downloader: Downloader, url: str, label: str) -> RemoteBytes:
+    file = find_on_web(downloader, url, label, is_immutable=True)
+    if file is None:
+        raise NotFoundError("the Hub lists it, but does not serve it.")
+    return file
 
 
-class _Listed(Blob):
-    """Most files of a repository are only counted, so each is asked for at its first read."""
+class _ListedFile(RemoteBytes):
+    """A file that is requested only at its first read, since most files of a repository are never read."""
 
-    def __init__(self, size: int, ask: Callable[[], Blob]) -> None:
-        self.size, self._ask, self._lock = size, ask, ProcessLock()
-        self._blob: Blob | None = None
+    def __init__(self, size: int, request: Callable[[], RemoteBytes]) -> None:
+        self.size = size
+        self._request = request
+        self._served: RemoteBytes | None = None
+        self._lock = ProcessLock()
 
     def fetch(self, offset: int, buffer: Array) -> None:
         with self._lock:
-            blob = self._blob = self._blob or self._ask()
-        if blob.size != self.size:
-            raise CorruptionError(f"the Hub lists {self.size} bytes, but serves {blob.size}.")
-        if offset + buffer.size <= len(blob.head):
-            buffer.data[:] = blob.head[offset : offset + buffer.size]
+            if self._served is None:
+                self._served = self._request()
+        served = self._served
+        if served.size != self.size:
+            raise CorruptionError(f"the Hub lists {self.size} bytes, but serves {served.size}.")
+        if offset + buffer.size <= len(served.first_block):
+            buffer.data[:] = served.first_block[offset : offset + buffer.size]
         else:
-            blob.fetch(offset, buffer)
+            served.fetch(offset, buffer)
 
 
-class _Cached(Blob):
+class _CachedFile(RemoteBytes):
+    """A file in huggingface_hub's cache."""
+
     is_local = True
 
     def __init__(self, file: File) -> None:

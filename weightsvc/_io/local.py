@@ -1,4 +1,8 @@
-"""Directories and files of this machine, which someone else may replace at any time."""
+"""Reading and writing the directories and files of this machine.
+
+Another program may replace a file at any time, so `LocalFile` checks after each read that it is unchanged.
+`Output` and `new_directory` write under a temporary name, so that a result appears whole or not at all.
+"""
 
 import contextlib
 import errno
@@ -9,19 +13,17 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, BinaryIO
 
 from weightsvc._base.errors import CorruptionError, FormatError, from_os_error
 from weightsvc._checkpoint.dtypes import Array
-from weightsvc._io.files import File, Folder, OpenFile
-
-# Two system calls, as Linux and macOS both need them.
-
+from weightsvc._io.files import File, Folder, OpenFile, describe_read
 
 # macOS refuses to read 2 GiB at once.
 _MAX_READ_BYTES = 1 << 30
+# A ref or a URL that is tried as a path may fail in any of these ways.
+_NO_SUCH_PATH = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.ELOOP})
 
 
 def can_read_at_once(size: int) -> bool:
@@ -29,28 +31,24 @@ def can_read_at_once(size: int) -> bool:
 
 
 def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
-    """Return the number of bytes that were read, which may be fewer than fit."""
+    """Read into `buffer` from `offset`, and return the number of bytes, which may be fewer than fit."""
     return os.preadv(descriptor, [buffer[:_MAX_READ_BYTES]], offset)
 
 
 def sync(descriptor: int) -> None:
-    """On macOS, fsync leaves the data in the drive's cache."""
+    """Make a file's data survive a power cut. On macOS, fsync alone leaves it in the drive's cache."""
     if hasattr(fcntl, "F_FULLFSYNC"):
         try:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
         except OSError:
-            pass  # Network file systems lack it.
+            pass  # Network file systems have no F_FULLFSYNC.
         else:
             return
     os.fsync(descriptor)
 
 
-# A ref or a URL that is tried as a path may fail in any of these ways.
-_NO_SUCH_PATH = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.ELOOP})
-
-
 def expand_user(text: str | os.PathLike[str]) -> Path:
-    # Unlike Path.expanduser, this leaves a name such as "~backup.h5" alone.
+    """Expand a leading "~". Unlike Path.expanduser, leave a name such as "~backup.h5" alone."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
@@ -95,8 +93,9 @@ class LocalFolder(Folder):
 
     def link_target(self, name: str) -> tuple[Folder, str] | None:
         path = self._path / name
-        is_link = os.path.islink(path)  # noqa: PTH114 (never raises)
-        return folder_and_name(path.parent / path.readlink()) if is_link else None
+        if not os.path.islink(path):  # noqa: PTH114 (never raises)
+            return None
+        return folder_and_name(path.parent / path.readlink())
 
     def real_path(self) -> str:
         return os.path.realpath(self._path)
@@ -109,7 +108,7 @@ class LocalFolder(Folder):
 
 
 class LocalFile(File):
-    """No descriptor or lock is held between reads.
+    """A file on this machine, which holds no descriptor or lock between reads.
 
     So a checkpoint may have any number of files, nothing leaks, and a training job can still overwrite its
     own output, which the next read then reports.
@@ -122,16 +121,16 @@ class LocalFile(File):
     def __str__(self) -> str:
         return self._label
 
-    @contextmanager
+    @contextlib.contextmanager
     def reading(self, variable: str | None = None) -> Iterator[OpenFile]:
-        doing = f"read {self}" if variable is None else f"read {variable!r} from {self}"
+        doing = describe_read(self, variable)
         try:
             with self._absolute.open("rb", buffering=0) as stream:
                 file = _OpenLocalFile(stream.fileno(), doing, self._status)
                 try:
                     yield file
                 finally:
-                    # Also after a failed read, for which this is the better explanation.
+                    # This also runs after a failed read, since a change is the better explanation.
                     file.check_unchanged()
         except OSError as error:
             raise from_os_error(error, doing) from None
@@ -169,11 +168,11 @@ class _OpenLocalFile(OpenFile):
             )
 
 
-# Writing files so that they appear whole or not at all.
+# Writing.
 
 
 class Output:
-    """Where a format is to write: a name, and the room beside it. As text it is what messages call it."""
+    """The path to which a format writes. It may add files beside that. `str` gives what messages call it."""
 
     def __init__(self, path: Path) -> None:
         self._path, self.name = path, path.name
@@ -199,19 +198,25 @@ def new_directory(path: Path) -> Iterator[Path]:
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise FormatError(f"Cannot write the folder {path}: it exists, and is not an empty directory.")
-        # Another directory cannot take the place of a mount, and must not take that of someone's shell.
-        stays = target.is_mount() or target == Path.cwd()
-        # Missing parents are made last, so that a failure leaves none.
-        beside = target if stays else next(parent for parent in target.parents if parent.exists())
-        partial = beside / f".weightsvc-{secrets.token_hex(6)}.partial"
+        # A mount point cannot be replaced, and the current directory must not be, since a shell may be in it.
+        # These are filled from a temporary directory within them.
+        must_stay = target.is_mount() or target == Path.cwd()
+        if must_stay:
+            partial = target / _partial_name()
+        else:
+            # Missing parents are made last, so that a failure leaves none.
+            partial = next(parent for parent in target.parents if parent.exists()) / _partial_name()
         try:
             partial.mkdir()
             if target.exists():
                 shutil.copymode(target, partial)
             yield partial
-            target.parent.mkdir(parents=True, exist_ok=True)
-            for filled in list(partial.iterdir()) if stays else [partial]:
-                filled.replace(target / filled.name if stays else target)
+            if must_stay:
+                for entry in list(partial.iterdir()):
+                    entry.replace(target / entry.name)
+            else:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                partial.replace(target)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
@@ -221,31 +226,34 @@ def new_directory(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def _replacing(*paths: Path) -> Iterator[list[Path]]:
     """Yield temporary paths, which take the place of `paths`, in order, once all are written."""
-    # Through a link, to the file that it stands for.
+    # A link stays, and the file that it points to is replaced.
     targets = [Path(os.path.realpath(path)) for path in paths]
-    partials = [target.with_name(f".weightsvc-{secrets.token_hex(6)}.partial") for target in targets]
-    if taken := next((target for target in targets if target.exists() and not target.is_file()), None):
-        raise FormatError(f"Cannot write {taken}: it exists, and is not a regular file.")
+    for target in targets:
+        if target.exists() and not target.is_file():
+            raise FormatError(f"Cannot write {target}: it exists, and is not a regular file.")
+    target_of = {target.with_name(_partial_name()): target for target in targets}
     try:
-        replaced = {
-            partial: target for partial, target in zip(partials, targets, strict=True) if target.exists()
-        }
-        # What takes the place of a private file must never be readable by others.
-        for partial in partials:
-            partial.touch(0o600 if partial in replaced else 0o666)
-        yield partials
-        for partial in partials:
+        overwriting = [partial for partial, target in target_of.items() if target.exists()]
+        for partial in target_of:
+            # What takes the place of a private file must never be readable by others.
+            partial.touch(0o600 if partial in overwriting else 0o666)
+        yield list(target_of)
+        for partial in target_of:
             with partial.open("rb") as file:
                 sync(file.fileno())
-        for partial, target in replaced.items():
+        for partial in overwriting:
             # Some file systems have no permissions to set.
             with contextlib.suppress(OSError):
-                shutil.copymode(target, partial)
-        for partial, target in zip(partials, targets, strict=True):
+                shutil.copymode(target_of[partial], partial)
+        for partial, target in target_of.items():
             partial.replace(target)
     except OSError as error:
         raise from_os_error(error, f"write {paths[-1]}") from error
     finally:
-        for partial in partials:
+        for partial in target_of:
             with contextlib.suppress(OSError):
                 partial.unlink()
+
+
+def _partial_name() -> str:
+    return f".weightsvc-{secrets.token_hex(6)}.partial"

@@ -1,4 +1,4 @@
-"""From a URL to its place. Every command line reads this, so it imports no client until one is needed."""
+"""The table of URL schemes. Every command imports it, so it imports a client only when a URL needs one."""
 
 import importlib
 import re
@@ -11,24 +11,29 @@ if TYPE_CHECKING:
 
 OBJECT_STORES = ("s3", "gs", "az")
 # The module in this package whose `parse` takes such a URL.
-SCHEMES = {"http": "web", "https": "web", "hf": "hub", **dict.fromkeys(OBJECT_STORES, "buckets")}
+SCHEMES = {"http": "web", "https": "web", "hf": "hub", **dict.fromkeys(OBJECT_STORES, "object_stores")}
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _QUERY = re.compile(r"\?[^\s\"')]+")
 
 
 def scheme_of(text: str) -> str | None:
-    return match[1].lower() if (match := _SCHEME.match(text)) else None
+    """Return a URL's scheme in lower case, or None if the text is no URL."""
+    match = _SCHEME.match(text)
+    return match[1].lower() if match else None
 
 
 def host_and_path(url: str) -> "tuple[Host, Segments]":
-    if (module := SCHEMES.get(scheme := str(scheme_of(url)))) is None:
+    """Return the Host that serves a URL, and the URL's path on it."""
+    scheme = scheme_of(url)
+    if scheme not in SCHEMES:
         known = ", ".join(f"{name}://" for name in SCHEMES)
         raise FormatError(f"weightsvc reads no {scheme}:// URLs. Give a path, a ref or one of {known}.")
-    found: tuple[Host, Segments] = importlib.import_module(f"{__package__}.{module}").parse(url)
+    module = importlib.import_module(f"{__package__}.{SCHEMES[scheme]}")
+    found: tuple[Host, Segments] = module.parse(url)
     return found
 
 
 def without_queries(message: str) -> str:
-    """A library's message may quote a URL, whose query may be a signature."""
+    """Return a message without the queries of the URLs that it quotes, since a query may be a signature."""
     return _QUERY.sub("", message)
