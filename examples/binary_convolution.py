@@ -24,7 +24,7 @@ class BinaryConv2D(keras.layers.Layer):
 
 
 def reference(images, weights):
-    """The source's computation, on (image, channel, row, column)."""
+    """Compute the convolution as the source does, on (image, channel, row, column)."""
     size = weights.shape[-1]
     padded = np.pad(np.where(images > 0, 1, -1), [(0, 0), (0, 0), *[(size // 2, size // 2)] * 2])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size), axis=(2, 3))

@@ -45,14 +45,14 @@ class DGCNN(nn.Module):
         return self.conv9(self.conv8(self.conv7(torch.cat([whole, local], 1)))).mT
 
 
-def convolve_edges(features, coords, *units):
-    """Run the units on the edges to each point's nearest in `coords`, itself included, and pool them."""
+def convolve_edges(features, coords, *convolutions):
+    """Convolve the edges to each point's nearest in `coords`, itself included, and pool the results."""
     indices, _ = ops.select_knn(coords.detach(), NEIGHBOURS)
     neighbours = ops.gather_knn(features, indices)
     own = features[:, :, None].expand_as(neighbours)
     edges = torch.cat([neighbours - own, own], 3).permute(0, 3, 1, 2)
-    for unit in units:
-        edges = unit(edges)
+    for convolution in convolutions:
+        edges = convolution(edges)
     return edges.amax(3).mT
 
 

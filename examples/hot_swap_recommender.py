@@ -14,7 +14,7 @@ SHARE = ITEMS // WORKERS
 
 
 def train_and_save(location, worker, step, shard):
-    """Each worker owns some items. A step of training moves those that its batch holds."""
+    """Train one worker's share of the items for a step, which moves 1% of them, and write it to a draft."""
     random = np.random.default_rng([worker, step])
     seen = random.choice(SHARE, SHARE // 100, replace=False)
     shard[seen] -= 0.1 * random.normal(size=(len(seen), WIDTH)).astype("float32")

@@ -12,7 +12,7 @@ from torch import nn
 import weightsvc
 
 PUBLISHED = "hf://timm/resnet18.a1_in1k/model.safetensors"
-# Each stage's width and stride. It has two blocks.
+# Each stage's width and stride. A stage has two blocks.
 STAGES = [(64, 1), (128, 2), (256, 2), (512, 2)]
 
 
@@ -34,7 +34,7 @@ class Block(nn.Module):
 
 
 def torch_resnet():
-    """With timm's names."""
+    """Build ResNet-18 in PyTorch, with timm's names."""
     net = nn.Sequential()
     net.conv1, net.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
     net.relu, net.pool = nn.ReLU(), nn.MaxPool2d(3, 2, 1)
@@ -45,7 +45,7 @@ def torch_resnet():
 
 
 def keras_resnet():
-    """Flat, and with whatever names Keras gives."""
+    """Build ResNet-18 in Keras, with no nesting and with whatever names Keras gives."""
 
     def convolve(x, width, size, stride):
         # "same" would pad unevenly at stride 2.
@@ -64,7 +64,7 @@ def keras_resnet():
 
 
 def batch(seed, size):
-    """The same images with their channels last, and first."""
+    """Return the same images twice: with their channels last for Keras, and first for PyTorch."""
     images = np.random.default_rng(seed).normal(size=(2, size, size, 3)).astype("float32")
     return images, torch.tensor(images).movedim(-1, 1)
 

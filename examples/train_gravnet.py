@@ -17,7 +17,7 @@ random = np.random.default_rng(0)
 
 
 def events(count, hits=96):
-    """Events of varying length, padded with zeros."""
+    """Generate events of varying length, padded with zeros."""
     in_cluster = random.random((count, hits, 1)) < 0.5
     cluster = random.uniform(-1, 1, (count, 1, 3)) + random.normal(0, 0.05, (count, hits, 3))
     points = np.where(in_cluster, cluster, random.uniform(-1, 1, (count, hits, 3)))
