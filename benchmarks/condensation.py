@@ -15,7 +15,7 @@ import tensorflow as tf
 from scipy.spatial import cKDTree
 
 import weightsvc
-from benchmarks.race import peak_memory_of, print_header, print_row, race, run_parts
+from benchmarks.race import peak_memory_of, print_header, print_row, print_table_head, race, run_parts
 from weightsvc.ops import _compiled, backend, condensation_loss, condense
 
 HITS = 100_000
@@ -45,7 +45,7 @@ def clustering(rounds: int) -> None:
         rounds,
     )
     work = f"condense, {HITS:,} hits, {len(set(ours()) - {-1}):,} centres"
-    print_row(work, seconds["ours"], "a loop over SciPy's kd-tree", seconds["scipy"], 3)
+    print_row(work, seconds["ours"], "a loop over SciPy's kd-tree", seconds["scipy"])
 
 
 def dense_loss(
@@ -88,14 +88,14 @@ def loss(rounds: int) -> None:
         contenders = {"ours": lambda at=coords: ours(at, beta), "dense": lambda at=coords: dense(at, beta)}
         seconds = race(contenders, check, rounds)
         work = f"the loss and its gradients, {count} objects, {stage}"
-        print_row(work, seconds["ours"], "the dense form under XLA", seconds["dense"], 5)
+        print_row(work, seconds["ours"], "the dense form under XLA", seconds["dense"])
     print(
         "\nPeak memory:", {name: f"{peak_memory_of(run) / 1e6:,.0f} MB" for name, run in contenders.items()}
     )
 
 
 def generated_event(hits: int) -> dict[str, Any]:
-    """Showers of 200 hits in one end cap of CMS's HGCAL, with a fifth of the hits as noise."""
+    """Generate showers of 200 hits in one end cap of CMS's HGCAL, with a fifth of the hits as noise."""
     random = np.random.default_rng(0)
     shower, is_noise = random.integers(hits // 200, size=hits), random.random(hits) < 0.2
     axis_eta, axis_phi = (random.uniform(*span, hits // 200)[shower] for span in ((1.6, 2.9), (0, 2 * np.pi)))
@@ -116,7 +116,7 @@ def dec13(rounds: int) -> None:
     model = weightsvc.load_model(
         Path(os.environ["WEIGHTSVC_TEST_DATA"], "checkpoints/hgcalml-gravnet/Dec13_model_renewed.h5")
     )
-    print("\n| hits | left for GravNet | time | peak memory | in our ops |\n| --: | --: | --: | --: | --: |")
+    print_table_head("hits", "left for GravNet", "time", "peak memory", "in our ops")
     for hits in (20_000, 200_000):
         event = generated_event(hits)
         seconds = race({"ours": lambda given=event: model(given)}, lambda found: None, rounds)["ours"]
@@ -126,7 +126,10 @@ def dec13(rounds: int) -> None:
 
 
 def share_of_our_ops(work: Callable[[], Any]) -> tuple[float, int]:
-    """Also return the number of points in the last call. Eager ops on a CPU end before they return."""
+    """Return the share of the time of `work` that our ops take, and the number of points in their last call.
+
+    Eager ops on a CPU end before they return, so timing the calls is enough.
+    """
     calls = []
 
     def timed(op: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ import torch
 from transformers import BertConfig, BertModel
 
 import weightsvc
-from benchmarks.race import peak_memory_of, print_header, print_row, race, run_parts
+from benchmarks.race import peak_memory_of, print_header, print_row, print_table_head, race, run_parts
 from weightsvc._registry.client import manifests
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="weightsvc-benchmark-")
@@ -20,6 +20,7 @@ os.environ.update(WEIGHTSVC_REGISTRY=str(Path(SCRATCH.name, "registry")), WEIGHT
 
 
 def stored() -> dict[str, Any]:
+    """Save BERT-base as a version and as a safetensors file, and return its state."""
     module = BertModel(BertConfig())
     weightsvc.save(module, "bert")
     safetensors.torch.save_file(module.state_dict(), FILE)
@@ -28,11 +29,11 @@ def stored() -> dict[str, Any]:
 
 
 def contenders() -> dict[str, Callable[[], Any]]:
-    """Each has a built module of its own."""
+    """Return the two loaders, each with a built module of its own."""
     ours, theirs = BertModel(BertConfig()), BertModel(BertConfig())
 
     def restore() -> Any:
-        # As a new process would be.
+        # A new process would have no parsed manifest.
         manifests._parsed.clear()
         weightsvc.restore(ours, "bert:1")
         return ours
@@ -53,13 +54,11 @@ def bert(rounds: int) -> None:
 
     seconds = race(contenders(), check, rounds)
     peer = "safetensors with `load_state_dict`"
-    print_row("BERT-base into a built module", seconds["`restore`"], peer, seconds["safetensors"], 1)
+    print_row("BERT-base into a built module", seconds["`restore`"], peer, seconds["safetensors"])
     size = sum(tensor.nbytes for tensor in expected.values())
-    print(
-        f"\n| restoring {size / 1e6:.0f} MB | peak memory beyond the module | target |\n| --- | --: | --: |"
-    )
+    print_table_head(f"restoring {size / 1e6:.0f} MB", "peak memory beyond the module")
     for name, work in contenders().items():
-        print(f"| {name} | {peak_memory_of(work) / size:.2f}x | 1.1x |")
+        print(f"| {name} | {peak_memory_of(work) / size:.2f}x |")
 
 
 if __name__ == "__main__":

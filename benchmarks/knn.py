@@ -14,7 +14,7 @@ import tensorflow as tf
 from pykdtree.kdtree import KDTree
 from scipy.spatial import cKDTree
 
-from benchmarks.race import peak_memory_of, print_header, print_row, race, run_parts
+from benchmarks.race import peak_memory_of, print_header, print_row, print_table_head, race, run_parts
 from weightsvc._base.threads import usable_cores
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc.layers import GravNet
@@ -31,7 +31,7 @@ def uniform(points: int, dims: int) -> Array:
 
 
 def clustered(points: int, dims: int) -> Array:
-    """Gaussian blobs of unequal sizes and widths, in no order."""
+    """Return points in Gaussian blobs of unequal sizes and widths, in no order."""
     blobs = 50
     blob = random.choice(blobs, points, p=random.dirichlet(np.ones(blobs)))
     spread = random.uniform(0.005, 0.05, (blobs, 1))[blob] * random.normal(size=(points, dims))
@@ -46,19 +46,14 @@ def morton_order(points: Array) -> Array:
 
 
 def flannrust_sorted(points: Array, k: int) -> Any:
-    """Its time includes the sort, but not the way back to the points' own order."""
-    ordered = points[order := morton_order(points)]
+    """Search points in Morton order. The time includes the sort, but not the way back to their own order."""
+    order = morton_order(points)
+    ordered = points[order]
     return flannrust.KDTree(ordered, leaf_size=32).query(ordered, k, workers=-1)[0], order
 
 
-def race_search(
-    work: str,
-    events: list[Array],
-    k: int,
-    rounds: int,
-    target: float | None,
-    target_of_best: float | None = None,
-) -> None:
+def race_search(work: str, events: list[Array], k: int, rounds: int, *, is_hard_case: bool = False) -> None:
+    """Race `select_knn` against pykdtree, and against the other peer that suits these points, if any."""
     coords, row_splits = tf.constant(np.concatenate(events)), np.cumsum([0, *map(len, events)])
 
     def scipy_in_threads() -> list[Any]:
@@ -68,14 +63,14 @@ def race_search(
     peers: dict[str, Callable[[], Any]] = {
         "pykdtree": lambda: [KDTree(event).query(event, k) for event in events]
     }
-    if target is None:
+    if is_hard_case:
         peers["cKDTree"] = lambda: [cKDTree(event).query(event, k, workers=-1) for event in events]
     elif len(events) > 1:
         peers["cKDTree, an event a thread"] = scipy_in_threads
     elif coords.shape[1] <= 4:
         peers[FLANNRUST] = lambda: flannrust_sorted(events[0], k)
 
-    # Distances, because the peers break ties in their own ways.
+    # Only the distances are compared, because the peers break ties in their own ways.
     def check(results: dict[str, Any]) -> None:
         ours = results["ours"][1].numpy()
         for peer in peers:
@@ -87,9 +82,7 @@ def race_search(
 
     seconds = race({"ours": lambda: select_knn(coords, k, row_splits), **peers}, check, rounds)
     for peer in peers:
-        print_row(
-            work, seconds["ours"], peer, seconds[peer], target if peer == "pykdtree" else target_of_best
-        )
+        print_row(work, seconds["ours"], peer, seconds[peer])
 
 
 def gather_and_reduce(weights: Any, features: Any, indices: Any) -> Any:
@@ -108,15 +101,19 @@ def with_gradients(forward: Any) -> Any:
 
 
 def graph_inputs(points: int, k: int) -> list[Any]:
-    """Weights, features, the neighbours of points in no order, and a gradient for the result."""
+    """Return weights, features, the neighbours of points in no order, and a gradient for the result."""
     indices, _ = select_knn(uniform(points, 4), k)
     arrays = (uniform(points, k), uniform(points, FEATURES), indices, uniform(points, 2 * FEATURES))
     return list(map(tf.constant, arrays))
 
 
 def race_accumulate(k: int, backward: bool, rounds: int) -> None:
+    def wrap(forward: Any) -> Any:
+        if backward:
+            return with_gradients(forward)
+        return lambda *tensors: [forward(*tensors)]
+
     inputs = graph_inputs(POINTS, k)[: 4 if backward else 3]
-    wrap = with_gradients if backward else lambda forward: lambda *tensors: [forward(*tensors)]
     ours, theirs = tf.function(wrap(accumulate_knn)), tf.function(wrap(gather_and_reduce), jit_compile=True)
 
     def check(results: dict[str, Any]) -> None:
@@ -127,19 +124,17 @@ def race_accumulate(k: int, backward: bool, rounds: int) -> None:
 
     seconds = race({"ours": lambda: ours(*inputs), "XLA": lambda: theirs(*inputs)}, check, rounds)
     work = f"`accumulate_knn`, K={k}, forward{' and backward' if backward else ''}"
-    print_row(work, seconds["ours"], "XLA", seconds["XLA"], 15 if backward else 10)
+    print_row(work, seconds["ours"], "XLA", seconds["XLA"])
 
 
 def search(rounds: int) -> None:
     for (dims, k), make in itertools.product([(3, 40), (4, 40), (6, 64), (8, 40)], [uniform, clustered]):
         work = f"`select_knn`, {make.__name__}, D={dims}, k={k}"
-        race_search(work, [make(POINTS, dims)], k, rounds, 12, 9 if dims == 4 else None)
+        race_search(work, [make(POINTS, dims)], k, rounds)
     for make in (uniform, clustered):
         events = [make(size, 4) for size in random.integers(1200, 1800, 64)]
-        race_search(f"`select_knn`, 64 {make.__name__} events, D=4, k=40", events, 40, rounds, 12)
-    race_search(
-        "`select_knn`, 1,000,000 points, D=4, k=40", [uniform(10 * POINTS, 4)], 40, min(rounds, 2), 12
-    )
+        race_search(f"`select_knn`, 64 {make.__name__} events, D=4, k=40", events, 40, rounds)
+    race_search("`select_knn`, 1,000,000 points, D=4, k=40", [uniform(10 * POINTS, 4)], 40, min(rounds, 2))
 
 
 def queries(rounds: int) -> None:
@@ -155,7 +150,7 @@ def queries(rounds: int) -> None:
             "peer": lambda q=asked: KDTree(points).query(q, 40),
         }
         seconds = race(contenders, check, rounds)
-        print_row(f"{count:,} queries, D=4, k=40", seconds["ours"], "pykdtree", seconds["peer"], None)
+        print_row(f"{count:,} queries, D=4, k=40", seconds["ours"], "pykdtree", seconds["peer"])
 
 
 def accumulate(rounds: int) -> None:
@@ -164,7 +159,7 @@ def accumulate(rounds: int) -> None:
 
 
 def stock_gravnet(layer: Any, x: Any) -> Any:
-    """The same layer on [events, points, features], as one would write it without these ops."""
+    """Compute the same layer on [events, points, features], as one would write it without these ops."""
     coords, features = layer.coordinates_dense(x), layer.features_dense(x)
     distsq = tf.reduce_sum(tf.square(coords[:, :, None] - coords[:, None]), 3)
     indices = tf.math.top_k(-tf.stop_gradient(distsq), layer.n_neighbours + 1).indices[:, :, 1:]
@@ -203,11 +198,11 @@ def training(rounds: int) -> None:
 
     seconds = race({"ours": step_of(GravNet.__call__, False), **peers}, check, rounds)
     for peer in peers:
-        print_row("a GravNet training step, 16 events of 1,500", seconds["ours"], peer, seconds[peer], None)
+        print_row("a GravNet training step, 16 events of 1,500", seconds["ours"], peer, seconds[peer])
 
 
 def hard_cases(rounds: int) -> None:
-    # Fewer points where the peers take time quadratic in them.
+    # Some cases have fewer points, because the peers take time quadratic in them.
     cases = {
         "20,000 identical points, D=3": np.ones((20_000, 3), np.float32),
         "100,000 points on a line, D=3": uniform(POINTS, 1) * np.array([1, 2, 3], np.float32),
@@ -215,11 +210,11 @@ def hard_cases(rounds: int) -> None:
         **{f"10,000 points, D={dims}": uniform(10_000, dims) for dims in (16, 32, 64)},
     }
     for work, coords in cases.items():
-        race_search(f"`select_knn`, {work}, k=40", [coords], 40, min(rounds, 2), None)
+        race_search(f"`select_knn`, {work}, k=40", [coords], 40, min(rounds, 2), is_hard_case=True)
 
 
 def growth(rounds: int) -> None:
-    print("\n| work | points | time | peak memory | its outputs |\n| --- | --: | --: | --: | --: |")
+    print_table_head("work", "points", "time", "peak memory", "its outputs")
     for points in (POINTS, 10 * POINTS):
         works = {
             "`select_knn`, D=4, k=40": (

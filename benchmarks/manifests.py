@@ -2,12 +2,10 @@
 
 import contextlib
 import os
-import re
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import weightsvc
-from benchmarks.race import print_header, print_row, race, run_parts
+from benchmarks.race import print_header, print_row, print_table_head, process_memory, race, run_parts, timed
 from benchmarks.weights import noise
 from tests.relay import Relay
 from tests.servers import Server, serve_in_process
@@ -41,8 +39,8 @@ def counting(count: int, start: int = 0) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def stocked() -> Iterator[Path]:
-    """WEIGHTSVC_BENCHMARK_STORE names a directory in which to keep the registry between runs."""
+def filled_registry() -> Iterator[Path]:
+    """Yield a registry with the models below. Set WEIGHTSVC_BENCHMARK_STORE to keep it between runs."""
     with tempfile.TemporaryDirectory(prefix="weightsvc-benchmark-") as temporary:
         directory = Path(os.environ.get("WEIGHTSVC_BENCHMARK_STORE", temporary))
         os.environ.update(WEIGHTSVC_REGISTRY=str(directory), WEIGHTSVC_CACHE="off")
@@ -71,12 +69,11 @@ def get(server: Server, path: str) -> Any:
 
 def peak_of(server: Server) -> str:
     assert server.process is not None
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    kibibytes = int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
-    return f"{kibibytes * 1024 / 1e6:,.0f} MB"
+    return f"{process_memory('VmHWM', server.process.pid) / 1e6:,.0f} MB"
 
 
 def first_read(ref: str, registry: object) -> tuple[float, int]:
+    """Return the seconds and the bytes of files that a new process takes to read one variable."""
     environment = os.environ | {"WEIGHTSVC_REGISTRY": str(registry)}
     seconds, size, value = subprocess.check_output(
         [sys.executable, "-c", _FIRST_READ, ref], env=environment
@@ -93,8 +90,8 @@ def opening(rounds: int) -> None:
         with fresh_server(directory) as server, Relay(server.port) as relay:
             return first_read(ref, relay.url)[0], relay.sent + relay.received
 
-    print(f"\n| open, and read one variable | {_FEW:,} | {_MANY:,} | ratio |\n| --- | --: | --: | --: |")
-    with stocked() as directory:
+    print_table_head("open, and read one variable", f"{_FEW:,}", f"{_MANY:,}", "ratio")
+    with filled_registry() as directory:
         for how in (embedded, over_http):
             runs = np.array([[how("few:1"), how("many:1")] for _ in range(rounds)])
             few, many = np.median(runs, axis=0)
@@ -104,17 +101,12 @@ def opening(rounds: int) -> None:
 
 
 def serving(rounds: int) -> None:
-    def timed(work: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
     def at_once(server: Server, path: str) -> float:
         with ThreadPoolExecutor(16) as pool:
             return timed(lambda: list(pool.map(lambda _: get(server, path), range(16))))
 
     def in_turn(server: Server, paths: list[str]) -> float:
-        return statistics.median(timed(lambda path=path: get(server, path)) for path in paths)  # type: ignore[misc]
+        return statistics.median(timed(get, server, path) for path in paths)
 
     one, page = f"many/versions/%d/variables/{_NAME}", "many/versions/%d/variables?limit=1"
     works: dict[str, Callable[[Server], float]] = {
@@ -126,15 +118,15 @@ def serving(rounds: int) -> None:
         ),
         "a page of those versions": lambda server: in_turn(server, ["notes/versions"]),
     }
-    print("\n| a fresh server | time | peak memory |\n| --- | --: | --: |")
-    with stocked() as directory:
+    print_table_head("a fresh server", "time", "peak memory")
+    with filled_registry() as directory:
         for name, work in works.items():
             with fresh_server(directory) as server:
                 print(f"| {name} | {work(server) * 1000:,.1f} ms | {peak_of(server)} |", flush=True)
 
 
 def parsing(rounds: int) -> None:
-    with stocked():
+    with filled_registry():
         data = weightsvc.connect()._backend.read_manifest("many", "1")[2]  # type: ignore[attr-defined]
 
     def check(results: dict[str, Any]) -> None:
@@ -143,7 +135,7 @@ def parsing(rounds: int) -> None:
     contenders = {"ours": lambda: decode_manifest(data), "json": lambda: _decode_leniently(data)}
     seconds = race(contenders, check, rounds)
     print_header()
-    print_row(f"parsing {_MANY:,} variables", seconds["ours"], "the same through json", seconds["json"], None)
+    print_row(f"parsing {_MANY:,} variables", seconds["ours"], "the same through json", seconds["json"])
 
 
 if __name__ == "__main__":

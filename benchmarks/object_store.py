@@ -52,7 +52,7 @@ def bert(rounds: int) -> None:
             assert all(np.array_equal(got[name], values[name]) for got in results.values() for name in values)
 
         seconds = race({"ours": lambda: registry.open("bert:1").read(), "peer": streamed}, check, rounds)
-    print_row("BERT-base from S3", seconds["ours"], "Run:ai's streamer", seconds["peer"], 1)
+    print_row("BERT-base from S3", seconds["ours"], "Run:ai's streamer", seconds["peer"])
 
 
 def rows(rounds: int) -> None:

@@ -3,7 +3,6 @@
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 import weightsvc
-from benchmarks.race import print_header, race, run_parts
+from benchmarks.race import print_header, print_table_head, race, run_parts, timed
 from benchmarks.weights import noise
 from tests.relay import Relay
 from tests.servers import serve_in_process
@@ -29,6 +28,7 @@ def change_rows(table: Array) -> None:
 
 
 def nudge_elements(table: Array) -> None:
+    """Move 1% of the elements to the next value up or down, as a small learning rate does."""
     bits = table.reshape(-1).view(np.int16)
     bits[RANDOM.integers(len(bits), size=len(bits) // 100)] += RANDOM.choice(
         np.int16([-1, 1]), len(bits) // 100
@@ -39,13 +39,8 @@ def on_disk(root: Path) -> int:
     return sum(path.stat().st_size for path in root.rglob("*") if path.is_file())
 
 
-def timed(work: Callable[..., Any], *arguments: Any) -> float:
-    start = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - start
-
-
 def history(title: str, table: Array, change: Callable[[Array], None], rounds: int) -> None:
+    """Save many versions, with `change` before each, and compare them with versions that have no patches."""
     root, plain_root = (Path(tempfile.mkdtemp(dir=SCRATCH.name)) for _ in range(2))
     registry, plain = weightsvc.connect(root), weightsvc.connect(plain_root)
     registry.save({"table": table}, "net")
@@ -81,7 +76,7 @@ def history(title: str, table: Array, change: Callable[[Array], None], rounds: i
         "the time of a whole read": slowdown(...),
         "the time of 1,000 random rows": slowdown(rows),
     }
-    print(f"\n| {title}, against a plain version | |\n| --- | --: |")
+    print_table_head(title, "against a plain version")
     print(*(f"| {work} | {figure} |" for work, figure in figures.items()), sep="\n")
 
 
@@ -104,7 +99,8 @@ def dense(rounds: int) -> None:
             seconds: dict[bool, list[float]] = {False: [], True: []}
             for number in range(2 * rounds):
                 table *= np.float32(1.0001)
-                target = "net" if (has_base := number % 2 == 0) else f"fresh-{len(registry.models())}"
+                has_base = number % 2 == 0
+                target = "net" if has_base else f"fresh-{len(registry.models())}"
                 seconds[has_base].append(timed(registry.save, {"table": table}, target))
             ratio = statistics.median(seconds[True]) / statistics.median(seconds[False])
             print(f"A push in which all values changed, {how}: {ratio:.2f}x the time of a model's first.")

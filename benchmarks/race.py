@@ -1,4 +1,7 @@
-"""Timing contenders in turn, so that whatever disturbs the machine disturbs them all."""
+"""What the benchmarks share: timing, peak memory, the rows of their tables, and their command line.
+
+Contenders are timed in turn, so that whatever disturbs the machine disturbs them all.
+"""
 
 import argparse
 import ctypes
@@ -16,12 +19,12 @@ Contenders = Mapping[str, Callable[[], Any]]
 
 
 def race(contenders: Contenders, check: Callable[[dict[str, Any]], None], rounds: int) -> dict[str, float]:
-    """Return each one's median seconds. A first round warms up, and `check` compares its results."""
+    """Return each contender's median seconds. A first round warms up, and `check` compares its results."""
     check({name: run() for name, run in contenders.items()})
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            # So that none pays for the garbage of the one before.
+            # No contender should pay for the garbage of the one before.
             gc.collect()
             start = time.perf_counter()
             result = run()
@@ -30,38 +33,52 @@ def race(contenders: Contenders, check: Callable[[dict[str, Any]], None], rounds
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
+def timed(work: Callable[..., object], *arguments: Any) -> float:
+    """Return the seconds that one call takes."""
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
 def print_header(*notes: str, table: bool = True) -> None:
+    """Print the machine and `notes`, and then the head of the table for `print_row` if `table` is set."""
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     print(", ".join([model[1] if model else platform.machine(), f"{os.cpu_count()} CPUs", *notes]))
     if table:
-        print(
-            "\n| work | weightsvc | peer | its time | ratio | target |\n| --- | --: | --- | --: | --: | --: |"
-        )
+        print_table_head("work", "weightsvc", "peer", "its time", "ratio")
 
 
-def print_row(work: str, ours: float, peer: str, theirs: float, target: float | None) -> None:
-    ratio = theirs / ours
-    verdict = "" if target is None else f"{target:g}x" + (" MISSED" if ratio < target else "")
-    print(f"| {work} | {_ms(ours)} | {peer} | {_ms(theirs)} | {ratio:.2f}x | {verdict} |", flush=True)
+def print_table_head(*columns: str) -> None:
+    print(f"\n| {' | '.join(columns)} |\n| --- |{' --: |' * (len(columns) - 1)}")
+
+
+def print_row(work: str, ours: float, peer: str, theirs: float) -> None:
+    print(f"| {work} | {_ms(ours)} | {peer} | {_ms(theirs)} | {theirs / ours:.2f}x |", flush=True)
 
 
 def _ms(seconds: float) -> str:
-    return f"{seconds * 1000:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.001 else 3}f} ms"
+    if seconds >= 0.1:
+        return f"{seconds * 1000:,.0f} ms"
+    if seconds >= 0.001:
+        return f"{seconds * 1000:.1f} ms"
+    return f"{seconds * 1000:.3f} ms"
+
+
+def process_memory(field: str, pid: int | str = "self") -> int:
+    """Return a field of /proc/PID/status in bytes, such as VmHWM, the peak of the resident memory."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
 
 
 def peak_memory_of(work: Callable[[], Any]) -> int:
     """Return by how many bytes the resident memory rose at most. Linux only."""
-
-    def status(field: str) -> int:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-
-    # Or memory that was freed but kept would be used again, unseen.
+    # Memory that was freed but kept would otherwise be used again, unseen.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = status("VmRSS")
+    before = process_memory("VmRSS")
     work()
-    return status("VmHWM") - before
+    return process_memory("VmHWM") - before
 
 
 def run_parts(description: str | None, *parts: Callable[[int], None]) -> None:

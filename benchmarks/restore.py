@@ -15,7 +15,7 @@ import safetensors.numpy
 import tensorflow as tf
 
 import weightsvc
-from benchmarks.race import peak_memory_of, print_header, print_row, race, run_parts
+from benchmarks.race import peak_memory_of, print_header, print_row, print_table_head, race, run_parts
 from benchmarks.weights import bert_base, many_small, noise
 from tests.servers import serve_in_process
 from weightsvc._checkpoint.dtypes import Array
@@ -29,7 +29,7 @@ os.environ.update(
     WEIGHTSVC_REGISTRY=str(ROOT / "registry"), WEIGHTSVC_CACHE="off", WEIGHTSVC_ACCESS_LOG="off"
 )
 
-NET_OF_FLOOR = "the same, less making and using the variables"
+LESS_BASELINE = "the same, less making and using the variables"
 
 Values = dict[str, Array]
 
@@ -43,8 +43,10 @@ def live(tensors: Any) -> list[Any]:
 
 
 def through_initializer(source: str, values: Values) -> Callable[[], list[Any]]:
+    """Return a contender that restores each variable through its own initializer."""
+
     def restore() -> list[Any]:
-        # As a new process would be.
+        # A new process would have no parsed manifest.
         manifests._parsed.clear()
         return live(
             weightsvc.restore_initializer(source, name, "")(v.shape, tf.float32) for name, v in values.items()
@@ -61,6 +63,7 @@ def restore_v2(prefix: str, names: list[str], spec: str = "") -> list[Any]:
 
 
 def op_per_variable(model: str, values: Values) -> Callable[[], list[Any]]:
+    """Save `values` as a version and as a checkpoint. Return a contender with a RestoreV2 for each."""
     prefix = str(ROOT / f"{model}.ckpt")
     weightsvc.save(values, model)
     tf.raw_ops.SaveV2(
@@ -105,19 +108,20 @@ def bert(rounds: int) -> None:
             "one RestoreV2": lambda: live(restore_v2(str(ROOT / "bert.ckpt"), list(values))),
             "safetensors": from_safetensors,
             "cached": lambda: through_cache(f"{server.url}/bert:1"),
-            "floor": lambda: live(tensors),
+            "baseline": lambda: live(tensors),
         }
         seconds = race(contenders, equal_to(list(values.values())), rounds)
-    for peer, target in {"a RestoreV2 each": 2, "one RestoreV2": 1.2, "safetensors": 1.2}.items():
-        print_row("BERT-base, embedded", seconds["embedded"], peer, seconds[peer], target)
-    each, one, floor = seconds["a RestoreV2 each"], seconds["one RestoreV2"], seconds["floor"]
-    for peer, theirs in {"a RestoreV2 each": each, "one RestoreV2": one}.items():
-        print_row(NET_OF_FLOOR, seconds["embedded"] - floor, peer, theirs - floor, None)
-    print_row("BERT-base, over HTTP", seconds["HTTP"], "a RestoreV2 each", each, 1.2)
-    print_row(
-        "the same, read at once as by `restore`", seconds["HTTP at once"], "a RestoreV2 each", each, 1.2
-    )
-    print_row("the same, from the download cache", seconds["cached"], "a RestoreV2 each", each, None)
+    for peer in ("a RestoreV2 each", "one RestoreV2", "safetensors"):
+        print_row("BERT-base, embedded", seconds["embedded"], peer, seconds[peer])
+    baseline = seconds["baseline"]
+    for peer in ("a RestoreV2 each", "one RestoreV2"):
+        print_row(LESS_BASELINE, seconds["embedded"] - baseline, peer, seconds[peer] - baseline)
+    for work, ours in {
+        "BERT-base, over HTTP": "HTTP",
+        "the same, read at once as by `restore`": "HTTP at once",
+        "the same, from the download cache": "cached",
+    }.items():
+        print_row(work, seconds[ours], "a RestoreV2 each", seconds["a RestoreV2 each"])
 
 
 def small(rounds: int) -> None:
@@ -126,12 +130,12 @@ def small(rounds: int) -> None:
     contenders = {
         "peer": op_per_variable("small", values),
         "ours": through_initializer("small:1", values),
-        "floor": lambda: live(tensors),
+        "baseline": lambda: live(tensors),
     }
     seconds = race(contenders, equal_to(list(values.values())), rounds)
-    print_row("10,000 variables of 4 KB", seconds["ours"], "a RestoreV2 each", seconds["peer"], 4)
-    ours, theirs = (seconds[name] - seconds["floor"] for name in ("ours", "peer"))
-    print_row(NET_OF_FLOOR, ours, "a RestoreV2 each", theirs, 4)
+    print_row("10,000 variables of 4 KB", seconds["ours"], "a RestoreV2 each", seconds["peer"])
+    ours, theirs = (seconds[name] - seconds["baseline"] for name in ("ours", "peer"))
+    print_row(LESS_BASELINE, ours, "a RestoreV2 each", theirs)
     small_into_modules(values, rounds)
 
 
@@ -139,13 +143,14 @@ def as_modules(values: Values) -> tuple[Any, list[Any]]:
     """Return modules that hold a variable of zeros under each name, and those variables."""
     root, variables = tf.Module(), []
     for name, value in values.items():
-        holder, (*scopes, leaf) = root, name.split("/")
+        module = root
+        *scopes, leaf = name.split("/")
         for scope in scopes:
-            if not hasattr(holder, scope):
-                setattr(holder, scope, tf.Module())
-            holder = getattr(holder, scope)
+            if not hasattr(module, scope):
+                setattr(module, scope, tf.Module())
+            module = getattr(module, scope)
         variables.append(tf.Variable(np.zeros_like(value)))
-        setattr(holder, leaf, variables[-1])
+        setattr(module, leaf, variables[-1])
     return root, variables
 
 
@@ -158,7 +163,7 @@ def small_into_modules(values: Values, rounds: int) -> None:
         variable.assign(tf.zeros_like(variable))
 
     def restore() -> list[Any]:
-        # As a new process would be.
+        # A new process would have no parsed manifest.
         manifests._parsed.clear()
         weightsvc.restore(ours, "small:1")
         return our_variables
@@ -168,7 +173,7 @@ def small_into_modules(values: Values, rounds: int) -> None:
         return their_variables
 
     seconds = race({"ours": restore, "peer": read}, equal_to(list(values.values())), rounds)
-    print_row("`restore` of them into modules", seconds["ours"], "`Checkpoint.read`", seconds["peer"], 3)
+    print_row("`restore` of them into modules", seconds["ours"], "`Checkpoint.read`", seconds["peer"])
 
 
 def embedding(rounds: int) -> None:
@@ -193,7 +198,7 @@ def embedding(rounds: int) -> None:
         "peer": lambda: live(restore_v2(prefix, ["table"], f"2000000 128 {first},{part}:-")),
     }
     seconds = race(contenders, equal_to([table[first : first + part]]), rounds)
-    print_row("an unaligned eighth of 1 GB", seconds["ours"], "RestoreV2 with a slice", seconds["peer"], 3)
+    print_row("an unaligned eighth of 1 GB", seconds["ours"], "RestoreV2 with a slice", seconds["peer"])
 
     rows = np.sort(np.random.default_rng(0).choice(len(table), 1000, replace=False))
     with h5py.File(ROOT / "table.h5", "w") as file:
@@ -201,7 +206,7 @@ def embedding(rounds: int) -> None:
         file.flush()
         contenders = {"ours": lambda: [stored[rows]], "peer": lambda: [dataset[rows]]}
         seconds = race(contenders, equal_to([table[rows]]), 4 * rounds)
-    print_row("1,000 random rows of it", seconds["ours"], "h5py", seconds["peer"], 1)
+    print_row("1,000 random rows of it", seconds["ours"], "h5py", seconds["peer"])
 
 
 def push(rounds: int) -> None:
@@ -220,7 +225,7 @@ def push(rounds: int) -> None:
 
     os.sync()
     seconds = race({"ours": ours, "peer": copy}, check, rounds)
-    print_row("durable push of BERT-base", seconds["ours"], "copy and fsync", seconds["peer"], 0.5)
+    print_row("durable push of BERT-base", seconds["ours"], "copy and fsync", seconds["peer"])
 
 
 def memory(rounds: int) -> None:
@@ -228,7 +233,7 @@ def memory(rounds: int) -> None:
     weightsvc.save(values, "measured")
     size = sum(value.nbytes for value in values.values())
     variables = {name: tf.Variable(np.ones_like(value)) for name, value in values.items()}
-    print(f"\n| restoring {size / 1e6:.0f} MB | peak memory beyond that |\n| --- | --: |")
+    print_table_head(f"restoring {size / 1e6:.0f} MB", "peak memory beyond that")
     with serve_in_process(ROOT / "registry") as server:
         for how, work in {
             "`restore_initializer`, embedded": through_initializer("measured:1", values),

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import weightsvc
-from benchmarks.race import print_header, run_parts
+from benchmarks.race import print_header, print_table_head, run_parts, timed
 from benchmarks.weights import many_small, noise
 from tests.servers import serve_in_process
 
@@ -25,6 +25,7 @@ print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).
 
 
 def measured(*arguments: object) -> tuple[float, int]:
+    """Run Python with these arguments, and return its seconds and its peak memory in bytes."""
     report = subprocess.run(
         [sys.executable, "-c", _MEASURE, *map(str, arguments)], check=True, stdout=subprocess.PIPE
     )
@@ -33,11 +34,13 @@ def measured(*arguments: object) -> tuple[float, int]:
 
 
 def verb(*arguments: object) -> str:
+    """Run the command line, and return a cell with its time and its peak memory."""
     seconds, peak = measured("-m", "weightsvc", *arguments)
     return f"{seconds:.1f} s, {peak / 1e6:.0f} MB"
 
 
 def compare(what: str, small: int, run: Callable[[int, Path], dict[str, str]]) -> None:
+    """Print what `run` measures at one size and at ten times that, each in a fresh registry."""
     columns = []
     for size in (small, 10 * small):
         with tempfile.TemporaryDirectory(prefix="weightsvc-benchmark-") as directory:
@@ -45,7 +48,7 @@ def compare(what: str, small: int, run: Callable[[int, Path], dict[str, str]]) -
                 WEIGHTSVC_REGISTRY=f"{directory}/registry", WEIGHTSVC_CACHE=f"{directory}/cache"
             )
             columns.append(run(size, Path(directory)))
-    print(f"\n| {what} | {small:,} | {10 * small:,} |\n| --- | --: | --: |")
+    print_table_head(what, f"{small:,}", f"{10 * small:,}")
     for work in columns[0]:
         print(f"| {work} | {columns[0][work]} | {columns[1][work]} |", flush=True)
 
@@ -143,20 +146,14 @@ def small_things(rounds: int) -> None:
         draft, block = weightsvc.connect().draft("net", "tiles"), noise(4, 4)
         for number in range(10_000):
             draft.write("w", block, (number // 100 * 4, number % 100 * 4), (400, 400))
-        start = time.perf_counter()
-        draft.commit()
-        print(
-            "\n| work | time |\n| --- | --: |\n| `commit` of 10,000 parts | "
-            f"{time.perf_counter() - start:.2f} s |"
-        )
+        print_table_head("work", "time")
+        print(f"| `commit` of 10,000 parts | {timed(draft.commit):.2f} s |")
         for work, command in {
             "import weightsvc": ["-c", "import weightsvc"],
             "weightsvc ls": ["-m", "weightsvc", "ls"],
         }.items():
-            print(
-                f"| `{work}`, with Python's start | "
-                f"{statistics.median(measured(*command)[0] for _ in range(rounds)):.2f} s |"
-            )
+            seconds = statistics.median(measured(*command)[0] for _ in range(rounds))
+            print(f"| `{work}`, with Python's start | {seconds:.2f} s |")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import urllib3
 from fastapi import FastAPI, Response
 
 import weightsvc
-from benchmarks.race import print_header, print_row, race, run_parts
+from benchmarks.race import print_header, print_row, print_table_head, process_memory, race, run_parts
 from benchmarks.weights import bert_base, many_small, noise
 from tests.relay import Relay
 from tests.servers import Server, free_ports, serve_in_process
@@ -34,7 +34,7 @@ async def from_memory() -> Response:
 
 @contextlib.contextmanager
 def served(**models: Any) -> Iterator[Server]:
-    """As it is deployed: with a token, a log and metrics."""
+    """Yield a server that has these models, and runs as deployed: with a token, a log and metrics."""
     with tempfile.TemporaryDirectory(prefix="weightsvc-benchmark-") as directory:
         registry = weightsvc.connect(directory)
         for model, values in models.items():
@@ -47,6 +47,7 @@ def served(**models: Any) -> Iterator[Server]:
 
 @contextlib.contextmanager
 def peer(command: list[Any], port: int) -> Iterator[str]:
+    """Run another server, and yield the URL of its one file."""
     with subprocess.Popen(command) as process:
         try:
             eventually(
@@ -89,7 +90,7 @@ def download(rounds: int) -> None:
                 check,
                 2 * rounds,
             )
-    print_row("download of 400 MB", seconds["ours"], "nginx", seconds["nginx"], 0.5)
+    print_row("download of 400 MB", seconds["ours"], "nginx", seconds["nginx"])
 
 
 def seconds_per_request(url: str, *options: str) -> float:
@@ -126,25 +127,33 @@ def requests(rounds: int) -> None:
             [seconds_per_request(*how) for how in ([url], [url, "-s", script.name], [theirs])]
             for _ in range(rounds)
         ]
-    one, many, floor = map(statistics.median, zip(*runs, strict=True))
-    print_row("a request for one 4 KB variable, 16 connections", one, "bare FastAPI", floor, 0.5)
-    print_row("the same, for each of 10,000 in turn", many, "bare FastAPI", floor, 0.5)
+    one, many, bare_route = map(statistics.median, zip(*runs, strict=True))
+    print_row("a request for one 4 KB variable, 16 connections", one, "bare FastAPI", bare_route)
+    print_row("the same, for each of 10,000 in turn", many, "bare FastAPI", bare_route)
 
 
 def traffic(rounds: int) -> None:
     values, table = bert_base(), noise(250_000, 128)
-    print(
-        "\n| with 20 ms a round trip | payload | on the wire | requests | time |\n| --- | --: | --: | --: "
-        "| --: |"
-    )
+    print_table_head("with 20 ms a round trip", "payload", "on the wire", "requests", "time")
     with (
         served(bert=values, small=many_small(10_000), table={"table": table}) as server,
         Relay(server.port, delay=0.02) as relay,
     ):
         os.environ["WEIGHTSVC_REGISTRY"] = relay.url
         sent: list[bytes] = []
-        relay.meddle = lambda way, data: (sent.append(data[:9]) if way == "up" else None) or data
-        tuned = values | {name: value + 1 for name, value in values.items() if name.startswith("pooler")}
+
+        def note_requests(direction: str, data: bytes) -> bytes:
+            if direction == "up":
+                sent.append(data[:9])
+            return data
+
+        def push_new_pooler() -> list[Any]:
+            weightsvc.save(values | pooler, "bert")
+            return list(pooler.values())
+
+        relay.meddle = note_requests
+        pooler = {name: value + 1 for name, value in values.items() if name.startswith("pooler")}
+        # Each returns the arrays that it had to move.
         works: dict[str, Any] = {
             "a layer of BERT-base (16 variables)": lambda: (
                 weightsvc.open("bert:prod").scope("encoder/layer_3").read().values()
@@ -155,42 +164,39 @@ def traffic(rounds: int) -> None:
             ),
             "31,250 unaligned rows": lambda: [weightsvc.open("table:prod")["table"][12_345:43_595]],
             "16 of 128 columns": lambda: [weightsvc.open("table:prod")["table"][:, 40:56]],
-            "push of BERT-base with a new pooler": lambda: (
-                weightsvc.save(tuned, "bert") and [tuned["pooler/kernel"], tuned["pooler/bias"]]
-            ),
+            "push of BERT-base with a new pooler": push_new_pooler,
         }
         for work, run in works.items():
             relay.sent = relay.received = 0
             sent.clear()
             manifests._parsed.clear()
-            start, payload = time.perf_counter(), sum(array.nbytes for array in run())
+            start = time.perf_counter()
+            payload = sum(array.nbytes for array in run())
             milliseconds = (time.perf_counter() - start) * 1000
             count = sum(head.startswith((b"GET /v1", b"POST /v1")) for head in sent)
             print(
                 f"| {work} | {payload / 1e6:.2f} MB | {(relay.sent + relay.received) / 1e6:.2f} MB | {count} "
                 f"| {milliseconds:,.0f} ms |"
             )
-        print(
-            f"\nThat push stored {weightsvc.connect().versions('bert')[-1].new_size / 1e6:.2f} MB of new "
-            "values."
-        )
+        stored = weightsvc.connect().versions("bert")[-1].new_size
+        print(f"\nThat push stored {stored / 1e6:.2f} MB of new values.")
 
 
 def crowd(rounds: int) -> None:
     with served(large={"w": noise(250_000_000)}) as server, urllib3.PoolManager() as pool:
         assert server.process is not None
-        status, peak, delays = Path(f"/proc/{server.process.pid}/status"), 0, []
+        peak, delays = 0, []
         pool.request("GET", f"{server.url}/healthz")
         clients = [curl(f"{server.url}/v1/models/large/versions/prod/variables/w") for _ in range(16)]
         while any(client.poll() is None for client in clients):
             start = time.perf_counter()
             assert pool.request("GET", f"{server.url}/healthz").status == 200
             delays.append((time.perf_counter() - start) * 1000)
-            peak = max(peak, int(re.findall(r"RssAnon:\s*(\d+)", status.read_text())[0]))
+            peak = max(peak, process_memory("RssAnon", server.process.pid))
             time.sleep(0.05)
         assert not any(client.returncode for client in clients)
     print(
-        f"\n16 downloads of 1 GB at once: {peak * 1024 / 1e6:.0f} MB of anonymous memory at most; "
+        f"\n16 downloads of 1 GB at once: {peak / 1e6:.0f} MB of anonymous memory at most; "
         f"/healthz took {statistics.median(delays):.0f} ms, and {max(delays):.0f} ms at worst."
     )
 

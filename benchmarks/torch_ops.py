@@ -33,7 +33,7 @@ def graph(rounds: int) -> None:
         "peer": lambda: KDTree(x.numpy()).query(x.numpy(), k + 1),
     }
     seconds = race(contenders, check, rounds)
-    print_row("`knn_graph`, 100,000 points, D=4, k=40", seconds["ours"], "pykdtree", seconds["peer"], None)
+    print_row("`knn_graph`, 100,000 points, D=4, k=40", seconds["ours"], "pykdtree", seconds["peer"])
 
 
 def product_and_topk(x: Tensor, k: int) -> Any:
@@ -53,9 +53,7 @@ def dense(rounds: int) -> None:
             "peer": functools.partial(product_and_topk, x, k),
         }
         seconds = race(contenders, check, rounds)
-        print_row(
-            f"`select_knn`, {shape}, k={k}", seconds["ours"], "a product with `topk`", seconds["peer"], None
-        )
+        print_row(f"`select_knn`, {shape}, k={k}", seconds["ours"], "a product with `topk`", seconds["peer"])
 
 
 def race_torch_cluster(
@@ -68,14 +66,14 @@ def race_torch_cluster(
         assert same(results["ours"], results["peer"])
 
     seconds = race({"ours": lambda: call(cluster), "peer": lambda: call(torch_cluster)}, check, rounds)
-    print_row(work, seconds["ours"], "torch_cluster", seconds["peer"], None)
+    print_row(work, seconds["ours"], "torch_cluster", seconds["peer"])
 
 
 def functions(rounds: int) -> None:
     x = torch.rand(20_000, 3)
     y = x[::4].contiguous()
 
-    # Its CPU code gives a query's neighbours in another order, and keeps other ones at the cap.
+    # torch_cluster's CPU code gives a query's neighbours in another order, and keeps other ones at the cap.
     def same_edges(ours: Tensor, theirs: Tensor) -> bool:
         return torch.equal(ours.unique(dim=1), theirs.unique(dim=1))
 
@@ -99,7 +97,10 @@ def training(rounds: int) -> None:
     from torch_geometric import nn as pyg
 
     def step(layer: torch.nn.Module, module: Any) -> Tensor:
-        """PyTorch Geometric 2.8 cannot use torch_cluster, so both sides are put in place of its operator."""
+        """Run a training step whose search is `module.knn`.
+
+        PyTorch Geometric 2.8 cannot use torch_cluster, so both contenders are put in place of its operator.
+        """
         layer.zero_grad()
         with mock.patch.object(
             torch.ops.pyg, "knn", lambda x, y, *_: module.knn(x, y, layer.k, batch, batch)
@@ -117,4 +118,7 @@ def training(rounds: int) -> None:
 if __name__ == "__main__":
     torch.manual_seed(0)
     print_header(f"{ops.backend()} kernels", f"PyTorch {torch.__version__}")
-    run_parts(__doc__, graph, dense, *([functions, training] if HAS_TORCH_CLUSTER else []))
+    parts = [graph, dense]
+    if HAS_TORCH_CLUSTER:
+        parts += [functions, training]
+    run_parts(__doc__, *parts)

@@ -12,7 +12,7 @@ def noise(*shape: int) -> Array:
 
 
 def bert_base() -> dict[str, Array]:
-    """199 variables, 438 MB."""
+    """Return variables of BERT-base's shapes: 199 of them, with 438 MB."""
     shapes: dict[str, tuple[int, ...]] = {
         "embeddings/words": (30522, 768),
         "embeddings/positions": (512, 768),
@@ -30,5 +30,5 @@ def bert_base() -> dict[str, Array]:
 
 
 def many_small(count: int) -> dict[str, Array]:
-    """4 KB each."""
+    """Return `count` variables of 4 KB each."""
     return {f"block_{number // 100}/layer_{number % 100}/w": noise(32, 32) for number in range(count)}
