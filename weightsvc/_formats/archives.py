@@ -1,12 +1,15 @@
-"""Zip, tar and gzip, which hold a checkpoint of another format as a folder or as a file."""
+"""Zip, tar and gzip files, which hold a checkpoint of another format.
+
+The archive is opened as a Folder. If no format takes that folder as a whole, it is searched for one.
+"""
 
 from weightsvc._base.errors import FormatError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
+from weightsvc._formats.locate import Located, locate_in_archive
 from weightsvc._formats.table import FORMATS, what_is_read
-from weightsvc._io.archives import is_gzip, is_tar, open_gzip, open_tar, open_zip
-from weightsvc._io.archives import is_zip as is_zip
+from weightsvc._io.archives import is_gzip, is_tar, is_zip, open_gzip, open_tar, open_zip
 from weightsvc._io.files import File, Folder
 
 
@@ -15,8 +18,6 @@ class _Archives(Format):
         return is_zip(file) or is_gzip(file) or is_tar(file)
 
     def open(self, file: File) -> Reader:
-        from weightsvc._formats.locate import Located, locate_in_archive
-
         kind, folder = _open_archive(file)
         for row in FORMATS:
             if row.load().recognises_folder(folder):

@@ -128,7 +128,7 @@ class HttpClient:
         key = os.getpid(), origin_of(url)
         if key not in self._pools:
             timeout = urllib3.Timeout(connect=_CONNECT_SECONDS, read=self._read_seconds)
-            pool = pool_for(url, maxsize=_CONNECTIONS_PER_HOST, timeout=timeout)
+            pool = _new_pool(url, maxsize=_CONNECTIONS_PER_HOST, timeout=timeout)
             weakref.finalize(self, pool.clear)
             self._pools.setdefault(key, pool)
         return self._pools[key]
@@ -206,7 +206,7 @@ def _is_bad_certificate(error: Exception | None) -> bool:
     return isinstance(error, SSLError) and isinstance(error.args[0], ssl.SSLCertVerificationError)
 
 
-def pool_for(url: str, **options: Any) -> urllib3.PoolManager:
+def _new_pool(url: str, **options: Any) -> urllib3.PoolManager:
     """Return connections for `url`, with the proxy and the certificates that the environment names."""
     target = urlsplit(url)
     # Plain HTTP never goes through a proxy, which could read the token.
