@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import urllib3
-from weightsvc_api import _access
+from weightsvc_api import _access, _server
 
 import weightsvc
 from tests.api.problems import assert_problem
@@ -193,8 +193,11 @@ def test_a_first_token_is_printed_once_and_logs_hold_no_secret(tmp_path):
         secret = server.said[0].split()[-1]
         assert ask(server, secret, "GET", f"/v1/models?cursor={secret}").status == 200
         assert ask(server, secret, "DELETE", f"/v1/tokens/{secret}").status == 404
-    with serve_in_process(tmp_path / "r", "--first-token") as server:
-        assert (len(server.said), server.get("/v1/models").status) == (1, 401)
+    said_again = []
+    _server._make_first_token(backend_for(tmp_path / "r").persistence, said_again.append)
+    assert said_again == []
+    with serve_in_thread(tmp_path / "r") as restarted:
+        assert restarted.get("/v1/models").status == 401
     lines = (tmp_path / "log").read_text()
     assert secret not in lines
     assert [(line["path"], line["status"]) for line in map(json.loads, lines.splitlines())] == [

@@ -88,7 +88,11 @@ def read_spans(source: PackSource, spans: Iterable[Span]) -> dict[Piece, str]:
     def read_pack(in_pack: Sequence[Span]) -> None:
         damaged.update(_read_from_pack(source, in_pack))
 
-    run_on_threads(read_pack, list(by_pack.values()), 1 if source.is_local else MAX_THREADS)
+    if source.is_local:
+        for in_pack in by_pack.values():
+            read_pack(in_pack)
+    else:
+        run_on_threads(read_pack, list(by_pack.values()), MAX_THREADS)
     return damaged
 
 
@@ -121,6 +125,8 @@ def _read_from_pack(source: PackSource, spans: Sequence[Span]) -> dict[Piece, st
 
 def _sums_of(span: Span) -> bytes:
     piece, data, start, _, blocks = span
+    if blocks == _ONLY_WHOLE_SUM:
+        return sum_of(piece.seed, data)
     sums = []
     for block in blocks:
         if block == WHOLE_CHUNK:
