@@ -144,19 +144,19 @@ def test_gc_does_not_take_the_catalogs_word_that_a_base_is_dead(change, store, r
 def test_a_base_that_gc_takes_during_a_push_leaves_the_chunk_plain(store, registry, monkeypatch):
     old, new = versions_of_rows(2, rows=100)
     registry.save({"table": old}, "net")
-    real = patching.Patcher._patched
+    real = patching.Patcher._as_patch
 
     def then_collect(*arguments):
         registry.delete("net")
         assert store.upkeep.collect(None, None, False).chunks == 1
         return real(*arguments)
 
-    monkeypatch.setattr(patching.Patcher, "_patched", then_collect)
+    monkeypatch.setattr(patching.Patcher, "_as_patch", then_collect)
     assert_same(registry.save({"table": new}, "net")["table"][...], new)
 
 
 @pytest.mark.parametrize(
-    ("owner", "step"), [(gc, "plan_rewrites"), (repacking, "PackEncoder"), (gc, "still_needed")]
+    ("owner", "step"), [(gc, "plan_rewrites"), (repacking, "PackEncoder"), (gc, "find_needed")]
 )
 @pytest.mark.parametrize("other", ["push", "gc"])
 def test_another_push_or_gc_in_the_middle_of_a_rewrite(owner, step, other, store, registry, monkeypatch):

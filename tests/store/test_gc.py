@@ -78,8 +78,11 @@ def test_garbage_that_a_push_was_told_not_to_send_stays(place, registry, upkeep)
 @pytest.mark.parametrize(
     ("owner", "step"),
     [
-        *((gc._Collector, step) for step in ("_find_released", "_forget_chunks", "_orphans")),
-        *((gc, step) for step in ("stray_keys", "mostly_dead", "still_needed")),
+        *(
+            (gc._Collector, step)
+            for step in ("_find_released", "_drop_uses", "_drop_dead_chunks", "_find_orphans")
+        ),
+        *((gc, step) for step in ("unexplained_keys", "mostly_dead_packs", "find_needed")),
         *((repacking, step) for step in ("verified_chunks", "PackEncoder")),
     ],
 )
@@ -93,7 +96,7 @@ def test_a_push_that_reuses_garbage_between_any_two_steps(owner, step, monkeypat
         # In a thread, since gc may hold a reader's lock that the push has to wait for.
         pushes.append(threading.Thread(target=weightsvc.save, args=(weights(2), "net")))
         pushes[-1].start()
-        pushes[-1].join(0.5 if step in ("stray_keys", "mostly_dead") else 60)
+        pushes[-1].join(0.5 if step in ("unexplained_keys", "mostly_dead_packs") else 60)
         return real(*arguments)
 
     monkeypatch.setattr(owner, step, interrupted)

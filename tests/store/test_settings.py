@@ -18,7 +18,7 @@ from weightsvc import LimitError, UnavailableError
 from weightsvc._checkpoint import reader as entry
 from weightsvc._io import local as system
 from weightsvc._sources import backend_for
-from weightsvc._store import drafts
+from weightsvc._store import publishing
 from weightsvc._store.s3 import S3Blobs
 
 GROUP = 54321
@@ -152,10 +152,10 @@ def test_too_many_variables_are_refused_before_anything_is_written(registry_path
 
 @pytest.mark.parametrize("changes", [4, 5])
 def test_a_commit_has_five_tries(changes, monkeypatch):
-    draft, assemble, left = weightsvc.connect().draft("net", "d"), drafts.assemble, list(range(changes))
+    draft, assemble, left = weightsvc.connect().draft("net", "d"), publishing.assemble, list(range(changes))
     draft.write("w", 1)
     monkeypatch.setattr(
-        drafts, "assemble", lambda *all: (left and draft.write(f"w{left.pop()}", 1), assemble(*all))[1]
+        publishing, "assemble", lambda *all: (left and draft.write(f"w{left.pop()}", 1), assemble(*all))[1]
     )
     if changes == 5:
         with pytest.raises(weightsvc.ConflictError, match="keeps changing"):

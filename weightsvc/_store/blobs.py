@@ -1,4 +1,8 @@
-"""Blob storage: named, immutable byte strings."""
+"""Blob storage: immutable byte strings under keys such as "packs/NAME".
+
+`Blobs` is what the store asks of a storage. `DirectoryBlobs` keeps each blob in a file, and `s3.S3Blobs` in
+an object.
+"""
 
 import contextlib
 import errno
@@ -18,15 +22,16 @@ T = TypeVar("T")
 ByteRange = tuple[int, memoryview]
 
 _WRITE_BUFFER_BYTES = 256 * 1024
-# Takes the sums and the padding between two chunks. Nothing reads it.
+# Receives the bytes between two ranges that are read in one call. Nothing looks at them.
 _GAP = memoryview(bytearray(1024))
-# The system takes 1,024.
+# `preadv` takes at most 1,024 buffers.
 _BUFFERS_PER_READ = 1000
 
 
 class Blobs(Protocol):
-    """A blob that is absent raises NotFoundError, and one that is too short CorruptionError."""
+    """A storage. Reading an absent blob raises NotFoundError, and reading past its end CorruptionError."""
 
+    # The path or URL, for messages.
     label: str
     # Whether asking for a blob costs next to nothing.
     is_local: bool
@@ -35,21 +40,25 @@ class Blobs(Protocol):
         """Write a blob whole or not at all. Once this returns, it survives a power cut."""
 
     def create(self, key: str, data: bytes) -> None:
-        """The same, but a blob that exists is left as it is. Reading it back tells whose it is."""
+        """Like `put`, but leave a blob that exists as it is. Read it back to learn which write won."""
 
     def get(self, key: str) -> bytes: ...
 
-    def read_into(self, key: str, ranges: Sequence[ByteRange]) -> None: ...
+    def read_into(self, key: str, ranges: Sequence[ByteRange]) -> None:
+        """Fill the buffer of each range with the bytes at its offset."""
 
     def sizes(self, folder: str) -> dict[str, int]:
-        """List a folder's blobs, those that are half written too."""
+        """Return the size of each blob in a folder, by key. Half-written blobs are listed too."""
 
     def delete(self, key: str) -> None:
-        """Deleting what is absent is no error."""
+        """Delete a blob, if it exists."""
 
 
 def run_on(blobs: Blobs, work: Callable[[T], None], jobs: Sequence[T], total_bytes: int) -> None:
-    """Jobs on remote storage mostly wait, so more of them run at once than there are cores."""
+    """Call `work` on each job, on as many threads as suit the storage.
+
+    Jobs on remote storage mostly wait, so more of them run at once than there are cores.
+    """
     if blobs.is_local:
         run_all(work, jobs, total_bytes)
     else:
@@ -57,6 +66,8 @@ def run_on(blobs: Blobs, work: Callable[[T], None], jobs: Sequence[T], total_byt
 
 
 class DirectoryBlobs:
+    """Implements `Blobs` with a file for each blob."""
+
     is_local = True
 
     def __init__(self, root: Path) -> None:
@@ -70,8 +81,9 @@ class DirectoryBlobs:
         self._write(key, [data], _link)
 
     def _write(
-        self, key: str, pieces: Iterable[bytes | memoryview], name: Callable[[Path, Path], object]
+        self, key: str, pieces: Iterable[bytes | memoryview], give_name: Callable[[Path, Path], object]
     ) -> None:
+        """Write and sync a temporary file, and only then let `give_name` give it the name of the blob."""
         path = self._root / key
         partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
         with _explained("write", path):
@@ -82,7 +94,7 @@ class DirectoryBlobs:
                     file.writelines(pieces)
                     file.flush()
                     sync(file.fileno())
-                name(partial, path)
+                give_name(partial, path)
             finally:
                 partial.unlink(missing_ok=True)
             _sync_directory(path.parent)
@@ -93,24 +105,26 @@ class DirectoryBlobs:
             return path.read_bytes()
 
     def read_into(self, key: str, ranges: Sequence[ByteRange]) -> None:
-        # Plain reads, because a mapped file that is cut short or unreadable kills the process.
+        # The file is not mapped, because a mapped file that is cut short or unreadable kills the process.
         path = f"{self._root}/{key}"
         with _explained("read", path):
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 for start, end, buffers in _runs(ranges):
-                    if (
-                        not can_read_at_once(end - start)
-                        or os.preadv(descriptor, buffers, start) < end - start
-                    ):
+                    size = end - start
+                    if not can_read_at_once(size) or os.preadv(descriptor, buffers, start) < size:
                         _read_in_turn(descriptor, buffers, start, path)
             finally:
                 os.close(descriptor)
 
     def sizes(self, folder: str) -> dict[str, int]:
+        path = self._root / folder
         sizes = {}
-        with _explained("list", self._root / folder):
-            for entry in os.scandir(self._root / folder) if (self._root / folder).exists() else ():
+        with _explained("list", path):
+            if not path.exists():
+                return {}
+            for entry in os.scandir(path):
+                # Another process may delete or rename the file meanwhile.
                 with contextlib.suppress(FileNotFoundError):
                     sizes[f"{folder}/{entry.name}"] = entry.stat().st_size
         return sizes
@@ -121,11 +135,15 @@ class DirectoryBlobs:
 
 
 def _runs(ranges: Sequence[ByteRange]) -> Iterator[tuple[int, int, list[memoryview]]]:
-    """Join ranges that nearly touch, since each call has to win the interpreter back from other threads."""
+    """Join ranges that nearly touch, and yield the start, the end and the buffers of each system call.
+
+    Few calls are quicker, since after each one the thread has to get the interpreter's lock back.
+    """
     start = end = 0
     buffers: list[memoryview] = []
     for offset, buffer in ranges:
-        if not (buffers and 0 <= offset - end <= len(_GAP) and len(buffers) < _BUFFERS_PER_READ):
+        can_join = 0 < len(buffers) < _BUFFERS_PER_READ and 0 <= offset - end <= len(_GAP)
+        if not can_join:
             if buffers:
                 yield start, end, buffers
             start, buffers = offset, []
@@ -138,6 +156,7 @@ def _runs(ranges: Sequence[ByteRange]) -> Iterator[tuple[int, int, list[memoryvi
 
 
 def _read_in_turn(descriptor: int, buffers: Sequence[memoryview], offset: int, path: str) -> None:
+    """Fill the buffers one by one from `offset` on, however little each system call reads."""
     for buffer in buffers:
         while (count := read_at(descriptor, buffer, offset)) < len(buffer):
             if count == 0:
@@ -156,17 +175,22 @@ def make_directory(path: Path) -> None:
 
 
 def share_with_group(path: Path) -> None:
-    """What is made in a directory that its group may write is the group's too, whatever the umask."""
-    around = path.parent.stat()
-    # Not in /tmp and the like, which are everybody's.
-    if around.st_mode & stat.S_IWGRP and not around.st_mode & stat.S_ISVTX:
-        mode = path.stat().st_mode
-        with contextlib.suppress(OSError):
-            os.chown(path, -1, around.st_gid)
-            path.chmod(mode | (stat.S_IRWXG if stat.S_ISDIR(mode) else stat.S_IRGRP | stat.S_IWGRP))
+    """If its directory's group may write there, give that group the new path too, whatever the umask.
+
+    A sticky directory, such as /tmp, is everybody's, so nothing in it is shared.
+    """
+    parent = path.parent.stat()
+    if not parent.st_mode & stat.S_IWGRP or parent.st_mode & stat.S_ISVTX:
+        return
+    mode = path.stat().st_mode
+    group_rights = stat.S_IRWXG if stat.S_ISDIR(mode) else stat.S_IRGRP | stat.S_IWGRP
+    with contextlib.suppress(OSError):
+        os.chown(path, -1, parent.st_gid)
+        path.chmod(mode | group_rights)
 
 
 def _link(partial: Path, path: Path) -> None:
+    """Give the file `partial` the name `path`, unless that name is taken."""
     try:
         os.link(partial, path)
     except OSError as error:
@@ -187,6 +211,7 @@ def _sync_directory(path: Path) -> None:
 
 @contextlib.contextmanager
 def _explained(verb: str, path: Path | str) -> Iterator[None]:
+    """Turn an OSError into our error for it, which says what could not be done to which path."""
     try:
         yield
     except OSError as error:

@@ -1,9 +1,16 @@
-"""Records as lines in blobs. Blob n starts with record n, and may repeat earlier ones after it."""
+"""The journal: a numbered record of each change, from which the catalog can be rebuilt.
+
+A `Record` holds the events of one change and the hash of the record before it. It is stored as a line: its
+own hash, a space, and its JSON. Blob n starts with the line of record n, and may repeat earlier lines after
+it. `JournalState` replays lines into what the registry holds.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 from blake3 import blake3
@@ -12,11 +19,19 @@ from weightsvc._base.errors import CorruptionError, FormatError, NotFoundError, 
 from weightsvc._registry.chunking import DIGEST_BYTES, digest_of
 from weightsvc._store.blobs import Blobs
 
-# What a record can say. Stores hold these class and field names, so they never change.
+FOLDER = "journal"
+# At each multiple of this, a blob repeats that many records, so that few blobs hold the whole journal.
+RECORDS_PER_SUMMARY = 1000
+
+_HASH_LENGTH = 2 * DIGEST_BYTES
+_KEY = re.compile(rf"{FOLDER}/([0-9]{{12}})")
+# The line of a blob whose record is lost.
+_LOST = b"lost"
+_PARALLEL_READS = 16
 
 
 class Event(msgspec.Struct, frozen=True, tag_field="event", tag=str.lower, omit_defaults=True):
-    pass
+    """A fact in a record. The names of its subclasses and their fields are stored, so they never change."""
 
 
 class VersionEvent(Event, frozen=True):
@@ -25,9 +40,11 @@ class VersionEvent(Event, frozen=True):
 
 
 class Saved(VersionEvent, frozen=True):
+    """An upload has become this version."""
+
     digest: str
     upload: str
-    # Where its manifest was written. Healing may have moved that since.
+    # The blob that its manifest was written to. A push that healed it may have written another since.
     manifest: str
     created: int
     variables: int
@@ -38,16 +55,18 @@ class Saved(VersionEvent, frozen=True):
 
 
 class Deleted(VersionEvent, frozen=True):
-    # Those that it had, for `undelete`.
+    """The version is hidden. It can be undeleted until it is purged."""
+
+    # The tags that it had, which `undelete` puts back.
     tags: tuple[str, ...] = ()
 
 
 class Undeleted(VersionEvent, frozen=True):
-    pass
+    """The deleted version is visible again."""
 
 
 class Purged(VersionEvent, frozen=True):
-    """gc may free this deleted version."""
+    """The deleted version is gone for good, and gc may free its blobs."""
 
 
 class Numbered(VersionEvent, frozen=True):
@@ -55,9 +74,11 @@ class Numbered(VersionEvent, frozen=True):
 
 
 class Tagged(Event, frozen=True):
+    """A tag was set, moved or removed."""
+
     model: str
     tag: str
-    # None where the tag is absent.
+    # Where the tag is now, and where it was. None means that there is no such tag.
     version: int | None
     previous: int | None
     is_rollback: bool = False
@@ -76,51 +97,40 @@ class Swept(Event, frozen=True):
 
 
 class Closed(Event, frozen=True):
-    """The registry has had a token."""
+    """The registry has had a token, so its server asks for one from now on."""
 
 
 class Revoked(Event, frozen=True):
+    """The token with this id opens nothing any more."""
+
     token: str
 
 
 class Resumed(Event, frozen=True):
-    """Records were lost, and `recover` has accepted the rest. This is the hash of those."""
+    """`recover` has accepted the records before this one, although some may be lost."""
 
+    # A hash of all the accepted records.
     seal: str
 
 
+AnyEvent = (
+    Saved | Deleted | Undeleted | Purged | Numbered | Tagged | Abandoned | Swept | Closed | Revoked | Resumed
+)
+
+
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One change to the registry. Its events take effect together."""
+
     number: int
     # The hash of the record before.
     previous: str
     time: int
-    events: tuple[
-        Saved
-        | Deleted
-        | Undeleted
-        | Purged
-        | Numbered
-        | Tagged
-        | Abandoned
-        | Swept
-        | Closed
-        | Revoked
-        | Resumed,
-        ...,
-    ]
+    events: tuple[AnyEvent, ...]
     actor: str | None = None
-    # By which a repeated request is known.
+    # The id of the request that made the change, by which a retry of that request is recognised.
     request: str | None = None
 
 
-FOLDER = "journal"
-# Every so many records a blob repeats them all, so that few blobs hold the whole journal.
-RECORDS_PER_SUMMARY = 1000
-
-_HASH_LENGTH = 2 * DIGEST_BYTES
-_KEY = re.compile(rf"{FOLDER}/([0-9]{{12}})")
-_LOST = b"lost"
-_PARALLEL_READS = 16
 _decode = msgspec.json.Decoder(Record).decode
 
 
@@ -133,7 +143,10 @@ def key_of(number: int) -> str:
 
 
 def line_of(record: Record) -> bytes:
-    document = msgspec.json.encode(record)
+    return _with_hash(msgspec.json.encode(record))
+
+
+def _with_hash(document: bytes) -> bytes:
     return b"%s %s" % (digest_of(document).hex().encode(), document)
 
 
@@ -142,39 +155,54 @@ def hash_in(line: bytes) -> str:
 
 
 def record_in(line: object) -> Record | None:
-    """Return None if the line is damaged."""
-    if not isinstance(line, bytes) or line[: _HASH_LENGTH + 1] != b"%s " % (
-        digest_of(document := line[_HASH_LENGTH + 1 :]).hex().encode()
-    ):
+    """Decode a line, or return None if it is damaged. A damaged catalog may give a value of any type."""
+    if not isinstance(line, bytes):
+        return None
+    document = line[_HASH_LENGTH + 1 :]
+    if line != _with_hash(document):
         return None
     try:
         return _decode(document)
     except msgspec.DecodeError as error:
         raise FormatError(
-            f"The journal has a record that is not known: {error}. Upgrade weightsvc."
+            f"The journal has a record that this weightsvc does not know: {error}. Upgrade weightsvc."
         ) from None
 
 
+def lines_by_number(lines: Iterable[bytes]) -> dict[int, bytes]:
+    """Return the intact lines, by the numbers of their records."""
+    return {record.number: line for line in lines if (record := record_in(line))}
+
+
+def in_order(lines: Mapping[int, bytes]) -> list[bytes]:
+    return [lines[number] for number in sorted(lines)]
+
+
 def write(blobs: Blobs, number: int, lines: Iterable[bytes]) -> None:
-    """Create a blob, newest line first. For a new record, this is the commit."""
-    blobs.create(key_of(number), data := b"".join(line + b"\n" for line in lines))
+    """Create blob `number` from lines, the newest first. For a new record, this is the commit."""
+    data = b"".join(line + b"\n" for line in lines)
+    blobs.create(key_of(number), data)
     if hash_at(blobs, number) != hash_in(data):
-        raise JournalMovedError(f"Others keep changing {blobs.label}. Try again.")
+        raise JournalMovedError(f"Other writers keep changing the registry {blobs.label}. Try again.")
 
 
-def write_whole(blobs: Blobs, lines: Mapping[int, bytes]) -> None:
-    """Create a blob that holds all these, and leave no gap that an older catalog would take for the end."""
+def write_all(blobs: Blobs, lines: Mapping[int, bytes]) -> None:
+    """Create the blob of the last of these records, and repeat all the others in it.
+
+    Each gap in the journal is filled first, since an older catalog would take a gap for the journal's end.
+    """
     last, present = max(lines), set(numbers_in(blobs))
     for number in range(min(present, default=last), last):
         if number not in present:
             blobs.create(key_of(number), lines.get(number, _LOST) + b"\n")
-    write(blobs, last, (lines[number] for number in sorted(lines, reverse=True)))
+    write(blobs, last, reversed(in_order(lines)))
 
 
 def hash_at(blobs: Blobs, number: int) -> str | None:
-    """Return the hash that a blob starts with, or None if there is no such blob."""
+    """Return the hash that a blob starts with: "" if the blob is too short, and None if it is absent."""
+    start = bytearray(_HASH_LENGTH)
     try:
-        blobs.read_into(key_of(number), [(0, memoryview(start := bytearray(_HASH_LENGTH)))])
+        blobs.read_into(key_of(number), [(0, memoryview(start))])
     except NotFoundError:
         return None
     except CorruptionError:
@@ -183,127 +211,185 @@ def hash_at(blobs: Blobs, number: int) -> str | None:
 
 
 def numbers_in(blobs: Blobs) -> list[int]:
+    """List the numbers of the journal's blobs, in rising order."""
     return sorted(int(match[1]) for match in map(_KEY.fullmatch, blobs.sizes(FOLDER)) if match)
 
 
+def last_number(blobs: Blobs) -> int:
+    """Return the number of the journal's last blob, or 0 if it has none. This takes a listing."""
+    return max(numbers_in(blobs), default=0)
+
+
 def lines_at(blobs: Blobs, number: int) -> dict[int, bytes]:
-    """Return a blob's intact lines, by their numbers."""
+    """Return a blob's intact lines, by the numbers of their records."""
     try:
-        lines = blobs.get(key_of(number)).split(b"\n")
+        data = blobs.get(key_of(number))
     except NotFoundError:
         return {}
-    return {record.number: line for line in lines if (record := record_in(line))}
+    return lines_by_number(data.split(b"\n"))
 
 
 def read_all(blobs: Blobs, numbers: list[int]) -> dict[int, bytes]:
-    """Return every record that these blobs hold intact."""
+    """Return every intact line of the blobs with these rising numbers.
+
+    The newest blobs are read first, and a blob is skipped if a newer one has repeated its record.
+    """
     lines: dict[int, bytes] = {}
     waiting = list(numbers)
     with ThreadPoolExecutor(_PARALLEL_READS, "weightsvc-journal") as pool:
+        map_over = map if blobs.is_local else pool.map
         while waiting:
             batch: list[int] = []
             while waiting and len(batch) < _PARALLEL_READS:
-                if (number := waiting.pop()) not in lines:
+                number = waiting.pop()
+                if number not in lines:
                     batch.append(number)
-            for found in (map if blobs.is_local else pool.map)(lambda n: lines_at(blobs, n), batch):
-                lines.update((number, line) for number, line in found.items() if number not in lines)
+            for found in map_over(partial(lines_at, blobs), batch):
+                for number, line in found.items():
+                    lines.setdefault(number, line)
     return lines
 
 
-def left_half_written(blobs: Blobs, position: int) -> list[str]:
-    """Return what writers that were killed have left of records that exist by now."""
-    keys = (key for key in blobs.sizes(FOLDER) if key.endswith(".partial"))
-    return [key for key in keys if (match := _KEY.match(key)) and int(match[1]) < position]
+def half_written_before(blobs: Blobs, position: int) -> list[str]:
+    """Return the keys of the files that killed writers left for records before `position`."""
+    keys = []
+    for key in blobs.sizes(FOLDER):
+        match = _KEY.match(key)
+        if match and key.endswith(".partial") and int(match[1]) < position:
+            keys.append(key)
+    return keys
 
 
-# What a registry holds, by its journal alone.
+# A model's name, and the number of one of its versions.
+VersionKey = tuple[str, int]
+
+
+class Deletion(NamedTuple):
+    """The number of the record that deleted a version, and the tags that the version had."""
+
+    record: int
+    tags: tuple[str, ...]
 
 
 @dataclass
-class Kept:
-    """A version that gc may not free."""
+class VersionState:
+    """What the journal says of a version that is live, or deleted but not yet purged."""
 
     saved: Saved
     author: str | None
-    # When it was last made, tagged, untagged, deleted or undeleted.
+    # When it was last saved, tagged, untagged, deleted or undeleted.
     touched: int
-    # While it is deleted: the record that did it, and the tags that it had.
-    deletion: tuple[int, tuple[str, ...]] | None = None
+    deletion: Deletion | None = None
+    # The name of the draft that it was committed from, while it still owns that name.
     draft: str | None = None
 
 
-class State:
-    """Records may be missing after a loss, so an event may name a version that is not known."""
+class JournalState:
+    """What a registry holds according to the lines that have been added, in their order.
+
+    Records may be lost, so an event may name a version that is not known.
+    """
 
     def __init__(self) -> None:
+        # The number and the hash of the last record.
         self.position, self.head = 0, ""
-        # Whether each record follows the one before, or was accepted by `recover`.
-        self.is_whole = True
-        self.versions: dict[tuple[str, int], Kept] = {}
+        # Whether each record follows the one before it, or was accepted by `recover`.
+        self.is_unbroken = True
+        self.versions: dict[VersionKey, VersionState] = {}
+        # The version's number, by model and tag.
         self.tags: dict[tuple[str, str], int] = {}
-        self.numbers: dict[str, int] = {}
-        # The uploads that some record explains.
-        self.uploads: set[str] = set()
+        # The highest number that each model has given out.
+        self.last_numbers: dict[str, int] = {}
+        # The uploads that became a version or were abandoned.
+        self.ended_uploads: set[str] = set()
+        # The keys of the blobs that gc has deleted, or is about to delete.
         self.swept: set[str] = set()
-        self.revoked: set[str] = set()
+        self.revoked_tokens: set[str] = set()
         self.is_closed = False
         self._seal = blake3()
 
     @property
     def seal(self) -> str:
+        """The hash of all the records so far, as a `Resumed` event holds it."""
         return self._seal.hexdigest()
 
     def add(self, line: bytes) -> Record | None:
-        if (record := record_in(line)) is None:
-            self.is_whole = False
+        """Apply a line and return its record, or return None if the line is damaged."""
+        record = record_in(line)
+        if record is None:
+            self.is_unbroken = False
             return None
-        self.is_whole &= (record.number, record.previous) == (self.position + 1, self.head)
+        if record.number != self.position + 1 or record.previous != self.head:
+            self.is_unbroken = False
         for event in record.events:
             self._apply(event, record)
         self.position, self.head = record.number, hash_in(line)
         self._seal.update(self.head.encode())
         return record
 
-    def live(self) -> dict[tuple[str, int], Kept]:
-        return {key: kept for key, kept in self.versions.items() if kept.deletion is None}
+    def live_versions(self) -> dict[VersionKey, VersionState]:
+        return {key: version for key, version in self.versions.items() if version.deletion is None}
 
     def live_tags(self) -> dict[tuple[str, str], int]:
-        live = self.live()
+        """Return the tags that are on live versions. After a loss of records, some may not be."""
+        live = self.live_versions()
         return {(model, tag): number for (model, tag), number in self.tags.items() if (model, number) in live}
 
     def _apply(self, event: Event, record: Record) -> None:
         match event:
             case VersionEvent():
                 self._apply_to_version(event, record)
-            case Tagged(model, tag, version, previous):
-                self.tags.pop((model, tag), None)
-                if version is not None:
-                    self.tags[model, tag] = version
-                for number in filter(None, (version, previous)):
-                    self.numbers[model] = max(self.numbers.get(model, 0), number)
-                    if kept := self.versions.get((model, number)):
-                        kept.touched = record.time
+            case Tagged():
+                self._apply_to_tag(event, record)
             case Abandoned(uploads):
-                self.uploads.update(uploads)
+                self.ended_uploads.update(uploads)
             case Swept(keys):
                 self.swept.update(keys)
             case Closed():
                 self.is_closed = True
             case Revoked(token):
-                self.revoked.add(token)
+                self.revoked_tokens.add(token)
                 self.is_closed = True
             case Resumed(seal):
-                self.is_whole = seal == self.seal
+                self.is_unbroken = seal == self.seal
 
     def _apply_to_version(self, event: VersionEvent, record: Record) -> None:
         key = event.model, event.version
-        self.numbers[event.model] = max(self.numbers.get(event.model, 0), event.version)
-        if isinstance(event, Saved):
-            self.versions[key] = Kept(event, record.actor, event.created, draft=event.draft)
-            self.uploads.update((event.upload, event.manifest.partition("/")[2].partition("-")[0]))
-        elif isinstance(event, Purged):
-            self.versions.pop(key, None)
-        elif (kept := self.versions.get(key)) and not isinstance(event, Numbered):
-            # A deletion frees the draft's name.
-            kept.touched, kept.draft = record.time, None
-            kept.deletion = (record.number, event.tags) if isinstance(event, Deleted) else None
+        self._note_number(*key)
+        version = self.versions.get(key)
+        match event:
+            case Saved():
+                self.versions[key] = VersionState(event, record.actor, event.created, draft=event.draft)
+                # The manifest's key is "manifests/UPLOAD-RANDOM". That is another upload than the event's if
+                # the manifest was healed in format 1, or was adopted by `recover`.
+                manifest_upload = event.manifest.partition("/")[2].partition("-")[0]
+                self.ended_uploads.update((event.upload, manifest_upload))
+            case Purged():
+                self.versions.pop(key, None)
+            case Deleted() if version:
+                # A deletion frees the draft's name, and an undeletion does not take it back.
+                version.touched, version.draft = record.time, None
+                version.deletion = Deletion(record.number, event.tags)
+            case Undeleted() if version:
+                version.touched, version.draft = record.time, None
+                version.deletion = None
+
+    def _apply_to_tag(self, event: Tagged, record: Record) -> None:
+        self.tags.pop((event.model, event.tag), None)
+        if event.version is not None:
+            self.tags[event.model, event.tag] = event.version
+        for number in filter(None, (event.version, event.previous)):
+            self._note_number(event.model, number)
+            if version := self.versions.get((event.model, number)):
+                version.touched = record.time
+
+    def _note_number(self, model: str, number: int) -> None:
+        self.last_numbers[model] = max(self.last_numbers.get(model, 0), number)
+
+
+def replay(lines: Iterable[bytes]) -> JournalState:
+    """Return the state that these lines lead to."""
+    state = JournalState()
+    for line in lines:
+        state.add(line)
+    return state

@@ -1,4 +1,8 @@
-"""What makes a catalog and a blob storage one registry, and the names of its blobs."""
+"""The keys of a registry's blobs, and the marker that ties its storage to its catalog.
+
+The marker is a small blob with the store's format and an id. The catalog repeats that id, so that a catalog
+and a storage of different registries are never used together.
+"""
 
 import json
 import re
@@ -8,14 +12,14 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from weightsvc._base.errors import CorruptionError, FormatError, NotFoundError
+from weightsvc._store import journal
 from weightsvc._store.blobs import Blobs
-from weightsvc._store.catalog import schema
-from weightsvc._store.catalog.database import ADVICE, Database
-from weightsvc._store.journal import numbers_in
+from weightsvc._store.catalog import format_1, schema
+from weightsvc._store.catalog.database import RECOVER_ADVICE, Database
 
 STORE_FORMAT = 2
 MARKER = "weightsvc.json"
-# Deleted when the disk is full, so that `rm` and `gc` can still write.
+# A blob that only takes up room. It is deleted when the disk is full, so that `rm` and `gc` can still write.
 RESERVE = "reserve"
 CATALOG = "catalog.sqlite"
 PACKS, MANIFESTS, INDEXES = "packs", "manifests", "indexes"
@@ -24,20 +28,23 @@ _KEY = re.compile(rf"(?:{PACKS}|{MANIFESTS}|{INDEXES})/([0-9a-f]{{32}})-[0-9a-f]
 
 
 def new_key(folder: str, upload: str) -> str:
-    """Name a blob after its upload. No name is used twice, so no deletion can race with a write."""
+    """Return a fresh key for a blob of an upload. No key is used twice, so no deletion races with a write."""
     return f"{folder}/{upload}-{secrets.token_hex(4)}"
 
 
 def index_key(manifest_key: str) -> str:
+    """Return the key of a manifest's index."""
     return INDEXES + manifest_key.removeprefix(MANIFESTS)
 
 
 def upload_of(key: str) -> str | None:
-    """Return None for a blob that is not ours."""
-    return match[1] if (match := _KEY.fullmatch(key)) else None
+    """Return the upload that wrote a blob, or None if `new_key` did not name the blob."""
+    match = _KEY.fullmatch(key)
+    return match[1] if match else None
 
 
 def is_finished(key: str) -> bool:
+    """Return whether this is a pack, a manifest or an index that was written to its end."""
     return upload_of(key) is not None and not key.endswith(".partial")
 
 
@@ -47,6 +54,7 @@ class Marker(NamedTuple):
 
 
 def read_marker(blobs: Blobs) -> Marker | None:
+    """Return the marker, or None if there is none. Raise if it is damaged or of a newer format."""
     try:
         marker = json.loads(blobs.get(MARKER))
         if marker["format"] in range(1, STORE_FORMAT + 1):
@@ -69,16 +77,19 @@ def write_marker(blobs: Blobs, marker: Marker) -> Marker:
 
 
 def prepare(blobs: Blobs, database: Database, *, create: bool) -> Marker | None:
-    """Return None if there is no registry and none is to be created."""
+    """Return the registry's marker, which is written here if it is missing.
+
+    If there is no registry, create one if `create` says so, and otherwise return None.
+    """
     marker = read_marker(blobs)
-    # Listed before the catalog is asked, since another process may be creating both.
-    is_in_use = marker or blobs.sizes(MANIFESTS) or numbers_in(blobs)
+    # The storage is asked before the catalog, since another process may be creating both.
+    is_in_use = marker is not None or has_history(blobs)
     if database.revision() is None:
-        # The catalog is made first, so that this is a loss and not a fresh start.
+        # A new registry gets its catalog before any blob, so blobs without a catalog mean that it was lost.
         if is_in_use:
             raise CorruptionError(
                 f"The catalog {database.label} is missing or empty, but {blobs.label} holds a registry. "
-                f"{ADVICE}"
+                f"{RECOVER_ADVICE}"
             )
         if not create:
             return None
@@ -89,21 +100,26 @@ def prepare(blobs: Blobs, database: Database, *, create: bool) -> Marker | None:
         return marker
     with database.reading() as connection:
         require_own_packs(blobs, database, connection)
-        revision, identity = (
-            database.revision_in(connection),
-            connection.scalar(sa.select(schema.registry.c.id)),
-        )
-    return write_marker(blobs, Marker(1 if revision == "1" else STORE_FORMAT, str(identity)))
+        revision = database.revision_in(connection)
+        identity = connection.scalar(sa.select(schema.registry.c.id))
+    store_format = 1 if revision == format_1.REVISION else STORE_FORMAT
+    return write_marker(blobs, Marker(store_format, str(identity)))
+
+
+def has_history(blobs: Blobs) -> bool:
+    """Return whether the storage holds a manifest or a record."""
+    return bool(blobs.sizes(MANIFESTS) or journal.numbers_in(blobs))
 
 
 def require_own_packs(blobs: Blobs, database: Database, connection: sa.Connection) -> None:
-    """For a storage that has no marker to tell."""
-    if (pack := connection.scalar(sa.select(schema.packs.c.key).limit(1))) and pack not in blobs.sizes(PACKS):
-        raise foreign(blobs, database)
+    """Raise if the storage lacks the catalog's first pack. This stands in for a lost marker."""
+    pack = connection.scalar(sa.select(schema.packs.c.key).limit(1))
+    if pack and pack not in blobs.sizes(PACKS):
+        raise foreign_catalog_error(blobs, database)
 
 
-def foreign(blobs: Blobs, database: Database) -> FormatError:
+def foreign_catalog_error(blobs: Blobs, database: Database) -> FormatError:
     return FormatError(
         f"The catalog {database.label} belongs to another storage than {blobs.label}. If both are the right "
-        f"ones: {ADVICE}"
+        f"ones: {RECOVER_ADVICE}"
     )

@@ -1,8 +1,14 @@
-"""The layout of a pack, and the sums that verify reads from it. docs/storage.md describes the format."""
+"""Packs: the blobs that hold chunks, and the checksums that verify a read from one.
+
+A pack is a header, the chunks, an index and a footer. A chunk is stored plain or as a patch of another. It is
+followed by a checksum ("sum") of all its bytes and, if it is large, by a sum for each block, so that a slice
+can be verified without the rest. docs/storage.md has the exact format.
+"""
 
 import math
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +24,7 @@ from weightsvc._store.blobs import Blobs
 
 BLOCK_BYTES = 16 * 1024
 SUM_BYTES = 8
-# In place of a block's number.
+# Stands for the whole chunk where a block's number is expected. Its sum lies before that of block 0.
 WHOLE_CHUNK = -1
 
 _MAGIC = b"WSVCPACK"
@@ -30,17 +36,18 @@ _MAGIC_WITH_PATCHES = b"WSVCPTCH"
 _WIDE_INDEX_ROW = struct.Struct(f"<{DIGEST_BYTES}sQQ{DIGEST_BYTES}sQ")
 _FOOTER = struct.Struct("<Q8s8s")
 EMPTY_PACK_BYTES = len(_HEADER) + _FOOTER.size
+_PARALLEL_READS = 16
 
 
 class Piece(NamedTuple):
-    """Bytes in a pack, which their sums follow: a plain chunk, or a patch."""
+    """The place in a pack of a plain chunk or of a patch. Its sums follow it there."""
 
     pack: str
     offset: int
     size: int
-    # The chunk that it is, or that it makes.
+    # The digest of the chunk that it is, or that the patch gives.
     digest: bytes
-    # What seeds its sums.
+    # The seed of its sums.
     seed: bytes
 
 
@@ -49,16 +56,25 @@ Chain = tuple[Piece, ...]
 
 
 class Placement(NamedTuple):
+    """A row of a pack's index: where a chunk lies, and for a patch, what it applies to."""
+
     digest: bytes
     offset: int
-    # Of the chunk, even if it is stored as a patch.
+    # The size of the plain chunk, even if it is stored as a patch.
     size: int
     base: bytes | None = None
     patch_size: int | None = None
 
 
+class Copy(NamedTuple):
+    """One stored copy of a chunk. Several packs may hold the same chunk."""
+
+    pack: str
+    placement: Placement
+
+
 class Stored(NamedTuple):
-    """What is to go into a pack."""
+    """A chunk in the form in which it goes into a pack. `data` is a patch if there is a `base`."""
 
     digest: bytes
     data: bytes | memoryview
@@ -71,26 +87,31 @@ def plain(digest: bytes, data: bytes | memoryview) -> Stored:
 
 
 def patched(digest: bytes, patch: bytes, size: int, base: bytes) -> Stored:
-    """The sum of its head comes first, so that a row can be found without reading all of the patch."""
+    """Return a patch in its stored form, which starts with a sum of the patch's head.
+
+    The head lists the changed rows. With a sum of its own, it lets one row be found without the rest.
+    """
     row_bytes, count = patches.HEADER.unpack_from(patch)
-    head = memoryview(patch)[: patches.head_size(count if row_bytes else 0)]
+    # A patch of scattered bytes has no size of a row, and its head lists no rows.
+    listed_rows = count if row_bytes else 0
+    head = memoryview(patch)[: patches.head_size(listed_rows)]
     return Stored(digest, sum_of(seed_of(digest, base), head) + patch, size, base)
 
 
 def seed_of(digest: bytes, base: bytes | None) -> bytes:
-    """A patch's sums fail if it is taken for one of another base."""
+    """Return what seeds a piece's sums. A patch's seed covers its base, so it fails on any other base."""
     return digest if base is None else xxh3_64_digest(digest + base)
 
 
 def piece_in(pack: str, row: Any) -> Piece:
-    """`row` is a Placement, or the catalog's row, which has the same fields."""
+    """Return the piece for a Placement, or for a row of the catalog's chunks, which has the same fields."""
     if row.base is None:
         return Piece(pack, row.offset, row.size, row.digest, row.digest)
     return Piece(pack, row.offset, row.patch_size or 0, row.digest, seed_of(row.digest, row.base))
 
 
 class PackEncoder:
-    """Iterates over a pack's bytes, and afterwards knows where each chunk went."""
+    """Yields the bytes of a pack. Afterwards, `placements` and `size` describe what it wrote."""
 
     def __init__(self, items: Iterable[Stored]) -> None:
         self._items = items
@@ -98,52 +119,81 @@ class PackEncoder:
         self.size = 0
 
     def __iter__(self) -> Iterator[bytes | memoryview]:
-        for piece in self._pieces():
-            self.size += len(piece)
-            yield piece
+        for data in self._encode():
+            self.size += len(data)
+            yield data
 
-    def _pieces(self) -> Iterator[bytes | memoryview]:
+    def _encode(self) -> Iterator[bytes | memoryview]:
         yield _HEADER
         for digest, data, size, base in self._items:
-            if digest not in self.placements:
-                self.placements[digest] = Placement(
-                    digest, self.size, size, base, len(data) if base else None
-                )
-                yield data
-                sums = all_sums(seed_of(digest, base), memoryview(data))
-                yield sums + bytes(-(self.size + len(sums)) % ALIGNMENT)
-        rows = self.placements.values()
-        if has_patches := any(row.base for row in rows):
-            index = b"".join(_WIDE_INDEX_ROW.pack(*r[:3], r.base or b"", r.patch_size or 0) for r in rows)
+            if digest in self.placements:
+                continue
+            patch_size = len(data) if base else None
+            self.placements[digest] = Placement(digest, self.size, size, base, patch_size)
+            yield data
+            sums = all_sums(seed_of(digest, base), memoryview(data))
+            padding = -(self.size + len(sums)) % ALIGNMENT
+            yield sums + bytes(padding)
+        yield self._index_and_footer()
+
+    def _index_and_footer(self) -> bytes:
+        placements = self.placements.values()
+        if any(placement.base for placement in placements):
+            magic = _MAGIC_WITH_PATCHES
+            index = b"".join(
+                _WIDE_INDEX_ROW.pack(digest, offset, size, base or b"", patch_size or 0)
+                for digest, offset, size, base, patch_size in placements
+            )
         else:
-            index = b"".join(_INDEX_ROW.pack(*row[:3]) for row in rows)
-        yield index + _FOOTER.pack(
-            len(rows), xxh3_64_digest(index), _MAGIC_WITH_PATCHES if has_patches else _MAGIC
-        )
+            magic = _MAGIC
+            index = b"".join(
+                _INDEX_ROW.pack(digest, offset, size) for digest, offset, size, _, _ in placements
+            )
+        return index + _FOOTER.pack(len(placements), xxh3_64_digest(index), magic)
 
 
 def read_index(blobs: Blobs, pack: str, size: int) -> list[Placement] | None:
-    """Return what a pack says that it holds, or None if that is damaged or gone."""
+    """Return the index of a pack of `size` bytes, or None if the index is damaged or the pack is gone."""
 
     def read(start: int, count: int) -> bytes:
         if start < len(_HEADER):
             raise CorruptionError
-        if data := bytearray(count):
+        data = bytearray(count)
+        if count:
             blobs.read_into(pack, [(start, memoryview(data))])
         return bytes(data)
 
+    index_end = size - _FOOTER.size
     try:
-        count, expected, magic = _FOOTER.unpack(read(end := size - _FOOTER.size, _FOOTER.size))
+        count, expected_sum, magic = _FOOTER.unpack(read(index_end, _FOOTER.size))
         row = _WIDE_INDEX_ROW if magic == _MAGIC_WITH_PATCHES else _INDEX_ROW
-        index = read(end - count * row.size, count * row.size)
+        index = read(index_end - count * row.size, count * row.size)
     except (CorruptionError, NotFoundError):
         return None
-    if xxh3_64_digest(index) != expected:
+    if xxh3_64_digest(index) != expected_sum:
         return None
-    return [Placement(*(each if any(each[4:]) else each[:3])) for each in row.iter_unpack(index)]
+    return [_placement_in(*fields) for fields in row.iter_unpack(index)]
+
+
+def _placement_in(digest: bytes, offset: int, size: int, base: bytes = b"", patch_size: int = 0) -> Placement:
+    """Decode a row of an index. In a wide row, a plain chunk has zeros for its base and its patch's size."""
+    if patch_size:
+        return Placement(digest, offset, size, base, patch_size)
+    return Placement(digest, offset, size)
+
+
+def read_indexes(blobs: Blobs, sizes: Mapping[str, int]) -> Iterator[tuple[str, list[Placement] | None]]:
+    """Yield the key of each of these packs with what `read_index` gives for it."""
+    with ThreadPoolExecutor(1 if blobs.is_local else _PARALLEL_READS, "weightsvc-index") as pool:
+        indexes = pool.map(lambda pack: read_index(blobs, pack, sizes[pack]), sizes)
+        yield from zip(sizes, indexes, strict=True)
 
 
 def sum_of(seed: bytes, data: memoryview, block: int = WHOLE_CHUNK) -> bytes:
+    """Return the sum of a whole piece, or of the block with this number.
+
+    The seed depends on the chunk and the block, so intact bytes from another place fail too.
+    """
     # Seeded by the address, so that intact bytes of another chunk or block fail too.
     return xxh3_64_digest(data, as_integer(seed) + 1 + block)
 
@@ -162,40 +212,50 @@ def block_count(size: int) -> int:
 
 
 def block_sum_offset(size: int, block: int) -> int:
-    """Where a block's sum lies, from the start of its chunk. The whole chunk's sum lies at `size`."""
+    """Return where a block's sum lies, from the start of a piece of `size` bytes."""
     return size + SUM_BYTES * (1 + block)
 
 
 def size_with_sums(size: int) -> int:
-    return block_sum_offset(size, block_count(size) if size > BLOCK_BYTES else 0)
+    # A piece of one block has only the sum of the whole.
+    summed_blocks = block_count(size) if size > BLOCK_BYTES else 0
+    return block_sum_offset(size, summed_blocks)
 
 
 def footprint(size: int) -> int:
-    """How much a chunk adds to its pack."""
-    return -(-size_with_sums(size) // ALIGNMENT) * ALIGNMENT + _INDEX_ROW.size
+    """Return how many bytes a piece of this size adds to its pack."""
+    stored = size_with_sums(size)
+    padding = -stored % ALIGNMENT
+    return stored + padding + _INDEX_ROW.size
 
 
 def all_sums(seed: bytes, data: memoryview) -> bytes:
+    """Return the sums that follow a piece in its pack."""
     blocks = block_count(len(data))
-    return sum_of(seed, data) + (block_sums(seed, data, range(blocks)) if blocks > 1 else b"")
+    if blocks <= 1:
+        return sum_of(seed, data)
+    return sum_of(seed, data) + block_sums(seed, data, range(blocks))
 
 
 def touched_blocks(shape: Shape, itemsize: int, selection: Selection) -> list[range]:
     """Return the runs of a chunk's blocks that hold the elements of a non-empty selection."""
     strides = [math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape))]
-    # The selection is `starts` copies of a stretch of bytes that skips no whole block.
+    # The selection is covered by a stretch of bytes at each of `starts`. A stretch skips no whole block.
+    # From the last axis to the first, each axis either lengthens the stretch or multiplies the starts.
     starts = np.zeros(1, np.int64)
     stretch = itemsize
     for positions, stride in zip(reversed(selection), reversed(strides), strict=True):
-        first, byte_range = int(positions[0]) * stride, int(positions[-1] - positions[0]) * stride
+        first = int(positions[0]) * stride
+        extent = int(positions[-1] - positions[0]) * stride
         is_dense = isinstance(positions, range) and positions.step * stride - stretch < BLOCK_BYTES
-        if byte_range < BLOCK_BYTES or (is_dense and len(starts) == 1):
+        if extent < BLOCK_BYTES or (is_dense and len(starts) == 1):
             starts += first
-            stretch += byte_range
+            stretch += extent
         else:
             starts = np.add.outer(np.asarray(positions) * stride, starts).reshape(-1)
     if len(starts) == 1:
         return [range(int(starts[0]) // BLOCK_BYTES, block_count(int(starts[0]) + stretch))]
+    # Stretches whose blocks touch or overlap make one run.
     firsts, ends = starts // BLOCK_BYTES, -(-(starts + stretch) // BLOCK_BYTES)
     opens_run = np.append(True, firsts[1:] > ends[:-1])
     closes_run = np.append(opens_run[1:], True)

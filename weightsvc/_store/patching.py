@@ -1,6 +1,10 @@
-"""Choosing what a chunk is stored as a patch of, and making patches for clients."""
+"""Deciding which chunks are stored as patches, and making patches for clients.
 
-import itertools
+A push names for each chunk its possible bases: the chunks at its place in earlier versions. `Patcher` picks
+one, and stores the chunk as a patch if that is small and keeps the chain short. The patches themselves are
+encoded by `_registry.patches`.
+"""
+
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,47 +18,63 @@ from weightsvc._checkpoint.dtypes import Array
 from weightsvc._registry import patches
 from weightsvc._registry.chunking import Chunk, digest_of
 from weightsvc._registry.patches import Change, Offer
-from weightsvc._store import packs as pack_format
+from weightsvc._store import packs
 from weightsvc._store.blobs import run_on
 from weightsvc._store.catalog import chunk_catalog
 from weightsvc._store.chunk_reads import read_pieces, unpatched
-from weightsvc._store.packs import SUM_BYTES, Chain, Stored
+from weightsvc._store.packs import SUM_BYTES, Chain, Piece, Stored
 from weightsvc._store.persistence import Persistence
 
-# A read applies at most this many patches, which together take at most this share of the chunk's size.
-MAX_DEPTH, _MAX_LOAD = 6, 0.6
+# A read applies at most this many patches.
+MAX_DEPTH = 6
+# Together, the patches of a chain take at most this share of the chunk's size.
+_MAX_PATCH_SHARE = 0.6
+# So many bytes of a push are patched at a time.
 _GROUP_BYTES = 16 * MIB
 
 
 class _Base(NamedTuple):
+    """The chain of a chunk that was chosen as a base."""
+
     chain: Chain
-    # The shortest start of the chain that makes a chunk which the caller may read, as do all longer ones.
-    shortest: int
+    # The chain may be cut to this length but no shorter, or it would end in a chunk that is not visible.
+    min_length: int
 
 
 class Patcher:
-    """It uses only chunks of the models that match `visible`: a patch's very size tells of its base."""
+    """Makes patches from the chunks of the models that match `visible`.
+
+    It uses no other chunk, because even the size of a patch tells something about its base.
+    """
 
     def __init__(self, persistence: Persistence, visible: str) -> None:
         self._persistence, self._visible = persistence, visible
-        # What `as_stored` has learnt so far.
+        # `as_stored` fills these, by digest, for the catalog.
         self.sketches: dict[bytes, bytes] = {}
         self.patch_sizes: dict[bytes, int] = {}
+        # The chunks that came as patches which could not be applied. They must be sent again, plain.
         self.refused: list[bytes] = []
 
     def as_stored(self, chunks: Iterable[Chunk]) -> Iterator[Stored]:
-        for group in batches(chunks, lambda chunk: MIB if chunk.is_patch else len(chunk.data), _GROUP_BYTES):
-            yield from self._stored(group)
+        """Yield each chunk in the form in which it is to be stored, plain or as a patch."""
+        for group in batches(chunks, _size_in_memory, _GROUP_BYTES):
+            yield from self._group_as_stored(group)
 
     def signatures(self, offers: Sequence[Offer]) -> list[tuple[bytes, bytes] | None]:
-        """Return for each the digest of a base that may be near, with its signature."""
+        """Return for each offer the digest and the signature of a base that may be near, or None.
+
+        With the signature, a client can make a patch without having the base.
+        """
         with self._persistence.reading() as connection:
-            bases = self._choose(connection, offers)
+            bases = self._choose_bases(connection, offers)
         found: list[tuple[bytes, bytes] | None] = [None] * len(offers)
 
         def sign(number: int) -> None:
-            if (base := bases[number]) and (data := self._read(base.chain)) is not None:
-                row_bytes = offers[number].row_bytes
+            base, row_bytes = bases[number], offers[number].row_bytes
+            if base is None:
+                return
+            data = self._read(base.chain)
+            if data is not None:
                 signature = patches.signature_of(data.data, row_bytes) if row_bytes else b""
                 found[number] = base.chain[-1].digest, signature
 
@@ -62,85 +82,88 @@ class Patcher:
         return found
 
     def between(self, changes: Sequence[Change], *, may_compute: bool) -> list[bytes | None]:
-        """Return the patch for each change. Unless it is stored as just that, this reads both chunks."""
+        """Return for each change the patch from its base to its chunk, or None.
+
+        A stored patch is returned as it is. Any other takes reading both chunks, which needs `may_compute`.
+        """
         with self._persistence.reading() as connection:
-            digests = [digest for change in changes for digest in change[:2]]
+            digests = [digest for change in changes for digest in (change.base, change.digest)]
             readable = chunk_catalog.find_present(connection, digests, self._visible)
             rows = chunk_catalog.rows_of(connection, readable)
         chains = {digest: chunk_catalog.chain_in(rows, digest) for digest in readable}
         found: list[bytes | None] = [None] * len(changes)
 
         def make(number: int) -> None:
-            old, new = chains.get(changes[number].base), chains.get(changes[number].digest)
-            if not (old and new and old[0].size == new[0].size and patches.is_patchable(new[0].size)):
+            change = changes[number]
+            old, new = chains.get(change.base), chains.get(change.digest)
+            if not old or not new or old[0].size != new[0].size or not patches.is_patchable(new[0].size):
                 return
             if new[:-1] == old:
-                stored = read_pieces(self._persistence.blobs, new[-1:])[new[-1]]
-                found[number] = None if stored is None else bytes(stored[SUM_BYTES:])
-            elif may_compute and patches.may_be_near(
-                rows[old[-1].digest].sketch, rows[new[-1].digest].sketch
-            ):
+                found[number] = self._read_patch(new[-1])
+            elif may_compute and patches.may_be_near(rows[change.base].sketch, rows[change.digest].sketch):
                 before, after = self._read(old), self._read(new)
                 if before is not None and after is not None:
-                    found[number] = patches.make_patch(before.data, after.data, changes[number].row_bytes)
+                    found[number] = patches.make_patch(before.data, after.data, change.row_bytes)
 
         run_on(self._persistence.blobs, make, range(len(changes)), len(changes) * MIB)
         return found
 
-    def _stored(self, group: Sequence[Chunk]) -> list[Stored]:
+    def _group_as_stored(self, group: Sequence[Chunk]) -> list[Stored]:
+        # A chunk that came plain is stored plain, unless a patch of it is made below.
+        stored: dict[bytes, Stored] = {}
         for chunk in group:
-            if not chunk.is_patch and patches.is_patchable(len(chunk.data)):
-                self.sketches[chunk.digest] = patches.sketch_of(chunk.data)
-        stored = {c.digest: pack_format.plain(c.digest, c.data) for c in group if not c.is_patch}
-        if not (based := [chunk for chunk in group if chunk.bases]):
+            if not chunk.is_patch:
+                stored[chunk.digest] = packs.plain(chunk.digest, chunk.data)
+                if patches.is_patchable(len(chunk.data)):
+                    self.sketches[chunk.digest] = patches.sketch_of(chunk.data)
+        with_bases = [chunk for chunk in group if chunk.bases]
+        if not with_bases:
             return list(stored.values())
-        offers = [
-            Offer(c.bases, 0 if c.is_patch else len(c.data), c.row_bytes, self.sketches.get(c.digest, b""))
-            for c in based
-        ]
+        offers = [self._offer_for(chunk) for chunk in with_bases]
         with self._persistence.reading() as connection:
-            jobs = [
-                (c, base) for c, base in zip(based, self._choose(connection, offers), strict=True) if base
-            ]
-            existing = chunk_catalog.rows_of(connection, [chunk.digest for chunk, _ in jobs])
+            bases = self._choose_bases(connection, offers)
+            jobs = [(chunk, base) for chunk, base in zip(with_bases, bases, strict=True) if base]
+            already_stored = chunk_catalog.rows_of(connection, [chunk.digest for chunk, _ in jobs])
 
         def patch(job: tuple[Chunk, _Base]) -> None:
             chunk, base = job
-            before = self._read(base.chain)
-            if before is None or (data := self._arrived(chunk, before)) is None:
+            base_data = self._read(base.chain)
+            if base_data is None:
                 return
-            stored[chunk.digest] = pack_format.plain(chunk.digest, data)
-            if made := self._patched(chunk._replace(data=data), base, before):
-                # Counted alike either way, or `new_size` would tell that a hidden model has this chunk.
-                self.patch_sizes[chunk.digest] = len(made.data)
-                if chunk.digest not in existing:
-                    stored[chunk.digest] = made
+            data = self._plain_bytes_of(chunk, base_data)
+            if data is None:
+                return
+            stored[chunk.digest] = packs.plain(chunk.digest, data)
+            patched = self._as_patch(chunk._replace(data=data), base, base_data)
+            if patched is None:
+                return
+            # The patch's size is counted even if the chunk is stored already. Otherwise `new_size` would
+            # reveal that a model which is not visible has this chunk.
+            self.patch_sizes[chunk.digest] = len(patched.data)
+            if chunk.digest not in already_stored:
+                stored[chunk.digest] = patched
 
         run_on(self._persistence.blobs, patch, jobs, sum(base.chain[0].size for _, base in jobs))
         self.refused += [chunk.digest for chunk in group if chunk.digest not in stored]
         return [stored[chunk.digest] for chunk in group if chunk.digest in stored]
 
-    def _choose(self, connection: sa.Connection, offers: Sequence[Offer]) -> list[_Base | None]:
+    def _offer_for(self, chunk: Chunk) -> Offer:
+        # A chunk that came as a patch has the size of its base, whatever that is.
+        size = 0 if chunk.is_patch else len(chunk.data)
+        return Offer(chunk.bases, size, chunk.row_bytes, self.sketches.get(chunk.digest, b""))
+
+    def _choose_bases(self, connection: sa.Connection, offers: Sequence[Offer]) -> list[_Base | None]:
         rows = chunk_catalog.rows_of(connection, [digest for offer in offers for digest in offer.bases])
         readable = chunk_catalog.find_present(connection, list(rows), self._visible)
+        return [_choose_base(offer, rows, readable) for offer in offers]
 
-        def choose(offer: Offer) -> _Base | None:
-            for row in (rows[digest] for digest in offer.bases if digest in readable):
-                fits = offer.size in (0, row.size) and patches.is_patchable(row.size)
-                if fits and patches.may_be_near(offer.sketch, row.sketch):
-                    chain = chunk_catalog.chain_in(rows, row.digest)
-                    seen = itertools.takewhile(lambda piece: piece.digest in readable, reversed(chain))
-                    return _Base(chain, len(chain) + 1 - len(list(seen)))
-            return None
-
-        return list(map(choose, offers))
-
-    def _arrived(self, chunk: Chunk, base: Array) -> bytes | memoryview | None:
-        """Return the chunk's bytes, unless it came as a patch that does not give them."""
+    def _plain_bytes_of(self, chunk: Chunk, base: Array) -> bytes | memoryview | None:
+        """Return a chunk's plain bytes, or None if it came as a patch that does not give them."""
         if not chunk.is_patch:
             return chunk.data
+        data = base.copy()
         try:
-            patches.apply_patch(chunk.data, data := base.copy())
+            patches.apply_patch(chunk.data, data)
         except CorruptionError:
             return None
         if digest_of(data.data) != chunk.digest:
@@ -148,31 +171,69 @@ class Patcher:
         self.sketches[chunk.digest] = patches.sketch_of(data.data)
         return data.data
 
-    def _patched(self, chunk: Chunk, base: _Base, before: Array) -> Stored | None:
-        if (patch := patches.make_patch(before.data, chunk.data, chunk.row_bytes)) is None:
+    def _as_patch(self, chunk: Chunk, base: _Base, base_data: Array) -> Stored | None:
+        """Return a chunk as a patch of its base or of one earlier in that chain, or None if none fits."""
+        patch = patches.make_patch(base_data.data, chunk.data, chunk.row_bytes)
+        if patch is None:
             return None
-        chain = base.chain[: max(_length_to_keep(base.chain, len(patch)), base.shortest)]
-        if chain != base.chain:
+        length = max(_length_to_keep(base.chain, len(patch)), base.min_length)
+        chain = base.chain[:length]
+        if length < len(base.chain):
+            # A patch of the earlier chunk takes the place of the patches that were cut off.
             earlier = self._read(chain)
-            patch = None if earlier is None else patches.make_patch(earlier.data, chunk.data, chunk.row_bytes)
+            if earlier is None:
+                return None
+            patch = patches.make_patch(earlier.data, chunk.data, chunk.row_bytes)
         if patch is None or len(chain) > MAX_DEPTH:
             return None
-        if len(patch) + sum(piece.size for piece in chain[1:]) > _MAX_LOAD * len(chunk.data):
+        all_patches = len(patch) + sum(piece.size for piece in chain[1:])
+        if all_patches > _MAX_PATCH_SHARE * len(chunk.data):
             return None
-        return pack_format.patched(chunk.digest, patch, len(chunk.data), chain[-1].digest)
+        return packs.patched(chunk.digest, patch, len(chunk.data), chain[-1].digest)
+
+    def _read_patch(self, piece: Piece) -> bytes | None:
+        """Return a stored patch without the sum of its head, or None if it is damaged."""
+        stored = read_pieces(self._persistence.blobs, [piece])[piece]
+        return None if stored is None else bytes(stored[SUM_BYTES:])
 
     def _read(self, chain: Chain) -> Array | None:
+        """Return the bytes of a chain's chunk, or None if it is damaged."""
         data = unpatched(self._persistence.blobs, chain)
         return None if data is None else np.asarray(data)
 
 
-def _length_to_keep(chain: Chain, size: int) -> int:
-    """A full chain gives up its last patches, until the one before is larger than what replaces them.
+def _size_in_memory(chunk: Chunk) -> int:
+    """Estimate a chunk's plain size. That of a patch is not known before its base is."""
+    return MIB if chunk.is_patch else len(chunk.data)
 
-    So sizes fall along a chain as in a counter, and each change is stored only a few times.
+
+def _choose_base(offer: Offer, rows: chunk_catalog.Rows, readable: set[bytes]) -> _Base | None:
+    """Return the first of an offer's bases that is readable, has the right size and may be near."""
+    for digest in offer.bases:
+        if digest not in readable:
+            continue
+        row = rows[digest]
+        fits = offer.size in (0, row.size) and patches.is_patchable(row.size)
+        if not fits or not patches.may_be_near(offer.sketch, row.sketch):
+            continue
+        chain = chunk_catalog.chain_in(rows, digest)
+        min_length = len(chain)
+        while min_length > 1 and chain[min_length - 2].digest in readable:
+            min_length -= 1
+        return _Base(chain, min_length)
+    return None
+
+
+def _length_to_keep(chain: Chain, size: int) -> int:
+    """Return how much of a chain stays before a new patch of `size` bytes.
+
+    When the chain is full, its last patches are merged into the new one, until the patch before them is at
+    least as large as their sum. Sizes then fall along the chain, and each change is stored only a few times.
     """
     length = len(chain)
-    while length > MAX_DEPTH or (1 < length < len(chain) and chain[length - 1].size < size):
+    if length <= MAX_DEPTH:
+        return length
+    while length > MAX_DEPTH or (length > 1 and chain[length - 1].size < size):
         length -= 1
         size += chain[length].size
     return length

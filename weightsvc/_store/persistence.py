@@ -1,4 +1,8 @@
-"""A registry's catalog and blob storage, opened together."""
+"""A registry's catalog and blob storage, opened together.
+
+All access to the catalog goes through `reading`, `writing` or `change`, which first bring it up to date with
+the journal. A change that the journal must keep calls `record` inside `change`.
+"""
 
 import contextlib
 import functools
@@ -12,16 +16,14 @@ import sqlalchemy as sa
 from weightsvc._base.errors import AccessError, DiskFullError, FormatError, NotFoundError, UnavailableError
 from weightsvc._base.limits import MIB
 from weightsvc._registry.access import Actor
-from weightsvc._store import journal as events
-from weightsvc._store import journal as lines
-from weightsvc._store import layout
+from weightsvc._store import journal, layout
 from weightsvc._store.blobs import Blobs, DirectoryBlobs
 from weightsvc._store.catalog import format_1, journal_catalog, version_catalog
 from weightsvc._store.catalog.database import Database, now
-from weightsvc._store.catalog.journal_catalog import Contents
+from weightsvc._store.catalog.journal_catalog import ManifestContents
 from weightsvc._store.catalog.schema import registry
 from weightsvc._store.catalog.sqlite import SqliteDatabase
-from weightsvc._store.indexing import Follower, Head
+from weightsvc._store.follower import Follower, Head
 from weightsvc._store.manifests import Manifests
 
 T = TypeVar("T")
@@ -31,11 +33,14 @@ _RESERVE_BYTES = 1 * MIB
 
 
 class Persistence:
-    """Each URL that is given takes the place of that half of the directory. The first write creates both."""
+    """Both halves of a registry. They lie in the directory `root`, unless a URL says otherwise.
+
+    Nothing is created before the first write.
+    """
 
     def __init__(self, root: Path, database_url: str | None = None, storage_url: str | None = None) -> None:
         root = root.absolute()
-        if os.path.isfile(root):  # noqa: PTH113 (never raises)
+        if os.path.isfile(root):  # noqa: PTH113 (Path.is_file raises for a path that may not be read)
             raise FormatError(f"{root} is a file. A registry is a directory or an http(s) URL.")
         self.blobs: Blobs = DirectoryBlobs(root)
         self.database: Database = SqliteDatabase(root / layout.CATALOG)
@@ -48,43 +53,52 @@ class Persistence:
 
             self.database = PostgresDatabase(database_url)
         self._arguments = root, database_url, storage_url
-        # Not a method: that cycle would keep parsed manifests in memory after their last use.
+        # A bound method would form a reference cycle, and keep parsed manifests in memory for longer.
         self.manifests = Manifests(self.blobs, functools.partial(_manifest_key, self._arguments))
         self._follower: Follower | None = None
-        # For reading, while the catalog is behind and cannot be written.
-        self._private: Database | None = None
+        # A copy of the catalog to read from, while the real one is behind and cannot be written.
+        self._private_copy: Database | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Persistence, self._arguments
 
     def prepare(self, *, create: bool) -> bool:
-        """Check the format, once. Return whether the registry exists."""
-        if self._follower is None and (marker := layout.prepare(self.blobs, self.database, create=create)):
-            self._follower = Follower(self.blobs, marker)
+        """Return whether the registry exists, after creating it if asked to. Its format is checked once."""
+        if self._follower is None:
+            marker = layout.prepare(self.blobs, self.database, create=create)
+            if marker is not None:
+                self._follower = Follower(self.blobs, marker)
         return self._follower is not None
 
     @contextlib.contextmanager
     def reading(self, model: str | None = None) -> Iterator[sa.Connection]:
-        """The catalog has every change that was acknowledged before. Format 1 is left as it is."""
+        """Open a read transaction that sees every acknowledged change. It does not upgrade format 1.
+
+        `model` is named in the error if the registry does not exist.
+        """
         follower = self._require(model)
         with self.database.reading() as connection:
             head = follower.head_of(self.database, connection)
             if follower.is_current(self.database, head, to_write=False):
                 if head is None:
-                    format_1.read_as_today(connection)
-                self._private = None
+                    format_1.read_as_format_2(connection)
+                self._private_copy = None
                 yield connection
                 return
         with self._caught_up(follower).reading() as connection:
             yield connection
 
     def writing(self, model: str | None = None) -> contextlib.AbstractContextManager[sa.Connection]:
-        return _current(self._require(model), self.database, to_write=True)
+        """Open a write transaction, under the catalog's write lock. It upgrades format 1."""
+        return _up_to_date(self._require(model), self.database, to_write=True)
 
     def change(self, model: str | None, decide: Callable[[sa.Connection], T]) -> T:
-        """Call a function that may `record`, again if another record gets there first."""
+        """Call `decide` in a write transaction, and return its result.
+
+        `decide` may call `record`. If another writer's record takes the number, `decide` is called again.
+        """
         for _ in range(_ATTEMPTS - 1):
-            with contextlib.suppress(lines.JournalMovedError), self.writing(model) as connection:
+            with contextlib.suppress(journal.JournalMovedError), self.writing(model) as connection:
                 return decide(connection)
         with self.writing(model) as connection:
             return decide(connection)
@@ -92,59 +106,71 @@ class Persistence:
     def record(
         self,
         connection: sa.Connection,
-        changes: Sequence[Any],
+        events: Sequence[journal.AnyEvent],
         by: Actor,
-        contents: Mapping[str, Contents] | None = None,
+        contents: Mapping[str, ManifestContents] | None = None,
     ) -> None:
-        """Make changes. Creating the record's blob is the commit, whatever becomes of the transaction."""
-        if not changes:
+        """Apply events to the catalog, and write them to the journal as one record.
+
+        Creating the record's blob is the commit, whatever becomes of the transaction afterwards. `contents`
+        describes the manifests that the events save, by digest.
+        """
+        if not events:
             return
         follower = self._require(None)
         position, head = connection.execute(sa.select(registry.c.position, registry.c.head)).one()
-        record = events.Record(position + 1, head, now(), tuple(changes), by.name, by.request)
-        journal_catalog.apply(connection, record, line := lines.line_of(record), contents or {})
-        is_summary = record.number % lines.RECORDS_PER_SUMMARY == 0
-        held = (
-            journal_catalog.lines_after(connection, record.number - lines.RECORDS_PER_SUMMARY)
-            if is_summary
-            else [line]
-        )
-        follower.confirm(None, False)
-        lines.write(self.blobs, record.number, reversed(held))
-        follower.confirm(Head(record.number, lines.hash_in(line)), True)
+        record = journal.Record(position + 1, head, now(), tuple(events), by.name, by.request)
+        line = journal.line_of(record)
+        journal_catalog.apply(connection, record, line, contents or {})
+        if record.number % journal.RECORDS_PER_SUMMARY == 0:
+            lines = journal_catalog.lines_after(connection, record.number - journal.RECORDS_PER_SUMMARY)
+        else:
+            lines = [line]
+        # A write that fails may still land, and then the catalog is behind.
+        follower.distrust()
+        journal.write(self.blobs, record.number, reversed(lines))
+        follower.trust(Head(record.number, journal.hash_in(line)))
 
     def head_in(self, connection: sa.Connection) -> Head | None:
+        """Return the last record that the catalog has applied, or None if the catalog is of format 1."""
         return self._require(None).head_of(self.database, connection)
 
     def last_record(self) -> int:
-        """Return the number at which the journal ends. No later transaction is trusted to be before it."""
-        last = max(lines.numbers_in(self.blobs), default=0)
+        """Return the number of the journal's last record. Every later transaction sees that record."""
+        last = journal.last_number(self.blobs)
         self._require(None).distrust_before(last)
         return last
 
     def keep_reserve(self) -> None:
+        """Write the reserve of a local registry, if it is missing."""
         if self.blobs.is_local:
             try:
                 self.blobs.read_into(layout.RESERVE, [])
             except NotFoundError:
-                # Random, or a file system that compresses would keep no room.
+                # The bytes are random, or a file system that compresses would keep no room for them.
                 self.blobs.put(layout.RESERVE, [os.urandom(_RESERVE_BYTES)])
 
     def release_reserve(self) -> None:
         self.blobs.delete(layout.RESERVE)
 
     def _caught_up(self, follower: Follower) -> Database:
+        """Return an up-to-date catalog to read: the real one, or a copy if that cannot be written."""
+        database = self._private_copy or self.database
         try:
-            with _current(follower, database := self._private or self.database, to_write=False):
+            with _up_to_date(follower, database, to_write=False):
                 return database
         except (AccessError, DiskFullError):
-            if self._private or (copy := self.database.private_copy()) is None:
+            if self._private_copy is not None:
                 raise
-        with _current(follower, copy, to_write=False):
-            self._private = copy
+            copy = self.database.private_copy()
+            if copy is None:
+                raise
+        with _up_to_date(follower, copy, to_write=False):
+            self._private_copy = copy
             return copy
 
     def _require(self, model: str | None) -> Follower:
+        """Return the follower, or raise NotFoundError if the registry does not exist."""
         self.prepare(create=False)
         if self._follower is None:
             lacking = "No registry" if model is None else f"No model {model!r}"
@@ -158,8 +184,8 @@ def _manifest_key(arguments: tuple[Path, str | None, str | None], digest: str) -
 
 
 @contextlib.contextmanager
-def _current(follower: Follower, database: Database, *, to_write: bool) -> Iterator[sa.Connection]:
-    """Hold the write lock of a catalog that agrees with the journal. Each step there is committed."""
+def _up_to_date(follower: Follower, database: Database, *, to_write: bool) -> Iterator[sa.Connection]:
+    """Open a write transaction on a catalog that agrees with the journal. Commit each step to get there."""
     for _ in range(_ATTEMPTS):
         with database.writing() as connection:
             head = follower.head_of(database, connection)
@@ -167,4 +193,7 @@ def _current(follower: Follower, database: Database, *, to_write: bool) -> Itera
                 yield connection
                 return
             follower.step(database, connection, head, to_write=to_write)
-    raise UnavailableError(f"The catalog {database.label} cannot catch up. Does another write to its blobs?")
+    raise UnavailableError(
+        f"The catalog {database.label} keeps falling behind the journal. Check that no second catalog uses "
+        "this storage."
+    )

@@ -1,9 +1,15 @@
-"""The embedded registry. The server is a thin layer over this class."""
+"""The embedded registry's entry point. The server is a thin layer over it.
+
+`Store` answers queries from the catalog. It makes a change by deciding on events and recording them. A push
+is `begin_upload`, then `missing_chunks` and `put_chunks` for each batch, and then `commit_upload`.
+`StoreUpkeep` has the tokens, and leads to gc and check.
+"""
 
 import contextlib
 import dataclasses
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -18,31 +24,43 @@ from weightsvc._base.errors import (
 )
 from weightsvc._base.names import suggest
 from weightsvc._checkpoint.checkpoint import Checkpoint
-from weightsvc._registry.access import EVERY_MODEL, Actor, local_user, matches
-from weightsvc._registry.backend import HistoryEvent, Model, Version
+from weightsvc._registry.access import (
+    EVERY_MODEL,
+    Actor,
+    Role,
+    Token,
+    hash_of,
+    local_user,
+    matches,
+    new_secret,
+)
+from weightsvc._registry.backend import Checked, Collected, HistoryEvent, Model, Retention, Version
 from weightsvc._registry.chunking import Chunk
 from weightsvc._registry.manifest import Manifest, accept_manifest, encode_manifest, encode_variable
 from weightsvc._registry.patches import Change, Offer
 from weightsvc._registry.refs import check_parents, model_in
-from weightsvc._store import layout
-from weightsvc._store.catalog import chunk_catalog, journal_catalog, version_catalog
-from weightsvc._store.drafts import Drafts
+from weightsvc._store import journal, layout
+from weightsvc._store.catalog import chunk_catalog, journal_catalog, tokens, version_catalog
 from weightsvc._store.packs import PackEncoder
 from weightsvc._store.patching import Patcher
 from weightsvc._store.persistence import Persistence
-from weightsvc._store.publishing import publish
-from weightsvc._store.upkeep.check import check_chunks
-from weightsvc._store.upkeep.store_upkeep import StoreUpkeep
+from weightsvc._store.publishing import Drafts, publish
+from weightsvc._store.upkeep.check import check, check_chunks
+from weightsvc._store.upkeep.gc import collect
 from weightsvc._store.version_reader import VersionReader
 
 T = TypeVar("T")
-# It is told the number that a tag has now, and may raise.
+# A precondition on a tag. It is given the tag's version number, or None, and raises to refuse the change.
 CheckTag = Callable[[int | None], None]
-_Decide = Callable[[sa.Connection], list[Any]]
+# Returns the events of a change, given the catalog under its write lock.
+_Decide = Callable[[sa.Connection], list[journal.AnyEvent]]
 
 
 class Store:
-    """Implements `Backend`. Lists, suggestions and dedup reveal only the models that match `visible`."""
+    """Implements `Backend` for one caller, whose changes are recorded as made `by` it.
+
+    Listings, suggestions and deduplication reveal only the models that match the pattern `visible`.
+    """
 
     keeps_parents = True
 
@@ -73,21 +91,22 @@ class Store:
 
     def list_versions(self, model: str, after: int = 0, limit: int | None = None) -> list[Version]:
         with self._reading(model) as connection:
-            return list(map(self._as_seen, version_catalog.list_versions(connection, model, after, limit)))
+            found = version_catalog.list_versions(connection, model, after, limit)
+        return list(map(self._without_hidden_parents, found))
 
     def page_of_versions(
         self, model: str, after: int, limit: int, max_bytes: int
     ) -> tuple[list[Version], bool]:
-        """Also say whether more follow. `max_bytes` is for their metadata and parents."""
+        """Return a page of versions, and whether more follow. `max_bytes` limits its metadata and parents."""
         with self._reading(model) as connection:
             count, has_more = version_catalog.count_within(connection, model, after, limit, max_bytes)
             found = version_catalog.list_versions(connection, model, after, count)
-        return list(map(self._as_seen, found)), has_more
+        return list(map(self._without_hidden_parents, found)), has_more
 
     def resolve(self, model: str, selector: str) -> Version:
         with self._reading(model) as connection:
             row = version_catalog.find(connection, model, selector)
-            return self._as_seen(version_catalog.describe_one(connection, row))
+            return self._without_hidden_parents(version_catalog.describe_one(connection, row))
 
     def open_version(self, model: str, selector: str) -> Checkpoint:
         def load(row: sa.Row[Any], ref: str) -> Checkpoint:
@@ -97,23 +116,29 @@ class Store:
         return self._with_manifest(model, selector, load)
 
     def look_up(self, model: str, selector: str, name: str | None) -> tuple[str, bytes]:
-        """Return a version's digest, and from its manifest one variable, or with no name all the rest."""
+        """Return a version's digest, and one variable of its manifest.
+
+        With no name, it returns the manifest without its variables instead.
+        """
 
         def load(row: sa.Row[Any], ref: str) -> tuple[str, bytes]:
             manifest = self.persistence.manifests.load(row.manifest, row.digest, ref, row.variables).manifest
             if name is None:
                 return row.digest, encode_manifest(Manifest({}, manifest.metadata, manifest.origin))
             entry = manifest.lookup.find(name)
-            return row.digest, encode_variable(entry, manifest.chunks[entry]) if entry else b"null"
+            if entry is None:
+                return row.digest, b"null"
+            return row.digest, encode_variable(entry, manifest.chunks[entry])
 
         return self._with_manifest(model, selector, load)
 
     def read_manifest(self, model: str, selector: str) -> tuple[int, str, bytes]:
         """Return a version's number, digest and manifest."""
-        read = self.persistence.manifests.read
-        return self._with_manifest(
-            model, selector, lambda row, ref: (row.number, row.digest, read(row.manifest, row.digest, ref))
-        )
+
+        def load(row: sa.Row[Any], ref: str) -> tuple[int, str, bytes]:
+            return row.number, row.digest, self.persistence.manifests.read(row.manifest, row.digest, ref)
+
+        return self._with_manifest(model, selector, load)
 
     def history(self, model: str, tag: str | None = None) -> list[HistoryEvent]:
         return list(self.history_by_id(model, tag).values())
@@ -121,9 +146,11 @@ class Store:
     def history_by_id(
         self, model: str, tag: str | None, before: int = 0, limit: int | None = None
     ) -> dict[int, HistoryEvent]:
+        """Return a page of `history` by the events' ids. The next page lies `before` the last id."""
         with self._reading(model) as connection:
             found = journal_catalog.list_history(connection, model, tag, before, limit)
-            if not (found or journal_catalog.list_history(connection, model, None, 0, 1)):
+            # An empty page is an error only if the model has no history at all.
+            if not found and not journal_catalog.list_history(connection, model, None, 0, 1):
                 raise version_catalog.NoSuchModelError
             return found
 
@@ -137,50 +164,53 @@ class Store:
         is_rollback: bool = False,
         check_present: CheckTag | None = None,
     ) -> Version:
-        def decide(connection: sa.Connection) -> list[Any]:
+        number = None
+
+        def decide(connection: sa.Connection) -> list[journal.AnyEvent]:
+            nonlocal number
             number = version_catalog.find(connection, model, selector).number
             present = version_catalog.number_of_tag(connection, model, tag)
             if if_at not in (None, present or 0):
                 raise unexpected_tag(tag, present)
             if check_present:
                 check_present(present)
-            targets.append(number)
-            return version_catalog.tagging(connection, model, tag, number, is_rollback=is_rollback)
+            return version_catalog.events_to_tag(connection, model, tag, number, is_rollback=is_rollback)
 
-        targets: list[int] = []
-        made = self._change(model, decide, self._by)
-        return self.resolve(model, str(made[0].version if made else targets[-1]))
+        # A repeated request does not call `decide`, so its version is that of its first attempt's event.
+        for event in self._change(model, decide, self._by):
+            if isinstance(event, journal.Tagged):
+                number = event.version
+        return self.resolve(model, str(number))
 
     def remove_tag(self, model: str, tag: str, check_present: CheckTag | None = None) -> None:
-        def decide(connection: sa.Connection) -> list[Any]:
+        def decide(connection: sa.Connection) -> list[journal.AnyEvent]:
             if check_present:
                 check_present(version_catalog.number_of_tag(connection, model, tag))
-            return version_catalog.untagging(connection, model, tag)
+            return version_catalog.events_to_untag(connection, model, tag)
 
-        self._change_on_any_disk(model, decide)
+        self._change_even_if_full(model, decide)
 
     def delete_version(self, model: str, selector: str, *, force: bool) -> None:
-        def decide(connection: sa.Connection) -> list[Any]:
+        def decide(connection: sa.Connection) -> list[journal.AnyEvent]:
             number = version_catalog.find(connection, model, selector, only_one=True).number
-            return version_catalog.deleting(connection, model, number, force=force)
+            return version_catalog.events_to_delete(connection, model, number, force=force)
 
-        self._change_on_any_disk(model, decide)
+        self._change_even_if_full(model, decide)
 
     def delete_model(self, model: str, *, force: bool) -> None:
-        self._change_on_any_disk(
-            model, lambda connection: version_catalog.deleting(connection, model, None, force=force)
+        self._change_even_if_full(
+            model, lambda connection: version_catalog.events_to_delete(connection, model, None, force=force)
         )
 
     def undelete(self, model: str, selector: str | None) -> list[Version]:
-        made = self._change(
-            model, lambda connection: version_catalog.undeleting(connection, model, selector), self._by
-        )
-        numbers = {event.version for event in made}
-        return [
-            version
-            for version in self.list_versions(model, min(numbers) - 1, max(numbers) - min(numbers) + 1)
-            if version.number in numbers
-        ]
+        def decide(connection: sa.Connection) -> list[journal.AnyEvent]:
+            return version_catalog.events_to_undelete(connection, model, selector)
+
+        events = self._change(model, decide, self._by)
+        numbers = {event.version for event in events if isinstance(event, journal.Undeleted)}
+        first, last = min(numbers), max(numbers)
+        listed = self.list_versions(model, after=first - 1, limit=last - first + 1)
+        return [version for version in listed if version.number in numbers]
 
     def begin_upload(self, model: str) -> str:
         self.persistence.prepare(create=True)
@@ -193,10 +223,11 @@ class Store:
             chunk_catalog.require_upload(connection, model, upload)
             present = chunk_catalog.find_present(connection, digests, self._visible)
         if present:
-            # The pusher may delete its own copy next, so the catalog's word is not enough.
+            # The sender may delete its own copy next, so a chunk is read before it is reported as present.
             check_chunks(self.persistence, list(present))
             with self.persistence.writing(model) as connection:
-                chunk_catalog.touch_upload(connection, model, upload)
+                chunk_catalog.require_upload(connection, model, upload)
+                chunk_catalog.touch_upload(connection, upload)
                 present = chunk_catalog.lease(connection, upload, list(present))
         return [digest for digest in digests if digest not in present]
 
@@ -211,16 +242,21 @@ class Store:
         return Patcher(self.persistence, self._visible).between(changes, may_compute=True)
 
     def put_chunks(self, model: str, upload: str, chunks: Iterable[Chunk]) -> list[bytes]:
-        """Store chunks as one pack. The caller vouches for the digests of those that are no patches."""
+        """Store chunks as one pack, and return the digests of those that must be sent again, plain.
+
+        The caller has verified the digest of each plain chunk. That of a patch is verified here.
+        """
         with self.persistence.reading(model) as connection:
             chunk_catalog.require_upload(connection, model, upload)
         self.persistence.keep_reserve()
         patcher = Patcher(self.persistence, self._visible)
-        key, pack = layout.new_key(layout.PACKS, upload), PackEncoder(patcher.as_stored(chunks))
+        key = layout.new_key(layout.PACKS, upload)
+        pack = PackEncoder(patcher.as_stored(chunks))
         self.persistence.blobs.put(key, pack)
         with self.persistence.writing(model) as connection:
-            chunk_catalog.touch_upload(connection, model, upload)
-            return patcher.refused + chunk_catalog.add_pack(
+            chunk_catalog.require_upload(connection, model, upload)
+            chunk_catalog.touch_upload(connection, upload)
+            unusable = chunk_catalog.add_pack(
                 connection,
                 upload,
                 key,
@@ -229,17 +265,18 @@ class Store:
                 patcher.sketches,
                 patcher.patch_sizes,
             )
+        return patcher.refused + unusable
 
     def commit_upload(
         self, model: str, upload: str, manifest: bytes, tag: str | None, parents: Sequence[str] = ()
     ) -> Version:
         accepted, parents = accept_manifest(manifest), check_parents(parents)
-        return self._as_seen(
-            publish(self.persistence, model, upload, accepted, manifest, tag, self._by, parents)
-        )
+        version = publish(self.persistence, model, upload, accepted, manifest, tag, self._by, parents)
+        return self._without_hidden_parents(version)
 
     def _with_manifest(self, model: str, selector: str, load: Callable[[sa.Row[Any], str], T]) -> T:
-        failed = None
+        """Call `load` with a version's row and ref, and again if its manifest has moved meanwhile."""
+        failed_key = None
         while True:
             with self._reading(model) as connection:
                 row = version_catalog.find(connection, model, selector)
@@ -247,33 +284,43 @@ class Store:
                 return load(row, f"{model}:{row.number}")
             except CorruptionError:
                 # Since the lookup, gc may have taken the blob of a version that was deleted or healed.
-                if row.manifest == failed:
+                if row.manifest == failed_key:
                     raise
-                failed = row.manifest
+                failed_key = row.manifest
 
     def _model_names(self, connection: sa.Connection) -> list[str]:
         return [name for name in version_catalog.model_names(connection) if matches(name, self._visible)]
 
-    def _as_seen(self, version: Version) -> Version:
+    def _without_hidden_parents(self, version: Version) -> Version:
+        """Return a version without those of its parents that are not visible."""
         if self._visible == EVERY_MODEL:
             return version
-        seen = [p for p in version.parents if (model := model_in(p)) is None or matches(model, self._visible)]
-        return dataclasses.replace(version, parents=seen)
+        parents = []
+        for parent in version.parents:
+            model = model_in(parent)
+            if model is None or matches(model, self._visible):
+                parents.append(parent)
+        return dataclasses.replace(version, parents=parents)
 
-    def _change(self, model: str, decide: _Decide, by: Actor) -> Sequence[Any]:
-        """Return the events, which for a repeated request are those of its first attempt."""
+    def _change(self, model: str, decide: _Decide, by: Actor) -> Sequence[journal.AnyEvent]:
+        """Record the events that `decide` returns, and return them.
 
-        def change(connection: sa.Connection) -> Sequence[Any]:
+        A repeated request changes nothing, and returns the events of its first attempt.
+        """
+
+        def change(connection: sa.Connection) -> Sequence[journal.AnyEvent]:
             if earlier := journal_catalog.record_for(connection, by.request):
                 return earlier.events
-            with self._naming(model, connection):
-                self.persistence.record(connection, made := decide(connection), by)
-            return made
+            with self._explaining_missing_model(model, connection):
+                events = decide(connection)
+                self.persistence.record(connection, events, by)
+            return events
 
         return self.persistence.change(model, change)
 
-    def _change_on_any_disk(self, model: str, decide: _Decide) -> None:
-        # The first attempt may fail after its record is written.
+    def _change_even_if_full(self, model: str, decide: _Decide) -> None:
+        """Make a change that frees space. If the disk is full, delete the reserve and try again."""
+        # The first attempt may fail after its record is written. By this id, the second recognises that.
         by = Actor(self._by.name, self._by.request or secrets.token_hex(16))
         try:
             self._change(model, decide, by)
@@ -283,18 +330,71 @@ class Store:
 
     @contextlib.contextmanager
     def _reading(self, model: str) -> Iterator[sa.Connection]:
-        with self.persistence.reading(model) as connection, self._naming(model, connection):
+        with self.persistence.reading(model) as connection, self._explaining_missing_model(model, connection):
             yield connection
 
     @contextlib.contextmanager
-    def _naming(self, model: str, connection: sa.Connection) -> Iterator[None]:
+    def _explaining_missing_model(self, model: str, connection: sa.Connection) -> Iterator[None]:
+        """Turn NoSuchModelError into a NotFoundError that suggests `undelete` or a visible model."""
         try:
             yield
         except version_catalog.NoSuchModelError:
-            hint = version_catalog.hint_at_undelete(connection, model, None) or suggest(
-                model, self._model_names(connection)
-            )
+            hint = version_catalog.hint_at_undelete(connection, model, None)
+            if not hint:
+                hint = suggest(model, self._model_names(connection))
             raise NotFoundError(f"No model {model!r} in the registry.{hint}") from None
+
+
+class StoreUpkeep:
+    """Implements `Upkeep`."""
+
+    def __init__(self, persistence: Persistence, by: Actor) -> None:
+        self._persistence, self._by = persistence, by
+
+    def collect(
+        self,
+        keep_last: int | None,
+        expire_hours: float | None,
+        dry_run: bool,
+        keep_days: float | None = None,
+        model: str | None = None,
+    ) -> Collected:
+        retention = Retention(keep_last, expire_hours, keep_days, model)
+        return collect(self._persistence, retention, dry_run, self._by)
+
+    def check(self) -> Checked:
+        return check(self._persistence)
+
+    def create_token(self, name: str, role: Role, models: str, expires: datetime | None) -> tuple[Token, str]:
+        secret = new_secret()
+        return self.add_token(name, role, models, expires, hash_of(secret)), secret
+
+    def add_token(self, name: str, role: Role, models: str, expires: datetime | None, hashed: bytes) -> Token:
+        """Add a token whose secret has this hash. The first token closes the registry."""
+
+        def add(connection: sa.Connection) -> Token:
+            is_first = not tokens.were_ever_made(connection)
+            token = tokens.create(connection, name, role, models, expires, hashed)
+            if is_first:
+                self._persistence.record(connection, [journal.Closed()], self._by)
+            return token
+
+        self._persistence.prepare(create=True)
+        return self._persistence.change(None, add)
+
+    def list_tokens(self) -> list[Token]:
+        if not self._persistence.prepare(create=False):
+            return []
+        with self._persistence.reading() as connection:
+            return tokens.list_all(connection)
+
+    def revoke_token(self, token_id: str) -> Token:
+        def revoke(connection: sa.Connection) -> Token:
+            if not tokens.by_id(connection, token_id).revoked:
+                self._persistence.record(connection, [journal.Revoked(token_id)], self._by)
+            return tokens.by_id(connection, token_id)
+
+        return self._persistence.change(None, revoke)
 
 
 def reopen(persistence: Persistence, ref: str, digest: str) -> Checkpoint | None:

@@ -1,4 +1,7 @@
-"""The database under the catalog: transactions, migrations and errors."""
+"""The database under the catalog: its transactions, its migrations and its errors.
+
+`Database` has what SQLite and PostgreSQL share. The functions after it help to write queries for both.
+"""
 
 import contextlib
 import json
@@ -19,25 +22,28 @@ from weightsvc._store.catalog.schema import REVISION
 
 T = TypeVar("T")
 
-ADVICE = "`weightsvc recover` rebuilds it from the blobs."
+# Follows a sentence about a catalog that cannot be used.
+RECOVER_ADVICE = "`weightsvc recover` rebuilds it from the blobs."
 LOCK_WAIT_SECONDS = 60
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 VALUES_PER_QUERY = 900
 _MIGRATIONS = Path(__file__).with_name("migrations")
 
-# Alembic keeps its context in globals.
+# Alembic keeps its context in globals, so only one thread may migrate at a time.
 _migrating = threading.Lock()
 
 
 class Database(ABC):
-    """Writers take turns, so a write transaction never has to reckon with another. Readers see a snapshot."""
+    """A database whose writers take turns, and whose readers each see a snapshot."""
 
     def __init__(
         self, label: str, engine: sa.Engine, to_read: Sequence[str], to_write: Sequence[str]
     ) -> None:
-        # For messages. It holds no password.
+        # The path or URL, for messages. It holds no password.
         self.label = label
-        self._engine, self._to_read, self._to_write = engine, to_read, to_write
+        self._engine = engine
+        # The statements that open each kind of transaction.
+        self._to_read, self._to_write = to_read, to_write
 
     def reading(self) -> contextlib.AbstractContextManager[sa.Connection]:
         return self._transaction(self._to_read)
@@ -46,30 +52,31 @@ class Database(ABC):
         return self._transaction(self._to_write)
 
     def stamp(self) -> Hashable:
-        """Return at once what changes whenever the catalog does, or None if that cannot be known."""
+        """Return a value that changes whenever the catalog does, or None if there is none. It never waits."""
         return None
 
     def check_integrity(self, connection: sa.Connection) -> None:  # noqa: B027
         """Raise CorruptionError if the database's own files are damaged, where it can tell."""
 
-    def take_time(self, connection: sa.Connection) -> None:  # noqa: B027
-        """Let this write transaction wait for the storage, however long that takes."""
+    def lift_time_limit(self, connection: sa.Connection) -> None:  # noqa: B027
+        """Let this write transaction stay idle while it waits for the storage, however long that takes."""
 
     def create(self) -> None:  # noqa: B027
-        """Make the database, empty, if that is ours to do."""
+        """Create the empty database, unless its administrator has to do that."""
 
     def private_copy(self) -> "Database | None":
         """Return a copy that this process can write to, if one can be made."""
         return None
 
     def set_aside(self) -> str | None:
-        """Make way for a new catalog, and say where this one is kept. None if that is not ours to do."""
+        """Move a damaged catalog out of the way and return where it is, or None if it cannot be moved."""
         return None
 
     def close(self) -> None:
         self._engine.dispose()
 
     def revision(self) -> str | None:
+        """Return the last migration that was applied, or None if the catalog is missing or empty."""
         with self.reading() as connection:
             return self.revision_in(connection)
 
@@ -86,24 +93,28 @@ class Database(ABC):
     def revision_in(self, connection: sa.Connection) -> str | None:
         if not sa.inspect(connection).has_table("alembic_version"):
             return None
-        return self.known(connection.scalar(sa.text("SELECT version_num FROM alembic_version")))
+        return self.check_revision(connection.scalar(sa.text("SELECT version_num FROM alembic_version")))
 
-    def known(self, revision: str | None) -> str | None:
-        if revision not in (None, *map(str, range(1, int(REVISION) + 1))):
+    def check_revision(self, revision: str | None) -> str | None:
+        """Return the revision, or raise FormatError if this release does not know it."""
+        known = [str(number) for number in range(1, int(REVISION) + 1)]
+        if revision is not None and revision not in known:
             raise FormatError(
                 f"The catalog {self.label} has revision {revision!r}, but this weightsvc knows revisions up "
-                f"to {REVISION}. Upgrade weightsvc. If no newer one has used it: {ADVICE}"
+                f"to {REVISION}. Upgrade weightsvc. If no newer one has used it: {RECOVER_ADVICE}"
             )
         return revision
 
     def damaged(self, how: object) -> CorruptionError:
-        return CorruptionError(f"The catalog {self.label} is damaged: {how}. {ADVICE}")
+        """Return the error that says how the catalog is damaged, and how to repair it."""
+        return CorruptionError(f"The catalog {self.label} is damaged: {how}. {RECOVER_ADVICE}")
 
     @contextlib.contextmanager
     def _transaction(self, opening: Sequence[str]) -> Iterator[sa.Connection]:
+        """Open a transaction with these statements, and turn the driver's errors into ours."""
         about_to_wait()
         try:
-            # A child would inherit SQLite's note of a lock, and wait for it for ever.
+            # A child that is forked now would inherit SQLite's record of the lock, and wait for it for ever.
             with no_fork(), self._engine.begin() as connection:
                 for statement in opening:
                     connection.exec_driver_sql(statement)
@@ -115,7 +126,8 @@ class Database(ABC):
             raise self.damaged(f"a row is garbled or missing ({error})") from error
 
     @abstractmethod
-    def _explain(self, error: BaseException) -> WeightsvcError: ...
+    def _explain(self, error: BaseException) -> WeightsvcError:
+        """Return our error for one of the driver's."""
 
 
 def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[dict[str, Any]], *updated: str) -> None:
@@ -127,7 +139,9 @@ def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[dict[str, 
     if updated:
         new_values = {name: statement.excluded[name] for name in updated}
         statement = statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=new_values)
-    connection.execute(statement if updated else statement.on_conflict_do_nothing(), rows)
+    else:
+        statement = statement.on_conflict_do_nothing()
+    connection.execute(statement, rows)
 
 
 def insert(connection: sa.Connection, table: sa.Table, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -142,11 +156,15 @@ def in_batches(values: Sequence[T], size: int = VALUES_PER_QUERY) -> Iterator[Se
 
 
 def now() -> int:
+    """Return the time in microseconds since 1970, as the catalog and the journal keep it."""
     return time.time_ns() // 1000
 
 
 def as_time(microseconds: int) -> datetime:
+    """Turn a time from the catalog into a datetime."""
     try:
         return EPOCH + timedelta(microseconds=microseconds)
     except (OverflowError, TypeError):
-        raise CorruptionError(f"The catalog is damaged: {microseconds!r:.80} is no time. {ADVICE}") from None
+        raise CorruptionError(
+            f"The catalog is damaged: it has {microseconds!r:.80} in place of a time. {RECOVER_ADVICE}"
+        ) from None

@@ -1,17 +1,21 @@
-"""Applying the journal's records to the catalog. Each function runs in its caller's transaction."""
+"""Applying the journal's records to the catalog, and the queries on its copy of the journal.
+
+`apply` does to the tables what `journal.JournalState` does in memory. `upkeep.audit` compares the two.
+"""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
 
 from weightsvc._registry.backend import HistoryEvent
-from weightsvc._store import journal as events
+from weightsvc._store import journal
 from weightsvc._store.catalog import chunk_catalog
 from weightsvc._store.catalog.database import as_time, in_batches, insert, upsert
 from weightsvc._store.catalog.schema import (
+    chunks,
     deleted,
     history,
     models,
@@ -22,14 +26,15 @@ from weightsvc._store.catalog.schema import (
     tokens,
     versions,
 )
-from weightsvc._store.journal import hash_in, record_in
 
+# An id in the history is its record's number times this, plus the event's place in the record.
 _EVENTS_PER_RECORD = 1 << 24
-_ACTIONS = {events.Saved: "save", events.Deleted: "delete", events.Undeleted: "undelete"}
+_ACTIONS = {journal.Saved: "save", journal.Deleted: "delete", journal.Undeleted: "undelete"}
+# What is copied when a version is deleted or undeleted.
 _SHARED_COLUMNS = [column.name for column in versions.c if column.name in deleted.c]
 
 
-class Contents(NamedTuple):
+class ManifestContents(NamedTuple):
     """What the catalog keeps of a manifest."""
 
     metadata: Mapping[str, Any]
@@ -37,111 +42,162 @@ class Contents(NamedTuple):
 
 
 def apply(
-    connection: sa.Connection, record: events.Record, line: bytes, by_digest: Mapping[str, Contents]
+    connection: sa.Connection, record: journal.Record, line: bytes, by_digest: Mapping[str, ManifestContents]
 ) -> None:
-    """`by_digest` describes the manifests that the record saves."""
+    """Make the changes of a record, and `append` it. `by_digest` describes the manifests that it saves."""
     for event in record.events:
-        if isinstance(event, events.Saved):
+        if isinstance(event, journal.Saved):
             _add_version(connection, event, record.actor, by_digest[event.digest])
-        elif isinstance(event, events.VersionEvent):
+        elif isinstance(event, journal.VersionEvent):
             _move_version(connection, event, record.number)
         else:
             _apply_other(connection, event)
-    note(connection, record, line)
+    append(connection, record, line)
 
 
-def note(connection: sa.Connection, record: events.Record, line: bytes) -> None:
-    """Keep a record whose changes have been made."""
-    insert(connection, history, list(history_of(record)))
-    insert(connection, records, [{"number": record.number, "line": line, "request": record.request}])
-    connection.execute(sa.update(registry), {"position": record.number, "head": hash_in(line)})
+def append(connection: sa.Connection, record: journal.Record, line: bytes) -> None:
+    """Add a record to the history and to the copy of the journal, and make it the head."""
+    insert(connection, history, history_rows(record))
+    insert(connection, records, [record_row(record, line)])
+    connection.execute(sa.update(registry), {"position": record.number, "head": journal.hash_in(line)})
 
 
-def row_of(saved: events.Saved, author: str | None, metadata: Mapping[str, Any]) -> dict[str, Any]:
-    names = ("model", "digest", "upload", "manifest", "created", "variables", "size", "new_size")
-    texts = {"metadata": json.dumps(metadata), "parents": json.dumps(saved.parents)}
-    return {"number": saved.version, "author": author, **texts, **{n: getattr(saved, n) for n in names}}
+def record_row(record: journal.Record, line: bytes) -> dict[str, Any]:
+    return {"number": record.number, "line": line, "request": record.request}
 
 
-def history_of(record: events.Record) -> Iterator[dict[str, Any]]:
+def version_row(saved: journal.Saved, author: str | None, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the columns that the tables of live and of deleted versions share."""
+    return {
+        "model": saved.model,
+        "number": saved.version,
+        "digest": saved.digest,
+        "upload": saved.upload,
+        "manifest": saved.manifest,
+        "created": saved.created,
+        "variables": saved.variables,
+        "size": saved.size,
+        "new_size": saved.new_size,
+        "metadata": json.dumps(metadata),
+        "author": author,
+        "parents": json.dumps(saved.parents),
+    }
+
+
+def history_rows(record: journal.Record) -> list[dict[str, Any]]:
+    """Return a row of the history for each save, deletion, undeletion and change of a tag in a record."""
+    rows = []
     for place, event in enumerate(record.events):
         row = {"id": record.number * _EVENTS_PER_RECORD + place, "actor": record.actor, "time": record.time}
-        if isinstance(event, events.Tagged):
-            yield row | msgspec.structs.asdict(event) | {"action": "tag" if event.version else "untag"}
-        elif isinstance(event, events.VersionEvent) and type(event) in _ACTIONS:
+        if isinstance(event, journal.Tagged):
+            row |= msgspec.structs.asdict(event)
+            row["action"] = "tag" if event.version else "untag"
+        elif isinstance(event, journal.Saved | journal.Deleted | journal.Undeleted):
             row |= {"model": event.model, "version": event.version, "action": _ACTIONS[type(event)]}
-            # The first record tells of versions that were saved long before.
-            row["time"] = getattr(event, "created", record.time)
-            yield row | {"tag": None, "previous": None, "is_rollback": False}
+            row |= {"tag": None, "previous": None, "is_rollback": False}
+        else:
+            continue
+        if isinstance(event, journal.Saved):
+            # The first record of an upgraded store tells of versions that were saved long before it.
+            row["time"] = event.created
+        rows.append(row)
+    return rows
 
 
 def list_history(
     connection: sa.Connection, model: str, tag: str | None, before: int, limit: int | None
 ) -> dict[int, HistoryEvent]:
-    """Return the events by their ids, newest first."""
-    query = sa.select(history).filter_by(model=model, **({"tag": tag} if tag else {}))
-    query = query.where(history.c.id < before) if before else query
-    rows = connection.execute(query.order_by(history.c.id.desc()).limit(limit))
-    return {id: HistoryEvent(as_time(time), *rest) for _, id, time, *rest in rows}
+    """Return a model's events by their ids, newest first. Unless `before` is 0, only lower ids count."""
+    query = sa.select(history).filter_by(model=model)
+    if tag:
+        query = query.filter_by(tag=tag)
+    if before:
+        query = query.where(history.c.id < before)
+    return {
+        row.id: HistoryEvent(
+            as_time(row.time), row.actor, row.action, row.version, row.tag, row.previous, row.is_rollback
+        )
+        for row in connection.execute(query.order_by(history.c.id.desc()).limit(limit))
+    }
 
 
 def next_number(connection: sa.Connection, model: str) -> int:
-    """By two witnesses, so that damage to one does not give a number out again."""
-    saves = sa.select(history.c.version).filter_by(model=model, action="save").order_by(history.c.id.desc())
-    queries = sa.select(models.c.last_number).filter_by(name=model), saves.limit(1)
-    return 1 + max(int(connection.scalar(query) or 0) for query in queries)
+    """Return the number of a model's next version.
+
+    It follows the larger of the model's counter and its last save, so one damaged row cannot reuse a number.
+    """
+    counter = connection.scalar(sa.select(models.c.last_number).filter_by(name=model))
+    saves = sa.select(history.c.version).filter_by(model=model, action="save")
+    last_saved = connection.scalar(saves.order_by(history.c.id.desc()).limit(1))
+    return 1 + max(int(counter or 0), int(last_saved or 0))
+
+
+def keys_in_use(connection: sa.Connection, keys: Sequence[str]) -> set[str]:
+    """Return those of the blobs that hold a chunk or a version's manifest. No record may sweep them."""
+    in_use: set[str] = set()
+    for column in (chunks.c.pack, versions.c.manifest, deleted.c.manifest):
+        in_use.update(connection.scalars(sa.select(column).where(column.in_(keys)).distinct()))
+    return in_use
 
 
 def lines_after(connection: sa.Connection, position: int) -> list[bytes]:
+    """Return the catalog's copies of the lines after record `position`, in their order."""
     query = sa.select(records.c.line).where(records.c.number > position).order_by(records.c.number)
     return list(connection.scalars(query))
 
 
-def record_for(connection: sa.Connection, request: str | None) -> events.Record | None:
-    """Return what an earlier attempt of a request has done."""
-    return (
-        record_in(connection.scalar(sa.select(records.c.line).filter_by(request=request)))
-        if request
-        else None
-    )
+def record_for(connection: sa.Connection, request: str | None) -> journal.Record | None:
+    """Return the record that an earlier attempt of this request has made, if there is one."""
+    if not request:
+        return None
+    return journal.record_in(connection.scalar(sa.select(records.c.line).filter_by(request=request)))
 
 
 def _add_version(
-    connection: sa.Connection, saved: events.Saved, author: str | None, contents: Contents
+    connection: sa.Connection, saved: journal.Saved, author: str | None, contents: ManifestContents
 ) -> None:
     upsert(connection, models, [{"name": saved.model, "last_number": saved.version}], "last_number")
     # The newest copy of a manifest wins, which is what heals a damaged one.
     for table in (versions, deleted):
         connection.execute(sa.update(table).filter_by(digest=saved.digest).values(manifest=saved.manifest))
-    insert(connection, versions, [row_of(saved, author, contents.metadata) | {"draft": saved.draft}])
+    insert(connection, versions, [version_row(saved, author, contents.metadata) | {"draft": saved.draft}])
     chunk_catalog.add_uses(connection, saved.model, saved.version, contents.digests)
     chunk_catalog.end_upload(connection, saved.upload)
 
 
-def _move_version(connection: sa.Connection, event: events.VersionEvent, record: int) -> None:
+def _move_version(connection: sa.Connection, event: journal.VersionEvent, record: int) -> None:
+    """Delete, undelete or purge a version. `record` is the number of the record that does so."""
     key = {"model": event.model, "number": event.version}
-    source, target = (versions, deleted) if isinstance(event, events.Deleted) else (deleted, versions)
-    if not isinstance(event, events.Purged):
-        row = connection.execute(sa.select(*source.c[*_SHARED_COLUMNS]).filter_by(**key)).one()._asdict()
-        if isinstance(event, events.Deleted):
-            row |= {"record": record, "tags": json.dumps(event.tags)}
-        insert(connection, target, [row])
-    connection.execute(sa.delete(source).filter_by(**key))
 
+    def row_in(table: sa.Table) -> dict[str, Any]:
+        return connection.execute(sa.select(*table.c[*_SHARED_COLUMNS]).filter_by(**key)).one()._asdict()
 
-def _apply_other(connection: sa.Connection, event: events.Event) -> None:
     match event:
-        case events.Tagged(model, tag, None):
+        case journal.Deleted():
+            insert(
+                connection, deleted, [row_in(versions) | {"record": record, "tags": json.dumps(event.tags)}]
+            )
+            connection.execute(sa.delete(versions).filter_by(**key))
+        case journal.Undeleted():
+            insert(connection, versions, [row_in(deleted)])
+            connection.execute(sa.delete(deleted).filter_by(**key))
+        case journal.Purged():
+            connection.execute(sa.delete(deleted).filter_by(**key))
+
+
+def _apply_other(connection: sa.Connection, event: journal.Event) -> None:
+    match event:
+        case journal.Tagged(model, tag, None):
             connection.execute(sa.delete(tags).filter_by(model=model, name=tag))
-        case events.Tagged(model, tag, version):
+        case journal.Tagged(model, tag, version):
             upsert(connection, tags, [{"model": model, "name": tag, "number": version}], "number")
-        case events.Abandoned(uploads):
+        case journal.Abandoned(uploads):
             for upload in uploads:
                 chunk_catalog.end_upload(connection, upload)
-        case events.Swept(keys):
+        case journal.Swept(keys):
             for batch in in_batches(keys):
                 connection.execute(sa.delete(packs).where(packs.c.key.in_(batch)))
-        case events.Closed():
+        case journal.Closed():
             connection.execute(sa.update(registry).values(closed=True))
-        case events.Revoked(token):
+        case journal.Revoked(token):
             connection.execute(sa.update(tokens).filter_by(id=token).values(revoked=True))

@@ -1,4 +1,4 @@
-"""A catalog in PostgreSQL, which replicas share."""
+"""A catalog in PostgreSQL, which several servers can share. An advisory lock makes writers take turns."""
 
 import os
 import weakref
@@ -12,21 +12,25 @@ from weightsvc._store.catalog.database import LOCK_WAIT_SECONDS, Database
 _WRITERS_LOCK = int.from_bytes(b"wsvc")
 _TO_READ = ("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY",)
 _TO_WRITE = (
-    # Each statement must see what the last holder of the lock wrote. A replica that freezes loses the lock.
+    # Each statement must see what the previous writer committed while this one waited for the lock.
+    # The idle timeout takes the lock away from a server that has frozen.
     "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL synchronous_commit = on; "
     f"SET LOCAL lock_timeout = '{LOCK_WAIT_SECONDS}s'; "
     f"SET LOCAL idle_in_transaction_session_timeout = '{LOCK_WAIT_SECONDS // 2}s'; "
     f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})",
 )
-# So that a database that has vanished is noticed within seconds. The URL may set others.
+# With these, a database that has vanished is noticed within seconds. The URL may override them.
 _CONNECTION_DEFAULTS = {"connect_timeout": "5", "tcp_user_timeout": "20000", "keepalives_idle": "10"}
 # PgBouncer loses prepared statements. Without an encoding, a SQL_ASCII database gives bytes for text.
-_FOR_THE_DRIVER = {"prepare_threshold": None, "client_encoding": "utf8"}
+_DRIVER_OPTIONS = {"prepare_threshold": None, "client_encoding": "utf8"}
+# The SQLSTATE of a missing table, and the class of broken constraints. Only damage causes either.
+_DAMAGE_STATES = ("42P01", "23")
 
 _engines: "weakref.WeakSet[sa.Engine]" = weakref.WeakSet()
 
 
 def _leave_connections_to_parent() -> None:
+    """Drop the pooled connections in a forked child, without closing them: the parent still uses them."""
     for engine in _engines:
         engine.dispose(close=False)
 
@@ -35,9 +39,9 @@ os.register_at_fork(after_in_child=_leave_connections_to_parent)
 
 
 class PostgresDatabase(Database):
-    def __init__(self, text: str) -> None:
+    def __init__(self, address: str) -> None:
         try:
-            url = sa.make_url(text)
+            url = sa.make_url(address)
         except (sa.exc.ArgumentError, ValueError):
             url = None
         if url is None or url.get_backend_name() not in ("postgresql", "postgres"):
@@ -46,7 +50,7 @@ class PostgresDatabase(Database):
         url = url.set(drivername="postgresql+psycopg", query={**_CONNECTION_DEFAULTS, **url.query})
         try:
             engine = sa.create_engine(
-                url, pool_pre_ping=True, pool_size=8, max_overflow=12, connect_args=_FOR_THE_DRIVER
+                url, pool_pre_ping=True, pool_size=8, max_overflow=12, connect_args=_DRIVER_OPTIONS
             )
         except ImportError:
             raise missing_extra("PostgreSQL needs a driver", "postgres") from None
@@ -54,11 +58,12 @@ class PostgresDatabase(Database):
         _engines.add(engine)
         super().__init__(str(label), engine, _TO_READ, _TO_WRITE)
 
-    def take_time(self, connection: sa.Connection) -> None:
+    def lift_time_limit(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
 
     def _explain(self, error: BaseException) -> WeightsvcError:
-        # No such table, or a broken constraint.
-        if (getattr(error, "sqlstate", None) or "").startswith(("42P01", "23")):
-            return self.damaged(" ".join(str(error).split()))
-        return UnavailableError(f"Cannot use the catalog {self.label}: {' '.join(str(error).split())}")
+        message = " ".join(str(error).split())
+        state = getattr(error, "sqlstate", None) or ""
+        if state.startswith(_DAMAGE_STATES):
+            return self.damaged(message)
+        return UnavailableError(f"Cannot use the catalog {self.label}: {message}")

@@ -1,4 +1,7 @@
-"""The catalog's tables as they are today. A change here needs a migration."""
+"""The catalog's tables in the current format. A change here needs a migration.
+
+`uploads`, `leases`, `draft_parts` and `tokens` exist only in the catalog. The rest follows from the blobs.
+"""
 
 from typing import Any
 
@@ -7,7 +10,7 @@ import sqlalchemy as sa
 # The newest migration. Knowing it spares most runs the import of Alembic.
 REVISION = "2"
 
-# Compared byte by byte, whatever the locale of a PostgreSQL database.
+# Text is compared byte by byte, whatever the locale of a PostgreSQL database.
 _TEXT = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 _IS_PATCH = sa.text("base IS NOT NULL")
@@ -36,7 +39,7 @@ def _version_columns() -> list[sa.Column[Any]]:
         sa.Column("variables", sa.BigInteger, nullable=False),
         sa.Column("size", sa.BigInteger, nullable=False),
         sa.Column("new_size", sa.BigInteger, nullable=False),
-        # A copy of the manifest's, as JSON, for listings.
+        # The manifest's metadata as JSON, so that a listing reads no manifest.
         sa.Column("metadata", _TEXT, nullable=False),
         sa.Column("author", _TEXT),
         # A JSON list.
@@ -44,18 +47,21 @@ def _version_columns() -> list[sa.Column[Any]]:
     ]
 
 
-# Three tables have another name than in format 1, so that a process of that time fails, and does no harm.
+# The live versions. This table, `tags` and `tokens` were renamed by the upgrade from format 1, so that a
+# process of that format which is still running fails, and does no harm.
 versions = sa.Table(
     "versions_2",
     metadata,
     *_version_columns(),
+    # The name of the draft that it was committed from.
     sa.Column("draft", _TEXT),
     sa.Index("versions_by_draft", "model", "draft", unique=True),
     sa.Index("versions_by_digest", "digest"),
     sa.Index("versions_by_upload", "upload", unique=True),
 )
 
-# Until gc frees them. Each has the record that deleted it, and a JSON list of the tags that it had.
+# The deleted versions that gc has not purged. Each has the number of the record that deleted it, and a JSON
+# list of the tags that it had.
 deleted = sa.Table(
     "deleted",
     metadata,
@@ -81,6 +87,7 @@ packs = sa.Table(
     sa.Column("size", sa.BigInteger, nullable=False),
 )
 
+# Where each chunk lies. Of several copies, the catalog knows only one.
 chunks = sa.Table(
     "chunks",
     metadata,
@@ -90,10 +97,10 @@ chunks = sa.Table(
     sa.Column("size", sa.BigInteger, nullable=False),
     # A damaged chunk counts as missing, so that the next push of it heals the store.
     sa.Column("damaged", sa.Boolean, nullable=False),
-    # If it is stored as a patch: the chunk that this applies to, and its size in the pack.
+    # If it is stored as a patch: the chunk that the patch applies to, and the patch's size in the pack.
     sa.Column("base", sa.LargeBinary),
     sa.Column("patch_size", sa.BigInteger),
-    # A sample of its bytes, where one is known.
+    # A sample of its bytes, if known. It can rule the chunk out as a base, without a read.
     sa.Column("sketch", sa.LargeBinary),
     sa.Index("chunks_by_pack", "pack"),
     sa.Index("chunks_by_base", "base", sqlite_where=_IS_PATCH, postgresql_where=_IS_PATCH),
@@ -111,13 +118,14 @@ uses = sa.Table(
     sqlite_with_rowid=False,
 )
 
+# The pushes and drafts that are open. gc abandons one that has not been touched for long.
 uploads = sa.Table(
     "uploads",
     metadata,
     sa.Column("id", _TEXT, primary_key=True),
     sa.Column("model", _TEXT, nullable=False),
     sa.Column("touched", sa.BigInteger, nullable=False),
-    # The name of a draft, and how often its parts have changed.
+    # For a draft: its name, and how often its parts have changed.
     sa.Column("draft", _TEXT),
     sa.Column("edits", sa.BigInteger, nullable=False),
     sa.Index("uploads_by_draft", "model", "draft", unique=True),
@@ -130,13 +138,13 @@ leases = sa.Table(
     sa.Column("upload", _TEXT, sa.ForeignKey("uploads.id"), primary_key=True),
     sa.Column("digest", sa.LargeBinary, sa.ForeignKey("chunks.digest"), primary_key=True),
     sa.Column("sent", sa.Boolean, nullable=False),
-    # What a chunk that was sent counts for in `new_size`, unless that is all of it.
+    # If the chunk was sent and made a patch: the patch's size, which is what it adds to `new_size`.
     sa.Column("patch_size", sa.BigInteger),
     sa.Index("leases_by_digest", "digest"),
     sqlite_with_rowid=False,
 )
 
-# Offsets and shapes are JSON lists; the digests of the part's chunks follow each other.
+# The parts written to open drafts. Offsets and shapes are JSON lists; the chunks' digests are concatenated.
 draft_parts = sa.Table(
     "draft_parts",
     metadata,
@@ -149,6 +157,7 @@ draft_parts = sa.Table(
     sa.Column("digests", sa.LargeBinary, nullable=False),
 )
 
+# A token is found by the hash of its secret. `models` is the pattern of the models that it opens.
 tokens = sa.Table(
     "tokens_2",
     metadata,
@@ -163,7 +172,7 @@ tokens = sa.Table(
     sa.Index("tokens_by_hash", "hash", unique=True),
 )
 
-# One row. The storage's marker repeats its id.
+# This table has one row. The storage's marker repeats its id.
 registry = sa.Table(
     "registry",
     metadata,
@@ -171,11 +180,11 @@ registry = sa.Table(
     # The number and the hash of the last record that the catalog has applied.
     sa.Column("position", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("head", _TEXT, nullable=False, server_default=""),
-    # Whether it has ever had a token.
+    # Whether the registry has ever had a token.
     sa.Column("closed", sa.Boolean, nullable=False, server_default=sa.false()),
 )
 
-# A copy of the journal, which its hashes prove.
+# A copy of the journal. The hashes in its lines show any damage to it.
 records = sa.Table(
     "records",
     metadata,
@@ -187,11 +196,12 @@ records = sa.Table(
     sa.Index("records_by_request", "request"),
 )
 
+# The events that `Registry.history` lists.
 history = sa.Table(
     "history",
     metadata,
     sa.Column("model", _TEXT, primary_key=True),
-    # Rises with the record, and with the event's place in that.
+    # It rises with the record's number, and with the event's place in the record.
     sa.Column("id", sa.BigInteger, primary_key=True),
     sa.Column("time", sa.BigInteger, nullable=False),
     sa.Column("actor", _TEXT),

@@ -1,4 +1,4 @@
-"""A catalog in a file."""
+"""A catalog in a SQLite file. The file's lock makes writers take turns."""
 
 import contextlib
 import os
@@ -23,7 +23,7 @@ from weightsvc._base.errors import (
 )
 from weightsvc._store.blobs import make_directory, share_with_group
 from weightsvc._store.catalog import schema
-from weightsvc._store.catalog.database import ADVICE, LOCK_WAIT_SECONDS, Database, now
+from weightsvc._store.catalog.database import LOCK_WAIT_SECONDS, RECOVER_ADVICE, Database, now
 
 _TO_WRITE = (
     "PRAGMA foreign_keys = ON",
@@ -31,9 +31,8 @@ _TO_WRITE = (
     "PRAGMA fullfsync = ON",
     "BEGIN IMMEDIATE",
 )
-_OF_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_CONSTRAINT", "SQLITE_MISMATCH")
-# Each table's columns, references and indexes.
-_SHAPE = (
+_DAMAGE_CODES = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_CONSTRAINT", "SQLITE_MISMATCH")
+_SCHEMA_QUERIES = (
     'SELECT t.name, c.name, c.type, c."notnull", c.pk FROM sqlite_master t, pragma_table_info(t.name) c',
     'SELECT t.name, k."from", k."table", k."to" FROM sqlite_master t, pragma_foreign_key_list(t.name) k',
     'SELECT t.name, i.name, i."unique", c.seqno, c.name FROM sqlite_master t, pragma_index_list(t.name) i, '
@@ -44,8 +43,9 @@ _SHAPE = (
 class SqliteDatabase(Database):
     def __init__(self, path: Path) -> None:
         self._path = path
+        # For `stamp`: a connection that stays open, and the inode that it has open.
         self._watcher: sqlite3.Connection | None = None
-        self._watched = 0
+        self._watched_inode = 0
         self._watching = threading.Lock()
         # Connecting is cheap, and without a pool no connection is left open or inherited by a fork.
         engine = sa.create_engine("sqlite://", creator=lambda: self._connect("rw"), poolclass=sa.NullPool)
@@ -72,21 +72,23 @@ class SqliteDatabase(Database):
             try:
                 # The file may have been replaced, by `mv` or by `cp`.
                 status = self._path.stat()
-                if self._watcher is None or self._watched != status.st_ino:
+                if self._watcher is None or self._watched_inode != status.st_ino:
                     self.close()
-                    self._watcher, self._watched = self._connect("rw", timeout=0), status.st_ino
+                    self._watcher, self._watched_inode = self._connect("rw", timeout=0), status.st_ino
                 version = self._watcher.execute("PRAGMA data_version").fetchall()[0][0]
                 return status.st_ino, status.st_ctime_ns, version
             except (OSError, sqlite3.Error, UnicodeDecodeError):
                 return None
 
     def check_integrity(self, connection: sa.Connection) -> None:
-        if (verdict := connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar()) != "ok":
+        verdict = connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar()
+        if verdict != "ok":
             raise self.damaged(verdict)
         if row := connection.exec_driver_sql("PRAGMA foreign_key_check").first():
-            raise self.damaged(f"a row of {row[0]} refers to none of {row[2]}")
-        # SQLite takes a damaged schema at its word, as long as that parses.
-        if self.revision_in(connection) == schema.REVISION and not _intact_shape() <= _shape_in(connection):
+            table, _, parent, _ = row
+            raise self.damaged(f"a row of the table {table} refers to a missing row of {parent}")
+        # SQLite's checks accept a damaged schema, as long as it parses.
+        if self.revision_in(connection) == schema.REVISION and not _intact_schema() <= _schema_in(connection):
             raise self.damaged("its tables have been altered")
 
     def private_copy(self) -> Database:
@@ -118,7 +120,7 @@ class SqliteDatabase(Database):
             self._watcher = None
 
     def _connect(self, mode: str, timeout: float = LOCK_WAIT_SECONDS) -> sqlite3.Connection:
-        # The journal stays in its default mode: WAL corrupts a catalog that hosts share over NFS.
+        # SQLite keeps its rollback journal, since WAL mode corrupts a catalog that hosts share over NFS.
         address = f"{self._path.as_uri()}?mode={mode}"
         return sqlite3.connect(
             address, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True
@@ -127,27 +129,30 @@ class SqliteDatabase(Database):
     def _explain(self, error: BaseException) -> WeightsvcError:
         code = getattr(error, "sqlite_errorname", "")
         # Our statements are right, so a table or a constraint that disagrees has been damaged.
-        if not code or code.startswith(_OF_DAMAGE):
+        if not code or code.startswith(_DAMAGE_CODES):
             return self.damaged(error)
         if code.startswith("SQLITE_CANTOPEN") and not os.path.lexists(self._path):
-            return CorruptionError(f"The catalog {self.label} is missing. {ADVICE}")
+            return CorruptionError(f"The catalog {self.label} is missing. {RECOVER_ADVICE}")
         if code.startswith(("SQLITE_READONLY", "SQLITE_PERM")):
             return AccessError(f"Cannot change the catalog {self.label}: {error}.")
         kind = DiskFullError if code == "SQLITE_FULL" else UnavailableError
         return kind(f"Cannot use the catalog {self.label}: {error}.")
 
 
-def _shape_in(connection: sa.Connection) -> set[tuple[object, ...]]:
-    return {tuple(row) for query in _SHAPE for row in connection.exec_driver_sql(query)}
+def _schema_in(connection: sa.Connection) -> set[tuple[object, ...]]:
+    """Return the database's columns, references and indexes, in a form that can be compared."""
+    return {tuple(row) for query in _SCHEMA_QUERIES for row in connection.exec_driver_sql(query)}
 
 
 @cache
-def _intact_shape() -> set[tuple[object, ...]]:
+def _intact_schema() -> set[tuple[object, ...]]:
+    """Return what `_schema_in` gives for an undamaged catalog."""
     with sa.create_engine("sqlite://", poolclass=sa.NullPool).connect() as connection:
         schema.metadata.create_all(connection)
-        return _shape_in(connection)
+        return _schema_in(connection)
 
 
 def _remove(directory: str, owner: int) -> None:
+    """Remove a private copy, unless this process is a fork of the one that made and still uses it."""
     if os.getpid() == owner:
         shutil.rmtree(directory, ignore_errors=True)

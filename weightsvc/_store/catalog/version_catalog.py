@@ -1,4 +1,8 @@
-"""The catalog's queries on models, versions and tags. Each runs in its caller's transaction."""
+"""The catalog's queries on models, versions and tags.
+
+Nothing here writes. The functions named `events_to_...` check a change and return the events that make it,
+for `Persistence.record`. A selector is "latest", a number, a tag, or "@" and the start of a digest.
+"""
 
 import json
 from collections import defaultdict
@@ -11,23 +15,22 @@ from weightsvc._base.errors import ConflictError, NotFoundError
 from weightsvc._base.names import abridge, suggest
 from weightsvc._registry.backend import Model, Version
 from weightsvc._registry.refs import LATEST, Ref
-from weightsvc._store import journal as events
+from weightsvc._store import journal
 from weightsvc._store.catalog.database import as_time, in_batches
 from weightsvc._store.catalog.schema import deleted, models, tags, versions
 
+# The largest integer that the databases take.
 _MAX_NUMBER = 2**63 - 1
 
 
 class NoSuchModelError(Exception):
-    """The store turns this into a NotFoundError, since only it knows which other names may be suggested."""
+    """A model has no live version. `Store` words the error, since it knows which names it may suggest."""
 
 
 def model_names(connection: sa.Connection) -> list[str]:
-    return sorted(
-        connection.scalars(
-            sa.select(models.c.name).where(sa.exists().where(versions.c.model == models.c.name))
-        )
-    )
+    """Return the sorted names of the models that have a live version."""
+    has_version = sa.exists().where(versions.c.model == models.c.name)
+    return sorted(connection.scalars(sa.select(models.c.name).where(has_version)))
 
 
 def describe_models(connection: sa.Connection, names: Sequence[str]) -> list[Model]:
@@ -57,15 +60,18 @@ def list_versions(connection: sa.Connection, model: str, after: int, limit: int 
 def count_within(
     connection: sa.Connection, model: str, after: int, limit: int, max_bytes: int
 ) -> tuple[int, bool]:
-    """Return how many versions fit on a page, which takes at least one, and whether more follow."""
+    """Return how many versions after number `after` fit on a page, and whether more follow.
+
+    A page takes at least one version, and otherwise at most `max_bytes` of metadata and parents.
+    """
     # Both columns are ASCII. PostgreSQL knows their bytes without reading them.
     length = sa.func.octet_length if connection.dialect.name == "postgresql" else sa.func.length
     size = length(versions.c.metadata) + sa.func.coalesce(length(versions.c.parents), 0)
     query = sa.select(size).where(versions.c.model == model, versions.c.number > after)
     count = total = 0
     with connection.execute(query.order_by(versions.c.number).limit(limit + 1)) as sizes:
-        for (one,) in sizes:
-            total += one
+        for (size_of_version,) in sizes:
+            total += size_of_version
             if count == limit or (count and total > max_bytes):
                 return count, True
             count += 1
@@ -73,7 +79,10 @@ def count_within(
 
 
 def find(connection: sa.Connection, model: str, selector: str, *, only_one: bool = False) -> sa.Row[Any]:
-    """Return a version's row. Versions with one digest are alike, so the newest stands for them all."""
+    """Return the row of the live version that a selector names.
+
+    Of several versions with one digest it returns the newest, or with `only_one` raises ConflictError.
+    """
     query = sa.select(versions).where(versions.c.model == model).order_by(versions.c.number.desc())
     if selector == LATEST:
         query = query.limit(1)
@@ -84,29 +93,31 @@ def find(connection: sa.Connection, model: str, selector: str, *, only_one: bool
         query = query.where(versions.c.number == min(int(selector), _MAX_NUMBER))
     else:
         query = query.join(tags).where(tags.c.name == selector)
-    if (row := connection.execute(query).first()) is None:
+    row = connection.execute(query).first()
+    if row is None:
         raise _no_such_version(connection, model, selector)
     return row
 
 
 def _number_by_digest(connection: sa.Connection, model: str, selector: str, *, only_one: bool) -> int:
-    """Return 0 if there is none."""
+    """Return the number of the newest version whose digest the selector starts, or 0 if there is none."""
     query = sa.select(versions.c.number, versions.c.digest).where(
         # Any hex digit sorts before "g".
         versions.c.digest >= selector[1:],
         versions.c.digest < selector[1:] + "g",
-        # As an expression, or the planner would prefer the primary key, and scan the model's versions.
+        # With the bare column, the planner would prefer the primary key and scan all the model's versions.
         versions.c.model.concat("") == model,
     )
     found = {row.number: row.digest for row in connection.execute(query)}
-    if len(found) > 1 and (only_one or len(set(found.values())) > 1):
+    has_several_digests = len(set(found.values())) > 1
+    if has_several_digests or (only_one and len(found) > 1):
         numbers = abridge([f"{model}:{number}" for number in sorted(found)])
         raise ConflictError(f"{Ref(model, selector)} matches several versions: {numbers}. Name one of them.")
     return int(max(found, default=0))
 
 
 def manifest_key(connection: sa.Connection, digest: str) -> str | None:
-    """Return the blob with this manifest, if any version has it that gc has not freed."""
+    """Return the key of the manifest with this digest, or None if no live or deleted version has it."""
     for table in (versions, deleted):
         if key := connection.scalar(sa.select(table.c.manifest).filter_by(digest=digest).limit(1)):
             return str(key)
@@ -114,6 +125,7 @@ def manifest_key(connection: sa.Connection, digest: str) -> str | None:
 
 
 def made_by(connection: sa.Connection, model: str, upload: str) -> sa.Row[Any] | None:
+    """Return the row of the live version that an upload has become, if there is one."""
     query = sa.select(versions).where(versions.c.model == model, versions.c.upload == upload)
     return connection.execute(query).first()
 
@@ -152,67 +164,84 @@ def number_of_tag(connection: sa.Connection, model: str, tag: str) -> int | None
     return number
 
 
-def tagging(
+def events_to_tag(
     connection: sa.Connection, model: str, tag: str, number: int, *, is_rollback: bool = False
-) -> list[Any]:
-    """Return the events that put a tag on a version. So do the next three, for their changes."""
+) -> list[journal.AnyEvent]:
+    """Return the event that puts a tag on a version, or no event if the tag is there already."""
     previous = number_of_tag(connection, model, tag)
-    return [] if previous == number else [events.Tagged(model, tag, number, previous, is_rollback)]
+    if previous == number:
+        return []
+    return [journal.Tagged(model, tag, number, previous, is_rollback)]
 
 
-def untagging(connection: sa.Connection, model: str, tag: str) -> list[Any]:
-    if (previous := number_of_tag(connection, model, tag)) is None:
+def events_to_untag(connection: sa.Connection, model: str, tag: str) -> list[journal.AnyEvent]:
+    previous = number_of_tag(connection, model, tag)
+    if previous is None:
         raise _no_such_version(connection, model, tag)
-    return [events.Tagged(model, tag, None, previous)]
+    return [journal.Tagged(model, tag, None, previous)]
 
 
-def deleting(connection: sa.Connection, model: str, number: int | None, *, force: bool) -> list[Any]:
-    """Of one version, or with no number of all."""
+def events_to_delete(
+    connection: sa.Connection, model: str, number: int | None, *, force: bool
+) -> list[journal.AnyEvent]:
+    """Return the events that delete a version with its tags, or all of a model's if `number` is None."""
     _require_model(connection, model)
-    which = {"model": model} | ({} if number is None else {"number": number})
+    which: dict[str, object] = {"model": model}
+    if number is not None:
+        which["number"] = number
     tagged = connection.execute(sa.select(tags).filter_by(**which).order_by(tags.c.name)).all()
     if tagged and not force:
-        doomed, names = model if number is None else f"{model}:{number}", [tag.name for tag in tagged]
-        raise ConflictError(f"{doomed} is tagged {abridge(names)}. Remove the tag, or force the deletion.")
-    numbers = sorted(connection.scalars(sa.select(versions.c.number).filter_by(**which)))
-    return [
-        *(events.Tagged(model, tag.name, None, tag.number) for tag in tagged),
-        *(events.Deleted(model, n, tuple(tag.name for tag in tagged if tag.number == n)) for n in numbers),
-    ]
+        ref = model if number is None else f"{model}:{number}"
+        names = abridge([tag.name for tag in tagged])
+        raise ConflictError(f"{ref} is tagged {names}. Remove the tag, or force the deletion.")
+    events: list[journal.AnyEvent] = [journal.Tagged(model, tag.name, None, tag.number) for tag in tagged]
+    for version in sorted(connection.scalars(sa.select(versions.c.number).filter_by(**which))):
+        its_tags = tuple(tag.name for tag in tagged if tag.number == version)
+        events.append(journal.Deleted(model, version, its_tags))
+    return events
 
 
-def undeleting(connection: sa.Connection, model: str, selector: str | None) -> list[Any]:
-    """Of one version, or with no selector of those that the model's last deletion took."""
+def events_to_undelete(connection: sa.Connection, model: str, selector: str | None) -> list[journal.AnyEvent]:
+    """Return the events that undo a model's last deletion, or the last of what a selector names.
+
+    Each version gets back those of its tags that have not been used again.
+    """
     columns = deleted.c["number", "digest", "record", "tags"]
     rows = connection.execute(sa.select(*columns).filter_by(model=model).order_by(deleted.c.number)).all()
     named = [row for row in rows if selector is None or _had_name(row, selector)]
     if not named:
-        others = f" It can bring back {abridge([f'{model}:{row.number}' for row in rows])}." if rows else ""
-        raise NotFoundError(
-            f"Cannot undelete {Ref(model, selector)}: it is not deleted, or gc has freed it.{others}"
-        )
-    last, found = max(row.record for row in named), []
-    for row in (row for row in named if row.record == last):
-        free = [tag for tag in json.loads(row.tags) if number_of_tag(connection, model, tag) is None]
-        found += [
-            events.Undeleted(model, row.number),
-            *(events.Tagged(model, t, row.number, None) for t in free),
-        ]
-    return found
+        message = f"Cannot undelete {Ref(model, selector)}: it is not deleted, or gc has freed it."
+        if rows:
+            message += f" It can bring back {abridge([f'{model}:{row.number}' for row in rows])}."
+        raise NotFoundError(message)
+    last_deletion = max(row.record for row in named)
+    events: list[journal.AnyEvent] = []
+    for row in named:
+        if row.record != last_deletion:
+            continue
+        events.append(journal.Undeleted(model, row.number))
+        for tag in json.loads(row.tags):
+            if number_of_tag(connection, model, tag) is None:
+                events.append(journal.Tagged(model, tag, row.number, previous=None))
+    return events
 
 
 def hint_at_undelete(connection: sa.Connection, model: str, selector: str | None) -> str:
+    """Return a sentence that suggests `undelete`, or "" if that would bring nothing back."""
     try:
-        undeleting(connection, model, selector)
+        events_to_undelete(connection, model, selector)
     except NotFoundError:
         return ""
     return f" It was deleted; `weightsvc undelete {Ref(model, selector)}` brings it back."
 
 
 def _had_name(row: sa.Row[Any], selector: str) -> bool:
+    """Return whether a selector named this deleted version before its deletion."""
     if selector.startswith("@"):
         return bool(row.digest.startswith(selector[1:]))
-    return bool(row.number == int(selector)) if selector.isdecimal() else selector in json.loads(row.tags)
+    if selector.isdecimal():
+        return bool(row.number == int(selector))
+    return selector in json.loads(row.tags)
 
 
 def _require_model(connection: sa.Connection, model: str) -> None:

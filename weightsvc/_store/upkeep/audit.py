@@ -1,4 +1,8 @@
-"""Holding the catalog to the journal, before anything is deleted on its word."""
+"""What gc, check and recover share: comparing the catalog with the journal, and going through what is stored.
+
+They run beside pushes and beside each other. So the functions here allow for a version that is purged or
+healed while they read it.
+"""
 
 import contextlib
 import json
@@ -10,128 +14,162 @@ import sqlalchemy as sa
 from weightsvc._base.errors import CorruptionError, FormatError, NotFoundError
 from weightsvc._registry.chunking import digest_of
 from weightsvc._registry.manifest import Manifest, decode_manifest
-from weightsvc._store import journal as events
-from weightsvc._store import journal as lines
-from weightsvc._store import layout
+from weightsvc._store import journal, layout
 from weightsvc._store.blobs import Blobs
-from weightsvc._store.catalog import chunk_catalog, format_1, journal_catalog
-from weightsvc._store.catalog.database import ADVICE, now
-from weightsvc._store.catalog.schema import chunks, deleted, models, tags, tokens, uploads, versions
-from weightsvc._store.catalog.tokens import were_ever_made
-from weightsvc._store.indexing import require_whole
-from weightsvc._store.journal import State
+from weightsvc._store.catalog import chunk_catalog, format_1, journal_catalog, schema, tokens
+from weightsvc._store.catalog.database import RECOVER_ADVICE
+from weightsvc._store.follower import require_unbroken
+from weightsvc._store.journal import JournalState
 from weightsvc._store.persistence import Persistence
 
+# Sets of rows, by the name that an error gives to their table.
+_Tables = dict[str, set[tuple[Any, ...]]]
 
-def audit(persistence: Persistence) -> State:
-    """Return what the journal says. Raise CorruptionError if the catalog says anything else."""
-    database, state = persistence.database, State()
-    last = persistence.last_record()
+
+def audit(persistence: Persistence) -> JournalState:
+    """Return what the journal says, and raise CorruptionError if the catalog says anything else."""
+    database = persistence.database
+    last_record = persistence.last_record()
     with persistence.reading() as connection:
         database.check_integrity(connection)
-        if head := persistence.head_in(connection):
-            held = journal_catalog.lines_after(connection, 0)
+        head = persistence.head_in(connection)
+        if head is None:
+            lines = [journal.line_of(format_1.first_record(connection))]
         else:
-            held = [lines.line_of(events.Record(1, "", now(), tuple(format_1.first_events(connection))))]
-        found = {
-            "versions": _rows(connection, *versions.c["model", "number", "digest"]),
-            "deleted versions": _rows(connection, *deleted.c["model", "number", "digest", "record", "tags"]),
-            "tags": _rows(connection, *tags.c),
-            "numbers": _rows(connection, *models.c),
-        }
-        valid = set(connection.scalars(sa.select(tokens.c.id).where(~tokens.c.revoked)))
-        is_closed = were_ever_made(connection)
-    for line in held:
-        state.add(line)
-    if head:
-        require_whole(database, state, head)
-    if state.position < last:
-        raise CorruptionError(f"The journal of {persistence.blobs.label} has lost a record. {ADVICE}")
-    expected = {
-        "versions": {(*key, kept.saved.digest) for key, kept in state.live().items()},
-        "deleted versions": {
-            (*key, kept.saved.digest, kept.deletion[0], json.dumps(kept.deletion[1]))
-            for key, kept in state.versions.items()
-            if kept.deletion
-        },
-        "tags": {(*key, number) for key, number in state.live_tags().items()},
-        "numbers": set(state.numbers.items()),
-    }
-    for what in (what for what in found if found[what] != expected[what]):
-        raise database.damaged(f"its {what} are not those of the journal")
-    if valid & state.revoked:
-        raise database.damaged("it has a token that was revoked")
+            lines = journal_catalog.lines_after(connection, 0)
+        found = _tables_in_catalog(connection)
+        valid_tokens = set(connection.scalars(sa.select(schema.tokens.c.id).where(~schema.tokens.c.revoked)))
+        is_closed = tokens.were_ever_made(connection)
+
+    state = journal.replay(lines)
+    if head is not None:
+        require_unbroken(database, state, head)
+    if state.position < last_record:
+        raise CorruptionError(f"The journal of {persistence.blobs.label} has lost a record. {RECOVER_ADVICE}")
+    for name, expected in _tables_in_journal(state).items():
+        if found[name] != expected:
+            raise database.damaged(f"its {name} are not those of the journal")
+    if valid_tokens & state.revoked_tokens:
+        raise database.damaged("it accepts a token that was revoked")
     if state.is_closed and not is_closed:
-        raise database.damaged("it has forgotten that it had a token")
+        raise database.damaged("it has forgotten that the registry had a token")
     return state
 
 
-def advance(persistence: Persistence, connection: sa.Connection, state: State) -> None:
-    """Add what has been recorded since."""
-    if head := persistence.head_in(connection):
-        for line in journal_catalog.lines_after(connection, state.position):
-            state.add(line)
-        require_whole(persistence.database, state, head)
+def _tables_in_catalog(connection: sa.Connection) -> _Tables:
+    def rows(*columns: Any) -> set[tuple[Any, ...]]:
+        return set(map(tuple, connection.execute(sa.select(*columns))))
+
+    return {
+        "versions": rows(*schema.versions.c["model", "number", "digest"]),
+        "deleted versions": rows(*schema.deleted.c["model", "number", "digest", "record", "tags"]),
+        "tags": rows(*schema.tags.c),
+        "numbers": rows(*schema.models.c),
+    }
 
 
-def _rows(connection: sa.Connection, *columns: Any) -> set[tuple[Any, ...]]:
-    return set(map(tuple, connection.execute(sa.select(*columns))))
+def _tables_in_journal(state: JournalState) -> _Tables:
+    live: set[tuple[Any, ...]] = set()
+    deleted: set[tuple[Any, ...]] = set()
+    for (model, number), version in state.versions.items():
+        row = model, number, version.saved.digest
+        if version.deletion is None:
+            live.add(row)
+        else:
+            deleted.add((*row, version.deletion.record, json.dumps(version.deletion.tags)))
+    return {
+        "versions": live,
+        "deleted versions": deleted,
+        "tags": {(model, tag, number) for (model, tag), number in state.live_tags().items()},
+        "numbers": set(state.last_numbers.items()),
+    }
 
 
-# Going through all that is stored, while others change it.
+def advance(persistence: Persistence, connection: sa.Connection, state: JournalState) -> None:
+    """Add to the state of an earlier `audit` the records that have been written since."""
+    head = persistence.head_in(connection)
+    if head is None:
+        return
+    for line in journal_catalog.lines_after(connection, state.position):
+        state.add(line)
+    require_unbroken(persistence.database, state, head)
 
 
-VERSIONS, DELETED = (
-    sa.select(*table.c["model", "number", "digest", "manifest"]).order_by(table.c.model, table.c.number)
-    for table in (versions, deleted)
-)
+class StoredVersion(NamedTuple):
+    """A version, with the digest and the key of its manifest."""
+
+    model: str
+    number: int
+    digest: str
+    manifest: str
+
+    @property
+    def ref(self) -> str:
+        return f"{self.model}:{self.number}"
 
 
-def kept_versions(connection: sa.Connection, **which: Any) -> list[Any]:
-    """Those that are deleted count until gc has purged them."""
-    return [row for query in (VERSIONS, DELETED) for row in connection.execute(query.filter_by(**which))]
+def live_versions(connection: sa.Connection) -> list[StoredVersion]:
+    return _versions_in(connection, schema.versions)
 
 
-def manifest_of(persistence: Persistence, version: Any) -> Manifest | None:
-    """Read it from storage, past any cache. Return None if the version has been purged meanwhile."""
+def unpurged_versions(connection: sa.Connection, **columns: object) -> list[StoredVersion]:
+    """Return the live and the deleted versions, or those of them whose columns have the given values."""
+    live = _versions_in(connection, schema.versions, **columns)
+    return live + _versions_in(connection, schema.deleted, **columns)
+
+
+def _versions_in(connection: sa.Connection, table: sa.Table, **columns: object) -> list[StoredVersion]:
+    query = sa.select(*table.c[*StoredVersion._fields]).filter_by(**columns)
+    rows = connection.execute(query.order_by(table.c.model, table.c.number))
+    return [StoredVersion._make(row) for row in rows]
+
+
+def manifest_of(persistence: Persistence, version: StoredVersion) -> Manifest | None:
+    """Read a manifest from the storage, past any cache. Return None if the version was purged meanwhile."""
     try:
-        label = f"{version.model}:{version.number}"
-        return decode_manifest(persistence.manifests.read(version.manifest, version.digest, label))
+        return decode_manifest(persistence.manifests.read(version.manifest, version.digest, version.ref))
     except CorruptionError:
         with persistence.reading() as connection:
-            again = next(iter(kept_versions(connection, model=version.model, number=version.number)), None)
-        if again == version:
+            current = unpurged_versions(connection, model=version.model, number=version.number)
+        if not current:
+            return None
+        if current[0] == version:
             raise
-        return None if again is None else manifest_of(persistence, again)
+    # A push has healed the manifest, which put it into another blob.
+    return manifest_of(persistence, current[0])
 
 
-def rows_in(persistence: Persistence, pack: str) -> dict[bytes, Any]:
+def rows_in_pack(persistence: Persistence, pack: str) -> dict[bytes, chunk_catalog.Row]:
     """Return the rows of the chunks that the catalog places in a pack, and of their bases."""
     with persistence.reading() as connection:
-        return chunk_catalog.rows_of(
-            connection, connection.scalars(sa.select(chunks.c.digest).filter_by(pack=pack))
-        )
+        digests = connection.scalars(sa.select(schema.chunks.c.digest).filter_by(pack=pack))
+        return chunk_catalog.rows_of(connection, digests)
 
 
-# Manifests that no record and no upload explains. Each may be a version whose record or catalog was lost.
+class UnexplainedManifest(NamedTuple):
+    """A manifest that no record and no open upload accounts for. It may be that of a lost version."""
 
-
-class StrayManifest(NamedTuple):
     key: str
     digest: str
     manifest: Manifest
 
 
-def stray_keys(connection: sa.Connection, state: State, listed: Collection[str]) -> list[str]:
-    """The blobs must have been listed first, so that the catalog is read after each one's upload began."""
-    explained = state.uploads.union(connection.scalars(sa.select(uploads.c.id)))
-    used = state.swept.union(version.manifest for version in kept_versions(connection))
-    manifests = (key for key in listed if key.startswith(layout.MANIFESTS) and layout.is_finished(key))
-    return sorted(key for key in manifests if key not in used and layout.upload_of(key) not in explained)
+def unexplained_keys(connection: sa.Connection, state: JournalState, listed: Collection[str]) -> list[str]:
+    """Return the keys of the unexplained manifests among the listed blobs.
+
+    List the blobs before the transaction begins, so that it knows the upload of each.
+    """
+    known_uploads = state.ended_uploads.union(connection.scalars(sa.select(schema.uploads.c.id)))
+    known_keys = state.swept.union(version.manifest for version in unpurged_versions(connection))
+    manifests = [key for key in listed if key.startswith(layout.MANIFESTS) and layout.is_finished(key)]
+    return sorted(
+        key for key in manifests if key not in known_keys and layout.upload_of(key) not in known_uploads
+    )
 
 
-def read_strays(blobs: Blobs, keys: Collection[str]) -> Iterator[StrayManifest]:
-    """Those that are damaged are left out."""
+def read_unexplained(blobs: Blobs, keys: Collection[str]) -> Iterator[UnexplainedManifest]:
+    """Yield the manifests with these keys, but for those that are damaged or gone."""
     for key in keys:
         with contextlib.suppress(FormatError, NotFoundError):
-            yield StrayManifest(key, digest_of(data := blobs.get(key)).hex(), decode_manifest(data))
+            data = blobs.get(key)
+            yield UnexplainedManifest(key, digest_of(data).hex(), decode_manifest(data))

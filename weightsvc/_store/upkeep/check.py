@@ -1,119 +1,154 @@
-"""Verifying every byte that a version depends on."""
+"""`weightsvc check`: verifying every byte that a version depends on.
+
+Each chunk is read, and its mark `damaged` in the catalog is set or cleared. A push sends a marked chunk
+again, which heals it. The report then names the variables that have a damaged chunk.
+"""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import sqlalchemy as sa
 
 from weightsvc._base.errors import AccessError, CorruptionError, UnavailableError
 from weightsvc._registry.backend import Checked
-from weightsvc._store import journal as lines
+from weightsvc._store import journal
 from weightsvc._store.catalog import chunk_catalog
 from weightsvc._store.catalog.schema import chunks, packs, records
 from weightsvc._store.chunk_reads import verified_chunks
 from weightsvc._store.packs import Chain, Piece
 from weightsvc._store.persistence import Persistence
-from weightsvc._store.upkeep.audit import (
-    VERSIONS,
-    audit,
-    manifest_of,
-    rows_in,
-)
+from weightsvc._store.upkeep.audit import audit, live_versions, manifest_of, rows_in_pack
+
+# Whether a chunk is damaged, by its digest and its pack, for the chunks whose mark could not be corrected.
+_UnwrittenMarks = dict[tuple[bytes, str], bool]
 
 
 def check(persistence: Persistence) -> Checked:
-    """Damaged chunks are marked, so that the next push of them is not skipped."""
+    """Verify the catalog, the chunks, the manifests and the journal, and report what is damaged."""
     audit(persistence)
+    sizes, unwritten = _check_all_chunks(persistence)
+    with persistence.reading() as connection:
+        versions = live_versions(connection)
+        has_journal = persistence.head_in(connection) is not None
+        intact = _intact_chunks(connection, unwritten)
+    report = Checked(
+        versions=len(versions),
+        chunks=len(sizes),
+        size=sum(sizes.values()),
+        damaged={},
+        unreadable=[],
+        records=_records_only_in_catalog(persistence),
+    )
+    for version in versions:
+        try:
+            manifest = manifest_of(persistence, version)
+        except CorruptionError:
+            report.unreadable.append(version.ref)
+            continue
+        if manifest is None:
+            continue
+        # A store of format 1 gets no new blobs before its upgrade.
+        if has_journal:
+            persistence.manifests.mend_index(version.manifest, version.digest, version.ref, manifest)
+        for entry, parts in manifest.chunks.items():
+            if not all(intact.issuperset(digests) for digests in parts):
+                report.damaged.setdefault(version.ref, []).append(entry.name)
+    return report
+
+
+def check_chunks(persistence: Persistence, digests: Sequence[bytes]) -> None:
+    """Read these chunks, and bring their marks up to date."""
+    with persistence.reading() as connection:
+        rows = chunk_catalog.rows_of(connection, digests)
+    _write_marks(persistence, _find_wrong_marks(persistence, rows, digests))
+
+
+def _check_all_chunks(persistence: Persistence) -> tuple[dict[bytes, int], _UnwrittenMarks]:
+    """Read and mark every chunk. Return their sizes, and the marks that a read-only catalog did not take."""
+    sizes: dict[bytes, int] = {}
+    unwritten: _UnwrittenMarks = {}
+    for digests in _chunks_by_pack(persistence):
+        with persistence.reading() as connection:
+            rows = chunk_catalog.rows_of(connection, digests)
+        sizes.update((digest, rows[digest].size) for digest in digests if digest in rows)
+        corrections = _find_wrong_marks(persistence, rows, digests)
+        try:
+            _write_marks(persistence, corrections)
+        except (AccessError, UnavailableError):
+            for piece, is_damaged in corrections.items():
+                unwritten[piece.digest, piece.pack] = is_damaged
+    return sizes, unwritten
+
+
+def _chunks_by_pack(persistence: Persistence) -> Iterator[list[bytes]]:
+    """Yield each pack's plain chunks with all the patches that build on them, so that each is read once."""
     with persistence.reading() as connection:
         keys = connection.scalars(sa.select(packs.c.key)).all()
         patches_of = defaultdict(list)
         for digest, base in chunk_catalog.bases_by_patch(connection).items():
             patches_of[base].append(digest)
-    sizes: dict[bytes, int] = {}
-    # The copies whose mark could not be changed, with whether they are damaged.
-    unmarked: dict[tuple[bytes, str], bool] = {}
-
-    def check_all(digests: list[bytes]) -> None:
-        with persistence.reading() as connection:
-            rows = chunk_catalog.rows_of(connection, digests)
-        sizes.update((digest, rows[digest].size) for digest in digests if digest in rows)
-        wrong = _wrong_marks(persistence, rows, digests)
-        try:
-            _update_marks(persistence, wrong)
-        except (AccessError, UnavailableError):
-            unmarked.update(((piece.digest, piece.pack), is_damaged) for piece, is_damaged in wrong.items())
-
-    # A plain chunk goes with all that is made of it, so that each byte is read once.
     for pack in keys:
-        family = [
-            digest for digest, row in rows_in(persistence, pack).items() if row.pack == pack and not row.base
-        ]
-        for digest in family:
-            family += patches_of.pop(digest, ())
-        check_all(family)
-    check_all([digest for strays in patches_of.values() for digest in strays])
-
-    with persistence.reading() as connection:
-        stored = connection.execute(VERSIONS).all()
-        has_journal = persistence.head_in(connection) is not None
-        marks = connection.execute(sa.select(*chunks.c["digest", "pack", "damaged"]))
-        intact = {
-            digest for digest, pack, is_damaged in marks if not unmarked.get((digest, pack), is_damaged)
-        }
-    report = Checked(len(stored), len(sizes), sum(sizes.values()), {}, [], _records_lacking(persistence))
-    for version in stored:
-        ref = f"{version.model}:{version.number}"
-        try:
-            manifest = manifest_of(persistence, version)
-        except CorruptionError:
-            report.unreadable.append(ref)
-            continue
-        if manifest and has_journal:
-            persistence.manifests.mend_index(version.manifest, version.digest, ref, manifest)
-        for entry, parts in manifest.chunks.items() if manifest else ():
-            if not all(map(intact.issuperset, parts)):
-                report.damaged.setdefault(ref, []).append(entry.name)
-    return report
+        rows = rows_in_pack(persistence, pack).values()
+        group = [row.digest for row in rows if row.pack == pack and not row.base]
+        # The list grows during the loop, which so reaches the patches of patches too.
+        for digest in group:
+            group += patches_of.pop(digest, ())
+        yield group
+    # These patches lead to no plain chunk that was seen.
+    yield [digest for patches in patches_of.values() for digest in patches]
 
 
-def check_chunks(persistence: Persistence, digests: Sequence[bytes]) -> None:
-    """Bring the marks of these chunks up to date."""
-    with persistence.reading() as connection:
-        rows = chunk_catalog.rows_of(connection, digests)
-    _update_marks(persistence, _wrong_marks(persistence, rows, digests))
+def _intact_chunks(connection: sa.Connection, unwritten: _UnwrittenMarks) -> set[bytes]:
+    marks = connection.execute(sa.select(*chunks.c["digest", "pack", "damaged"]))
+    return {digest for digest, pack, is_damaged in marks if not unwritten.get((digest, pack), is_damaged)}
 
 
-def _wrong_marks(
+def _find_wrong_marks(
     persistence: Persistence, rows: chunk_catalog.Rows, digests: Sequence[bytes]
 ) -> dict[Piece, bool]:
     """Return the chunks whose mark is wrong, with whether they are damaged. A damaged base counts."""
-
-    def is_damaged(chains: list[Chain]) -> dict[Chain, bool]:
-        return {chain: data is None for chain, data in verified_chunks(persistence.blobs, chains)}
-
-    found = is_damaged([chunk_catalog.chain_in(rows, digest) for digest in digests if digest in rows])
-    wrong = {chain: state for chain, state in found.items() if state != rows[chain[-1].digest].damaged}
-    if patched := [chain for chain, state in wrong.items() if state and len(chain) > 1]:
-        # gc may have moved a base meanwhile, which leaves the patch where it was.
+    chains = [chunk_catalog.chain_in(rows, digest) for digest in digests if digest in rows]
+    corrections: dict[Piece, bool] = {}
+    doubtful = []
+    for chain, is_damaged in _read_chains(persistence, chains):
+        chunk = chain[-1]
+        if is_damaged == rows[chunk.digest].damaged:
+            continue
+        if is_damaged and len(chain) > 1:
+            doubtful.append(chunk.digest)
+        else:
+            corrections[chunk] = is_damaged
+    if doubtful:
+        # gc may have moved a base meanwhile. `mark` would not notice that, since the patch has not moved.
         with persistence.reading() as connection:
-            now = chunk_catalog.locate(connection, [chain[-1].digest for chain in patched])
-        for chain in patched:
-            del wrong[chain]
-        wrong |= {chain: True for chain, state in is_damaged(list(now.values())).items() if state}
-    return {chain[-1]: state for chain, state in wrong.items()}
+            current = chunk_catalog.locate(connection, doubtful)
+        for chain, is_damaged in _read_chains(persistence, current.values()):
+            if is_damaged:
+                corrections[chain[-1]] = True
+    return corrections
 
 
-def _update_marks(persistence: Persistence, wrong: Mapping[Piece, bool]) -> None:
-    for is_damaged in set(wrong.values()):
+def _read_chains(persistence: Persistence, chains: Iterable[Chain]) -> Iterator[tuple[Chain, bool]]:
+    """Yield each chain with whether it is damaged."""
+    for chain, data in verified_chunks(persistence.blobs, list(chains)):
+        yield chain, data is None
+
+
+def _write_marks(persistence: Persistence, marks: Mapping[Piece, bool]) -> None:
+    for is_damaged in set(marks.values()):
+        pieces = [piece for piece, mark in marks.items() if mark == is_damaged]
         with persistence.writing() as connection:
-            chunk_catalog.mark(connection, [p for p in wrong if wrong[p] == is_damaged], damaged=is_damaged)
+            chunk_catalog.mark(connection, pieces, damaged=is_damaged)
 
 
-def _records_lacking(persistence: Persistence) -> list[int]:
-    """Return the records that only the catalog holds intact. A copy that has no journal yet lacks none."""
+def _records_only_in_catalog(persistence: Persistence) -> list[int]:
+    """Return the numbers of the records of which only the catalog has an intact copy."""
+    in_catalog: set[int] = set()
     with persistence.reading() as connection:
-        held = (
-            set(connection.scalars(sa.select(records.c.number))) if persistence.head_in(connection) else set()
-        )
-    numbers = lines.numbers_in(persistence.blobs)
-    return sorted(held - lines.read_all(persistence.blobs, numbers).keys()) if numbers else []
+        if persistence.head_in(connection) is not None:
+            in_catalog.update(connection.scalars(sa.select(records.c.number)))
+    numbers = journal.numbers_in(persistence.blobs)
+    if not numbers:
+        # A backup without a journal is not damaged. It gets its journal at the next write.
+        return []
+    return sorted(in_catalog - journal.read_all(persistence.blobs, numbers).keys())

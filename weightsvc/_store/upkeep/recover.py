@@ -1,4 +1,11 @@
-"""Rebuilding a catalog that is lost, stale or damaged."""
+"""`weightsvc recover`: rebuilding a catalog that is lost, stale or damaged.
+
+It first tries to rebuild the catalog in place. If the database is too damaged for that, it salvages the
+tokens and the copy of the journal, sets the database aside, and rebuilds into a new one.
+
+Unlike the automatic rebuild in `follower`, it accepts a journal that has lost records. It says so in a last
+record, whose `Resumed` event makes the journal count as unbroken again.
+"""
 
 import contextlib
 import secrets
@@ -10,23 +17,24 @@ import sqlalchemy as sa
 
 from weightsvc._base.errors import CorruptionError, FormatError, NotFoundError
 from weightsvc._registry.access import ROLES, Actor
-from weightsvc._store import journal as events
-from weightsvc._store import journal as lines
-from weightsvc._store import layout
+from weightsvc._store import journal, layout
 from weightsvc._store.blobs import Blobs
 from weightsvc._store.catalog import format_1, journal_catalog, schema, tokens
 from weightsvc._store.catalog.database import Database, now, upsert
-from weightsvc._store.indexing import rebuild, replayed, upgrade
-from weightsvc._store.journal import State
+from weightsvc._store.follower import upgrade_from_format_1
+from weightsvc._store.journal import JournalState
 from weightsvc._store.persistence import Persistence
-from weightsvc._store.upkeep.audit import StrayManifest, read_strays, stray_keys
+from weightsvc._store.rebuilding import rebuild
+from weightsvc._store.upkeep.audit import UnexplainedManifest, read_unexplained, unexplained_keys
 
-# What damaged rows give, in the database or once Python uses them.
+# The errors that damaged rows cause, in the database or once Python uses their values.
 _DAMAGE = (CorruptionError, FormatError, sa.exc.SQLAlchemyError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
-class Stray:
+class ManifestSummary:
+    """What a user is shown of a manifest that no record explains."""
+
     digest: str
     variables: list[str]
     metadata: dict[str, Any]
@@ -34,17 +42,20 @@ class Stray:
 
 @dataclass(frozen=True)
 class Recovered:
+    """The report of `recover`. Its fields are the keys that `--json` prints."""
+
     models: int
     versions: int
     tags: int
     # The numbers of the records of which no intact copy was found.
     lost_records: list[int]
     # Manifests that no record explains, and the versions that were made of them.
-    strays: list[Stray]
+    strays: list[ManifestSummary]
     adopted: list[str]
+    # Whether the registry's server asks for a token, and how many tokens there are.
     is_closed: bool
     tokens: int
-    # Where the damaged catalog is kept.
+    # Where the damaged catalog is kept, if it was set aside.
     set_aside: str | None
 
 
@@ -60,26 +71,30 @@ class _Salvage:
 def recover(
     persistence: Persistence, by: Actor, *, adopt: str | None = None, discard: bool = False
 ) -> Recovered:
-    """Strays become versions of the model `adopt`, or with `discard` are left to gc."""
+    """Rebuild the catalog from the blobs, and report what it now holds.
+
+    Each manifest that no record explains becomes a version of the model `adopt`, or with `discard` is left
+    for gc to free. With neither, it is only reported.
+    """
     blobs, database = persistence.blobs, persistence.database
     try:
         marker = layout.read_marker(blobs)
     except CorruptionError:
         marker = None
-    if not (marker or blobs.sizes(layout.MANIFESTS) or lines.numbers_in(blobs)):
+    if not (marker or layout.has_history(blobs)):
         raise NotFoundError(f"There is nothing to recover: {blobs.label} holds no registry.")
-    # A record of a newer release is refused here, before anything has been moved.
-    lines.lines_at(blobs, max(lines.numbers_in(blobs), default=0))
+    # Decoding the last record refuses the journal of a newer release, before anything has been moved.
+    journal.lines_at(blobs, journal.last_number(blobs))
     try:
         return _recover(blobs, database, marker, _Salvage(), by, adopt, discard)
     except _DAMAGE as error:
         salvage = _salvage(database, marker)
-        if (place := database.set_aside()) is None:
+        salvage.place = database.set_aside()
+        if salvage.place is None:
             raise CorruptionError(
                 f"Cannot rebuild the catalog {database.label} in place. Run this with an empty database. "
                 f"{error}"
             ) from error
-    salvage.place = place
     return _recover(blobs, database, marker, salvage, by, adopt, discard)
 
 
@@ -92,140 +107,184 @@ def _recover(
     adopt: str | None,
     discard: bool,
 ) -> Recovered:
+    """Rebuild into `database` as it is. This raises one of `_DAMAGE` if the database is too damaged."""
     database.create()
     with database.writing() as connection:
-        _prepare(blobs, database, connection, marker, salvage)
+        _prepare_tables(blobs, database, connection, marker, salvage)
         identity = str(connection.scalar(sa.select(schema.registry.c.id)))
     layout.write_marker(blobs, layout.Marker(layout.STORE_FORMAT, identity))
     with database.writing() as connection:
-        database.take_time(connection)
-        listed, numbers = blobs.sizes(layout.MANIFESTS), lines.numbers_in(blobs)
-        known = _merged(
-            lines.read_all(blobs, numbers), salvage.lines + journal_catalog.lines_after(connection, 0)
-        )
-        state = rebuild(blobs, connection, ordered := [line for _, line in sorted(known.items())])
+        database.lift_time_limit(connection)
+        listed_manifests = blobs.sizes(layout.MANIFESTS)
+        numbers = journal.numbers_in(blobs)
+        stored = journal.read_all(blobs, numbers)
+        lines = _with_copies(stored, salvage.lines + journal_catalog.lines_after(connection, 0))
+        state = rebuild(blobs, connection, journal.in_order(lines))
         last = max([state.position, *numbers])
-        lost = [] if state.is_whole and last == state.position else _lost_among(known, last)
-        keys = stray_keys(connection, state, listed)
-        strays = list({stray.digest: stray for stray in read_strays(blobs, keys)}.values())
-        changes: list[Any] = [events.Resumed(state.seal)]
-        # Without a whole journal, nobody knows that it never had a token, or which were revoked.
-        if tokens.were_ever_made(connection) or lost:
-            changes.append(events.Closed())
-        if lost:
-            changes += [
-                events.Revoked(token.id) for token in tokens.list_all(connection) if not token.revoked
-            ]
-        adopted = _adopting(strays, adopt, state) if adopt else []
+        is_complete = state.is_unbroken and state.position == last
+        lost = [] if is_complete else _lost_among(lines, last)
+
+        keys = unexplained_keys(connection, state, listed_manifests)
+        unexplained = list({found.digest: found for found in read_unexplained(blobs, keys)}.values())
+        adopted = _events_to_adopt(unexplained, adopt, state) if adopt else []
+        events: list[journal.AnyEvent] = [journal.Resumed(state.seal)]
+        events += _events_for_tokens(connection, has_lost_records=bool(lost))
+        events += adopted
         if adopt or discard:
-            changes += [*adopted, events.Abandoned(tuple(str(layout.upload_of(key)) for key in keys))]
-        line = lines.line_of(events.Record(last + 1, state.head, now(), tuple(changes), by.name))
+            # This explains the manifests, so gc may free those that no version has.
+            events.append(journal.Abandoned(tuple(str(layout.upload_of(key)) for key in keys)))
+
+        record = journal.Record(last + 1, state.head, now(), tuple(events), by.name)
+        line = lines[record.number] = journal.line_of(record)
         if adopted:
-            rebuild(blobs, connection, [*ordered, line])
+            # The catalog does not know the chunks of the adopted versions yet.
+            state = rebuild(blobs, connection, journal.in_order(lines))
         else:
-            journal_catalog.apply(connection, state.add(line), line, {})  # type: ignore[arg-type]
-        # With all the others, which heals any that only the catalog had.
-        lines.write_whole(blobs, known | {last + 1: line})
-        is_closed, count = tokens.were_ever_made(connection), len(tokens.list_all(connection))
-    state = replayed([*ordered, line]) if adopted else state
+            state.add(line)
+            journal_catalog.apply(connection, record, line, {})
+        # The new blob repeats every record, which heals any that only the catalog had.
+        journal.write_all(blobs, lines)
+        is_closed, token_count = tokens.were_ever_made(connection), len(tokens.list_all(connection))
+
+    live = state.live_versions()
     return Recovered(
-        models=len({model for model, _ in state.live()}),
-        versions=len(state.live()),
+        models=len({model for model, _ in live}),
+        versions=len(live),
         tags=len(state.live_tags()),
         lost_records=lost,
-        strays=[Stray(s.digest, list(s.manifest.lookup.listed), dict(s.manifest.metadata)) for s in strays],
+        strays=[_summary_of(found) for found in unexplained],
         adopted=[f"{saved.model}:{saved.version}" for saved in adopted],
         is_closed=is_closed,
-        tokens=count,
+        tokens=token_count,
         set_aside=salvage.place,
     )
 
 
-def _prepare(
+def _prepare_tables(
     blobs: Blobs,
     database: Database,
     connection: sa.Connection,
     marker: layout.Marker | None,
     salvage: _Salvage,
 ) -> None:
-    """Give the catalog today's tables."""
-    if (revision := database.revision_in(connection)) is None:
+    """Give the catalog the current tables. Raise if it is damaged, or is another registry's."""
+    revision = database.revision_in(connection)
+    if revision is None:
         database.migrate(connection)
         if marker:
             connection.execute(sa.update(schema.registry).values(id=marker.id))
         upsert(connection, schema.tokens, salvage.tokens)
-        # With no journal, it may have had a token. It is closed before a server can use these tables.
-        if not (salvage.lines or lines.numbers_in(blobs)):
+        # With no journal, nobody knows whether the registry had a token. So it is closed at once, before a
+        # server can use these tables.
+        if not (salvage.lines or journal.numbers_in(blobs)):
             connection.execute(sa.update(schema.registry).values(closed=True))
         return
     database.check_integrity(connection)
     if marker is None:
         layout.require_own_packs(blobs, database, connection)
     elif connection.scalar(sa.select(schema.registry.c.id)) != marker.id:
-        raise layout.foreign(blobs, database)
+        raise layout.foreign_catalog_error(blobs, database)
     if revision == format_1.REVISION:
-        upgrade(blobs, database, connection)
-    # Damage to a column's name or default shows nowhere else.
+        upgrade_from_format_1(blobs, database, connection)
+    # Damage to a column's name or default shows only when the table is read.
     for table in schema.metadata.sorted_tables:
         connection.execute(sa.select(table).limit(1)).all()
 
 
 def _lost_among(known: dict[int, bytes], last: int) -> list[int]:
-    """A record is lost too where one of another history has taken its place."""
-    records = filter(None, map(lines.record_in, known.values()))
-    expected = {record.number - 1: record.previous for record in records}
-    return [
-        number
-        for number in range(1, last + 1)
-        if number not in known or expected.get(number) not in (None, lines.hash_in(known[number]))
-    ]
+    """Return the numbers up to `last` whose record is missing.
+
+    A record counts as missing too where one of another history has taken its place.
+    """
+    # Each record says which hash the one before it must have.
+    expected_hashes = {}
+    for line in known.values():
+        if record := journal.record_in(line):
+            expected_hashes[record.number - 1] = record.previous
+
+    def is_lost(number: int) -> bool:
+        if number not in known:
+            return True
+        return number in expected_hashes and expected_hashes[number] != journal.hash_in(known[number])
+
+    return [number for number in range(1, last + 1) if is_lost(number)]
 
 
-def _merged(stored: dict[int, bytes], copies: Sequence[bytes]) -> dict[int, bytes]:
-    """Add the catalog's copies of records that the storage lacks, unless they are of another history."""
+def _with_copies(stored: dict[int, bytes], copies: Sequence[bytes]) -> dict[int, bytes]:
+    """Fill the gaps in the stored lines from a catalog's copies, as long as those are of the same history."""
+    lines = dict(stored)
     for line in copies:
-        if (record := lines.record_in(line)) and record.number not in stored:
-            before = stored.get(record.number - 1)
-            if before and record.previous != lines.hash_in(before):
-                break
-            stored[record.number] = line
-    return stored
+        record = journal.record_in(line)
+        if record is None or record.number in lines:
+            continue
+        before = lines.get(record.number - 1)
+        if before and record.previous != journal.hash_in(before):
+            break
+        lines[record.number] = line
+    return lines
 
 
-def _adopting(strays: Sequence[StrayManifest], model: str, state: State) -> list[events.Saved]:
+def _events_for_tokens(connection: sa.Connection, *, has_lost_records: bool) -> list[journal.AnyEvent]:
+    """Return the events that keep a closed registry closed.
+
+    A lost record may have closed the registry or revoked any token, so after a loss every token is revoked.
+    """
+    events: list[journal.AnyEvent] = []
+    if tokens.were_ever_made(connection) or has_lost_records:
+        events.append(journal.Closed())
+    if has_lost_records:
+        events += [journal.Revoked(token.id) for token in tokens.list_all(connection) if not token.revoked]
+    return events
+
+
+def _events_to_adopt(
+    unexplained: Sequence[UnexplainedManifest], model: str, state: JournalState
+) -> list[journal.Saved]:
+    """Return the events that make each manifest a new version of `model`."""
+    first_number = state.last_numbers.get(model, 0) + 1
     return [
-        events.Saved(
-            *(model, number, stray.digest, secrets.token_hex(16), stray.key, now()),
-            variables=len(stray.manifest.lookup.listed),
-            size=sum(size or 0 for _, _, size in stray.manifest.chunk_sizes()),
+        journal.Saved(
+            model=model,
+            version=number,
+            digest=digest,
+            upload=secrets.token_hex(16),
+            manifest=key,
+            created=now(),
+            variables=len(manifest.lookup.listed),
+            size=sum(size or 0 for _, _, size in manifest.chunk_sizes()),
             new_size=0,
         )
-        for number, stray in enumerate(strays, state.numbers.get(model, 0) + 1)
+        for number, (key, digest, manifest) in enumerate(unexplained, first_number)
     ]
+
+
+def _summary_of(found: UnexplainedManifest) -> ManifestSummary:
+    return ManifestSummary(found.digest, list(found.manifest.lookup.listed), dict(found.manifest.metadata))
 
 
 def _salvage(database: Database, marker: layout.Marker | None) -> _Salvage:
-    """Nothing is taken from another registry's catalog, whose tokens must not open this one."""
+    """Return the tokens and the records that can still be read from a damaged catalog.
+
+    Nothing is taken from another registry's catalog, whose tokens must not open this one.
+    """
     found = _Salvage()
     with contextlib.suppress(*_DAMAGE), database.reading() as connection:
         is_of_format_1 = sa.inspect(connection).has_table("tokens")
         if marker is None or connection.scalar(sa.select(schema.registry.c.id)) != marker.id:
             return found
         if is_of_format_1:
-            format_1.read_as_today(connection)
+            format_1.read_as_format_2(connection)
         with contextlib.suppress(*_DAMAGE):
-            found.tokens = [
-                row._asdict() for row in connection.execute(sa.select(schema.tokens)) if _is_token(row)
-            ]
+            rows = connection.execute(sa.select(schema.tokens))
+            found.tokens = [row._asdict() for row in rows if _is_token(row)]
         if not is_of_format_1:
             found.lines = journal_catalog.lines_after(connection, 0)
         elif marker.format == 1:
-            found.lines = [
-                lines.line_of(events.Record(1, "", now(), tuple(format_1.first_events(connection))))
-            ]
+            found.lines = [journal.line_of(format_1.first_record(connection))]
     return found
 
 
 def _is_token(row: sa.Row[Any]) -> bool:
-    texts = all(isinstance(text, str) for text in (row.id, row.name, row.models))
-    return texts and row.role in ROLES and isinstance(row.hash, bytes) and isinstance(row.created, int)
+    """Return whether a row of a damaged catalog still has the types of a token."""
+    has_texts = all(isinstance(text, str) for text in (row.id, row.name, row.models))
+    return has_texts and row.role in ROLES and isinstance(row.hash, bytes) and isinstance(row.created, int)
