@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import weightsvc
+from tests.cli.commands import run_cli
 from tests.frozen import format_1 as frozen
 from tests.frozen.stores import assert_holds, unpack
-from tests.servers import run_cli, serve_in_thread
+from tests.servers import serve_in_thread
+from tests.store.operations import files_in
 from tests.values import assert_same
 from weightsvc._sources import backend_for
 
@@ -57,20 +59,18 @@ def test_its_keras_model_loads_with_optimizer_and_probe():
 
 
 def test_reading_changes_nothing_and_the_first_write_upgrades(registry_path):
-    def contents():
-        return {path: path.read_bytes() for path in registry_path.rglob("*") if path.is_file()}
-
-    before, registry = contents(), weightsvc.connect()
+    before, registry = files_in(registry_path), weightsvc.connect()
     listed = registry.versions("net")
     assert_holds("net:prod", frozen.FIRST)
     assert [event.version for event in registry.history("net")] == [2, 1]
     assert backend_for().upkeep.check().damaged == {}
     backend_for().upkeep.collect(1, None, True)
-    assert contents() == before
+    assert files_in(registry_path) == before
     registry.tag("sharded:1", "new")
     assert json.loads((registry_path / "weightsvc.json").read_text())["format"] == 2
-    # The journal alone now has all of it, and so does it after the old catalog is put back.
-    (catalog := registry_path / "catalog.sqlite").write_bytes(before[catalog])
+    # The journal now has everything, so the old catalog can be put back, or the catalog be lost.
+    catalog = registry_path / "catalog.sqlite"
+    catalog.write_bytes(before[catalog])
     assert (registry.versions("net"), registry.open("sharded:new").ref) == (listed, "sharded:1")
     catalog.unlink()
     assert "none is left" in run_cli("recover").stdout

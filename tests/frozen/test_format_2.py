@@ -6,10 +6,9 @@ import weightsvc
 from tests.frozen import format_2 as frozen
 from tests.frozen.stores import assert_holds, unpack
 from tests.servers import serve_in_thread
+from tests.store.operations import run_recover
 from tests.values import assert_same
-from weightsvc._registry.access import Actor
 from weightsvc._sources import backend_for
-from weightsvc._store.upkeep.recover import recover
 
 LIVE = [1, *range(3, frozen.STEPS + 1)]
 
@@ -49,7 +48,7 @@ def test_it_is_whole_after_gc():
 def test_its_blobs_alone_bring_it_back(registry_path):
     history = weightsvc.connect().history("net")
     (registry_path / "catalog.sqlite").unlink()
-    recover(backend_for().persistence, Actor("tester"))
+    run_recover()
     assert_whole()
     assert weightsvc.connect().history("net") == history
 

@@ -10,9 +10,8 @@ import sqlalchemy as sa
 import weightsvc
 from tests.frozen import upgrades_1 as frozen
 from tests.frozen.stores import assert_holds, unpack
-from weightsvc._registry.access import Actor
+from tests.store.operations import run_recover
 from weightsvc._sources import backend_for
-from weightsvc._store.upkeep.recover import recover
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +64,7 @@ def test_versions_that_a_stale_catalog_lacks_are_spared_and_offered(stores, regi
     shutil.copytree(stores / "stale", registry_path)
     done = backend_for().upkeep.collect(None, 0, False)
     assert (done.strays, done.freed) == (1, 0)
-    offered = recover(backend_for().persistence, Actor("tester"), adopt="found")
+    offered = run_recover(adopt="found")
     assert [manifest.metadata for manifest in offered.strays] == [{"step": 9}]
     assert offered.adopted == ["found:1"]
     assert backend_for().upkeep.collect(None, 0, False).strays == 0

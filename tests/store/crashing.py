@@ -1,4 +1,8 @@
-"""Runs an operation again and again, each time in a process that dies one step later."""
+"""Runs an operation again and again, each time in a process that fails one step later.
+
+After each failure, the registry must be as it was before the operation or as it is after it, and must be
+fully usable. test_crashes.py runs this file as a program, so that it forks from a process without threads.
+"""
 
 import errno
 import itertools
@@ -14,24 +18,27 @@ import weightsvc
 from tests.frozen import upgrades_1
 from tests.frozen.stores import unpack
 from tests.registry.tables import versions_of_rows
+from tests.store.operations import run_recover
 from tests.values import assert_same, counting
 from weightsvc._registry import push
-from weightsvc._registry.access import Actor
 from weightsvc._sources import backend_for
-from weightsvc._store.upkeep.recover import recover
 
 TABLES = versions_of_rows(6, rows=195, share=0.08)
 
 
 def weights(*numbers):
-    """From 100 on, they are versions of one table."""
-    return dict(
-        (f"w{number}", counting(25_000, start=number)) if number < 100 else ("table", TABLES[number - 100])
-        for number in numbers
-    )
+    """Return a variable for each number. The numbers from 100 on stand for versions of one table."""
+    values = {}
+    for number in numbers:
+        if number < 100:
+            values[f"w{number}"] = counting(25_000, start=number)
+        else:
+            values["table"] = TABLES[number - 100]
+    return values
 
 
 def prepare(registry):
+    """Fill a registry. The frozen store for "upgrade" holds the same, in format 1."""
     registry.save(weights(1, 2, 3, 4), "net")
     registry.save(weights(1), "net:prod")
     registry.save(weights(5), "net")
@@ -47,9 +54,10 @@ def prepare_chain(registry):
         registry.delete(f"net:{number}")
 
 
-# Each with what the registry holds before and after it.
+# What `state_of` gives after `prepare`, and after `prepare_chain`.
 BEFORE = {2: ([1], ["prod"]), 3: ([5], [])}
 CHAIN = {3: ([102], []), 5: ([104], [])}
+# Each operation, with the state of the registry before and after it.
 OPERATIONS = {
     "push to a chain": (lambda registry: registry.save(weights(105), "net"), CHAIN, CHAIN | {6: ([105], [])}),
     "gc of a chain": (lambda _: backend_for().upkeep.collect(None, 0, False), CHAIN, CHAIN),
@@ -68,14 +76,17 @@ OPERATIONS = {
     "undelete": (lambda registry: registry.undelete("net"), BEFORE, {1: ([1, 2, 3, 4], [])} | BEFORE),
     "tag": (lambda registry: registry.tag("net:3", "prod"), BEFORE, {2: ([1], []), 3: ([5], ["prod"])}),
     "upgrade": (lambda registry: registry.tag("net:3", "prod"), BEFORE, {2: ([1], []), 3: ([5], ["prod"])}),
-    "recover": (lambda _: recover(backend_for().persistence, Actor("tester")), BEFORE, BEFORE),
+    "recover": (lambda _: run_recover(), BEFORE, BEFORE),
     "gc": (lambda _: backend_for().upkeep.collect(None, 0, False), BEFORE, BEFORE),
 }
 
 
 def state_of(registry):
+    """Return the numbers of each version's weights and its tags, after checking every value."""
     state = {}
-    for version in registry.versions("net") if registry.models() else ():
+    if not registry.models():
+        return state
+    for version in registry.versions("net"):
         values = registry.open(f"net:{version.number}").read()
         numbers = [99 + version.number if name == "table" else int(name[1:]) for name in values]
         for value, expected in zip(values.values(), weights(*numbers).values(), strict=True):
@@ -85,9 +96,10 @@ def state_of(registry):
 
 
 def fail_at(step, fate):
-    """Steps are both sides of each call that changes a file, and each change or commit in the catalog.
+    """Make this process die at a step, or find the disk full from that step on.
 
-    A full disk stays full.
+    The steps are both sides of each call that changes a file, and each commit and first change of a
+    transaction.
     """
     steps = itertools.count()
 
@@ -104,32 +116,43 @@ def fail_at(step, fate):
             tick()
 
     def ticking(function):
-        return lambda *arguments, **options: (tick(), function(*arguments, **options), tick())[1]
+        def call(*arguments, **options):
+            tick()
+            result = function(*arguments, **options)
+            tick()
+            return result
 
-    for name in ("fsync", "replace", "link", *(["unlink"] if fate == "killed" else [])):
+        return call
+
+    for name in ("fsync", "replace", "link"):
         setattr(os, name, ticking(getattr(os, name)))
     if fate == "killed":
+        os.unlink = ticking(os.unlink)
         sa.event.listen(sa.Engine, "commit", tick)
         sa.event.listen(sa.Engine, "after_cursor_execute", first_change)
 
 
 def main(name, fate, directory):
+    """Fail at each step of an operation until it succeeds, and print how many steps it had."""
     operation, before, after = OPERATIONS[name]
-    # Several packs for each push.
+    # With small batches, each push writes several packs.
     push._BATCH_BYTES = 100_000
     template = Path(directory, "template")
     if name == "upgrade":
         unpack(upgrades_1, Path(directory, "frozen"))
         Path(directory, "frozen", "crashes").rename(template)
+    elif before is CHAIN:
+        prepare_chain(weightsvc.connect(template))
     else:
-        (prepare_chain if before is CHAIN else prepare)(weightsvc.connect(template))
+        prepare(weightsvc.connect(template))
     if name == "recover":
         (template / "catalog.sqlite").write_bytes(b"damaged" * 100)
     for step in itertools.count():
         os.environ["WEIGHTSVC_REGISTRY"] = f"{directory}/{step}"
         if before:
             shutil.copytree(template, os.environ["WEIGHTSVC_REGISTRY"])
-        if (child := os.fork()) == 0:
+        child = os.fork()
+        if child == 0:
             fail_at(step, fate)
             try:
                 operation(weightsvc.connect())
@@ -146,19 +169,19 @@ def main(name, fate, directory):
             operation(registry)
         upkeep = backend_for().upkeep
         if name == "upgrade":
-            recover(backend_for().persistence, Actor("tester"), discard=True)
+            run_recover(discard=True)
         upkeep.collect(None, 0, False)
         found = upkeep.check()
-        assert (state_of(registry), found.damaged, found.unreadable, found.records) == (after, {}, [], []), (
-            step
-        )
+        assert state_of(registry) == after, step
+        assert (found.damaged, found.unreadable, found.records) == ({}, [], []), step
+        # gc has freed what the failure left behind.
         left = sum(path.stat().st_size for path in Path(directory, str(step)).glob("*/*"))
         assert left < 2 * 101_000 * sum(len(numbers) for numbers, _ in after.values()), step
         assert before is not CHAIN or left < 1.4 * TABLES[0].nbytes, step
         shutil.rmtree(Path(directory, str(step)))
         if status == 0:
-            return print(step)
-    return None
+            print(step)
+            return
 
 
 if __name__ == "__main__":

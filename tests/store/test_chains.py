@@ -2,23 +2,21 @@
 
 import dataclasses
 import random
-import sqlite3
+import shutil
 
 import numpy as np
 import pytest
 
 import weightsvc
 from tests.registry.tables import pack_bytes, save_all, versions_of_rows
+from tests.store.operations import alter_catalog, run_recover
 from tests.values import assert_same, flip_bit
 from weightsvc import CorruptionError
-from weightsvc._registry.access import Actor
 from weightsvc._registry.chunking import digest_of
 from weightsvc._sources import backend_for
-from weightsvc._store import chunk_reads as row_reading
-from weightsvc._store import patching
+from weightsvc._store import chunk_reads, patching
 from weightsvc._store.catalog import chunk_catalog
 from weightsvc._store.upkeep import gc, repacking
-from weightsvc._store.upkeep.recover import recover
 
 
 @pytest.fixture
@@ -31,9 +29,38 @@ def registry():
     return weightsvc.connect()
 
 
+@pytest.fixture(scope="module")
+def templates(tmp_path_factory):
+    """The folder of the registries that are filled once, and copied for each test."""
+    return tmp_path_factory.mktemp("templates")
+
+
+def copy_saved(tables, template, registry_path):
+    """Give the registry these tables as versions. Only the first call for a template saves them."""
+    if not template.exists():
+        save_all(weightsvc.connect(template), tables)
+    shutil.copytree(template, registry_path)
+
+
+@pytest.fixture
+def ten_versions(templates, registry_path):
+    tables = versions_of_rows(10, rows=200, share=0.05)
+    copy_saved(tables, templates / "ten", registry_path)
+    return tables
+
+
+@pytest.fixture
+def seven_of_eight_versions(templates, registry_path):
+    tables = versions_of_rows(8, rows=100, share=0.05)
+    copy_saved(tables[:7], templates / "seven", registry_path)
+    return tables
+
+
 def chain_of(store, table):
+    """Return the chain of a table that is a single chunk."""
+    digest = digest_of(table.tobytes())
     with store.persistence.reading() as connection:
-        return chunk_catalog.locate(connection, [digest := digest_of(table.tobytes())])[digest]
+        return chunk_catalog.locate(connection, [digest])[digest]
 
 
 def assert_holds(tables):
@@ -47,12 +74,13 @@ def flip(registry_path, piece, at):
 
 def lose_catalog(registry_path):
     (registry_path / "catalog.sqlite").unlink()
-    recover(backend_for().persistence, Actor("tester"))
+    run_recover()
 
 
 @pytest.mark.slow
 def test_64_versions_take_three_times_one_in_short_chains(store, registry):
-    versions = save_all(registry, tables := versions_of_rows(64, rows=2048))
+    tables = versions_of_rows(64, rows=2048)
+    versions = save_all(registry, tables)
     assert pack_bytes(store.persistence.blobs) < 3 * tables[0].nbytes
     assert max(len(chain_of(store, table)) for table in tables) == 1 + patching.MAX_DEPTH
     for version, table in zip(versions, tables, strict=True):
@@ -63,16 +91,21 @@ def test_64_versions_take_three_times_one_in_short_chains(store, registry):
 def test_scattered_rows_read_only_their_blocks_of_a_patch_and_verify_them(store, registry, registry_path):
     tables = versions_of_rows(4, rows=2048, share=0.15)
     stored, wanted = save_all(registry, tables)[-1]["table"], np.arange(3, 2048, 250)
-    real, sizes = row_reading._read_blocks, []
+    real, sizes = chunk_reads._read_blocks, []
+
+    def counted(blobs, pieces, blocks):
+        sizes.append(len(blocks))
+        return real(blobs, pieces, blocks)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(row_reading, "_read_blocks", lambda *a: (sizes.append(len(a[2])), real(*a))[1])
+        patch.setattr(chunk_reads, "_read_blocks", counted)
         for start in range(40):
             assert_same(stored[wanted + start], tables[-1][wanted + start])
     assert len(sizes) == 40
     assert max(sizes) <= 2 * len(wanted)
     first_changed = np.flatnonzero((tables[-1] != tables[-2]).any(1))
     last = chain_of(store, tables[-1])[-1]
-    # A row's number, and then its value.
+    # Damage the number of the patch's first row, and then its value.
     for at in (16, 16 + 2 * len(first_changed)):
         flip(registry_path, last, at)
         with pytest.raises(CorruptionError, match="'table' in net:4 is damaged"):
@@ -85,7 +118,8 @@ def test_scattered_rows_read_only_their_blocks_of_a_patch_and_verify_them(store,
 def test_check_names_all_that_a_damaged_base_touches_and_a_push_heals_it(
     link, touched, is_recovered, store, registry, registry_path
 ):
-    save_all(registry, tables := versions_of_rows(4, rows=100))
+    tables = versions_of_rows(4, rows=100)
+    save_all(registry, tables)
     flip(registry_path, chain_of(store, tables[-1])[link], 100)
     with pytest.raises(CorruptionError, match="Push the same weights"):
         registry.open("net:4").read()
@@ -101,7 +135,8 @@ def test_check_names_all_that_a_damaged_base_touches_and_a_push_heals_it(
 
 
 def test_a_push_does_not_build_on_unseen_damage(store, registry, registry_path):
-    save_all(registry, (tables := versions_of_rows(3, rows=100))[:2])
+    tables = versions_of_rows(3, rows=100)
+    save_all(registry, tables[:2])
     flip(registry_path, chain_of(store, tables[0])[0], 5)
     save_all(registry, [tables[2], tables[1]])
     assert_holds({2: tables[1], 3: tables[2]})
@@ -110,16 +145,18 @@ def test_a_push_does_not_build_on_unseen_damage(store, registry, registry_path):
 @pytest.mark.parametrize(
     ("kept", "most"), [([10], 1.01), ([8, 9, 10], 1.11), ([1, 10], 1.42), ([3, 7], 1.22)]
 )
-def test_gc_frees_the_deleted_versions_as_its_dry_run_says(kept, most, store, registry):
-    opened = save_all(registry, tables := versions_of_rows(10, rows=200, share=0.05))
-    opened[kept[-1] - 1].read()
+def test_gc_frees_the_deleted_versions_as_its_dry_run_says(kept, most, ten_versions, store, registry):
+    tables = ten_versions
+    # This reader learns where the chunks lie before gc moves them.
+    opened = registry.open(f"net:{kept[-1]}")
+    opened.read()
     for number in set(range(1, 11)) - set(kept):
         registry.delete(f"net:{number}")
-    foreseen, done = (store.upkeep.collect(None, None, is_dry) for is_dry in (True, False))
-    assert done == dataclasses.replace(foreseen, freed=pytest.approx(foreseen.freed, abs=400))
+    predicted, done = (store.upkeep.collect(None, None, is_dry) for is_dry in (True, False))
+    assert done == dataclasses.replace(predicted, freed=pytest.approx(predicted.freed, abs=400))
     assert pack_bytes(store.persistence.blobs) < most * tables[0].nbytes
     assert_holds({number: tables[number - 1] for number in kept})
-    assert_same(opened[kept[-1] - 1]["table"][...], tables[kept[-1] - 1])
+    assert_same(opened["table"][...], tables[kept[-1] - 1])
     assert store.upkeep.collect(None, None, False).freed == 0
     registry.delete("net")
     store.upkeep.collect(None, None, False)
@@ -128,16 +165,15 @@ def test_gc_frees_the_deleted_versions_as_its_dry_run_says(kept, most, store, re
 
 @pytest.mark.parametrize("change", ["base = NULL, patch_size = NULL", "base = x'00'"])
 def test_gc_does_not_take_the_catalogs_word_that_a_base_is_dead(change, store, registry, registry_path):
-    save_all(registry, tables := versions_of_rows(2, rows=100))
+    tables = versions_of_rows(2, rows=100)
+    save_all(registry, tables)
     registry.delete("net:1")
-    with sqlite3.connect(registry_path / "catalog.sqlite") as catalog:
-        catalog.execute(f"UPDATE chunks SET {change} WHERE base IS NOT NULL")
-    catalog.close()
+    alter_catalog(registry_path, f"UPDATE chunks SET {change} WHERE base IS NOT NULL")
     with pytest.raises(CorruptionError, match="is damaged"):
         registry.open("net:2").read()
     with pytest.raises(CorruptionError, match="weightsvc recover"):
         store.upkeep.collect(None, None, False)
-    recover(store.persistence, Actor("tester"))
+    run_recover()
     assert_holds({2: tables[1]})
 
 
@@ -159,8 +195,10 @@ def test_a_base_that_gc_takes_during_a_push_leaves_the_chunk_plain(store, regist
     ("owner", "step"), [(gc, "plan_rewrites"), (repacking, "PackEncoder"), (gc, "find_needed")]
 )
 @pytest.mark.parametrize("other", ["push", "gc"])
-def test_another_push_or_gc_in_the_middle_of_a_rewrite(owner, step, other, store, registry, monkeypatch):
-    save_all(registry, (tables := versions_of_rows(8, rows=100, share=0.05))[:7])
+def test_another_push_or_gc_in_the_middle_of_a_rewrite(
+    owner, step, other, seven_of_eight_versions, store, registry, monkeypatch
+):
+    tables = seven_of_eight_versions
     real = getattr(owner, step)
 
     def interrupted(*arguments):
@@ -179,18 +217,17 @@ def test_another_push_or_gc_in_the_middle_of_a_rewrite(owner, step, other, store
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
 def test_any_history_keeps_every_version(seed, store, registry, registry_path):
-    """Old values come back too, so that the packs come to hold patches that lead in a circle."""
+    """Old values come back too, so that the packs come to hold patches that form a cycle."""
     choose, kept, catalogs = random.Random(seed), {}, []
     tables, at = versions_of_rows(12, rows=60, share=0.04, seed=seed), 0
-    for action in [
-        "save",
-        *choose.choices(["save", "delete", "gc", "lose", "rewind"], [10, 6, 3, 1, 1], k=45),
-    ]:
+    actions = choose.choices(["save", "delete", "gc", "lose", "rewind"], [10, 6, 3, 1, 1], k=45)
+    for action in ["save", *actions]:
         if action == "save":
             at = (at + choose.choice([1, 1, 1, -1, -3])) % len(tables)
             kept[registry.save({"table": tables[at]}, "net").ref.partition(":")[2]] = tables[at]
         elif action == "delete" and len(kept) > 1:
-            del kept[number := choose.choice(list(kept)[:2])]
+            number = choose.choice(list(kept)[:2])
+            del kept[number]
             registry.delete(f"net:{number}")
         elif action == "gc":
             store.upkeep.collect(None, None, False)

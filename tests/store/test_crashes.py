@@ -1,4 +1,4 @@
-"""An acknowledged version survives, and any other is whole or absent."""
+"""After a kill or a full disk, an acknowledged version survives, and any other is whole or absent."""
 
 import contextlib
 import subprocess
@@ -62,10 +62,10 @@ assert not any(os.wait()[1] for _ in range(16))
 
 @pytest.fixture
 def small_disk(tmp_path, monkeypatch):
-    (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", "size=12m", "test", disk], capture_output=True
-    ).returncode:
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mounted = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=12m", "test", disk], capture_output=True)
+    if mounted.returncode:
         pytest.skip("This needs the right to mount a tmpfs.")
     monkeypatch.setenv("WEIGHTSVC_REGISTRY", str(disk / "registry"))
     yield disk
@@ -82,12 +82,13 @@ def fill(disk):
 def test_rm_and_gc_get_out_of_a_wholly_full_disk(small_disk, in_one_pack):
     kept = {"kept": counting(100_000)}
     doomed = {f"w{number}": counting(500, start=number + 1) for number in range(2500)}
-    # Repacking this one needs more room than there is before the other is gone.
-    weightsvc.save(
-        {"a": counting(400_000, start=5), "b": counting(500_000, start=6)} if not in_one_pack else kept,
-        "half",
-    )
-    weightsvc.save({"a": counting(400_000, start=5)} if not in_one_pack else kept, "half")
+    if in_one_pack:
+        weightsvc.save(kept, "half")
+        weightsvc.save(kept, "half")
+    else:
+        # Repacking the first of these needs more room than there is before the model "doomed" is gone.
+        weightsvc.save({"a": counting(400_000, start=5), "b": counting(500_000, start=6)}, "half")
+        weightsvc.save({"a": counting(400_000, start=5)}, "half")
     weightsvc.save(doomed | {"kept": -kept["kept"]}, "doomed")
     weightsvc.save({"kept": -kept["kept"]} if in_one_pack else kept, "net")
     fill(small_disk)

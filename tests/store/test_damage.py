@@ -5,9 +5,8 @@ import pytest
 import weightsvc
 from tests.values import assert_same, counting
 from weightsvc import CorruptionError
-from weightsvc._checkpoint.checkpoint import (
-    standalone_entry,
-)
+from weightsvc._checkpoint.checkpoint import standalone_entry
+from weightsvc._sources import backend_for
 from weightsvc._store.chunk_reads import are_scattered_rows
 
 TABLE = counting(2000, 256)
@@ -15,7 +14,9 @@ PACK_HEADER_BYTES = 64
 
 
 def spoil(blobs, folder, how, key=None):
-    [key] = [key] if key else blobs.sizes(folder)
+    """Damage `key`, or the folder's only blob. `how` is "gone", "cut", or the offset of a bit to flip."""
+    if key is None:
+        [key] = blobs.sizes(folder)
     data = bytearray(blobs.get(key))
     if how == "gone":
         blobs.delete(key)
@@ -36,8 +37,18 @@ def test_a_flipped_bit_fails_just_the_reads_that_touch_its_block(registry, blobs
     assert_same(table[[3, 500, 1999]], TABLE[[3, 500, 1999]])
 
 
-@pytest.mark.parametrize("how", [5000, "cut", "gone"])
-@pytest.mark.parametrize("found_by", ["a read", "check", "the push"])
+# Each kind of damage, and each way to find it, is once in the default suite.
+QUICK = {(5000, "the push"), ("cut", "check"), ("gone", "a read")}
+
+
+@pytest.mark.parametrize(
+    ("how", "found_by"),
+    [
+        pytest.param(how, found_by, marks=() if (how, found_by) in QUICK else pytest.mark.slow)
+        for how in (5000, "cut", "gone")
+        for found_by in ("a read", "check", "the push")
+    ],
+)
 def test_pushing_the_same_weights_heals(registry, blobs, upkeep, how, found_by):
     first = registry.save({"table": TABLE}, "net")
     [pack] = blobs.sizes("packs")
@@ -71,7 +82,7 @@ def test_a_damaged_manifest_is_named_spared_by_gc_and_healed(registry, blobs, up
 
 def test_a_damaged_manifest_is_not_opened(registry_path):
     weightsvc.save({"table": TABLE}, "net")
-    spoil(weightsvc.connect()._backend.persistence.blobs, "manifests", 40)
+    spoil(backend_for().persistence.blobs, "manifests", 40)
     with pytest.raises(CorruptionError, match="manifest of net:1 is damaged"):
         weightsvc.open("net:1")
 

@@ -1,8 +1,6 @@
-"""What only a directory can get wrong."""
+"""Opening a registry's directory: when it is absent, is of a newer format, or has lost its catalog."""
 
-import contextlib
 import json
-import sqlite3
 
 import pytest
 import sqlalchemy as sa
@@ -10,12 +8,9 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 import weightsvc
+from tests.store.operations import alter_catalog, files_in
 from weightsvc import CorruptionError, FormatError
 from weightsvc._store.catalog import schema
-
-
-def contents(directory):
-    return {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
 def test_reading_creates_nothing(registry_path):
@@ -36,15 +31,14 @@ def test_a_newer_format_is_refused_untouched(registry_path, newer):
     if newer == "marker":
         (registry_path / "weightsvc.json").write_text(json.dumps({"format": 99}))
     else:
-        with contextlib.closing(sqlite3.connect(registry_path / "catalog.sqlite")) as catalog, catalog:
-            catalog.execute("UPDATE alembic_version SET version_num = '99'")
-    before = contents(registry_path)
+        alter_catalog(registry_path, "UPDATE alembic_version SET version_num = '99'")
+    before = files_in(registry_path)
     with pytest.raises(FormatError, match="Upgrade weightsvc"):
         weightsvc.save({"w": 2}, "net")
-    assert contents(registry_path) == before
+    assert files_in(registry_path) == before
 
 
-@pytest.mark.parametrize("remains", [b"", b"not a database" * 100])
+@pytest.mark.parametrize("remains", [b"", b"not a database" * 100], ids=["empty", "garbage"])
 def test_a_lost_catalog_is_not_taken_for_a_new_registry(registry_path, remains):
     weightsvc.save({"w": 1}, "net")
     (registry_path / "catalog.sqlite").write_bytes(remains)

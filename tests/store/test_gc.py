@@ -1,3 +1,5 @@
+"""What gc frees and what it spares, also while pushes and reads go on."""
+
 import dataclasses
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -28,13 +30,14 @@ def assert_holds(checkpoint, *numbers):
 def test_it_frees_what_a_dry_run_says_and_readers_follow_the_repacked_chunks(registry, blobs, upkeep):
     registry.save(weights(1, 2, 3, 4), "net")
     registry.save(weights(5, 6, 7), "net")
-    assert_holds(survivor := registry.save(weights(1, 5, 6), "other"), 1, 5, 6)
+    survivor = registry.save(weights(1, 5, 6), "other")
+    assert_holds(survivor, 1, 5, 6)
     registry.delete("net")
-    before, foreseen = stored_bytes(blobs), upkeep.collect(None, None, True)
+    before, predicted = stored_bytes(blobs), upkeep.collect(None, None, True)
     assert stored_bytes(blobs) == before
     done = upkeep.collect(None, None, False)
     assert (done.chunks, done.repacked, done.freed) == (4, 1, before - stored_bytes(blobs))
-    assert done == dataclasses.replace(foreseen, freed=pytest.approx(foreseen.freed, abs=200))
+    assert done == dataclasses.replace(predicted, freed=pytest.approx(predicted.freed, abs=200))
     assert 400_000 < stored_bytes(blobs) < 402_000
     assert_holds(survivor, 1, 5, 6)
     assert upkeep.collect(None, None, False).freed == 0
@@ -54,7 +57,7 @@ def test_keep_last_spares_what_is_tagged(registry, upkeep):
     assert [version.number for version in registry.versions("net")] == [2, 4, 5]
 
 
-def test_drafts_are_roots_until_they_expire(registry, blobs, upkeep):
+def test_drafts_keep_their_chunks_until_they_expire(registry, blobs, upkeep):
     for name in ("kept", "abandoned"):
         registry.draft("net", name).write("w1", weights(1)["w1"] + (name != "kept"))
     assert upkeep.collect(None, None, False).freed == 0
@@ -68,10 +71,8 @@ def test_garbage_that_a_push_was_told_not_to_send_stays(place, registry, upkeep)
     registry.save(weights(1), "net")
     registry.delete("net")
     backend = backend_for(place.location)
-    assert (
-        backend.missing_chunks("net", backend.begin_upload("net"), [digest_of(weights(1)["w1"].tobytes())])
-        == []
-    )
+    digest = digest_of(weights(1)["w1"].tobytes())
+    assert backend.missing_chunks("net", backend.begin_upload("net"), [digest]) == []
     assert upkeep.collect(None, None, False).chunks == 0
 
 
@@ -93,7 +94,7 @@ def test_a_push_that_reuses_garbage_between_any_two_steps(owner, step, monkeypat
     real, pushes = getattr(owner, step), []
 
     def interrupted(*arguments):
-        # In a thread, since gc may hold a reader's lock that the push has to wait for.
+        # The push has a thread, since in two of the steps it has to wait for gc's read transaction to end.
         pushes.append(threading.Thread(target=weightsvc.save, args=(weights(2), "net")))
         pushes[-1].start()
         pushes[-1].join(0.5 if step in ("unexplained_keys", "mostly_dead_packs") else 60)

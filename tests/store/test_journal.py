@@ -1,38 +1,32 @@
 """The blobs are the truth: whatever happens to the catalog, nothing acknowledged is lost."""
 
-import contextlib
 import random
 import shutil
-import sqlite3
 from typing import NamedTuple
 
 import pytest
 
 import weightsvc
-from tests.servers import run_cli, serve_in_thread
+from tests.cli.commands import run_cli
+from tests.servers import serve_in_thread
+from tests.store.operations import alter_catalog, run_recover
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import CorruptionError, WeightsvcError
-from weightsvc._registry.access import Actor
 from weightsvc._sources import backend_for
-from weightsvc._store import journal as lines
+from weightsvc._store import journal
 from weightsvc._store.blobs import DirectoryBlobs
-from weightsvc._store.upkeep.recover import recover
 
 
 def weights(*numbers):
     return {f"w{number}": counting(300, start=number) for number in numbers}
 
 
-def gc(**options):
-    return backend_for().upkeep.collect(options.pop("keep_last", None), None, False, **options)
+def gc(keep_days=None):
+    return backend_for().upkeep.collect(None, None, False, keep_days=keep_days)
 
 
-def recovered(**options):
-    return recover(backend_for().persistence, Actor("tester"), **options)
-
-
-def seen():
-    """All that users can ask of the registry, with every value checked."""
+def observe():
+    """Return each model's versions and history, after checking every value."""
     registry, found = weightsvc.connect(), {}
     for model in registry.models():
         found[model] = registry.versions(model), registry.history(model)
@@ -43,9 +37,11 @@ def seen():
 
 
 def steps(registry):
+    """Make 13 changes of every kind, and pause after each."""
     upkeep = backend_for().upkeep
     yield registry.save(weights(1, 2, 3, 4, 5), "net:prod")
-    yield (token := upkeep.create_token("gone", "admin", "*", None))
+    token, _ = upkeep.create_token("gone", "admin", "*", None)
+    yield token
     yield registry.save(weights(1, 6), "net:prod", metadata={"loss": 1}, parents=["net:1"])
     yield registry.draft("other", "d").write("w7", weights(7)["w7"])
     yield registry.draft("other", "d").write("w8", weights(8)["w8"])
@@ -54,16 +50,18 @@ def steps(registry):
     yield registry.save(weights(9), "net")
     yield registry.delete("net:3")
     yield gc()
-    yield upkeep.revoke_token(token[0].id)
+    yield upkeep.revoke_token(token.id)
     yield registry.save(weights(2, 10), "other:best")
     yield registry.delete("other:2", force=True)
 
 
 class Past(NamedTuple):
+    """A registry that has been through all the steps."""
+
     directory: object
-    # The catalog after each step.
+    # The bytes of the catalog after each step.
     catalogs: list
-    seen: dict
+    observed: dict
 
 
 @pytest.fixture(scope="module")
@@ -72,18 +70,19 @@ def past(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WEIGHTSVC_REGISTRY", str(directory))
         catalogs = [(directory / "catalog.sqlite").read_bytes() for _ in steps(weightsvc.connect())]
-        return Past(directory, catalogs, seen())
+        return Past(directory, catalogs, observe())
 
 
 @pytest.fixture
 def catalog(past, registry_path):
+    """Make a copy of the past the default registry, and return the path of its catalog."""
     shutil.copytree(past.directory, registry_path)
     return registry_path / "catalog.sqlite"
 
 
 def assert_nothing_is_lost(past):
     gc(keep_days=1)
-    assert seen() == past.seen
+    assert observe() == past.observed
     assert [version.tags for version in weightsvc.connect().undelete("other")] == [["best"]]
     assert_same(weightsvc.open("other:best")["w10"][...], weights(10)["w10"])
     assert all(token.revoked for token in backend_for().upkeep.list_tokens())
@@ -92,11 +91,17 @@ def assert_nothing_is_lost(past):
     assert (found.damaged, found.unreadable, found.records) == ({}, [], [])
 
 
-@pytest.mark.parametrize("age", range(13))
-@pytest.mark.parametrize("first", [gc, recovered], ids=["gc", "recover"])
+# The catalog after the first save, in the middle of a draft, before the gc, and before the last deletion.
+QUICK_AGES = (0, 4, 8, 11)
+
+
+@pytest.mark.parametrize(
+    "age", [pytest.param(age, marks=() if age in QUICK_AGES else pytest.mark.slow) for age in range(13)]
+)
+@pytest.mark.parametrize("first", [lambda: gc(keep_days=1), run_recover], ids=["gc", "recover"])
 def test_with_every_older_catalog(past, catalog, age, first):
     catalog.write_bytes(past.catalogs[age])
-    first(**({"keep_days": 1} if first is gc else {}))
+    first()
     assert_nothing_is_lost(past)
 
 
@@ -116,14 +121,17 @@ def test_with_a_flipped_bit_gc_stops_or_is_harmless(past, catalog, registry_path
         except WeightsvcError as error:
             stopped += 1
             assert "weightsvc recover" in str(error), at  # noqa: PT017
-        recovered()
+        run_recover()
         assert_nothing_is_lost(past)
     assert stopped > 10
 
 
-@pytest.mark.parametrize("remains", [None, b"", b"not a database" * 100])
+@pytest.mark.parametrize("remains", [None, b"", b"not a database" * 100], ids=["gone", "empty", "garbage"])
 def test_a_lost_catalog(past, catalog, registry_path, remains):
-    catalog.unlink() if remains is None else catalog.write_bytes(remains)
+    if remains is None:
+        catalog.unlink()
+    else:
+        catalog.write_bytes(remains)
     assert "weightsvc recover" in run_cli("ls", status=1).stderr
     assert "2 models, 2 versions and 1 tag" in run_cli("recover").stdout
     assert_nothing_is_lost(past)
@@ -138,12 +146,12 @@ def test_on_postgres_and_s3(shared_persistence, postgres, monkeypatch):
     for step, _ in enumerate(steps(weightsvc.connect())):
         if step == 2:
             stale = postgres.copy_of(shared_persistence["WEIGHTSVC_DATABASE_URL"])
-    expected = seen()
+    expected = observe()
     monkeypatch.setenv("WEIGHTSVC_DATABASE_URL", stale)
-    assert seen() == expected
+    assert observe() == expected
     assert [token.revoked for token in backend_for().upkeep.list_tokens()] == [True]
     monkeypatch.setenv("WEIGHTSVC_DATABASE_URL", postgres.new_database())
-    assert recovered().is_closed
+    assert run_recover().is_closed
     assert_nothing_is_lost(Past(None, [], expected))
 
 
@@ -179,42 +187,43 @@ def test_a_backup_is_a_copy_of_the_blobs_while_pushes_go_on(
         registry_path, tmp_path, ignore=shutil.ignore_patterns("catalog*", "journal"), dirs_exist_ok=True
     )
     monkeypatch.setenv("WEIGHTSVC_REGISTRY", str(tmp_path))
-    assert [stray.variables for stray in recovered().strays] == [["w11"]]
+    assert [manifest.variables for manifest in run_recover().strays] == [["w11"]]
     assert_nothing_is_lost(past)
-    recovered(discard=True)
+    run_recover(discard=True)
     assert gc().freed > 1200
 
 
 def test_a_backup_without_a_journal_opens_whole_and_gets_one(past, catalog, registry_path):
     shutil.rmtree(registry_path / "journal")
-    assert seen() == past.seen
+    assert observe() == past.observed
     assert not (registry_path / "journal").exists()
     gc(keep_days=1)
     catalog.unlink()
-    assert recovered().lost_records == []
+    assert run_recover().lost_records == []
     assert_nothing_is_lost(past)
 
 
 def test_a_damaged_record_is_healed_from_the_catalog(past, catalog, registry_path):
-    flip_bit(registry_path / lines.key_of(3), 100)
+    flip_bit(registry_path / journal.key_of(3), 100)
     assert "1 damaged or missing record" in run_cli("check", status=1).stdout
-    assert recovered().lost_records == []
+    assert run_recover().lost_records == []
     catalog.unlink()
-    recovered()
+    run_recover()
     assert_nothing_is_lost(past)
 
 
 def test_a_record_that_is_lost_with_the_catalog_is_named_and_its_version_offered(
     past, catalog, registry_path
 ):
-    (registry_path / lines.key_of(3)).unlink()
+    (registry_path / journal.key_of(3)).unlink()
     catalog.write_bytes(past.catalogs[0])
     with pytest.raises(CorruptionError, match="weightsvc recover"):
         gc()
-    done = recovered()
-    assert (done.lost_records, [stray.metadata for stray in done.strays]) == ([3], [{"loss": 1}])
+    done = run_recover()
+    assert done.lost_records == [3]
+    assert [manifest.metadata for manifest in done.strays] == [{"loss": 1}]
     gc()
-    assert recovered(adopt="net").adopted == ["net:4"]
+    assert run_recover(adopt="net").adopted == ["net:4"]
     assert list(weightsvc.open("net:4").read()) == ["w1", "w6"]
 
 
@@ -225,39 +234,38 @@ def test_the_catalog_of_a_copy_that_went_its_own_way_is_refused(past, catalog, r
     shutil.copy(tmp_path / "copy/catalog.sqlite", catalog)
     with pytest.raises(CorruptionError, match="another history"):
         weightsvc.open("net:theirs")
-    recovered()
+    run_recover()
     assert weightsvc.connect().versions("net")[0].tags == ["ours", "prod"]
 
 
 def test_the_tokens_of_another_registrys_catalog_open_nothing(past, catalog, tmp_path):
     backend_for(tmp_path).upkeep.create_token("stranger", "admin", "*", None)
     shutil.copy(tmp_path / "catalog.sqlite", catalog)
-    assert recovered().tokens == 0
+    assert run_recover().tokens == 0
     assert_nothing_is_lost(past)
 
 
 def test_gc_keeps_the_copy_that_healed_though_the_catalog_forgot_it(registry_path):
     weightsvc.save(weights(1), "net")
-    [pack], catalog = (registry_path / "packs").iterdir(), registry_path / "catalog.sqlite"
+    [pack] = (registry_path / "packs").iterdir()
     flip_bit(pack, 100)
     weightsvc.save(weights(1), "net")
-    with contextlib.closing(sqlite3.connect(catalog)) as connection, connection:
-        connection.execute("UPDATE chunks SET pack = ?", [f"packs/{pack.name}"])
+    alter_catalog(registry_path, "UPDATE chunks SET pack = ?", f"packs/{pack.name}")
     with pytest.raises(CorruptionError, match=r"does not know that packs/\w+-\w+ is needed"):
         gc()
-    recovered()
+    run_recover()
     gc()
-    assert (list(seen()), pack.exists()) == (["net"], False)
+    assert (list(observe()), pack.exists()) == (["net"], False)
 
 
 def test_a_lost_pack_is_named_after_recover_and_healed(registry_path):
     weightsvc.save(weights(1), "net")
     shutil.rmtree(registry_path / "packs")
-    recovered()
+    run_recover()
     gc()
     assert backend_for().upkeep.check().damaged == {"net:1": ["w1"]}
     weightsvc.save(weights(1), "net")
-    assert len(seen()["net"][0]) == 2
+    assert len(observe()["net"][0]) == 2
 
 
 def test_a_write_that_lands_late_takes_its_place(monkeypatch):
@@ -265,6 +273,7 @@ def test_a_write_that_lands_late_takes_its_place(monkeypatch):
     registry.save(weights(1), "net")
 
     def timing_out(blobs, key, data):
+        # The first write fails, but lands just before the second, which is for the same record.
         if not late:
             late.append(data)
             raise weightsvc.UnavailableError("timed out")
@@ -279,28 +288,29 @@ def test_a_write_that_lands_late_takes_its_place(monkeypatch):
 
 
 def test_few_blobs_hold_a_long_journal(registry_path, monkeypatch):
-    monkeypatch.setattr(lines, "RECORDS_PER_SUMMARY", 20)
+    monkeypatch.setattr(journal, "RECORDS_PER_SUMMARY", 20)
     registry = weightsvc.connect()
     registry.save(weights(1), "net")
     for number in range(40):
         registry.tag("net:1", f"t{number}")
-    expected = seen()
+    expected = observe()
     for number in {*range(1, 40)} - {20}:
-        (registry_path / lines.key_of(number)).unlink()
+        (registry_path / journal.key_of(number)).unlink()
     (registry_path / "catalog.sqlite").unlink()
-    assert (recovered().lost_records, seen()) == ([], expected)
+    assert (run_recover().lost_records, observe()) == ([], expected)
 
 
 def record_with(registry_path, text):
+    """Return the path of the first blob of the journal that contains `text`."""
     return min(path for path in (registry_path / "journal").iterdir() if text in path.read_bytes())
 
 
 @pytest.mark.parametrize("is_healed", [False, True], ids=["lost", "healed"])
 def test_an_older_catalog_does_not_take_a_gap_for_the_journals_end(past, catalog, registry_path, is_healed):
-    (registry_path / lines.key_of(2)).unlink()
+    (registry_path / journal.key_of(2)).unlink()
     if not is_healed:
         catalog.unlink()
-    recovered()
+    run_recover()
     catalog.write_bytes(past.catalogs[0])
     assert weightsvc.save(weights(1), "net").ref == "net:4"
 
@@ -324,7 +334,7 @@ def test_a_lost_record_closes_an_older_catalog(past, catalog, registry_path):
     for text in (b'"closed"', b'"revoked"'):
         record_with(registry_path, text).unlink()
     catalog.write_bytes(past.catalogs[0])
-    assert recovered().is_closed
+    assert run_recover().is_closed
 
 
 def test_a_record_of_another_history_counts_as_lost(registry_path, tmp_path):
@@ -333,9 +343,9 @@ def test_a_record_of_another_history_counts_as_lost(registry_path, tmp_path):
     weightsvc.connect(tmp_path / "copy").tag("net:1", "theirs")
     for number in (2, 3):
         weightsvc.save(weights(number), "net")
-    shutil.copy(tmp_path / "copy" / lines.key_of(2), registry_path / "journal")
+    shutil.copy(tmp_path / "copy" / journal.key_of(2), registry_path / "journal")
     (registry_path / "catalog.sqlite").unlink()
-    assert recovered().lost_records == [2]
+    assert run_recover().lost_records == [2]
 
 
 @pytest.mark.parametrize("loses_catalog", [False, True])
@@ -345,13 +355,13 @@ def test_an_unreadable_manifest_keeps_its_chunks_through_recover(registry_path, 
     flip_bit(manifest, 20)
     if loses_catalog:
         (registry_path / "catalog.sqlite").unlink()
-    recovered()
+    run_recover()
     gc()
     flip_bit(manifest, 20)
-    recovered()
-    assert list(seen()) == ["net"]
+    run_recover()
+    assert list(observe()) == ["net"]
     flip_bit(manifest, 20)
-    recovered()
+    run_recover()
     weightsvc.connect().delete("net")
     gc()
     assert not list((registry_path / "packs").iterdir())
@@ -363,24 +373,24 @@ def test_a_push_heals_the_manifest_of_a_deleted_version(registry_path):
     weightsvc.connect().delete("net")
     weightsvc.save(weights(1), "other")
     weightsvc.connect().undelete("net")
-    assert list(seen()) == ["net", "other"]
+    assert list(observe()) == ["net", "other"]
 
 
 def test_check_sees_a_record_that_the_catalog_of_remote_storage_has_yet_to_commit(registry_path, monkeypatch):
     monkeypatch.setattr(DirectoryBlobs, "is_local", False)
     weightsvc.save(weights(1), "net")
-    store, before = backend_for(), (catalog := registry_path / "catalog.sqlite").read_bytes()
+    store, catalog = backend_for(), registry_path / "catalog.sqlite"
+    before = catalog.read_bytes()
     store.list_models()
     weightsvc.connect().tag("net:1", "prod")
     catalog.write_bytes(before)
     assert store.upkeep.check().records == []
 
 
-def test_check_sees_that_the_catalog_has_forgotten_to_be_closed(past, catalog):
+def test_check_sees_that_the_catalog_has_forgotten_to_be_closed(past, catalog, registry_path):
     catalog.unlink()
-    recovered()
-    with contextlib.closing(sqlite3.connect(catalog)) as connection, connection:
-        connection.execute("UPDATE registry SET closed = 0")
+    run_recover()
+    alter_catalog(registry_path, "UPDATE registry SET closed = 0")
     with pytest.raises(CorruptionError, match="weightsvc recover"):
         backend_for().upkeep.check()
 
@@ -390,30 +400,30 @@ def test_damage_to_the_catalogs_schema_is_found(past, catalog, words):
     catalog.write_bytes(catalog.read_bytes().replace(words, words[:-2] + b"0" + words[-1:]))
     with pytest.raises(CorruptionError, match="weightsvc recover"):
         gc()
-    assert recovered().set_aside
+    assert run_recover().set_aside
     assert_nothing_is_lost(past)
 
 
 @pytest.mark.parametrize("change", ["metadata = '{'", "created = 1 << 62", "created = 'x'"])
-def test_a_garbled_row_names_recover(past, catalog, change):
-    with contextlib.closing(sqlite3.connect(catalog)) as connection, connection:
-        connection.execute(f"UPDATE versions_2 SET {change}")
+def test_a_garbled_row_names_recover(past, catalog, registry_path, change):
+    alter_catalog(registry_path, f"UPDATE versions_2 SET {change}")
     assert "weightsvc recover" in run_cli("ls", "net", status=1).stderr
 
 
 def test_a_stale_catalog_does_not_write_into_the_place_of_a_lost_record(past, catalog, registry_path):
     catalog.write_bytes(past.catalogs[1])
-    (lost := registry_path / lines.key_of(3)).unlink()
+    lost = registry_path / journal.key_of(3)
+    lost.unlink()
     with pytest.raises(CorruptionError, match="weightsvc recover"):
         weightsvc.save(weights(1), "net")
     assert not lost.exists()
 
 
 def test_a_backup_without_a_journal_after_a_record_was_lost(past, catalog, registry_path):
-    (registry_path / lines.key_of(3)).unlink()
+    (registry_path / journal.key_of(3)).unlink()
     catalog.unlink()
-    recovered()
+    run_recover()
     shutil.rmtree(registry_path / "journal")
     assert weightsvc.save(weights(1), "net").ref == "net:4"
     catalog.unlink()
-    assert (recovered().lost_records, list(weightsvc.open("net:4").read())) == ([], ["w1"])
+    assert (run_recover().lost_records, list(weightsvc.open("net:4").read())) == ([], ["w1"])

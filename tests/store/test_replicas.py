@@ -7,8 +7,9 @@ import pytest
 
 import weightsvc
 from tests.api.problems import assert_problem
+from tests.cli.commands import run_cli
 from tests.relay import Relay
-from tests.servers import run_cli, serve_in_process, serve_in_thread
+from tests.servers import serve_in_process, serve_in_thread
 from tests.services import eventually, program
 from tests.values import assert_same, counting
 from weightsvc import CorruptionError, FormatError, UnavailableError
@@ -85,7 +86,7 @@ def test_an_outage_is_reported_harms_nothing_and_passes(lost, shared_persistence
             assert history == [(["prod"], TABLE.nbytes), ([], 0)]
 
 
-def test_the_verbs_reach_the_engines_without_a_server_and_copy_between_registries(
+def test_the_verbs_reach_postgres_and_s3_without_a_server_and_copy_between_registries(
     shared_persistence, server, monkeypatch
 ):
     original = weightsvc.save({"w": TABLE}, f"{server.url}/to-copy", metadata={"loss": 1})

@@ -1,4 +1,4 @@
-"""Registries as people really set them up."""
+"""Registries as people set them up: shared by a group, read-only, behind PgBouncer, or on a limited S3."""
 
 import os
 import shutil
@@ -15,8 +15,8 @@ from tests import services
 from tests.relay import Relay
 from tests.values import counting, flip_bit
 from weightsvc import LimitError, UnavailableError
-from weightsvc._checkpoint import reader as entry
-from weightsvc._io import local as system
+from weightsvc._checkpoint import reader
+from weightsvc._io import local
 from weightsvc._sources import backend_for
 from weightsvc._store import publishing
 from weightsvc._store.s3 import S3Blobs
@@ -32,7 +32,7 @@ os.setgroups([int(sys.argv[2])]), os.setgid(int(sys.argv[1])), os.setuid(int(sys
 
 
 @pytest.fixture
-def team_directory(monkeypatch):
+def group_directory(monkeypatch):
     services.require(os.geteuid() == 0, "root, to be other users")
     with tempfile.TemporaryDirectory() as directory:
         os.chown(directory, 0, GROUP)
@@ -42,11 +42,12 @@ def team_directory(monkeypatch):
 
 
 def as_user(user, code, tmp_path, group=GROUP):
+    """Run code in a process of another user and group, and return what it printed."""
     command = [sys.executable, "-c", AS_USER + code, str(user), str(group), tmp_path / str(user)]
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def test_two_users_of_one_group_share_a_registry(team_directory, tmp_path):
+def test_two_users_of_one_group_share_a_registry(group_directory, tmp_path):
     weightsvc.save({"w": 0}, "net")
     as_user(60001, "weightsvc.save({'w': 1}, 'net')", tmp_path)
     as_user(
@@ -55,13 +56,13 @@ def test_two_users_of_one_group_share_a_registry(team_directory, tmp_path):
         tmp_path,
     )
     assert [version.author is not None for version in weightsvc.connect().versions("net")] == [True]
-    assert not any(path.stat().st_mode & stat.S_IWOTH for path in team_directory.rglob("*"))
+    assert not any(path.stat().st_mode & stat.S_IWOTH for path in group_directory.rglob("*"))
 
 
-def test_a_read_only_registry_opens_whole_and_check_says_what_it_finds(team_directory, tmp_path):
-    catalog = team_directory / "catalog.sqlite"
+def test_a_read_only_registry_opens_whole_and_check_says_what_it_finds(group_directory, tmp_path):
+    catalog = group_directory / "catalog.sqlite"
     weightsvc.save({"w": counting(99)}, "net")
-    flip_bit(next((team_directory / "packs").iterdir()), 100)
+    flip_bit(next((group_directory / "packs").iterdir()), 100)
     shutil.copy(catalog, tmp_path / "stale")
     weightsvc.save({"w": 2}, "net")
     shutil.copyfile(tmp_path / "stale", catalog)
@@ -70,6 +71,7 @@ def test_a_read_only_registry_opens_whole_and_check_says_what_it_finds(team_dire
 
 
 def use_registry():
+    """Save, collect and list, with text that is not ASCII."""
     for number in range(8):
         weightsvc.save({"wörter": number}, "net:prod", metadata={"é": 1}, parents=["/dätä"])
     assert len(backend_for().upkeep.collect(1, None, False).versions) == 7
@@ -124,26 +126,31 @@ def test_an_s3_error_is_in_the_servers_words(s3_relay, monkeypatch):
 
 
 def test_no_read_is_larger_than_macos_takes(monkeypatch):
-    checkpoint, sizes, read = weightsvc.save({"w": counting(999)}, "net"), [], os.preadv
-    monkeypatch.setattr(system, "_MAX_READ_BYTES", 100)
-    monkeypatch.setattr(
-        os, "preadv", lambda file, buffers, at: sizes.append(len(buffers[0])) or read(file, buffers, at)
-    )
+    checkpoint = weightsvc.save({"w": counting(999)}, "net")
+    real, sizes = os.preadv, []
+
+    def measured(file, buffers, offset):
+        sizes.append(len(buffers[0]))
+        return real(file, buffers, offset)
+
+    monkeypatch.setattr(local, "_MAX_READ_BYTES", 100)
+    monkeypatch.setattr(os, "preadv", measured)
     assert (checkpoint["w"][...].tolist(), max(sizes)) == (list(range(999)), 100)
 
 
 def test_where_there_is_a_full_sync_it_is_used(monkeypatch):
     calls = []
-    monkeypatch.setattr(system.fcntl, "F_FULLFSYNC", 51, raising=False)
-    monkeypatch.setattr(system.fcntl, "fcntl", lambda _, command: calls.append(command))
+    monkeypatch.setattr(local.fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(local.fcntl, "fcntl", lambda _, command: calls.append(command))
     monkeypatch.delattr(os, "fsync")
     weightsvc.save({"w": 1}, "net")
     assert set(calls) == {51}
 
 
 def test_too_many_variables_are_refused_before_anything_is_written(registry_path, monkeypatch):
-    checkpoint = weightsvc.open(values := {"a": 1, "b": 2, "c": 3})
-    monkeypatch.setattr(entry, "MAX_VARIABLES", 2)
+    values = {"a": 1, "b": 2, "c": 3}
+    checkpoint = weightsvc.open(values)
+    monkeypatch.setattr(reader, "MAX_VARIABLES", 2)
     for what in (values, checkpoint):
         with pytest.raises(LimitError, match="2 variables, not 3"):
             weightsvc.save(what, "net")
@@ -152,11 +159,16 @@ def test_too_many_variables_are_refused_before_anything_is_written(registry_path
 
 @pytest.mark.parametrize("changes", [4, 5])
 def test_a_commit_has_five_tries(changes, monkeypatch):
-    draft, assemble, left = weightsvc.connect().draft("net", "d"), publishing.assemble, list(range(changes))
+    draft = weightsvc.connect().draft("net", "d")
     draft.write("w", 1)
-    monkeypatch.setattr(
-        publishing, "assemble", lambda *all: (left and draft.write(f"w{left.pop()}", 1), assemble(*all))[1]
-    )
+    real, late_names = publishing.assemble, [f"w{number}" for number in range(changes)]
+
+    def overtaken(*arguments):
+        if late_names:
+            draft.write(late_names.pop(), 1)
+        return real(*arguments)
+
+    monkeypatch.setattr(publishing, "assemble", overtaken)
     if changes == 5:
         with pytest.raises(weightsvc.ConflictError, match="keeps changing"):
             draft.commit()
