@@ -199,12 +199,8 @@ def sum_of(seed: bytes, data: memoryview, block: int = WHOLE_CHUNK) -> bytes:
 
 
 def as_integer(seed: bytes) -> int:
+    """Return a seed as the number that XXH3 takes. Seven bytes leave room to add a block's number."""
     return int.from_bytes(seed[:7], "little")
-
-
-def block_sums(seed: bytes, data: memoryview, blocks: range) -> bytes:
-    """Sum the given blocks of a chunk. Only those blocks of `data` need to have been read."""
-    return b"".join([sum_of(seed, data[n * BLOCK_BYTES : (n + 1) * BLOCK_BYTES], n) for n in blocks])
 
 
 def block_count(size: int) -> int:
@@ -231,10 +227,11 @@ def footprint(size: int) -> int:
 
 def all_sums(seed: bytes, data: memoryview) -> bytes:
     """Return the sums that follow a piece in its pack."""
-    blocks = block_count(len(data))
-    if blocks <= 1:
-        return sum_of(seed, data)
-    return sum_of(seed, data) + block_sums(seed, data, range(blocks))
+    sums = [sum_of(seed, data)]
+    if len(data) > BLOCK_BYTES:
+        for block, start in enumerate(range(0, len(data), BLOCK_BYTES)):
+            sums.append(sum_of(seed, data[start : start + BLOCK_BYTES], block))
+    return b"".join(sums)
 
 
 def touched_blocks(shape: Shape, itemsize: int, selection: Selection) -> list[range]:

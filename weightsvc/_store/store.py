@@ -62,8 +62,6 @@ class Store:
     Listings, suggestions and deduplication reveal only the models that match the pattern `visible`.
     """
 
-    keeps_parents = True
-
     def __init__(self, persistence: Persistence, visible: str = EVERY_MODEL, by: Actor | None = None) -> None:
         self.persistence, self._by = persistence, by or Actor(local_user())
         self.drafts = Drafts(persistence, self._by)

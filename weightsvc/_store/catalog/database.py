@@ -17,7 +17,6 @@ import sqlalchemy as sa
 
 from weightsvc._base.errors import CorruptionError, FormatError, WeightsvcError
 from weightsvc._base.threads import no_fork
-from weightsvc._base.waiting import about_to_wait
 from weightsvc._store.catalog.schema import REVISION
 
 T = TypeVar("T")
@@ -112,7 +111,6 @@ class Database(ABC):
     @contextlib.contextmanager
     def _transaction(self, opening: Sequence[str]) -> Iterator[sa.Connection]:
         """Open a transaction with these statements, and turn the driver's errors into ours."""
-        about_to_wait()
         try:
             # A child that is forked now would inherit SQLite's record of the lock, and wait for it for ever.
             with no_fork(), self._engine.begin() as connection:
