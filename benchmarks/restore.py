@@ -19,7 +19,7 @@ from benchmarks.race import peak_memory_of, print_header, print_row, print_table
 from benchmarks.weights import bert_base, many_small, noise
 from tests.servers import serve_in_process
 from weightsvc._checkpoint.dtypes import Array
-from weightsvc._frameworks.initializer import pins
+from weightsvc._frameworks.initializer import opened_sources
 from weightsvc._frameworks.tensorflow.tensors import to_tensor
 from weightsvc._registry.client import manifests
 
@@ -190,7 +190,7 @@ def embedding(rounds: int) -> None:
     initializer = weightsvc.restore_initializer("table:1", "table", "")
 
     def ours() -> list[Any]:
-        pins.forget("table:1")
+        opened_sources.forget("table:1")
         return live([initializer(table.shape, tf.float32, **shard)])
 
     contenders = {
