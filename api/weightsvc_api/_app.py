@@ -80,16 +80,16 @@ def app_for(settings: Settings) -> FastAPI:
 def _layers(settings: Settings, persistence: Persistence, metrics: Metrics) -> list[Middleware]:
     """Return the middleware in the order in which a request passes it."""
     layers = [
-        Middleware(LogAndCount, metrics, settings.access_log),
+        Middleware(LogAndCount, metrics=metrics, access_log=settings.access_log),
         Middleware(DefaultHeaders),
         Middleware(ProtocolCheck),
         Middleware(RefsToPage),
-        Middleware(Authentication, settings, persistence),
-        Middleware(SmallReads, persistence),
-        Middleware(BodyLimits, settings.stall_seconds),
+        Middleware(Authentication, settings=settings, persistence=persistence),
+        Middleware(SmallReads, persistence=persistence),
+        Middleware(BodyLimits, stall_seconds=settings.stall_seconds),
     ]
     if prefix := settings.root_path.rstrip("/"):
-        layers.insert(0, Middleware(UnderPrefix, prefix))
+        layers.insert(0, Middleware(UnderPrefix, prefix=prefix))
     return layers
 
 
