@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from weightsvc import callbacks, hgcalml, layers, ops, testing
     from weightsvc import torch as torch
     from weightsvc._calls.load_model import load_model
+    from weightsvc._calls.opening import diff, open
     from weightsvc._calls.registries import Registry, connect, save
     from weightsvc._calls.restoring import restore, restore_tree, verify
     from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
     from weightsvc._restore.report import Report
     from weightsvc._restore.verify import Verification
     from weightsvc._restore.vocabulary import Vocabulary
-    from weightsvc._sources import diff, open
 
 __all__ = [
     "AccessError",
@@ -92,10 +92,10 @@ _DEFINED_IN = {
     "Verification": "_restore.verify",
     "Vocabulary": "_restore.vocabulary",
     "connect": "_calls.registries",
-    "diff": "_sources",
+    "diff": "_calls.opening",
     "find_recipe": "_recipes.search.finding",
     "load_model": "_calls.load_model",
-    "open": "_sources",
+    "open": "_calls.opening",
     "restore": "_calls.restoring",
     "restore_initializer": "_frameworks.initializer.initializer",
     "restore_tree": "_calls.restoring",

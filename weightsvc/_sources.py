@@ -1,4 +1,8 @@
-"""The one place that tells a path from a ref from a URL."""
+"""Finding what a path, a ref or a URL names, and which registry is meant.
+
+This is the one place that tells the three apart. A mapping of arrays is a source too, but reading one may
+take a framework, so `weightsvc._frameworks.capture.open_source` adds that to `open`.
+"""
 
 import contextlib
 import os
@@ -13,8 +17,6 @@ from weightsvc._base.environment import DATABASE_VARIABLE, REGISTRY_VARIABLE, ST
 from weightsvc._base.errors import AccessError, FormatError, NotFoundError, UnauthenticatedError
 from weightsvc._base.names import near_matches
 from weightsvc._checkpoint.checkpoint import Checkpoint, with_sources
-from weightsvc._checkpoint.diff import Diff, diff_checkpoints
-from weightsvc._checkpoint.memory import checkpoint_from_values
 from weightsvc._formats import tensorflow
 from weightsvc._formats.locate import Located, locate
 from weightsvc._formats.tensorflow.paths import INDEX_SUFFIX
@@ -32,16 +34,11 @@ Source = Checkpoint | PathOrUrl | Mapping[str, Any]
 _chosen_default: ContextVar[str | None] = ContextVar("default_registry", default=None)
 
 
-def open(source: Source) -> Checkpoint:
-    """Open a checkpoint by its path or URL, a version by its ref, or a mapping of arrays.
-
-    A path that exists wins over a ref. A URL starts with hf://, s3://, gs://, az:// or http(s)://.
-    """
+def open(source: Checkpoint | PathOrUrl) -> Checkpoint:
+    """Open a checkpoint by its path or URL, or a version by its ref. A path that exists wins over a ref."""
     if isinstance(source, Checkpoint):
-        # A view, so that closing it leaves the caller's checkpoint open.
+        # This is a view, so that closing it leaves the caller's checkpoint open.
         return source.scope("")
-    if isinstance(source, Mapping):
-        return checkpoint_from_values(source)
     found = file_or_ref(source)
     if isinstance(found, Checkpoint):
         return found
@@ -49,15 +46,6 @@ def open(source: Source) -> Checkpoint:
         raise no_such_path(found.model, f" For a model in the registry, name a version: '{found}:latest'.")
     ref = parse_version_ref(str(found))
     return backend_for(ref.server).open_version(ref.model, str(ref.selector))
-
-
-def diff(a: Source, b: Source, *, overall: bool = False) -> Diff:
-    """Compare the variables of two sources. Between versions, equal chunks are not read.
-
-    With `overall`, each change also has `norm(new - old) / norm(old)`. That reads those variables whole.
-    """
-    with open(a) as old, open(b) as new:
-        return diff_checkpoints(old, new, overall=overall)
 
 
 @contextlib.contextmanager
@@ -71,6 +59,7 @@ def default_registry(location: str) -> Iterator[None]:
 
 
 def default_location() -> str:
+    """Return the directory or URL of the registry for refs that name no server."""
     return (
         _chosen_default.get()
         or os.environ.get(REGISTRY_VARIABLE)
@@ -79,29 +68,37 @@ def default_location() -> str:
 
 
 def backend_for(location: PathOrUrl | None = None, token: str | None = None) -> Backend:
-    text = (
-        default_location() if location is None else _as_text(location, "A registry is a directory or a URL")
-    )
-    if not is_url(text):
-        from weightsvc._store.persistence import Persistence
-        from weightsvc._store.store import Store
+    """Return the embedded store or the client for a registry. Each is imported only when it is needed."""
+    if location is None:
+        text = default_location()
+    else:
+        text = _as_text(location, "A registry is a directory or a URL")
+    if is_url(text):
+        from weightsvc._registry.client.backend import RemoteBackend
 
-        follows_environment = location is None and _chosen_default.get() is None
-        urls = (os.environ.get(name) for name in (DATABASE_VARIABLE, STORAGE_VARIABLE) if follows_environment)
-        return Store(Persistence(registry_directory(text), *urls))
-    from weightsvc._registry.client.backend import RemoteBackend
+        server = normalise_server(text)
+        return RemoteBackend(server, token_for(server) if token is None else token)
 
-    server = normalise_server(text)
-    return RemoteBackend(server, token_for(server) if token is None else token)
+    from weightsvc._store.persistence import Persistence
+    from weightsvc._store.store import Store
+
+    directory = registry_directory(text)
+    if location is not None or _chosen_default.get() is not None:
+        # The environment's database and storage belong to the environment's registry only.
+        return Store(Persistence(directory))
+    return Store(Persistence(directory, os.environ.get(DATABASE_VARIABLE), os.environ.get(STORAGE_VARIABLE)))
 
 
 def token_for(server: str) -> str | None:
-    """The token goes to the default registry only, never to a server that a ref happens to name."""
+    """Return the environment's token if `server` is the default registry, and never for one a ref names."""
     default = default_location()
-    return os.environ.get(TOKEN_VARIABLE) if is_url(default) and normalise_server(default) == server else None
+    if is_url(default) and normalise_server(default) == server:
+        return os.environ.get(TOKEN_VARIABLE)
+    return None
 
 
 def registry_directory(location: str) -> Path:
+    """Return the directory of an embedded registry, or raise a FormatError for any URL."""
     if "://" in location:
         scheme = location.partition("://")[0]
         raise FormatError(f"A registry is a directory or an http(s) URL, not a {scheme}:// URL.")
@@ -114,7 +111,7 @@ def file_or_ref(source: PathOrUrl) -> Checkpoint | Ref:
     if is_ref_url(text):
         return parse_ref(text)
     if located := _locate(text):
-        # By its own file, since a directory's newest checkpoint changes.
+        # A parent is recorded as the very file, since which is a directory's newest checkpoint changes.
         place = str(located.place) if scheme_of(text) else str(Path(str(located.place)).absolute())
         return with_sources(located.open(), [place.removesuffix(INDEX_SUFFIX)])
     if isinstance(source, str):
@@ -134,6 +131,7 @@ def _locate(text: str) -> Located | None:
 
 
 def no_such_path(text: str, advice: str = "") -> NotFoundError:
+    """Return the error for a path that does not exist, with a similar one that does."""
     path = expand_user(text)
     try:
         similar = near_matches(path.name, [other.name for other in path.parent.iterdir()])
@@ -154,6 +152,7 @@ def tensorflow_prefix(source: PathOrUrl) -> Path | None:
 
 
 def _as_text(location: object, expected: str) -> str:
+    """Return a path or URL as text, or raise a FormatError that starts with `expected`."""
     if not isinstance(location, str | bytes | os.PathLike):
         raise FormatError(f"{expected}, not {type(location).__name__}.")
     text = os.fsdecode(location)
@@ -162,10 +161,7 @@ def _as_text(location: object, expected: str) -> str:
     return text
 
 
-# From a URL to the one file or folder that a format opens.
-
-
-# What stands for a directory that cannot be listed.
+# The files that are tried in a directory that cannot be listed.
 _USUAL_NAMES = (
     "saved_model.pb",
     "checkpoint",
@@ -177,6 +173,7 @@ _USUAL_NAMES = (
 
 
 def locate_url(url: str) -> Located:
+    """Return the one file or folder behind a URL that a format opens, or raise an error that says why not."""
     host, path = host_and_path(url)
     if not host.can_list and not path[-1]:
         folder = folder_on(host, path[:-1])
@@ -212,6 +209,7 @@ def locate_url(url: str) -> Located:
 
 
 def _without_listing(folder: Folder, name: str) -> Located | None:
+    """Try a name that is no file as a TensorFlow checkpoint's prefix, and then as a directory."""
     if name and (index := folder.file(name + INDEX_SUFFIX)) and not stand_in(index):
         return locate(folder, name + INDEX_SUFFIX)
     return _by_usual_names(folder, name)
@@ -232,8 +230,7 @@ def _near_match(folder: Folder, name: str) -> str:
 
 
 def _advice_for_a_model(folder: Folder, name: str) -> str:
-    return (
-        ""
-        if "." in name
-        else f" For a model in a registry, name a version: '{folder.label_of(name)}:latest'."
-    )
+    """Return advice for a URL that has no suffix, and so may have been meant as a model in a registry."""
+    if "." in name:
+        return ""
+    return f" For a model in a registry, name a version: '{folder.label_of(name)}:latest'."

@@ -28,6 +28,7 @@ from dgcnn_s3dis import DGCNN
 from torch import Tensor, nn
 
 from weightsvc import UnavailableError
+from weightsvc._kernels.library import FallbackWarning
 from weightsvc.torch import _compiled, cluster, ops
 
 # A check's name, and a function that raises if it fails.
@@ -93,7 +94,7 @@ def compare_with_cpu(work: Callable[..., Any], inputs: list[Tensor], device: tor
 @contextlib.contextmanager
 def on_stock_ops() -> Iterator[None]:
     with mock.patch.object(_compiled, "LIBRARY", UnavailableError("It is hidden")), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The KNN ops are running on stock")
+        warnings.simplefilter("ignore", FallbackWarning)
         yield
 
 

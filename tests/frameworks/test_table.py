@@ -58,23 +58,23 @@ def of_nnx():
 # Each makes a model with the variables below, and a function that computes kernel + bias with it. They are
 # listed under the libraries in whose processes they run.
 SAMPLES = {
-    "keras": {"tensorflow": [of_keras, of_tf_keras], "torch": [of_keras], "jax": [of_keras]},
-    "tensorflow": {"tensorflow": [of_tensorflow]},
-    "torch": {"torch": [of_torch]},
-    "jax": {"jax": [of_jax, of_nnx]},
+    "keras.framework": {"tensorflow": [of_keras, of_tf_keras], "torch": [of_keras], "jax": [of_keras]},
+    "tf_modules": {"tensorflow": [of_tensorflow]},
+    "torch.framework": {"torch": [of_torch]},
+    "jax.framework": {"jax": [of_jax, of_nnx]},
 }
 VALUES = {"dense/kernel": counting(3, 4), "dense/bias": counting(4, start=100)}
 OTHERS = {name: -value for name, value in VALUES.items()}
 
 
 @pytest.fixture(
-    params=[(row, make) for row in FRAMEWORKS for make in SAMPLES[row.folder].get(LIBRARY, ())],
+    params=[(row, make) for row in FRAMEWORKS for make in SAMPLES[row.module].get(LIBRARY, ())],
     ids=lambda param: param[1].__name__,
 )
 def sample(request):
     row, make = request.param
     model, compute = make()
-    assert type(framework_of(model)).__module__.split(".")[2] == row.folder
+    assert type(framework_of(model)).__module__ == f"weightsvc._frameworks.{row.module}"
     return framework_of(model), model, compute
 
 

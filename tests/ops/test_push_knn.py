@@ -27,13 +27,13 @@ INPUTS = RANDOM.normal(size=(4, 2)), RANDOM.normal(size=(4, 3)), np.array([[1, 3
 )
 def test_it_equals_brute_force(ops, points, k, width, dtype, index_type):
     random = np.random.default_rng([points, k, width])
-    weights, features, grad = (dtype(random.integers(-3, 4, (points, n))) for n in (k, width, width))
-    indices = index_type(random.integers(-3, max(points, 1), (points, k)))
+    weights, features, grad = (random.integers(-3, 4, (points, n)).astype(dtype) for n in (k, width, width))
+    indices = random.integers(-3, max(points, 1), (points, k)).astype(index_type)
     out, *gradients = ops.with_gradients(
         "push_knn", ["weights", "features"], grad, weights, features, indices
     )
-    np.testing.assert_array_equal(out, dtype(oracle.push_knn(weights, features, indices)), strict=True)
-    pulled = np.float64(grad[np.maximum(indices, 0)]) * (indices >= 0)[:, :, None]
+    np.testing.assert_array_equal(out, oracle.push_knn(weights, features, indices).astype(dtype), strict=True)
+    pulled = grad[np.maximum(indices, 0)].astype(np.float64) * (indices >= 0)[:, :, None]
     expected = np.einsum("vkf,vf->vk", pulled, features), np.einsum("vkf,vk->vf", pulled, weights)
     for seen, wanted in zip(gradients, expected, strict=True):
         np.testing.assert_allclose(seen, wanted, atol=1e-4)

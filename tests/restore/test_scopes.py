@@ -79,6 +79,12 @@ def test_a_shared_layer_is_found_by_any_of_its_names(scope):
     assert_weights(model, values)
 
 
+def test_equal_copies_of_a_shared_layer_count_as_used():
+    model, values = towers(), dense_values("left/shared", 3, 3, 0)
+    assert restore(model, values | dense_values("right/shared", 3, 3, 0)).unused == []
+    assert_weights(model, values)
+
+
 def test_a_layer_that_is_shared_only_in_the_model_is_an_error():
     values = dense_values("left/shared", 3, 3, 0) | dense_values("right/shared", 3, 3, 1000)
     with pytest.raises(MismatchError, match=r"left over .* 'right/shared/kernel'"):

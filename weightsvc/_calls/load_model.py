@@ -5,15 +5,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from weightsvc import _sources
 from weightsvc._base.errors import FormatError, WeightsvcError
 from weightsvc._base.names import MODEL_CONFIG
 from weightsvc._checkpoint.checkpoint import Checkpoint, label_of
 from weightsvc._formats.exporting import is_from
 from weightsvc._formats.keras import keras2
+from weightsvc._frameworks.capture import open_source
 from weightsvc._frameworks.keras.backends import is_on_tensorflow
 from weightsvc._frameworks.keras.load_model import load_keras_model, stand_ins_for
-from weightsvc._restore.lineage import note_source
+from weightsvc._restore.model import note_source
 
 # Our layers are written in TensorFlow, which Keras on JAX or PyTorch must not import.
 if is_on_tensorflow():
@@ -37,7 +37,7 @@ def load_model(
         custom_objects: Your own classes and functions by name, unless they are registered with Keras.
         compile: False to leave out the optimizer, the loss and the metrics.
     """
-    with _sources.open(source) as checkpoint:
+    with open_source(source) as checkpoint:
         model = _load(checkpoint, dict(custom_objects or {}), compile)
         for weight in model.weights:
             note_source(weight, checkpoint)

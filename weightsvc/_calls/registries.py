@@ -1,4 +1,4 @@
-"""`connect`, `save` and Registry: the same methods over the embedded store and over a server."""
+"""`connect`, `save` and Registry, whose methods are the same for the embedded store and for a server."""
 
 import math
 import os
@@ -26,52 +26,6 @@ from weightsvc._registry.refs import (
 )
 from weightsvc._sources import PathOrUrl, backend_for
 
-# Rolling a tag back, and following it.
-
-
-def roll_back(backend: Backend, model: str, tag: str) -> Version:
-    moves = backend.history(model, tag)
-    if not moves:
-        # This names the tags that there are.
-        backend.resolve(model, tag)
-    # Where the tag has been, less what was rolled back.
-    trail: list[int | None] = []
-    for move in reversed(moves):
-        if move.is_rollback and move.version in trail:
-            del trail[len(trail) - trail[::-1].index(move.version) :]
-        else:
-            trail.append(move.version)
-    present = trail[-1] if trail else None
-    earlier = next((number for number in reversed(trail) if number not in (None, present)), None)
-    if earlier is None:
-        raise ConflictError(f"Cannot roll back {model}:{tag}: it has been at no earlier version.")
-    try:
-        return backend.set_tag(model, tag, str(earlier), if_at=present or 0, is_rollback=True)
-    except NotFoundError as error:
-        raise NotFoundError(f"Cannot roll back {model}:{tag} to version {earlier}. {error}") from None
-
-
-def watch(backend: Backend, model: str, selector: str, interval: float) -> Iterator[Checkpoint]:
-    if not (isinstance(interval, int | float) and 0 < interval < math.inf):
-        raise FormatError(f"`interval` must be a positive number of seconds, not {interval!r:.80}.")
-
-    def moves() -> Iterator[Checkpoint]:
-        seen = None
-        while True:
-            try:
-                number = backend.resolve(model, selector).number
-                checkpoint = None if number == seen else backend.open_version(model, str(number))
-            except NotFoundError:
-                checkpoint = None
-            if checkpoint is None:
-                time.sleep(interval)
-            else:
-                seen = number
-                yield checkpoint
-
-    return moves()
-
-
 Parents = Iterable[Checkpoint | PathOrUrl] | None
 Files = Mapping[str, bytes | PathOrUrl] | None
 
@@ -84,7 +38,7 @@ class Registry:
 
     def open(self, ref: str) -> Checkpoint:
         """Open a version. A tag is resolved now, so the checkpoint stays the same if the tag moves."""
-        version = self._here(parse_version_ref(ref))
+        version = self._check_is_here(parse_version_ref(ref))
         return self._backend.open_version(version.model, str(version.selector))
 
     def save(
@@ -101,12 +55,12 @@ class Registry:
 
         The arguments are those of `weightsvc.save`.
         """
-        to = self._here(parse_target(target))
+        to = self._check_is_here(parse_target(target))
         named = None if parents is None else self._as_parents(parents)
-        # Imported only now, so that programs that only read start sooner.
+        # These are imported only now, so that programs that only read start sooner.
         from weightsvc._formats.belongings import with_files
         from weightsvc._frameworks.capture import save_through
-        from weightsvc._frameworks.probing import with_probe
+        from weightsvc._frameworks.probe_format import with_probe
 
         def publish(checkpoint: Checkpoint) -> int:
             if probe is not None:
@@ -134,7 +88,7 @@ class Registry:
         Raises:
             ConflictError: The tag is not at the number `if_at`, where 0 stands for absent.
         """
-        version = self._here(parse_version_ref(ref))
+        version = self._check_is_here(parse_version_ref(ref))
         if if_at is not None and (isinstance(if_at, bool) or not isinstance(if_at, Integral) or if_at < 0):
             raise FormatError(f"`if_at` must be a version's number, or 0 for absent, not {if_at!r:.80}.")
         self._backend.set_tag(version.model, check_tag(tag), str(version.selector), if_at=if_at)
@@ -149,50 +103,58 @@ class Registry:
 
     def watch(self, ref: str, *, interval: float = 1.0) -> Iterator[Checkpoint]:
         """Yield a tag's version now, and again whenever it has moved. It waits while the tag is absent."""
-        version = self._here(parse_version_ref(ref))
+        version = self._check_is_here(parse_version_ref(ref))
         if str(version.selector).isdecimal() or str(version.selector).startswith("@"):
             raise FormatError(f"{version} never moves. Watch a tag, or '{version.model}:latest'.")
-        return watch(self._backend, version.model, str(version.selector), interval)
+        if not (isinstance(interval, int | float) and 0 < interval < math.inf):
+            raise FormatError(f"`interval` must be a positive number of seconds, not {interval!r:.80}.")
+        return _follow_tag(self._backend, version.model, str(version.selector), interval)
 
     def untag(self, model: str, tag: str) -> None:
         self._backend.remove_tag(check_model(model), check_tag(tag))
 
     def delete(self, ref_or_model: str, *, force: bool = False) -> None:
         """Delete a version, or a model with all its versions. What is tagged needs `force`."""
-        doomed = self._here(parse_ref(ref_or_model))
-        if doomed.selector is None:
-            self._backend.delete_model(doomed.model, force=force)
+        ref = self._check_is_here(parse_ref(ref_or_model))
+        if ref.selector is None:
+            self._backend.delete_model(ref.model, force=force)
         else:
-            self._backend.delete_version(doomed.model, doomed.selector, force=force)
+            self._backend.delete_version(ref.model, ref.selector, force=force)
 
     def undelete(self, ref_or_model: str) -> list[Version]:
         """Bring back a version, or what a model's last deletion took, with the tags that are still free.
 
         This works until gc has freed them.
         """
-        found = self._here(parse_ref(ref_or_model))
+        found = self._check_is_here(parse_ref(ref_or_model))
         return self._backend.undelete(found.model, found.selector)
 
     def __repr__(self) -> str:
         return f"<weightsvc.Registry {self._backend.location}>"
 
     def _as_parents(self, parents: Any) -> list[str]:
-        is_one = isinstance(parents, str | os.PathLike | Checkpoint) or not isinstance(parents, Iterable)
-        return [name for parent in ([parents] if is_one else parents) for name in self._as_parent(parent)]
+        """Return the `parents` argument of `save`, which may be a single parent, as it is recorded."""
+        if isinstance(parents, str | os.PathLike | Checkpoint) or not isinstance(parents, Iterable):
+            parents = [parents]
+        return [name for parent in parents for name in self._as_parent(parent)]
 
     def _as_parent(self, parent: object) -> Sequence[str]:
+        """Return a ref with its version's number, a path as an absolute one, and a URL as it is."""
         if isinstance(parent, Checkpoint):
             return sources_of(parent)
         if not isinstance(parent, str | os.PathLike) or not parent:
             raise FormatError(f"A parent is a Checkpoint, a ref, a path or a URL, not {parent!r:.80}.")
         text = os.fspath(parent)
+        if os.path.lexists(text):
+            return [str(Path(text).absolute())]
         plain = text.removeprefix(f"{self._backend.location}/") if is_url(text) else text
-        if model_in(plain) and "/" not in plain and not os.path.lexists(text):
+        if model_in(plain) and "/" not in plain:
             ref = parse_version_ref(plain)
             return [f"{ref.model}:{self._backend.resolve(ref.model, str(ref.selector)).number}"]
-        return [str(Path(text).absolute()) if os.path.lexists(text) else text]
+        return [text]
 
-    def _here(self, ref: Ref) -> Ref:
+    def _check_is_here(self, ref: Ref) -> Ref:
+        """Return the ref, or raise a FormatError if it names another server."""
         if ref.server not in (None, self._backend.location):
             raise FormatError(f"{ref} names another registry than this one, {self._backend.location}.")
         return ref
@@ -220,8 +182,8 @@ def save(
 
     Args:
         what: A Keras model or layer, whose config and optimizer state are kept too; a tf.Module; a
-            torch.nn.Module; a JAX pytree; a list of variables; a mapping of names to arrays, variables or
-            further mappings; or a Checkpoint. With DTensors, every rank must call this.
+            torch.nn.Module; a JAX pytree; a list of variables; a nest of mappings and lists with arrays or
+            variables in it; or a Checkpoint. With DTensors, every rank must call this.
         target: "model", or "model:tag" to move that tag too; either may follow a server's URL.
         metadata: Anything that JSON can hold.
         probe: For `verify`: a batch, which is stored with what each layer makes of it. Or a mapping from
@@ -233,3 +195,43 @@ def save(
     return connect(parse_target(target).server).save(
         what, target, metadata=metadata, probe=probe, files=files, parents=parents
     )
+
+
+def roll_back(backend: Backend, model: str, tag: str) -> Version:
+    """Move a tag to the version that it had before its present one, and return that version."""
+    moves = backend.history(model, tag)
+    if not moves:
+        # The tag has never existed, so this raises an error that names the tags that do.
+        backend.resolve(model, tag)
+    # The versions at which the tag has been, oldest first, without those from which it was rolled back.
+    trail: list[int | None] = []
+    for move in reversed(moves):
+        if move.is_rollback and move.version in trail:
+            while trail[-1] != move.version:
+                trail.pop()
+        else:
+            trail.append(move.version)
+    present = trail[-1] if trail else None
+    earlier = next((number for number in reversed(trail) if number not in (None, present)), None)
+    if earlier is None:
+        raise ConflictError(f"Cannot roll back {model}:{tag}: it has been at no earlier version.")
+    try:
+        return backend.set_tag(model, tag, str(earlier), if_at=present or 0, is_rollback=True)
+    except NotFoundError as error:
+        raise NotFoundError(f"Cannot roll back {model}:{tag} to version {earlier}. {error}") from None
+
+
+def _follow_tag(backend: Backend, model: str, tag: str, interval: float) -> Iterator[Checkpoint]:
+    """Yield each version that a tag is found at, asking again every `interval` seconds."""
+    seen = None
+    while True:
+        try:
+            number = backend.resolve(model, tag).number
+            checkpoint = None if number == seen else backend.open_version(model, str(number))
+        except NotFoundError:
+            checkpoint = None
+        if checkpoint is None:
+            time.sleep(interval)
+        else:
+            seen = number
+            yield checkpoint

@@ -1,4 +1,4 @@
-"""`restore`, `restore_tree` and `verify`: they open the source, and choose the framework."""
+"""`restore`, `restore_tree` and `verify`, which open the source and choose the framework."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -7,7 +7,7 @@ from typing import Any
 from weightsvc import _sources
 from weightsvc._base.errors import FormatError, UnavailableError
 from weightsvc._checkpoint.checkpoint import Checkpoint
-from weightsvc._frameworks.capture import capture
+from weightsvc._frameworks.capture import open_source
 from weightsvc._frameworks.table import framework_of, kinds_of_model
 from weightsvc._restore.layouts import Layouts
 from weightsvc._restore.report import Report
@@ -68,8 +68,8 @@ def restore(
             f"Cannot restore into a {type(model).__name__} of JAX's arrays, which never change. Use "
             "`tree, report = weightsvc.restore_tree(tree, source)`."
         )
-    with _opened(source) as checkpoint, _opened_if_given(since) as before:
-        return restore_into(
+    with open_source(source) as checkpoint, _opened_if_given(since) as before:
+        _, report = restore_into(
             framework,
             model,
             checkpoint,
@@ -81,7 +81,8 @@ def restore(
             resize=resize,
             optimizer=optimizer,
             since=before,
-        )[1]
+        )
+    return report
 
 
 def restore_tree(
@@ -103,13 +104,15 @@ def restore_tree(
     PRNG key, a NumPy array or a Python scalar, and keeps its sharding. The other arguments are those of
     `restore`.
     """
-    if not isinstance(tree, Mapping | list | tuple) and (other := framework_of(tree)) and other.is_in_place:
-        raise FormatError(f"A {type(tree).__name__} is no pytree. `restore` assigns to it in place.")
+    if not isinstance(tree, Mapping | list | tuple):
+        framework = framework_of(tree)
+        if framework and framework.is_in_place:
+            raise FormatError(f"A {type(tree).__name__} is no pytree. `restore` assigns to it in place.")
     try:
         from weightsvc._frameworks.jax.framework import FRAMEWORK
     except ImportError as error:
         raise UnavailableError(f"restore_tree needs JAX (`pip install jax`): {error}") from error
-    with _opened(source) as checkpoint, _opened_if_given(since) as before:
+    with open_source(source) as checkpoint, _opened_if_given(since) as before:
         return restore_into(
             FRAMEWORK,
             tree,
@@ -125,14 +128,11 @@ def restore_tree(
         )
 
 
-def _opened(source: _sources.Source) -> Checkpoint:
-    """A mapping may be nested, or hold tensors that only their framework can read."""
-    return _sources.open(capture(source) if isinstance(source, Mapping) else source)
-
-
 def _opened_if_given(source: _sources.Source | None) -> AbstractContextManager[Checkpoint | None]:
-    # One that has been closed still knows its digests.
-    return nullcontext(source) if source is None or isinstance(source, Checkpoint) else _opened(source)
+    # A Checkpoint is not opened again. Even one that has been closed still knows its digests.
+    if source is None or isinstance(source, Checkpoint):
+        return nullcontext(source)
+    return open_source(source)
 
 
 def verify(model: Any, source: _sources.Source, *, tolerance: float | None = None) -> Verification:
@@ -148,7 +148,7 @@ def verify(model: Any, source: _sources.Source, *, tolerance: float | None = Non
         raise FormatError(
             f"`verify` takes a Keras model or layer, then the source, not a {type(model).__name__}."
         )
-    with _sources.open(source) as checkpoint:
+    with open_source(source) as checkpoint:
         checks = framework.replay_probe(model, checkpoint, tolerance)
     first = next((name for name, check in checks.items() if not check.ok), None)
     kind = Verification if framework.makes_graphs(model) else EagerVerification

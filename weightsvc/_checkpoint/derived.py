@@ -1,4 +1,4 @@
-"""A Checkpoint of expressions."""
+"""Reading expressions, one batch at a time, and a Checkpoint whose variables are expressions."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,6 @@ from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
     boxes_of,
-    checkpoint_of,
     chunks_of,
     is_quantised,
     label_of,
@@ -23,8 +22,14 @@ from weightsvc._checkpoint.expressions import Cast, Expression, Later, Stored, Z
 from weightsvc._checkpoint.reader import Entry, Reader, Request, check_size
 from weightsvc._checkpoint.selection import Selection, select_all, shape_of, size_of
 
+# The endings of counters that TensorFlow's and PyTorch's files hold beside a layer's weights. They bear on no
+# output, so it is no fault if nothing takes them.
+COUNTERS = ("save_counter", "num_batches_tracked")
+
 
 class DerivedReader(Reader):
+    """The reader of what a recipe makes of a source. Closing it closes the source."""
+
     def __init__(
         self,
         source: Checkpoint,
@@ -33,13 +38,15 @@ class DerivedReader(Reader):
         has_dotted_keys: bool = False,
         ignored: Iterable[str] = (),
     ) -> None:
-        """It owns `source`. What is `ignored` belongs to no layer, though it lies in one."""
-        self.source, self._ignored = source, set(ignored)
-        self.expressions = {
-            _entry(name, name.replace("/", ".") if has_dotted_keys else name, expression): expression
-            for name, expression in expressions.items()
-        }
-        label, origin = f"{label_of(source)} after its recipe", "safetensors" if has_dotted_keys else None
+        """`ignored` names variables of the source that a layer may lose without that being a fault."""
+        self.source = source
+        self._ignored = set(ignored)
+        self.expressions: dict[Entry, Expression] = {}
+        for name, expression in expressions.items():
+            key = name.replace("/", ".") if has_dotted_keys else name
+            self.expressions[_entry(name, key, expression)] = expression
+        label = f"{label_of(source)} after its recipe"
+        origin = "safetensors" if has_dotted_keys else None
         super().__init__(label, list(self.expressions), source.metadata, origin)
         self.sources = sources_of(source)
 
@@ -54,6 +61,7 @@ class DerivedReader(Reader):
         self.source.close()
 
     def left_out(self) -> list[Variable]:
+        """Return the source's variables that no expression reads."""
         taken = {variable for expression in self.expressions.values() for variable in expression.variables()}
         return [
             variable
@@ -62,62 +70,64 @@ class DerivedReader(Reader):
         ]
 
     def dropped_by_layer(self) -> dict[str, list[Variable]]:
-        """Map each layer to what was left out of the layers that its variables came from."""
+        """Map each layer of the result to what was left out of the source's layers that it is made from."""
         beside: dict[str, list[Variable]] = defaultdict(list)
         dropped: dict[str, list[Variable]] = defaultdict(list)
         for variable in self.left_out():
             if variable.name not in self._ignored:
-                beside[layer_in_source(variable.name)].append(variable)
+                beside[_layer_of(variable)].append(variable)
         for entry, expression in self.expressions.items():
-            for layer in {layer_in_source(variable.name) for variable in expression.variables()}:
-                # At the top, all kinds of things lie side by side.
-                dropped[entry.name.rpartition("/")[0]] += [
-                    v for v in beside[layer] if layer or v.name == "bias"
-                ]
+            for layer in {_layer_of(variable) for variable in expression.variables()}:
+                # At the top of a source all kinds of things lie side by side, so only a bias counts there.
+                lost = [variable for variable in beside[layer] if layer or variable.name == "bias"]
+                dropped[entry.name.rpartition("/")[0]] += lost
         return dropped
 
 
-def layer_in_source(name: str) -> str:
-    """PyTorch's names may have kept their dots."""
-    return name.replace(".", "/").rpartition("/")[0]
+def with_slashes(name: str) -> str:
+    """Return a name with slashes in place of the dots with which PyTorch joins scopes."""
+    return name.replace(".", "/")
+
+
+def _layer_of(variable: Variable) -> str:
+    return with_slashes(variable.name).rpartition("/")[0]
 
 
 def evaluate(wanted: Sequence[tuple[Expression, Selection]]) -> list[Array]:
-    """Read all that they need in one batch."""
+    """Return a fresh array for a selection of each expression. All that they need is read in one batch."""
     asked: list[tuple[Variable, Selection]] = []
     arrays: dict[int, Array] = {}
 
     def ask(variable: Variable, selection: Selection) -> Later:
         place = len(asked)
         asked.append((variable, selection))
-        # Let go of at once, so that results do not pile up beside their originals.
+        # An array is let go of at its use, so that the results do not pile up beside their originals.
         return lambda: arrays.pop(place)
 
-    plans = [expression.plan(at, ask) if size_of(at) else None for expression, at in wanted]
+    pending = [
+        expression.plan(selection, ask) if size_of(selection) else None for expression, selection in wanted
+    ]
     arrays.update(enumerate(read_selections(asked)))
     results = []
-    for (expression, selection), plan in zip(wanted, plans, strict=True):
-        if plan and isinstance(expression, Stored | Cast):
-            results.append(plan())
+    for (expression, selection), compute in zip(wanted, pending, strict=True):
+        if compute and isinstance(expression, Stored | Cast):
+            results.append(compute())
             continue
-        results.append(allocate(shape_of(selection), expression.dtype))
-        if plan:
-            results[-1][...] = plan()
+        # Other expressions may give a view, or an array that is not aligned.
+        result = allocate(shape_of(selection), expression.dtype)
+        if compute:
+            result[...] = compute()
+        results.append(result)
     return results
 
 
 def value_of(expression: Expression) -> Array:
+    """Return all the values of an expression."""
     return evaluate([(expression, select_all(expression.shape))])[0]
 
 
-def as_variable(expression: Expression) -> Variable:
-    """It goes by the name of the first variable that it is made of."""
-    first = next(expression.variables())
-    return Checkpoint(DerivedReader(checkpoint_of(first), {first.name: expression}))[first.name]
-
-
 def left_out_of(checkpoint: Checkpoint) -> list[Variable]:
-    """Return what a recipe did not take. A scope has no part in that."""
+    """Return the variables that a recipe did not take. For a scope or any other checkpoint there are none."""
     reader = reader_of(checkpoint)
     return reader.left_out() if isinstance(reader, DerivedReader) and not scope_of(checkpoint) else []
 

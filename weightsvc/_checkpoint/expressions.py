@@ -1,6 +1,8 @@
-"""How an array is made of stored variables. Making an expression checks it, and reads nothing.
+"""Expressions, which say how an array is made of stored variables. They are the one way to transform values.
 
-Each raises MismatchError if it does not fit what it is given, and reads only what a selection needs.
+Recipes, `layouts` and `cast` all become expressions. Making one reads nothing, and raises a MismatchError if
+it does not fit what it is given. Its `plan` turns a selection of the result into selections of the stored
+variables, so a slice reads only what it needs. derived.py does the reading.
 """
 
 import math
@@ -20,102 +22,11 @@ from weightsvc._checkpoint.checkpoint import Variable, dtype_of, is_quantised
 from weightsvc._checkpoint.dtypes import DTYPES, STRING, VARIANT, Array, can_cast, cast_array
 from weightsvc._checkpoint.selection import Positions, Selection, gather, shape_of
 
-# An einops pattern with every axis named and measured, so that a slice can pass through it.
-
-
-_Groups = list[list[str]]
-
-
-class Axes(NamedTuple):
-    # For each axis of the input and of the result, the elementary axes that make it up.
-    left: _Groups
-    right: _Groups
-    sizes: dict[str, int]
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(math.prod(self.sizes[axis] for axis in group) for group in self.right)
-
-    def plan(
-        self, wanted: Selection, reduce: Callable[..., Array]
-    ) -> tuple[Selection, Callable[[Array], Array]]:
-        """Return what a non-empty selection of the result needs of the input, and how to finish it."""
-        needed: dict[str, Any] = {axis: np.arange(size) for axis, size in self.sizes.items()}
-        for group, positions in zip(self.right, wanted, strict=True):
-            indexes = np.unravel_index(positions, [self.sizes[axis] for axis in group]) if group else ()
-            needed.update(zip(group, map(np.unique, indexes), strict=True))
-        inputs = [axis for group in self.left for axis in group]
-        kept = [axis for group in self.right for axis in group]
-        reduced = tuple(place for place, axis in enumerate(inputs) if axis not in kept)
-
-        def finish(array: Array) -> Array:
-            array = array.reshape([len(needed[axis]) for axis in inputs])
-            array = np.asarray(reduce(array, axis=reduced)) if reduced else array
-            remaining = [axis for axis in inputs if axis in kept]
-            made = [self._positions(group, needed) for group in self.right]
-            array = array.transpose([remaining.index(axis) for axis in kept]).reshape(list(map(len, made)))
-            pairs = zip(made, wanted, strict=True)
-            return gather(array, tuple(as_positions(np.searchsorted(have, want)) for have, want in pairs))
-
-        return tuple(as_positions(self._positions(group, needed)) for group in self.left), finish
-
-    def _positions(self, group: list[str], needed: Mapping[str, Array]) -> Array:
-        positions = np.zeros(1, np.int64)
-        for axis in group:
-            positions = (positions[:, None] * self.sizes[axis] + needed[axis]).reshape(-1)
-        return positions
-
-
-def as_positions(rising: Array) -> Positions:
-    first, last = int(rising[0]), int(rising[-1])
-    return range(first, last + 1) if last - first + 1 == len(rising) else rising
-
-
-def as_side(groups: _Groups) -> str:
-    """Spell one side of a pattern."""
-    words = (" ".join(group) or "1" for group in groups)
-    return " ".join(f"({word})" if " " in word else word for word in words)
-
-
-def axes_of(pattern: str, sizes: Mapping[str, int], shape: Shape, *, reduces: bool) -> Axes:
-    """Raises MismatchError if einops finds that the pattern does not fit."""
-
-    def without(array: Array, axes: tuple[int, ...]) -> Array:
-        return np.empty([size for axis, size in enumerate(array.shape) if axis not in axes], "V0")
-
-    try:
-        einops.reduce(np.empty(shape, "V0"), pattern, without if reduces else "rearrange", **sizes)
-    except (einops.EinopsError, ArithmeticError, TypeError, ValueError) as error:
-        said = str(error).splitlines()[-1].strip()
-        raise MismatchError(f"{pattern!r} does not fit the shape {shape}: {said}") from None
-    before, after = (_tokens(side) for side in pattern.split("->"))
-    rest = [f"ellipsis{place}" for place in range(len(shape) - len(before) + 1)]
-    left, right, known = _groups(before, rest), _groups(after, rest), dict(sizes)
-    for number, (group, size) in enumerate(zip(left, shape, strict=True)):
-        for place, axis in enumerate(group):
-            if axis.isdecimal():
-                group[place] = f"#{number}.{place}"
-                known[group[place]] = int(axis)
-        given = math.prod(known.get(axis, 1) for axis in group)
-        known |= {axis: size // (given or 1) for axis in group if axis not in known}
-    return Axes(left, right, known)
-
-
-def _tokens(side: str) -> list[str]:
-    return re.findall(r"\([^)]*\)|[^\s()]+", side.replace("\N{HORIZONTAL ELLIPSIS}", "..."))
-
-
-def _groups(tokens: list[str], rest: list[str]) -> _Groups:
-    groups: _Groups = []
-    for token in tokens:
-        axes = [each for word in token.strip("()").split() for each in (rest if word == "..." else [word])]
-        groups += [[axis] for axis in rest] if token == "..." else [[axis for axis in axes if axis != "1"]]
-    return groups
-
-
-# Gives an array once all that was asked for has been read.
+# A function that returns an array once all that was asked for has been read.
 Later = Callable[[], Array]
+# A function that adds a selection of a stored variable to the next batch of reads.
 Ask = Callable[[Variable, Selection], Later]
+# The sizes of some named axes of an einops pattern.
 Sizes = tuple[tuple[str, int], ...]
 
 REDUCTIONS: dict[str, Callable[..., Array]] = {
@@ -134,15 +45,17 @@ class Expression(ABC):
 
     @abstractmethod
     def variables(self) -> Iterator[Variable]:
-        """Yield those that it is made of."""
+        """Yield the stored variables that the expression is made of."""
 
     @abstractmethod
     def plan(self, wanted: Selection, ask: Ask) -> Later:
-        """Ask for what a non-empty selection of it needs."""
+        """Ask for what a non-empty selection of the result needs, and return how to compute it then."""
 
 
 @dataclass(frozen=True)
 class Stored(Expression):
+    """A stored variable as it is."""
+
     variable: Variable
 
     @property
@@ -162,6 +75,8 @@ class Stored(Expression):
 
 @dataclass(frozen=True)
 class Stack(Expression):
+    """Expressions of one shape and dtype, joined along a new first axis."""
+
     members: tuple[Expression, ...]
 
     def __post_init__(self) -> None:
@@ -186,6 +101,8 @@ class Stack(Expression):
 
 @dataclass(frozen=True)
 class Step(Expression):
+    """The base of the expressions that transform a single other one."""
+
     inner: Expression
 
     @property
@@ -200,6 +117,7 @@ class Step(Expression):
         return self.inner.variables()
 
     def _require_numbers(self, doing: str) -> None:
+        """Raise unless the inner expression holds numbers that can be computed with."""
         if self.inner.dtype in (STRING, VARIANT):
             raise MismatchError(f"cannot {doing} a {self.inner.dtype}")
         if quantised := [variable.name for variable in self.variables() if is_quantised(variable)]:
@@ -208,7 +126,7 @@ class Step(Expression):
 
 @dataclass(frozen=True)
 class Blocks(Step):
-    """Cuts an axis into `of` equal blocks, and joins those listed."""
+    """Cuts an axis into `of` equal blocks, and joins those that `blocks` lists, in that order."""
 
     blocks: tuple[int, ...]
     of: int
@@ -231,14 +149,18 @@ class Blocks(Step):
         block, within = np.divmod(wanted[axis], size)
         needed, order = np.unique(np.array(self.blocks)[block] * size + within, return_inverse=True)
         inner = self.inner.plan((*wanted[:axis], as_positions(needed), *wanted[axis + 1 :]), ask)
-        return inner if np.array_equal(order, range(len(order))) else lambda: inner().take(order, axis)
+        if np.array_equal(order, range(len(order))):
+            return inner
+        return lambda: inner().take(order, axis)
 
 
 @dataclass(frozen=True)
 class Rearrange(Step):
+    """Reorders, splits and joins axes by an einops pattern."""
+
     pattern: str
     sizes: Sizes = ()
-    axes: Axes = field(init=False, compare=False, repr=False)
+    axes: "Axes" = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         axes = axes_of(self.pattern, dict(self.sizes), self.inner.shape, reduces=isinstance(self, Reduce))
@@ -259,6 +181,8 @@ class Rearrange(Step):
 
 @dataclass(frozen=True)
 class Reduce(Rearrange):
+    """Like Rearrange, but reduces the axes that the right side of the pattern leaves out."""
+
     by: str = "sum"
 
     def __post_init__(self) -> None:
@@ -268,14 +192,19 @@ class Reduce(Rearrange):
         super().__post_init__()
 
     def _reduced(self, array: Array, axis: tuple[int, ...]) -> Array:
-        # Rounded once, at the end. An integer that does not fit then is an error.
-        wide = "complex128" if "complex" in self.dtype else "float64" if "float" in self.dtype else None
-        exact = np.asarray(REDUCTIONS[self.by](array.astype(wide) if wide else array, axis=axis))
+        # The result is rounded only once, at the end. An integer that does not fit then is an error.
+        if "complex" in self.dtype:
+            array = array.astype("complex128")
+        elif "float" in self.dtype:
+            array = array.astype("float64")
+        exact = np.asarray(REDUCTIONS[self.by](array, axis=axis))
         return cast_array(exact, self.dtype, next(self.variables()).name)
 
 
 @dataclass(frozen=True)
 class Cast(Step):
+    """Converts to another dtype. Reading raises if that dtype cannot hold a value."""
+
     to: str
 
     def __post_init__(self) -> None:
@@ -294,6 +223,8 @@ class Cast(Step):
 
 @dataclass(frozen=True)
 class Zeros(Step):
+    """Zeros in the shape and dtype of the inner expression, which is not read."""
+
     def __post_init__(self) -> None:
         if self.dtype in (STRING, VARIANT):
             raise MismatchError(f"a {self.dtype} has no zeros")
@@ -304,7 +235,7 @@ class Zeros(Step):
 
 @dataclass(frozen=True)
 class Tied(Step):
-    """The one value that stacked copies must share."""
+    """The one value that all members of a stack share. Reading raises if they differ."""
 
     def __post_init__(self) -> None:
         if not self.inner.shape or not self.inner.shape[0] or self.dtype in (STRING, VARIANT):
@@ -328,3 +259,109 @@ class Tied(Step):
             return np.asarray(copies[0])
 
         return shared
+
+
+# For each axis of an array, the elementary axes of the pattern that make it up.
+_Groups = list[list[str]]
+
+
+class Axes(NamedTuple):
+    """An einops pattern with every elementary axis named and measured, so that a slice can pass through."""
+
+    left: _Groups
+    right: _Groups
+    sizes: dict[str, int]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(math.prod(self.sizes[axis] for axis in group) for group in self.right)
+
+    def plan(
+        self, wanted: Selection, reduce: Callable[..., Array]
+    ) -> tuple[Selection, Callable[[Array], Array]]:
+        """Return what a non-empty selection of the result needs of the input, and how to finish it."""
+        # For each elementary axis, the positions on it that the selection touches.
+        needed: dict[str, Any] = {axis: np.arange(size) for axis, size in self.sizes.items()}
+        for group, positions in zip(self.right, wanted, strict=True):
+            indexes = np.unravel_index(positions, [self.sizes[axis] for axis in group]) if group else ()
+            needed.update(zip(group, map(np.unique, indexes), strict=True))
+        inputs = [axis for group in self.left for axis in group]
+        kept = [axis for group in self.right for axis in group]
+        reduced = tuple(place for place, axis in enumerate(inputs) if axis not in kept)
+
+        def finish(array: Array) -> Array:
+            array = array.reshape([len(needed[axis]) for axis in inputs])
+            array = np.asarray(reduce(array, axis=reduced)) if reduced else array
+            remaining = [axis for axis in inputs if axis in kept]
+            made = [self._positions(group, needed) for group in self.right]
+            array = array.transpose([remaining.index(axis) for axis in kept]).reshape(list(map(len, made)))
+            pairs = zip(made, wanted, strict=True)
+            return gather(array, tuple(as_positions(np.searchsorted(have, want)) for have, want in pairs))
+
+        return tuple(as_positions(self._positions(group, needed)) for group in self.left), finish
+
+    def _positions(self, group: list[str], needed: Mapping[str, Array]) -> Array:
+        """Return the positions on a joined axis of all combinations of its elementary axes' positions."""
+        positions = np.zeros(1, np.int64)
+        for axis in group:
+            positions = (positions[:, None] * self.sizes[axis] + needed[axis]).reshape(-1)
+        return positions
+
+
+def as_positions(rising: Array) -> Positions:
+    """Return rising positions as a range if they have no gaps, since readers are quicker with one."""
+    first, last = int(rising[0]), int(rising[-1])
+    return range(first, last + 1) if last - first + 1 == len(rising) else rising
+
+
+def as_side(groups: _Groups) -> str:
+    """Spell one side of a pattern."""
+    words = (" ".join(group) or "1" for group in groups)
+    return " ".join(f"({word})" if " " in word else word for word in words)
+
+
+def axes_of(pattern: str, sizes: Mapping[str, int], shape: Shape, *, reduces: bool) -> Axes:
+    """Return the axes of a pattern for a shape, or raise a MismatchError if einops finds that it is unfit."""
+
+    def without(array: Array, axes: tuple[int, ...]) -> Array:
+        return np.empty([size for axis, size in enumerate(array.shape) if axis not in axes], "V0")
+
+    try:
+        einops.reduce(np.empty(shape, "V0"), pattern, without if reduces else "rearrange", **sizes)
+    except (einops.EinopsError, ArithmeticError, TypeError, ValueError) as error:
+        said = str(error).splitlines()[-1].strip()
+        raise MismatchError(f"{pattern!r} does not fit the shape {shape}: {said}") from None
+    before, after = (_tokens(side) for side in pattern.split("->"))
+    ellipsis = [f"ellipsis{place}" for place in range(len(shape) - len(before) + 1)]
+    left, right = _groups(before, ellipsis), _groups(after, ellipsis)
+    known = dict(sizes)
+    for number, (group, size) in enumerate(zip(left, shape, strict=True)):
+        for place, axis in enumerate(group):
+            # An axis that the pattern gives only as a size gets a name of its own.
+            if axis.isdecimal():
+                group[place] = f"#{number}.{place}"
+                known[group[place]] = int(axis)
+        given = math.prod(known.get(axis, 1) for axis in group)
+        known |= {axis: size // (given or 1) for axis in group if axis not in known}
+    return Axes(left, right, known)
+
+
+def _tokens(side: str) -> list[str]:
+    return re.findall(r"\([^)]*\)|[^\s()]+", side.replace("\N{HORIZONTAL ELLIPSIS}", "..."))
+
+
+def _groups(tokens: list[str], ellipsis: list[str]) -> _Groups:
+    """Return the groups of one side of a pattern. `ellipsis` names the axes that "..." stands for."""
+    groups: _Groups = []
+    for token in tokens:
+        if token == "...":
+            groups += [[axis] for axis in ellipsis]
+            continue
+        group = []
+        for word in token.strip("()").split():
+            if word == "...":
+                group += ellipsis
+            elif word != "1":
+                group.append(word)
+        groups.append(group)
+    return groups

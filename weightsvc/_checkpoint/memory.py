@@ -27,7 +27,7 @@ from weightsvc._checkpoint.dtypes import STRING, Array, allocate, dtype_name
 from weightsvc._checkpoint.reader import Entry, Reader, Request, check_size
 from weightsvc._checkpoint.selection import gather, shape_of
 
-# Another checkpoint's variable, or an array for each part.
+# An entry's values are another checkpoint's variable, or an array for each of its parts.
 Values = Variable | Sequence[Array]
 
 
@@ -43,18 +43,18 @@ def checkpoint_from_values(
 def checkpoint_from_entries(
     label: str, sources: Mapping[Entry, Values], origin: str | None = None
 ) -> Checkpoint:
-    taken = (checkpoint_of(values) for values in sources.values() if isinstance(values, Variable))
-    return with_sources(
-        Checkpoint(_MemoryReader(label, sources, origin)), (s for each in taken for s in sources_of(each))
-    )
+    """Return a Checkpoint of these entries. Its parents are those of the checkpoints that it draws on."""
+    parents: list[str] = []
+    for values in sources.values():
+        if isinstance(values, Variable):
+            parents += sources_of(checkpoint_of(values))
+    return with_sources(Checkpoint(_MemoryReader(label, sources, origin)), parents)
 
 
 def with_hidden(checkpoint: Checkpoint, scope: str, values: Mapping[str, Any]) -> Checkpoint:
     """Return the checkpoint with these hidden variables in place of any that it has under `scope`."""
-    kept = [
-        *checkpoint.values(),
-        *(v for v in hidden_variables(checkpoint) if not relative_to(v.name, scope)),
-    ]
+    kept = list(checkpoint.values())
+    kept += [hidden for hidden in hidden_variables(checkpoint) if not relative_to(hidden.name, scope)]
     sources: dict[Entry, Values] = {standalone_entry(variable): variable for variable in kept}
     reader = _MemoryReader(
         label_of(checkpoint), sources | entries_for(values, hidden=True), origin_of(checkpoint)
@@ -64,6 +64,7 @@ def with_hidden(checkpoint: Checkpoint, scope: str, values: Mapping[str, Any]) -
 
 
 def entries_for(values: Mapping[str, Any], *, hidden: bool = False) -> dict[Entry, Values]:
+    """Check the names and the values, and return an entry for each."""
     sources: dict[Entry, Values] = {}
     for name, value in values.items():
         check_name(name)
@@ -88,7 +89,8 @@ def as_array(name: str, value: Any) -> Array:
         array = np.asarray(value)
         if dtype_name(array.dtype) != STRING:
             return array
-        # Converted anew, since NumPy's fixed-width strings drop trailing zero bytes and swallow numbers.
+        # The value is converted anew, since NumPy's fixed-width strings drop trailing zero bytes, and turn
+        # numbers into text.
         encode: Callable[..., Array] = np.frompyfunc(_as_bytes, 1, 1)
         return encode(np.asarray(value, object), out=np.empty(array.shape, object))
     except (FormatError, TypeError, ValueError) as error:
@@ -110,9 +112,10 @@ class _MemoryReader(Reader):
 
     def read(self, requests: Sequence[Request]) -> list[Array]:
         wanted = [(entry, self._sources[entry], selection) for entry, selection in requests]
-        from_variables = iter(
-            read_selections([(v, where) for _, v, where in wanted if isinstance(v, Variable)])
-        )
+        of_variables = [
+            (source, selection) for _, source, selection in wanted if isinstance(source, Variable)
+        ]
+        from_variables = iter(read_selections(of_variables))
         results = []
         for entry, source, selection in wanted:
             if isinstance(source, Variable):

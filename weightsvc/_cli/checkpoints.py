@@ -181,9 +181,9 @@ def diff(
     as_json: JsonOption = False,
 ) -> None:
     """Show the variables that were added, removed, renamed, reshaped and changed."""
-    from weightsvc import _sources
+    from weightsvc._calls import opening
 
-    differences = _sources.diff(a, b, overall=overall)
+    differences = opening.diff(a, b, overall=overall)
     if as_json:
         print_json(differences)
     else:

@@ -15,6 +15,8 @@ from weightsvc._base.limits import MAX_GRAPH_FIELDS, MAX_HEADER_BYTES
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Stretch
 
+_COPY_AGAIN = "Copy the file again."
+
 
 @contextlib.contextmanager
 def parsing(place: object, kind: str) -> Iterator[None]:
@@ -43,7 +45,7 @@ def read_whole(file: File, what: str | None = None) -> bytes:
     return read_header(file, 0, file.size, what or str(file))
 
 
-def parse_json(text: bytes, what: str) -> Any:
+def parse_json(text: bytes, what: str, advice: str = _COPY_AGAIN) -> Any:
     """Parse JSON, and refuse a repeated key. Errors call the text `what`."""
     # An empty list or object takes three bytes in the file, and twenty times that in memory.
     if text.count(b"[") + text.count(b"{") > MAX_GRAPH_FIELDS:
@@ -53,16 +55,16 @@ def parse_json(text: bytes, what: str) -> Any:
     except RecursionError:
         raise LimitError(f"{what} is nested too deeply.") from None
     except ValueError as error:
-        raise CorruptionError(f"{what} is not valid JSON: {error}. Copy the file again.") from None
+        raise CorruptionError(f"{what} is not valid JSON: {error}. {advice}") from None
 
 
-def parse_object(text: bytes | str, what: str) -> dict[str, Any]:
-    """Parse JSON that must be an object."""
+def parse_object(text: bytes | str, what: str, advice: str = _COPY_AGAIN) -> dict[str, Any]:
+    """Parse JSON that must be an object. An error starts with `what`, and ends with `advice`."""
     if isinstance(text, str):
         text = text.encode(errors="surrogatepass")
-    document = parse_json(text, what)
+    document = parse_json(text, what, advice)
     if not isinstance(document, dict):
-        raise CorruptionError(f"{what} is not a JSON object. Copy the file again.")
+        raise CorruptionError(f"{what} is not a JSON object. {advice}")
     return document
 
 

@@ -1,1 +1,8 @@
-"""A folder for each framework, and one table of them."""
+"""What is particular to Keras, TensorFlow, PyTorch and JAX.
+
+Each of them implements `weightsvc._restore.framework.Framework`, and is a row of table.py, which finds the
+framework of a user's object. capture.py turns any such object into a Checkpoint, for `save`.
+
+Keras runs on the other three, so keras/ imports tensorflow/ and torch/, and never the other way. A tf.Module
+may hold Keras layers, so its framework, tf_modules.py, lies above both.
+"""

@@ -22,7 +22,10 @@ from weightsvc._base.errors import FormatError, NotFoundError
 from weightsvc._base.names import PROBE_SCOPE
 from weightsvc._checkpoint.checkpoint import Checkpoint, label_of
 from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.memory import with_hidden
+from weightsvc._frameworks.table import framework_of
 from weightsvc._frameworks.values import is_instance, value_of
+from weightsvc._restore.framework import NO_BATCH
 
 _FORMAT = 1
 _INDEX = f"{PROBE_SCOPE}/index"
@@ -107,7 +110,18 @@ def _mask_of(tensor: Any) -> Any:
     return mask_of(tensor)
 
 
-def encode_activations(probe: Any) -> dict[str, Any] | None:
+def with_probe(checkpoint: Checkpoint, what: object, probe: Any) -> Checkpoint:
+    """Return the checkpoint with a probe: activations that the user gives, or a batch run through `what`."""
+    hidden_values = _encode_activations(probe)
+    if hidden_values is None:
+        framework = framework_of(what)
+        if framework is None:
+            raise FormatError(NO_BATCH)
+        hidden_values = framework.record_probe(what, probe)
+    return with_hidden(checkpoint, PROBE_SCOPE, hidden_values)
+
+
+def _encode_activations(probe: Any) -> dict[str, Any] | None:
     """Return the hidden variables for activations that the user has recorded, by layer name.
 
     Each value is `(inputs, outputs)` or a mapping with those two keys. Return None for any other `probe`.

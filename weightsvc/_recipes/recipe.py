@@ -12,6 +12,7 @@ from weightsvc._checkpoint.derived import DerivedReader
 from weightsvc._checkpoint.expressions import Expression
 from weightsvc._checkpoint.reader import check_count
 from weightsvc._formats.json_text import parse_object, read_header
+from weightsvc._frameworks.capture import open_source
 from weightsvc._io.files import File
 from weightsvc._io.local import Output, expand_user, folder_and_name
 from weightsvc._recipes.reversing import reverse
@@ -58,7 +59,7 @@ class Recipe:
         if not isinstance(file, File):
             raise NotFoundError(f"No file {os.fspath(path)!r:.200} to load a recipe from.")
         try:
-            fields = parse_object(read_header(file, 0, file.size, str(file)), "It")
+            fields = parse_object(read_header(file, 0, file.size, str(file)), "It", "Correct the file.")
             file_format = fields.pop("format", None)
             if file_format != _FORMAT:
                 advice = "Upgrade weightsvc." if isinstance(file_format, int) else 'Add "format": 1.'
@@ -67,9 +68,7 @@ class Recipe:
                 raise FormatError(f"Its field {min(unknown)!r:.80} is not known.")
             return cls(fields.pop("rules", []), **fields)
         except (CorruptionError, FormatError) as error:
-            # People edit recipes, so invalid JSON is a typing mistake here, and not a damaged copy.
-            reason = str(error).removesuffix(" Copy the file again.")
-            raise FormatError(f"Cannot load the recipe {file}. {reason}") from None
+            raise FormatError(f"Cannot load the recipe {file}. {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the recipe as JSON, with a line for each rule."""
@@ -79,7 +78,7 @@ class Recipe:
 
     def apply(self, source: _sources.Source) -> Checkpoint:
         """Return the source as the rules make it. Shapes are checked now, and values read when needed."""
-        checkpoint = _sources.open(source)
+        checkpoint = open_source(source)
         return self._derive(checkpoint, self._compile(checkpoint))
 
     def reversed(self, source: _sources.Source) -> "Recipe":
@@ -90,7 +89,7 @@ class Recipe:
         Raises:
             MismatchError: A variable cannot be rebuilt from what the rules keep of it.
         """
-        with _sources.open(source) as checkpoint:
+        with open_source(source) as checkpoint:
             expressions = self._compile(checkpoint)
             result = self._derive(checkpoint, expressions)
             undone = reverse(expressions, result)

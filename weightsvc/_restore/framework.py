@@ -10,10 +10,10 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import Values
 from weightsvc._checkpoint.reader import Entry
+from weightsvc._restore.layouts import LayoutRule
+from weightsvc._restore.matching import Conventions
 from weightsvc._restore.model import LiveModel, LiveVariable
-from weightsvc._restore.pairing import Pairing
-from weightsvc._restore.plan import Options, Plan
-from weightsvc._restore.scopes import ScopeRule
+from weightsvc._restore.plan import Plan
 from weightsvc._restore.verify import LayerCheck
 
 NO_BATCH = (
@@ -21,47 +21,62 @@ NO_BATCH = (
     "names to (inputs, outputs)."
 )
 
+# Shards of live variables, each with the array that it is to hold.
+Assignments = Sequence[tuple[Any, Array]]
+
+
+class NoValuesError(MismatchError):
+    """Raised by `Framework.read`. Its message is a clause, such as "it is on the meta device"."""
+
 
 @dataclass(frozen=True)
 class Extras:
-    """What `save` stores beside a model's variables."""
+    """What `save` stores beside the values of a model's variables."""
 
     # Where the framework's own files would have each variable, and the format of those files.
     keys: Mapping[LiveVariable, str] = field(default_factory=dict)
     origin: str | None = None
     # Further names that find each variable.
     aliases: Mapping[LiveVariable, tuple[str, ...]] = field(default_factory=dict)
-    # State that is not listed, such as a config or an optimizer's.
+    # State that is not listed among the variables, such as a config or an optimizer's slots.
     hidden: Mapping[Entry, Values] = field(default_factory=dict)
 
 
-class Carried(NamedTuple):
-    """State that is no variable of the model. It is read with them, and assigned after them."""
+class StateToAssign(NamedTuple):
+    """State that is no variable of the model. It is read with the variables, and assigned after them."""
 
     stored: Sequence[Variable]
+    # Takes an array for each of `stored`.
     assign: Callable[[list[Array]], object]
 
 
-class NoValuesError(MismatchError):
-    """From `Framework.read`. Its message is a clause, such as "it is on the meta device"."""
+class OtherState(NamedTuple):
+    """What a restore will do beside assigning variables, and what the user is told of it."""
+
+    to_assign: Sequence[StateToAssign] = ()
+    warnings: Sequence[str] = ()
+    # Lines for the printed report.
+    notes: Sequence[str] = ()
 
 
-class Team(ABC):
-    """The processes over which a model is sharded. Each calls every method, in the same order."""
+class ProcessGroup(ABC):
+    """The processes over which a model is sharded. Each of them calls every method, in the same order."""
 
     rank: int
 
     @abstractmethod
-    def exchange(self, message: Any) -> list[Any]:
-        """Return the message of each member, by rank."""
+    def all_gather(self, message: Any) -> list[Any]:
+        """Return the message of each process, by rank."""
 
     @abstractmethod
-    def collect(self, message: Any) -> list[Any]:
-        """The same for the first member. The others get an empty list."""
+    def gather(self, message: Any) -> list[Any]:
+        """Return the message of each process to rank 0, and an empty list to the others."""
 
 
 class Framework(ABC):
-    # Whether `assign` changes the object that it is given.
+    """In every method, `what` is the user's object, and `model` is what `walk` returned for it."""
+
+    # Whether `assign` changes the object that it is given. Otherwise it returns a new one.
     is_in_place = True
 
     @abstractmethod
@@ -70,54 +85,60 @@ class Framework(ABC):
 
     @abstractmethod
     def walk(self, what: Any) -> LiveModel:
-        """Name the variables of an object that it claims. Read no values."""
+        """Name the variables of an object that this framework claims, without reading their values."""
 
     @abstractmethod
     def read(self, shard: Any) -> Array:
         """Return the value of one of a LiveVariable's shards. Later training must not change the array."""
 
     @abstractmethod
-    def assign(self, what: Any, model: LiveModel, values: Sequence[tuple[Any, Array]]) -> Any:
+    def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:
         """Give each shard its array, which it may keep but not change. Return the object that holds them."""
 
-    def hand_over(self, what: Any, model: LiveModel, values: Sequence[tuple[Any, Array]]) -> Any:
-        """Like `assign`, for arrays that the caller gives up. Several shards may still be given one."""
+    def hand_over(self, what: Any, model: LiveModel, values: Assignments) -> Any:
+        """Assign arrays that the caller gives up, so that no copy is needed. Several shards may share one."""
         return self.assign(what, model, values)
 
-    def holder_of(self, variable: LiveVariable) -> object:
-        """Return the object by which the variable's source is remembered. It is referred to weakly."""
-        return variable.first_shard
+    def conventions(self, what: Any, model: LiveModel, layouts: LayoutRule) -> Conventions:
+        """Return the rules by which the model's variables are found in a source."""
+        return Conventions(model, layouts)
 
-    def team_for(self, what: Any) -> Team | None:
-        """Return the processes that must save it together, if it takes several."""
-        return None
+    def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
+        """Return what to restore beside the variables, or raise if the plan cannot be carried out.
 
-    def extras(self, what: Any, model: LiveModel) -> Extras:
-        """Return what else to save."""
-        return Extras()
+        Like all planning, this changes nothing.
+        """
+        return OtherState()
 
-    def makers_in(self, what: Any, model: LiveModel) -> Iterable[object]:
-        """Return its layers and modules. An initializer may know those, and not the variable."""
-        return ()
-
-    def pair(self, what: Any, model: LiveModel, rule: ScopeRule) -> Pairing:
-        """Say where the framework's own loader would find each variable, if that is not by its name."""
-        return Pairing()
-
-    def review(self, what: Any, plan: Plan, rule: ScopeRule, pairing: Pairing) -> None:
-        """Amend a plan by what only the framework knows, before strict mode judges it."""
-        return
-
-    def other_state(self, what: Any, plan: Plan, rule: ScopeRule, options: Options) -> Iterable[Carried]:
-        """Return what to restore beside the variables. Add to the plan's warnings what cannot be."""
-        return ()
-
-    def optimizer_state(self, what: Any, plan: Plan, rule: ScopeRule) -> Carried:
-        """Return what `optimizer=True` restores."""
+    def plan_optimizer(self, what: Any, plan: Plan) -> StateToAssign:
+        """Return what `optimizer=True` restores. Like all planning, this changes nothing."""
         raise FormatError(
             f"optimizer=True takes a compiled Keras model, not a {type(what).__name__}. An optimizer that a "
             "tf.Module, a tf.train.Checkpoint or a pytree holds is restored without it."
         )
+
+    def source_bearer(self, variable: LiveVariable) -> object:
+        """Return the live object for which a variable's source is remembered. It is referred to weakly."""
+        return variable.first_shard
+
+    def layers_in(self, what: Any, model: LiveModel) -> Iterable[object]:
+        """Return the layers and modules for which an initializer may have remembered a source."""
+        return ()
+
+    def names_contents(self, container: Any) -> bool:
+        """Tell whether `save` must leave it to `walk` to name what a mapping, list or tuple holds.
+
+        Otherwise the names are the keys and positions, as for a nest of NumPy's arrays.
+        """
+        return False
+
+    def process_group(self, what: Any) -> ProcessGroup | None:
+        """Return the processes that must save the object together, if it takes several."""
+        return None
+
+    def extras(self, what: Any, model: LiveModel) -> Extras:
+        """Return what to save beside the values of the variables."""
+        return Extras()
 
     def makes_graphs(self, what: Any) -> bool:
         """Tell whether `replay_probe` also runs each layer as a graph."""
@@ -130,7 +151,7 @@ class Framework(ABC):
     def replay_probe(
         self, what: Any, checkpoint: Checkpoint, tolerance: float | None
     ) -> dict[str, LayerCheck]:
-        """Run each layer on its recorded inputs, and compare it with its recorded outputs."""
+        """Run each layer on its recorded inputs, and compare the results with its recorded outputs."""
         raise FormatError(
             f"`verify` takes a Keras model or layer, then the source, not a {type(what).__name__}."
         )

@@ -1,325 +1,328 @@
-"""Deciding what a restore will do. It reads no value, but to compare the copies of a shared layer."""
+"""The planner, which decides what a restore will do.
 
-import functools
+It changes nothing. The only values that it reads are those of a weight that the model ties and that the
+source has under several names, to see whether they agree.
+"""
+
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from einops import EinopsError
-
-from weightsvc._base.names import KERAS_LAYOUT, join, relative_to
+from weightsvc._base.errors import MismatchError
+from weightsvc._base.names import join, relative_to
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
     dtype_of,
     is_quantised,
+    read_selections,
     scope_of,
-    whole_of,
 )
-from weightsvc._checkpoint.derived import dropped_from, left_out_of
-from weightsvc._checkpoint.dtypes import can_cast
-from weightsvc._restore.from_torch import TorchSources, untransposed_kernel
-from weightsvc._restore.layouts import AS_STORED, TORCH_BOOKKEEPING, Layout, LayoutRule, fitted_to_torch
-from weightsvc._restore.model import LiveModel, LiveVariable, derives_from
-from weightsvc._restore.old_layouts import MIRRORED, from_cudnn, is_convolution, is_from_theano
-from weightsvc._restore.pairing import Pairing
-from weightsvc._restore.resize import OVERLAP, Move, ResizeRule, move_for
+from weightsvc._checkpoint.derived import COUNTERS, dropped_from, left_out_of
+from weightsvc._checkpoint.dtypes import can_cast, to_bytes
+from weightsvc._checkpoint.expressions import Cast, Stored
+from weightsvc._checkpoint.selection import select_all, select_box
+from weightsvc._restore.layouts import Converted
+from weightsvc._restore.matching import Conventions, Excused, Found, Match, Wanted, run_matchers
+from weightsvc._restore.model import LiveModel, LiveVariable
+from weightsvc._restore.resize import OVERLAP, ResizeRule, move_for
 from weightsvc._restore.scopes import Address, ScopeRule
-
-# What tf.train.Checkpoint.save adds.
-_BOOKKEEPING = {"save_counter"}
-
-
-class Match(NamedTuple):
-    target: LiveVariable
-    checkpoint: Checkpoint
-    stored: Variable
-    layout: Layout
-    move: Move | None = None
-    # The source's own variables, if `stored` is computed from them.
-    made_of: tuple[Variable, ...] = ()
-
-
-class Miss(NamedTuple):
-    target: LiveVariable
-    address: Address
-
-
-@dataclass
-class Plan:
-    model: LiveModel
-    sources: list[Checkpoint]
-    matched: list[Match] = field(default_factory=list)
-    # Each with the way in which the two differ.
-    mismatched: list[tuple[Match, str]] = field(default_factory=list)
-    missing: list[Miss] = field(default_factory=list)
-    skipped: list[LiveVariable] = field(default_factory=list)
-    # Layers that have no variables yet, though the source may hold some for them.
-    unbuilt: list[str] = field(default_factory=list)
-    unused: list[Variable] = field(default_factory=list)
-    # Those of the unused that belong to a layer of the model, with that layer's name.
-    left_over: list[tuple[Variable, str]] = field(default_factory=list)
-    # LoRA adapters whose product the source has merged into their kernel.
-    merged: list[LiveVariable] = field(default_factory=list)
-    is_in_order: bool = True
-    warnings: list[str] = field(default_factory=list)
-    # For the report.
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def is_complete(self) -> bool:
-        return not (self.mismatched or self.missing or self.unbuilt or self.left_over)
 
 
 class Options(NamedTuple):
-    layouts: LayoutRule
+    """The arguments of `restore` that bear on a plan, beside `scope` and `layouts`."""
+
     resize: ResizeRule
     cast: bool
+    optimizer: bool
 
 
-def make_plan(model: LiveModel, rule: ScopeRule, pairing: Pairing, options: Options) -> Plan:
-    plan = Plan(model, rule.sources, is_in_order=pairing.is_in_order, warnings=list(pairing.warnings))
-    layouts, mirrored = options.layouts, set(filter(is_from_theano, plan.sources))
-    layers = functools.cache(_leaves_by_layer)
-    # For each name in the model: what it leads to, or None where it is left alone. A miss has no item.
-    found: dict[str, Match | None] = {}
-    copies: set[Variable] = set()
-    firsts: list[Match] = []
-    torch = TorchSources(model, rule)
-    for target in model.variables:
-        misses, matches = [], []
-        for name in target.names:
-            if (address := rule.locate(name)) is None:
-                found[name] = None
-                continue
-            follows_torch = layouts.follows_torch(name)
-            if (
-                follows_torch
-                and name not in pairing.certain
-                and (made := torch.assemble(target, name, address))
-            ):
-                matches.append(
-                    Match(target, address.checkpoint, made.stored, made.layout, None, made.made_of)
-                )
-                found[name] = matches[-1]
-                continue
-            layout = layouts.of(target, name)
-            if layout.leaf and _split(address.name)[1] == _split(name)[1]:
-                address = address._replace(name=join(_split(address.name)[0], layout.leaf))
-            stored = pairing.certain.get(name) or _by_name(target, name, address, layers, pairing)
-            if stored is None and layouts.knows_torch and address.name not in address.checkpoint:
-                stored = torch.find(address)
-            if stored is None:
-                misses.append(Miss(target, address))
-                continue
-            layout = fitted_to_torch(layout, target, name, stored.shape) if follows_torch else layout
-            if (owner := target.owners.get(name)) is not None and not layout.reordering:
-                is_mirrored = (
-                    address.checkpoint in mirrored and len(stored.shape) > 2 and is_convolution(owner)
-                )
-                old = (
-                    MIRRORED
-                    if is_mirrored
-                    else from_cudnn(owner, _split(name)[1], stored, address.checkpoint)
-                )
-                layout = layout._replace(reordering=old) if old else layout
-            matches.append(Match(target, address.checkpoint, stored, layout))
-            found[name] = matches[-1]
-        if matches:
-            if len(matches) > 1:
-                copies.update(other.stored for other in matches[1:] if _is_copy(other, matches[0]))
-            firsts.append(matches[0])
-        elif misses:
-            plan.missing.append(misses[0])
-        else:
-            plan.skipped.append(target)
-
-    for match, difference in (_fitted(match, options) for match in _with_squares_doubted(firsts)):
-        if difference:
-            plan.mismatched.append((match, difference))
-        else:
-            plan.matched.append(match)
-    _settle_adapters(plan)
-    claimed = copies | {stored for match in firsts for stored in (match.stored, *match.made_of)}
-    everything = dict.fromkeys(v for source in plan.sources for v in (*source.values(), *left_out_of(source)))
-    plan.unused = [stored for stored in everything if stored not in claimed]
-    overlooked = (
-        plan.unused if layouts.knows_torch else (v for source in plan.sources for v in left_out_of(source))
-    )
-    claimed.update(stored for stored in overlooked if stored.name.endswith(TORCH_BOOKKEEPING))
-    if plan.unused or any(map(dropped_from, plan.sources)):
-        plan.left_over = list(_left_over(found, plan.sources, claimed, has_dots=layouts.knows_torch))
-    plan.unbuilt = [layer for layer in model.unbuilt if _may_hold_variables_for(layer, rule)]
-    return plan
+class Mismatch(NamedTuple):
+    match: Match
+    # How the two sides differ. It completes "The stored variable has ...".
+    difference: str
 
 
-_Layers = dict[str, set[str]]
-_LayersOf = Callable[[Checkpoint], _Layers]
+class LeftOver(NamedTuple):
+    """A stored variable that belongs to a restored layer, but that the model has no place for."""
+
+    stored: Variable
+    # What an error calls the part of the model that it belongs to.
+    place: str
 
 
-def _split(name: str) -> tuple[str, str]:
-    layer, _, leaf = name.rpartition("/")
-    return layer, leaf
+@dataclass(frozen=True)
+class Plan:
+    """What a restore will do. Each variable of the model is in exactly one of the first five fields."""
+
+    matched: Sequence[Match]
+    mismatched: Sequence[Mismatch]
+    missing: Sequence[Wanted]
+    excused: Excused
+    # The variables that `scope` leaves alone.
+    skipped: Sequence[LiveVariable]
+    # The layers that have no variables yet, though the source may hold some for them.
+    unbuilt: Sequence[str]
+    # The stored variables that nothing asks for, and those of them that make a strict restore fail.
+    unused: Sequence[Variable]
+    left_over: Sequence[LeftOver]
+    # Whether the model's layers lie in the order in which they were saved.
+    is_in_order: bool
+    warnings: Sequence[str]
+    # What the plan was made from.
+    conventions: Conventions
+    scope: ScopeRule
+    options: Options
+
+    @property
+    def model(self) -> LiveModel:
+        return self.conventions.model
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether a strict restore may go ahead."""
+        return not (self.mismatched or self.missing or self.unbuilt or self.left_over)
 
 
-def _leaves_by_layer(checkpoint: Checkpoint) -> _Layers:
-    layers: _Layers = defaultdict(set)
-    for layer, leaf in map(_split, checkpoint):
-        layers[layer].add(leaf)
-    return dict(layers)
+def make_plan(conventions: Conventions, scope: ScopeRule, options: Options) -> Plan:
+    model = conventions.model
+    wanted, skipped_names = _locate_names(model, scope)
+    answer = run_matchers(conventions, scope, wanted)
+    matches = [
+        _match(each, answer.found[each.name], conventions) for each in wanted if each.name in answer.found
+    ]
 
-
-def _by_name(
-    target: LiveVariable, name: str, address: Address, layers: _LayersOf, pairing: Pairing
-) -> Variable | None:
-    for stored in (_find(target, name, address, layers), pairing.respelt.get(name)):
-        if stored and stored not in pairing.barred.get(name, ()):
-            return stored
-    return None
-
-
-def _with_squares_doubted(matches: list[Match]) -> Iterator[Match]:
-    @functools.cache
-    def witness_in(source: Checkpoint) -> str | None:
-        return untransposed_kernel(source, ((m.target, m.stored) for m in matches if m.checkpoint is source))
-
+    # A variable with several names gets its value from the first that was found.
+    first_matches: dict[LiveVariable, Match] = {}
     for match in matches:
-        if (
-            match.layout.is_assumed
-            and len(set(shape := (match.made_of or (match.stored,))[0].shape)) == 1
-            and shape[0] > 1
-            and (witness := witness_in(match.checkpoint))
-        ):
-            doubt = (
-                f"a square shape, which fits either way, while {witness!r} fits only untransposed; give its "
-                "pattern in `layouts`, or let weightsvc.find_recipe prove the mapping"
-            )
-            match = match._replace(layout=match.layout._replace(doubt=doubt))
-        yield match
+        first_matches.setdefault(match.target, match)
+    first_misses: dict[LiveVariable, Wanted] = {}
+    for each in wanted:
+        if each.variable not in first_matches:
+            first_misses.setdefault(each.variable, each)
 
+    matched, mismatched = _sort_by_fit(list(first_matches.values()), conventions, options)
+    excused = conventions.excused(list(first_misses), matched)
+    skipped = [each for each in model.variables if each not in first_matches and each not in first_misses]
+    for variable in excused.variables:
+        del first_misses[variable]
 
-def _is_copy(match: Match, first: Match) -> bool:
-    """An .h5 file has a shared layer once for each layer of the model that holds it."""
-    return (
-        match.stored != first.stored
-        and KERAS_LAYOUT in whole_of(match.checkpoint)
-        and match.stored[...].tobytes() == first.stored[...].tobytes()
+    used = {stored for match in first_matches.values() for stored in match.value.expression.variables()}
+    copies, conflicts = _compare_tied(matches, matched)
+    used |= copies
+    unused = [stored for stored in _all_stored(scope.sources) if stored not in used]
+    left_over = [
+        LeftOver(other.stored, f"{other.wanted.name}, tied to {first.wanted.name},")
+        for first, other in conflicts
+    ]
+    if unused or any(map(dropped_from, scope.sources)):
+        used.update(stored for stored, _ in left_over)
+        left_over += _left_over_in_layers(matches, skipped_names, used, conventions, scope.sources)
+
+    return Plan(
+        matched=tuple(matched),
+        mismatched=tuple(mismatched),
+        missing=tuple(first_misses.values()),
+        excused=excused,
+        skipped=tuple(skipped),
+        unbuilt=tuple(layer for layer in model.unbuilt if _may_hold_variables_for(layer, scope)),
+        unused=tuple(unused),
+        left_over=tuple(left_over),
+        is_in_order=answer.is_in_order,
+        warnings=(*answer.warnings, *(_describe_conflict(first, other) for first, other in conflicts)),
+        conventions=conventions,
+        scope=scope,
+        options=options,
     )
 
 
-def _settle_adapters(plan: Plan) -> None:
-    """Keras's files hold a LoRA layer as a plain one. Its adapter is not missing, but must add nothing."""
-    if not any(
-        getattr(miss.target.owners.get(miss.target.name), "lora_enabled", False) for miss in plan.missing
-    ):
-        return
-    restored = {match.target.name for match in plan.matched if KERAS_LAYOUT in whole_of(match.checkpoint)}
-    missing = {miss.target.name for miss in plan.missing}
-    merged = {
-        name
-        for layer, leaf in map(_split, restored)
-        if (adapter := {join(layer, f"lora_{leaf}_{part}") for part in "ab"}) <= missing
-        for name in adapter
-    }
-    plan.merged = [miss.target for miss in plan.missing if miss.target.name in merged]
-    plan.missing = [miss for miss in plan.missing if miss.target.name not in merged]
-    if merged:
-        plan.notes.append("The source has no LoRA adapters, so the model's were set to add nothing.")
+def _locate_names(model: LiveModel, scope: ScopeRule) -> tuple[list[Wanted], list[str]]:
+    """Return the model's names that `scope` leads somewhere, and those that it leaves alone."""
+    wanted, skipped = [], []
+    for variable in model.variables:
+        for name in variable.names:
+            address = scope.locate(name)
+            if address is None:
+                skipped.append(name)
+            else:
+                wanted.append(Wanted(variable, name, address))
+    return wanted, skipped
 
 
-def _find(target: LiveVariable, name: str, address: Address, layers: _LayersOf) -> Variable | None:
-    if address.name in address.checkpoint:
-        return address.checkpoint[address.name]
-    layer, leaf = _split(address.name)
-    stored_leaves = layers(address.checkpoint).get(layer, set())
-    if leaf != _split(name)[1] or "0" not in stored_leaves:
-        return None
-    # Keras 3 files number a layer's weights. With one more or one fewer, the numbers could have shifted.
-    position = target.position(name)
-    if position is None or position[0] not in stored_leaves or position[1] != len(stored_leaves):
-        return None
-    return address.checkpoint[join(layer, position[0])]
-
-
-def _fitted(match: Match, options: Options) -> tuple[Match, str | None]:
-    """Return the match with its move, and the way in which the two sides still differ."""
-    target, stored = match.target, match.stored
-    is_plain = match.layout is AS_STORED and not options.resize.by_glob
-    if is_plain and stored.shape == target.shape and dtype_of(stored) == target.dtype:
-        return match, None
-    differences, shape, reordering = [], stored.shape, match.layout.reordering
+def _match(wanted: Wanted, found: Found, conventions: Conventions) -> Match:
+    """Return what a matcher found as a match, in the layout of the model."""
+    if isinstance(found, Converted):
+        return Match(wanted, next(found.expression.variables()), found)
+    pattern = conventions.layouts.pattern_for(wanted.name)
     try:
-        shape = reordering.shape_from(shape) if reordering else shape
-    except EinopsError as error:
-        return (
-            match,
-            f"shape {shape}, which '{reordering}' does not fit: {str(error).splitlines()[-1].strip()}",
-        )
-    resize = options.resize.of(target.names)
-    move = (
-        move_for(resize, shape, target.shape)
-        if resize and (resize, shape) != (OVERLAP, target.shape)
-        else None
+        value = pattern.applied_to(Stored(found)) if pattern else conventions.converted(wanted, found)
+    except MismatchError as error:
+        value = Converted(Stored(found), doubt=f"a layout that cannot be converted: {error}")
+    return Match(wanted, found, value)
+
+
+def _all_stored(sources: Sequence[Checkpoint]) -> Collection[Variable]:
+    """Return each variable of the sources once, including those that a recipe left out."""
+    return dict.fromkeys(stored for source in sources for stored in (*source.values(), *left_out_of(source)))
+
+
+def _may_hold_variables_for(layer: str, scope: ScopeRule) -> bool:
+    if not scope.locates_scopes:
+        return True
+    address = scope.locate(layer)
+    return address is not None and any(relative_to(name, address.name) for name in address.checkpoint)
+
+
+def _sort_by_fit(
+    matches: Sequence[Match], conventions: Conventions, options: Options
+) -> tuple[list[Match], list[Mismatch]]:
+    """Return the matches that fit their variables, with `resize` and `cast` applied, and the others."""
+    doubts = conventions.doubts(matches)
+    matched, mismatched = [], []
+    for match in matches:
+        match, shape_fault = _fit_shape(match, options.resize)
+        match, dtype_fault = _fit_dtype(match, conventions, options.cast)
+        doubt = match.value.doubt or doubts.get(match.target)
+        if doubt or shape_fault or dtype_fault:
+            mismatched.append(Mismatch(match, "; ".join(filter(None, (shape_fault, doubt, dtype_fault)))))
+        else:
+            matched.append(match)
+    return matched, mismatched
+
+
+def _fit_shape(match: Match, rule: ResizeRule) -> tuple[Match, str | None]:
+    """Return the match with the move that `resize` asks for, and how the shapes still differ."""
+    shape, needed = match.value.expression.shape, match.target.shape
+    resize = rule.way_for(match.target.names)
+    if resize is not None and not (resize == OVERLAP and shape == needed):
+        move = move_for(resize, shape, needed)
+        if isinstance(move, str):
+            return match, f"shape {shape} in the source, {needed} in the model, and {move}"
+        return match._replace(move=move), None
+    if shape == needed:
+        return match, None
+    converted = f" and {shape} after '{match.value.layout}'" if match.value.layout else ""
+    return match, f"shape {match.stored.shape} in the source{converted}, {needed} in the model"
+
+
+def _fit_dtype(match: Match, conventions: Conventions, may_cast: bool) -> tuple[Match, str | None]:
+    """Return the match with the cast that it needs and may have, and how the dtypes still differ."""
+    expression, needed = match.value.expression, match.target.dtype
+    if conventions.takes_dtype(match.target, expression.dtype):
+        return match, None
+    difference = f"dtype {expression.dtype} in the source, {needed} in the model"
+    if any(map(is_quantised, expression.variables())):
+        return match, f"{difference} (it is quantised, and no cast applies its scales)"
+    if not can_cast(expression.dtype, needed):
+        return match, difference
+    if not may_cast:
+        return match, f"{difference} (cast=True converts it)"
+    return match._replace(value=match.value._replace(expression=Cast(expression, needed))), None
+
+
+def _compare_tied(
+    matches: Sequence[Match], matched: Sequence[Match]
+) -> tuple[set[Variable], list[tuple[Match, Match]]]:
+    """Compare what the source has under the several names of each tied weight or shared layer.
+
+    Returns:
+        The stored variables that only repeat the first one's values, and so count as used. Then the pairs of
+        a first match and a later one that differ, of which the model can hold only one.
+    """
+    tied = {match.target: match for match in matched if len(match.target.names) > 1}
+    copies: set[Variable] = set()
+    conflicts = []
+    for match in matches:
+        first = tied.get(match.target)
+        if first is None or match.stored == first.stored:
+            continue
+        used = list(first.value.expression.variables())
+        others = list(match.value.expression.variables())
+        pairs = zip(used, others, strict=False)
+        if len(used) == len(others) and all(_are_equal(stored, other, first) for stored, other in pairs):
+            copies.update(others)
+        else:
+            conflicts.append((first, match))
+    return copies, conflicts
+
+
+def _are_equal(stored: Variable, other: Variable, match: Match) -> bool:
+    """Tell whether two stored variables agree in all that this process would read for the match."""
+    if (stored.shape, dtype_of(stored)) != (other.shape, dtype_of(other)):
+        return False
+    if stored.shape == match.target.shape and not match.value.layout:
+        selections = [select_box(box) for box in match.target.shards]
+    else:
+        selections = [select_all(stored.shape)]
+    for selection in selections:
+        ours, theirs = read_selections([(stored, selection), (other, selection)])
+        if to_bytes(ours) != to_bytes(theirs):
+            return False
+    return True
+
+
+def _describe_conflict(first: Match, other: Match) -> str:
+    return (
+        f"The model ties {other.wanted.name!r} to {first.wanted.name!r}, but in the source the two differ. "
+        f"Both get the values of {first.stored.name!r}."
     )
-    if isinstance(move, str):
-        differences.append(f"shape {shape} in the source, {target.shape} in the model, and {move}")
-    elif shape != target.shape and not move:
-        reordered = f" and {shape} after '{reordering}'" if reordering else ""
-        differences.append(f"shape {stored.shape} in the source{reordered}, {target.shape} in the model")
-    elif match.layout.doubt:
-        differences.append(match.layout.doubt)
-    if dtype_of(stored) != target.dtype:
-        castable = can_cast(dtype_of(stored), target.dtype) and not is_quantised(stored)
-        if not (options.cast and castable):
-            advice = " (cast=True converts it)" if castable else ""
-            if is_quantised(stored):
-                advice = " (it is quantised, and no cast applies its scales)"
-            differences.append(f"dtype {dtype_of(stored)} in the source, {target.dtype} in the model{advice}")
-    return match._replace(move=None if isinstance(move, str) else move), "; ".join(differences) or None
 
 
-def _left_over(
-    found: dict[str, Match | None], sources: list[Checkpoint], claimed: set[Variable], *, has_dots: bool
-) -> Iterator[tuple[Variable, str]]:
-    """Yield what a layer has in the source and lacks in the model, such as a bias."""
+def _left_over_in_layers(
+    matches: Sequence[Match],
+    skipped_names: Sequence[str],
+    used: Collection[Variable],
+    conventions: Conventions,
+    sources: Sequence[Checkpoint],
+) -> Iterator[LeftOver]:
+    """Yield what a restored layer has in the source and lacks in the model, such as a bias."""
+    stored_layers = _stored_by_layer(sources, conventions)
+    dropped_by_recipes = {source: dropped_from(source) for source in sources}
 
-    def place_of(name: str) -> tuple[str, str]:
-        return _split(name.replace(".", "/") if has_dots else name)
+    # For each layer of the model, the stored layer that each of its variables comes from, by the last
+    # segment of the variable's name. A skipped variable comes from None.
+    origins: dict[str, dict[str, Address | None]] = defaultdict(dict)
+    compared: dict[tuple[str, Address], None] = {}
+    for name in skipped_names:
+        layer, _, leaf = name.rpartition("/")
+        origins[layer][leaf] = None
+    for match in matches:
+        layer, _, leaf = match.wanted.name.rpartition("/")
+        origin = Address(match.checkpoint, conventions.usual_spelling(match.stored.name).rpartition("/")[0])
+        origins[layer][leaf] = origin
+        # At the top of a source, all kinds of things lie side by side, unless the whole is one layer.
+        if origin.name or scope_of(origin.checkpoint) or conventions.is_single_layer(match.wanted.owner):
+            compared[layer, origin] = None
 
-    held: dict[Address, dict[str, Variable]] = defaultdict(dict)
+    settled = set(used)
+    for layer, origin in compared:
+        full_name = join(scope_of(origin.checkpoint), origin.name)
+        dropped = dropped_by_recipes[origin.checkpoint].get(full_name, ())
+        beside = stored_layers[origin] | {stored.name: stored for stored in dropped}
+        spare = {
+            leaf: stored for leaf, stored in beside.items() if stored not in settled and _matters(stored)
+        }
+        # The model does not lack what it was told to skip, or to take from elsewhere.
+        declined = {leaf for leaf, other in origins[layer].items() if other != origin}
+        if len(spare) > len(declined):
+            for leaf in sorted(spare.keys() - declined):
+                settled.add(spare[leaf])
+                yield LeftOver(spare[leaf], layer or "(top level)")
+
+
+def _matters(stored: Variable) -> bool:
+    """Tell whether something is lost if nothing takes a stored variable."""
+    return 0 not in stored.shape and not stored.name.endswith(COUNTERS)
+
+
+def _stored_by_layer(
+    sources: Sequence[Checkpoint], conventions: Conventions
+) -> dict[Address, dict[str, Variable]]:
+    """Map each layer of the sources to its variables, by the last segments of their names."""
+    layers: dict[Address, dict[str, Variable]] = defaultdict(dict)
     for source in sources:
         for name, stored in source.items():
-            layer, leaf = place_of(name)
-            if leaf not in _BOOKKEEPING:
-                held[Address(source, layer)][leaf] = stored
-    dropped = {source: dropped_from(source) for source in sources}
-    origins: dict[str, dict[str, Address | None]] = defaultdict(dict)
-    for name, match in found.items():
-        layer, leaf = _split(name)
-        origins[layer][leaf] = Address(match.checkpoint, place_of(match.stored.name)[0]) if match else None
-
-    seen = set(claimed)
-    owners = ((name, match.target.owners.get(name)) for name, match in found.items() if match)
-    in_plain_layer = {_split(name)[0] for name, owner in owners if owner and not derives_from(owner, "Model")}
-    for layer, by_leaf in origins.items():
-        for origin in dict.fromkeys(filter(None, by_leaf.values())):
-            # At the top, all kinds of things lie side by side, unless the whole is one layer.
-            if not (origin.name or scope_of(origin.checkpoint) or layer in in_plain_layer):
-                continue
-            lost = dropped[origin.checkpoint].get(join(scope_of(origin.checkpoint), origin.name), ())
-            beside = held[origin] | {stored.name: stored for stored in lost}
-            spare = {leaf: stored for leaf, stored in beside.items() if stored not in seen}
-            # The model does not lack what it was told to skip, or to take from elsewhere.
-            declined = {leaf for leaf, other in by_leaf.items() if other != origin}
-            if len(spare) > len(declined):
-                for leaf in sorted(spare.keys() - declined):
-                    seen.add(spare[leaf])
-                    yield spare[leaf], layer
-
-
-def _may_hold_variables_for(layer: str, rule: ScopeRule) -> bool:
-    if not rule.locates_scopes:
-        return True
-    address = rule.locate(layer)
-    return address is not None and any(relative_to(name, address.name) for name in address.checkpoint)
+            layer, _, leaf = conventions.usual_spelling(name).rpartition("/")
+            layers[Address(source, layer)][leaf] = stored
+    return layers

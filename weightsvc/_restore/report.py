@@ -1,12 +1,20 @@
-"""What `restore` returns."""
+"""A plan in words: the Report that `restore` returns, or the message with which it refuses."""
 
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from weightsvc._base.names import near_matches
 from weightsvc._base.terminal import format_table
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, label_of
+from weightsvc._restore.plan import Plan
+from weightsvc._restore.scopes import Address
 
 # A source can hold far more than the model asked for.
 _UNUSED_SHOWN = 10
+# The summary leaves these counts out when they are zero.
 _RARE = ("reordered", "resized")
+# Only so many faults get a hint, since each hint takes a pass over the source.
+_FAULTS_WITH_HINTS = 20
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,78 @@ class Report:
         return ", ".join(f"{n} {status}" for status, n in counts.items() if n or status not in _RARE)
 
     def _changes(self, name: str) -> str:
-        reordered = f"  ({self.reordered[name]})" if name in self.reordered else ""
-        return reordered + (
-            "  ({} kept, {} new, {} dropped)".format(*self.resized[name]) if name in self.resized else ""
-        )
+        text = ""
+        if name in self.reordered:
+            text += f"  ({self.reordered[name]})"
+        if name in self.resized:
+            kept, new, dropped = self.resized[name]
+            text += f"  ({kept} kept, {new} new, {dropped} dropped)"
+        return text
+
+
+def report_of(plan: Plan, other_state: Collection[Variable], notes: Sequence[str]) -> Report:
+    """Return the report of a plan. `other_state` is what is read beside the model's variables."""
+    return Report(
+        restored={match.target.name: match.stored.name for match in plan.matched},
+        missing=[*(wanted.variable.name for wanted in plan.missing), *plan.unbuilt],
+        mismatched={match.target.name: difference for match, difference in plan.mismatched},
+        skipped=[variable.name for variable in (*plan.skipped, *plan.excused.variables)],
+        unused=[stored.name for stored in plan.unused if stored not in other_state],
+        reordered={match.target.name: match.value.layout for match in plan.matched if match.value.layout},
+        resized={match.target.name: match.move.counts() for match in plan.matched if match.move},
+        _notes=(*plan.excused.notes, *notes),
+    )
+
+
+def describe_mismatch(plan: Plan, fitting_scope: Mapping[str, str | None] | None) -> str:
+    """Return the message that refuses a plan. It lists every fault, and says how to go on."""
+    sources = " and ".join(map(label_of, plan.scope.sources))
+    heading = f"Cannot restore {plan.model.label} from {sources}"
+    faults = _list_faults(plan)
+    if not faults:
+        return f"{heading}: `scope` leaves out all of its {len(plan.skipped)} variables."
+    verdict = "the two do not fit" if plan.matched else "no variable matches"
+    advice = _advice(plan, fitting_scope)
+    return f"{heading}: {verdict}.\n{format_table(faults, '  ')}\nNothing was changed. {advice}"
+
+
+def _list_faults(plan: Plan) -> list[tuple[str, str, str]]:
+    """Return a row for each fault: its kind, its place in the model, and the details."""
+
+    def within(checkpoint: Checkpoint) -> str:
+        return f" in {label_of(checkpoint)}" if len(plan.scope.sources) > 1 else ""
+
+    rows = []
+    for count, wanted in enumerate(plan.missing):
+        address = plan.conventions.expected_address(wanted)
+        hint = _near_match_hint(address) if count < _FAULTS_WITH_HINTS else ""
+        detail = f"no {address.name!r}{within(address.checkpoint)}{hint}"
+        rows.append(("missing", wanted.variable.name, detail))
+    for match, difference in plan.mismatched:
+        detail = f"{match.stored.name!r}{within(match.checkpoint)} has {difference}"
+        rows.append(("mismatched", match.target.name, detail))
+    for stored, place in plan.left_over:
+        rows.append(("left over", place, f"has no variable for the source's {stored.name!r}"))
+    for layer in plan.unbuilt:
+        rows.append(("not built", layer, "has no variables yet; call it once on an input"))
+    return rows
+
+
+def _near_match_hint(address: Address) -> str:
+    matches = near_matches(address.name, address.checkpoint)
+    return f"; did you mean {' or '.join(map(repr, matches))}?" if matches else ""
+
+
+def _advice(plan: Plan, fitting_scope: Mapping[str, str | None] | None) -> str:
+    """Return the most specific advice that there is for a plan that does not fit."""
+    faulty = list(plan.missing)
+    for match, _ in plan.mismatched:
+        faulty.append(match.wanted._replace(address=Address(match.checkpoint, match.stored.name)))
+    for wanted in faulty[:_FAULTS_WITH_HINTS]:
+        if advice := plan.conventions.advice_for(wanted):
+            return advice
+    if fitting_scope:
+        return f"The two number their layers differently. Taken in order, they fit with scope={fitting_scope}"
+    if plan.matched:
+        return f"Adjust `scope`, or pass strict=False to restore the {len(plan.matched)} that fit."
+    return "`scope` says where the model's variables lie in the source; `weightsvc ls` lists a source."

@@ -1,4 +1,4 @@
-"""The `resize` argument: which stored elements go where in a variable of another shape."""
+"""The `resize` argument, which says which stored elements go where in a variable of another shape."""
 
 import fnmatch
 import math
@@ -20,9 +20,11 @@ Resize = str | Vocabulary
 
 
 class Move(NamedTuple):
+    """Which elements of a variable of the old shape go where in one of the new shape."""
+
     old: Shape
     new: Shape
-    # With a vocabulary: its axis, and for each new position on that the old one or -1.
+    # For a Vocabulary: its axis, and for each new position on that axis the old position, or -1.
     axis: int | None = None
     origins: NDArray[np.int64] = np.empty(0, np.int64)
 
@@ -35,7 +37,10 @@ class Move(NamedTuple):
         return kept, math.prod(self.new) - kept, math.prod(self.old) - kept
 
     def filled(self, box: Box, base: Array, read: Callable[[Selection], Array]) -> Array:
-        """Return a box of the new variable. `base` has what no stored element replaces."""
+        """Return the values of one box of the new variable.
+
+        `read` reads a selection of the old variable. `base` gives the elements that have no source there.
+        """
         result = allocate(box.shape, dtype_name(base.dtype))
         result[...] = base
         wanted: list[Positions] = [
@@ -45,20 +50,21 @@ class Move(NamedTuple):
         if self.axis is not None:
             origins = self.origins[box.offset[self.axis] :][: box.shape[self.axis]]
             # Readers take positions in rising order.
-            found = np.argsort(origins)[np.count_nonzero(origins < 0) :]
-            wanted[self.axis], places[self.axis] = origins[found], found
+            known = np.argsort(origins)[np.count_nonzero(origins < 0) :]
+            wanted[self.axis], places[self.axis] = origins[known], known
         if all(map(len, wanted)):
             result[(*places, ...)] = read(tuple(wanted))
         return result
 
 
 def check_resize(resize: object) -> None:
+    """Raise a FormatError unless this is a way to resize."""
     if not (isinstance(resize, Vocabulary) or (isinstance(resize, str) and resize == OVERLAP)):
         raise FormatError(f"A way to resize is 'overlap' or a weightsvc.Vocabulary, not {resize!r:.80}.")
 
 
 def move_for(resize: Resize, old: Shape, new: Shape) -> Move | str:
-    """Return the move, or else why there is none."""
+    """Return the move from the old shape to the new one, or else a clause that says why there is none."""
     if len(old) != len(new):
         return "resizing cannot change the number of axes"
     if not isinstance(resize, Vocabulary):
@@ -81,6 +87,8 @@ def new_tokens_of(resize: Resize | None) -> list[str] | None:
 
 
 class ResizeRule:
+    """A `resize` argument that has been checked against the model."""
+
     def __init__(self, resize: Mapping[str, Resize] | None, model: LiveModel) -> None:
         if not (resize is None or isinstance(resize, Mapping)):
             raise FormatError(
@@ -92,6 +100,9 @@ class ResizeRule:
             check_resize(way)
             require_match(glob, "resize", model)
 
-    def of(self, names: list[str]) -> Resize | None:
-        """The first glob that matches any name of a variable wins."""
-        return next((way for glob, way in self.by_glob.items() if fnmatch.filter(names, glob)), None)
+    def way_for(self, names: list[str]) -> Resize | None:
+        """Return the way of the first glob that matches any of a variable's names."""
+        for glob, way in self.by_glob.items():
+            if fnmatch.filter(names, glob):
+                return way
+        return None

@@ -1,4 +1,4 @@
-"""`restore`: plan, read, and only then assign."""
+"""A restore from start to end: make the plan, refuse it or read all its values, and only then assign."""
 
 import contextlib
 import functools
@@ -7,23 +7,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from weightsvc._base.errors import MismatchError
-from weightsvc._checkpoint.boxes import Box, whole
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of, read_selections, read_whole
-from weightsvc._checkpoint.dtypes import Array, allocate, cast_array
-from weightsvc._checkpoint.selection import Selection, gather, select_box
-from weightsvc._restore.explain import doubts_about, refusal_of, report_of
-from weightsvc._restore.framework import Framework, NoValuesError
+from weightsvc._checkpoint.boxes import Box
+from weightsvc._checkpoint.checkpoint import Checkpoint, read_whole
+from weightsvc._checkpoint.derived import evaluate
+from weightsvc._checkpoint.dtypes import Array, allocate
+from weightsvc._checkpoint.expressions import Expression, Stored
+from weightsvc._checkpoint.selection import Selection, select_box
+from weightsvc._restore.framework import Assignments, Framework, NoValuesError, StateToAssign
 from weightsvc._restore.layouts import LayoutRule, Layouts
-from weightsvc._restore.lineage import note_source
-from weightsvc._restore.model import LiveVariable
-from weightsvc._restore.plan import Match, Options, Plan, make_plan
-from weightsvc._restore.report import Report
+from weightsvc._restore.matching import Match
+from weightsvc._restore.model import LiveVariable, note_source
+from weightsvc._restore.plan import Options, Plan, make_plan
+from weightsvc._restore.report import Report, describe_mismatch, report_of
 from weightsvc._restore.resize import Move, Resize, ResizeRule
 from weightsvc._restore.scopes import Scope, ScopeRule
-from weightsvc._restore.since import Held, bring_up_to_date, has_digests
+from weightsvc._restore.since import PresentValues, bring_up_to_date, has_digests
 
 
 def restore_into(
@@ -42,94 +41,105 @@ def restore_into(
 ) -> tuple[Any, Report]:
     """Return the object that holds the values, and the report. `weightsvc.restore` explains the arguments."""
     model = framework.walk(what)
-    rule = ScopeRule(scope, source, model)
-    options = Options(LayoutRule(layouts, model), ResizeRule(resize, model), cast)
-
-    def plan_by(rule: ScopeRule) -> Plan:
-        pairing = framework.pair(what, model, rule)
-        plan = make_plan(model, rule, pairing, options)
-        framework.review(what, plan, rule, pairing)
-        return plan
-
-    plan = plan_by(rule)
+    scope_rule = ScopeRule(scope, source, model)
+    conventions = framework.conventions(what, model, LayoutRule(layouts, model))
+    plan = make_plan(conventions, scope_rule, Options(ResizeRule(resize, model), cast, optimizer))
     if not plan.matched or (strict and not plan.is_complete):
-        other = rule.renumbered(model)
-        attempt = other and plan_by(ScopeRule(other, source, model))
-        is_better = attempt and not attempt.missing and len(attempt.matched) > len(plan.matched)
-        raise MismatchError(refusal_of(plan, other if is_better else None))
-    carried = list(framework.other_state(what, plan, rule, options))
+        raise MismatchError(describe_mismatch(plan, _suggest_renumbered_scope(plan, source)))
+
+    other = framework.plan_other_state(what, plan)
+    other_state = list(other.to_assign)
     if optimizer:
-        carried.append(framework.optimizer_state(what, plan, rule))
-    for message in [*plan.warnings, *doubts_about(plan, rule)]:
+        other_state.append(framework.plan_optimizer(what, plan))
+    for message in (*plan.warnings, *other.warnings):
         warnings.warn(message, stacklevel=3)
+
     if not dry_run:
-        whole_matches = [match for match in plan.matched if not match.move]
-        updated = {} if since is None else _updated(whole_matches, since, framework)
-        values = [
-            *_read([match for match in whole_matches if match.target not in updated]),
-            *_zeroed_adapters(plan),
-        ]
-        values += [pair for pairs in updated.values() for pair in pairs]
-        values += [
-            pair for match in plan.matched if match.move for pair in _moved(match, match.move, framework)
-        ]
-        arrays = iter(read_whole(stored for each in carried for stored in each.stored))
-        what = framework.hand_over(what, model, values)
-        _note_sources(plan, framework)
-        for each in carried:
-            each.assign([next(arrays) for _ in each.stored])
-    return what, report_of(plan, {stored for each in carried for stored in each.stored})
+        what = _execute(plan, other_state, framework, what, since)
+    also_read = {stored for state in other_state for stored in state.stored}
+    return what, report_of(plan, also_read, other.notes)
 
 
-def _note_sources(plan: Plan, framework: Framework) -> None:
-    """A holder keeps its earlier sources unless all of its variables were restored."""
-    restored = {match.target for match in plan.matched}
-    keeping = {id(framework.holder_of(other)) for other in plan.model.variables if other not in restored}
+def _suggest_renumbered_scope(plan: Plan, source: Checkpoint) -> dict[str, str | None] | None:
+    """Return a `scope` that pairs numbered layers by their order, if with it nothing would be missing."""
+    scope = plan.scope.renumbered(plan.model)
+    if scope is None:
+        return None
+    attempt = make_plan(plan.conventions, ScopeRule(scope, source, plan.model), plan.options)
+    if attempt.missing or len(attempt.matched) <= len(plan.matched):
+        return None
+    return scope
+
+
+def _execute(
+    plan: Plan,
+    other_state: Sequence[StateToAssign],
+    framework: Framework,
+    what: Any,
+    since: Checkpoint | None,
+) -> Any:
+    """Read everything, and then assign it, so that a read that fails leaves the model as it was."""
+    values = _read_variables(plan, framework, since)
+    other_arrays = iter(read_whole(stored for state in other_state for stored in state.stored))
+
+    what = framework.hand_over(what, plan.model, values)
+    _note_sources(plan, framework)
+    for state in other_state:
+        state.assign([next(other_arrays) for _ in state.stored])
+    return what
+
+
+def _read_variables(plan: Plan, framework: Framework, since: Checkpoint | None) -> Assignments:
+    """Return the new array of each shard that the plan changes."""
+    values: list[tuple[Any, Array]] = []
+    unread = [match for match in plan.matched if not match.move]
+    if since is not None:
+        updated = _update_present_values(unread, since, framework)
+        for variable, copies in updated.items():
+            values += [(variable.shards[copy.box], copy.values) for copy in copies]
+        unread = [match for match in unread if match.target not in updated]
+    values += _read_shards(unread)
     for match in plan.matched:
-        holder = framework.holder_of(match.target)
-        note_source(holder, match.checkpoint, replaces=id(holder) not in keeping)
-        keeping.add(id(holder))
+        if match.move:
+            values += _read_resized(match, match.move, framework)
+    for variable in plan.excused.zeroed:
+        for box, shard in variable.shards.items():
+            zeros = allocate(box.shape, variable.dtype)
+            zeros.fill(0)
+            values.append((shard, zeros))
+    return values
 
 
-def _read(matches: Sequence[Match]) -> Iterator[tuple[Any, Array]]:
-    """Yield each live shard with its array. Several may share one."""
-    users: dict[tuple[Variable, Box], list[Match]] = defaultdict(list)
+def _read_shards(matches: Sequence[Match]) -> Iterator[tuple[Any, Array]]:
+    """Yield each shard with its slice of the source. Shards that need the same values share one array."""
+    shards_by_slice: dict[tuple[Expression, Box], list[Any]] = defaultdict(list)
     for match in matches:
-        for box in [whole(match.stored.shape)] if match.layout.reordering else match.target.shards:
-            users[match.stored, box].append(match)
-    # Shapes repeat.
+        for box, shard in match.target.shards.items():
+            shards_by_slice[match.value.expression, box].append(shard)
+    # Many variables have the same shape.
     selection_of = functools.cache(select_box)
-    arrays = read_selections([(stored, selection_of(box)) for stored, box in users])[::-1]
-    for (_, box), alike in users.items():
-        # Let go of after its use, so that converted copies do not pile up beside their originals.
-        original = arrays.pop()
-        for match in alike:
-            array = _converted(original, match)
-            if match.layout.reordering is None:
-                yield match.target.shards[box], array
-            else:
-                yield from (
-                    (shard, gather(array, select_box(at))) for at, shard in match.target.shards.items()
-                )
+    arrays = evaluate([(expression, selection_of(box)) for expression, box in shards_by_slice])
+    for shards, array in zip(shards_by_slice.values(), arrays, strict=True):
+        for shard in shards:
+            yield shard, array
 
 
-def _updated(
+def _update_present_values(
     matches: Sequence[Match], since: Checkpoint, framework: Framework
-) -> dict[LiveVariable, list[tuple[Any, Array]]]:
-    """Return the new values of the variables that need no conversion, made from their present ones."""
-    held: dict[LiveVariable, list[Held]] = {}
+) -> dict[LiveVariable, list[PresentValues]]:
+    """Make the new values from copies of the present ones, for the variables that need no conversion."""
+    copies: dict[LiveVariable, list[PresentValues]] = {}
     for match in matches:
-        stored, target = match.stored, match.target
-        if has_digests(stored) and dtype_of(stored) == target.dtype and not match.layout.reordering:
-            with contextlib.suppress(NoValuesError):
-                held[target] = [
-                    Held(stored, box, _copy_of(framework.read(shard), target.dtype))
-                    for box, shard in target.shards.items()
-                ]
-    bring_up_to_date([each for shards in held.values() for each in shards], since)
-    return {
-        target: [(target.shards[box], values) for _, box, values in shards] for target, shards in held.items()
-    }
+        expression = match.value.expression
+        if not (isinstance(expression, Stored) and has_digests(match.stored)):
+            continue
+        with contextlib.suppress(NoValuesError):
+            copies[match.target] = [
+                PresentValues(match.stored, box, _copy_of(framework.read(shard), expression.dtype))
+                for box, shard in match.target.shards.items()
+            ]
+    bring_up_to_date([copy for of_variable in copies.values() for copy in of_variable], since)
+    return copies
 
 
 def _copy_of(array: Array, dtype: str) -> Array:
@@ -138,22 +148,11 @@ def _copy_of(array: Array, dtype: str) -> Array:
     return copy
 
 
-def _converted(array: Array, match: Match) -> Array:
-    if dtype_of(match.stored) != match.target.dtype:
-        array = cast_array(array, match.target.dtype, match.stored.name)
-    if match.layout.reordering is None:
-        return array
-    reordered = match.layout.reordering.apply(array)
-    return _copy_of(reordered, match.target.dtype)
-
-
-def _moved(match: Match, move: Move, framework: Framework) -> Iterator[tuple[Any, Array]]:
-    reordered = _converted(match.stored[...], match) if match.layout.reordering else None
+def _read_resized(match: Match, move: Move, framework: Framework) -> Iterator[tuple[Any, Array]]:
+    """Yield each shard with its present values, overwritten wherever the source has a value for them."""
 
     def read(selection: Selection) -> Array:
-        if reordered is not None:
-            return gather(reordered, selection)
-        return _converted(read_selections([(match.stored, selection)])[0], match)
+        return evaluate([(match.value.expression, selection)])[0]
 
     for box, shard in match.target.shards.items():
         try:
@@ -166,10 +165,11 @@ def _moved(match: Match, move: Move, framework: Framework) -> Iterator[tuple[Any
         yield shard, move.filled(box, present, read)
 
 
-def _zeroed_adapters(plan: Plan) -> Iterator[tuple[Any, Array]]:
-    """Only the second factor: with both at zero, as Keras's loader leaves them, neither gets a gradient."""
-    for target in plan.merged:
-        for box, shard in target.shards.items() if target.name.endswith("_b") else ():
-            zeros = allocate(box.shape, target.dtype)
-            np.copyto(zeros, 0, casting="unsafe")
-            yield shard, zeros
+def _note_sources(plan: Plan, framework: Framework) -> None:
+    """Remember where the values came from. A layer that is restored only in part keeps its older sources."""
+    restored = {match.target for match in plan.matched}
+    keeping = {id(framework.source_bearer(other)) for other in plan.model.variables if other not in restored}
+    for match in plan.matched:
+        bearer = framework.source_bearer(match.target)
+        note_source(bearer, match.checkpoint, replaces=id(bearer) not in keeping)
+        keeping.add(id(bearer))

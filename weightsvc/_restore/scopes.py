@@ -1,26 +1,38 @@
-"""The `scope` argument of `restore`: where in which source each name of the model lies."""
+"""The `scope` argument of `restore`, which says where in which source each name of the model lies.
 
-from collections.abc import Callable, Collection, Mapping
+Frameworks number the layers that were given no name, so two builds of one model differ, as in `dense_17`
+and `dense`. The second half of this module pairs such layers by their order, to suggest a `scope`.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.names import join, scopes_of, suggest
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._restore.model import LiveModel
-from weightsvc._restore.renumbering import pair_scopes
 
 Scope = str | Mapping[str, str | Checkpoint | None] | Callable[[str], str | None] | None
 
+_NUMBER = re.compile(r"_(\d+)\Z")
+
 
 class Address(NamedTuple):
+    """A name or a scope in a source. Nothing needs to be stored there."""
+
     checkpoint: Checkpoint
     name: str
 
 
 class ScopeRule:
+    """A `scope` argument that has been checked against the model."""
+
     def __init__(self, scope: Scope, source: Checkpoint, model: LiveModel) -> None:
         self._source = source
         self._rename: Callable[[str], str | None] | None = None
+        # From scopes of the model to their places in the sources. None leaves a scope alone.
         self._prefixes: dict[str, Address | None] = {}
         if scope is None or isinstance(scope, str):
             self._prefixes[""] = Address(source, (scope or "").strip("/"))
@@ -36,64 +48,74 @@ class ScopeRule:
     @property
     def sources(self) -> list[Checkpoint]:
         """The checkpoints that names may lead to."""
-        return list(dict.fromkeys(at.checkpoint for at in self._prefixes.values() if at)) or [self._source]
+        named = [address.checkpoint for address in self._prefixes.values() if address]
+        return list(dict.fromkeys(named)) or [self._source]
 
     @property
     def locates_scopes(self) -> bool:
-        """Whether `locate` also takes a layer's name. A callable was only promised names of variables."""
+        """Whether `locate` also takes a layer's name. A callable is given only the names of variables."""
         return self._rename is None
-
-    def renumbered(self, model: LiveModel) -> dict[str, str | None] | None:
-        """Return this rule as a mapping in which auto-numbered layers are paired by their order."""
-        if self._rename is not None or self.sources != [self._source]:
-            return None
-        layers = {variable.name.rpartition("/")[0] for variable in model.variables}
-        places = {layer: address.name for layer in sorted(layers) if (address := self.locate(layer))}
-        pairs = pair_scopes(places.values(), scopes_of(self._source))
-        moved = {layer: pairs[place] for layer, place in places.items() if pairs.get(place, place) != place}
-        kept = {
-            prefix: at.name if at else None
-            for prefix, at in self._prefixes.items()
-            if prefix or len(moved) < len(places)
-        }
-        return kept | moved if moved else None
 
     def locate(self, name: str) -> Address | None:
         """Return where the model's `name` lies, or None if it is to be left alone."""
-        if self._rename is not None:
-            renamed = self._rename(name)
-            if not isinstance(renamed, str | None):
-                raise FormatError(f"`scope` returned {renamed!r:.80} for {name!r}: expected a name or None.")
-            return None if renamed is None else Address(self._source, renamed)
-        prefix = self._key_for(name)
-        if (found := self._prefixes.get(prefix)) is None:
+        if self._rename is None:
+            return self._address_under(self._longest_key(name), name)
+        renamed = self._rename(name)
+        if renamed is None:
             return None
-        return Address(found.checkpoint, join(found.name, name[len(prefix) :].lstrip("/")))
+        if not isinstance(renamed, str):
+            raise FormatError(f"`scope` returned {renamed!r:.80} for {name!r}: expected a name or None.")
+        return Address(self._source, renamed)
 
-    def place_of(self, scope: str) -> Address | None:
-        """Like `locate`, but what None leaves alone lies where it would without that key."""
+    def locate_even_if_skipped(self, scope: str) -> Address | None:
+        """Return where a scope of the model would lie if the keys that map to None were not there."""
         key = scope
         while key and self._prefixes.get(key) is None:
             key = key.rpartition("/")[0]
-        found = self._prefixes.get(key)
-        return found and Address(found.checkpoint, join(found.name, scope[len(key) :].lstrip("/")))
+        return self._address_under(key, scope)
 
-    def prefix_of(self, name: str) -> tuple[str, str] | None:
+    def prefixes_for(self, name: str) -> tuple[str, str] | None:
         """Return the scope of the model and that of the source by which `name` is located."""
-        found = self._prefixes.get(key := self._key_for(name))
-        return (key, found.name) if found else None
+        key = self._longest_key(name)
+        address = self._prefixes.get(key)
+        return (key, address.name) if address else None
 
-    def _key_for(self, name: str) -> str:
+    def renumbered(self, model: LiveModel) -> dict[str, str | None] | None:
+        """Return a `scope` like this one that pairs numbered layers by their order, if that moves any."""
+        if self._rename is not None or self.sources != [self._source]:
+            return None
+        places = {}
+        for layer in sorted({variable.name.rpartition("/")[0] for variable in model.variables}):
+            if address := self.locate(layer):
+                places[layer] = address.name
+        pairs = pair_scopes(places.values(), scopes_of(self._source))
+        moved = {layer: pairs[place] for layer, place in places.items() if pairs.get(place, place) != place}
+        if not moved:
+            return None
+        kept = {prefix: address.name if address else None for prefix, address in self._prefixes.items()}
+        if len(moved) == len(places):
+            # Every layer has a key of its own now, so the key for all the rest is not needed.
+            kept.pop("", None)
+        return kept | moved
+
+    def _longest_key(self, name: str) -> str:
         if len(self._prefixes) == 1 and "" in self._prefixes:
             return ""
         while name and name not in self._prefixes:
             name = name.rpartition("/")[0]
         return name
 
+    def _address_under(self, key: str, name: str) -> Address | None:
+        prefix = self._prefixes.get(key)
+        if prefix is None:
+            return None
+        return Address(prefix.checkpoint, join(prefix.name, name[len(key) :].lstrip("/")))
+
 
 def _read_mapping(
     scope: Mapping[str, str | Checkpoint | None], source: Checkpoint, model: LiveModel
 ) -> dict[str, Address | None]:
+    """Check a `scope` that is a mapping, and return the address that each of its keys leads to."""
     names = {name for variable in model.variables for name in variable.names}
     layers = {"", *model.unbuilt, *scopes_of([*names, *model.unbuilt])}
     prefixes: dict[str, Address | None] = {}
@@ -106,9 +128,9 @@ def _read_mapping(
         prefix = key.strip("/")
         if prefix in prefixes:
             raise FormatError(f"`scope` has two spellings of the key {prefix!r}: keep one.")
-        # A misspelt key would otherwise leave its layer untouched without a word.
+        # A misspelt key would otherwise leave its layer untouched, with no error.
         if prefix not in layers and prefix not in names:
-            raise MismatchError(_unknown_key(key, model, layers))
+            raise MismatchError(_describe_unknown_key(key, model, layers))
         if value is None:
             prefixes[prefix] = None
         elif isinstance(value, str):
@@ -120,9 +142,50 @@ def _read_mapping(
     return prefixes
 
 
-def _unknown_key(key: str, model: LiveModel, layers: Collection[str]) -> str:
+def _describe_unknown_key(key: str, model: LiveModel, layers: Collection[str]) -> str:
     candidates = sorted(filter(None, layers)) + [variable.name for variable in model.variables]
     return (
         f"The key {key!r} of `scope` matches no variable of {model.label}: keys are scopes of the model, "
         f"without its own name.{suggest(key, candidates)}"
     )
+
+
+def pair_scopes(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
+    """Map the scopes of one tree to those of another.
+
+    Siblings of one kind are paired by their order if both trees have as many, and otherwise by their names.
+    """
+    our_tree, their_tree = children_by_kind(ours), children_by_kind(theirs)
+    pairs = {"": ""}
+    waiting = [""]
+    while waiting:
+        parent = waiting.pop()
+        for kind, children in our_tree[parent].items():
+            others = their_tree[pairs[parent]][kind]
+            if len(children) == len(others):
+                siblings = list(zip(children, others, strict=True))
+            else:
+                siblings = [(child, child) for child in children if child in others]
+            for child, other in siblings:
+                pairs[join(parent, child)] = join(pairs[parent], other)
+                waiting.append(join(parent, child))
+    return pairs
+
+
+def children_by_kind(scopes: Iterable[str]) -> dict[str, dict[str, list[str]]]:
+    """Map each scope to its children, grouped by kind and sorted by number. `dense_3` is of kind `dense`."""
+    tree: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for scope in sorted(scopes_of(f"{scope}/" for scope in scopes), key=_by_number):
+        parent, _, child = scope.rpartition("/")
+        tree[parent][without_number(child)].append(child)
+    return tree
+
+
+def without_number(name: str) -> str:
+    """Return a layer's name without the number that a framework may have added, as in `dense_3`."""
+    return _NUMBER.sub("", name)
+
+
+def _by_number(scope: str) -> tuple[int, str]:
+    match = _NUMBER.search(scope)
+    return int(match[1]) if match else -1, scope

@@ -193,5 +193,37 @@ def test_what_cannot_be_done_is_said():
         jax.jit(lambda tree: restore_tree(tree, source))({"w": jnp.zeros(2)})
     with pytest.raises(FormatError, match=r"'v' .* is a set"):
         restore_tree({"w": abstract, "v": set()}, source)
+    clashing = {"a/b": jnp.ones(1), "a": {"b": jnp.ones(1)}}
     with pytest.raises(MismatchError, match="several leaves are called 'a/b'"):
-        weightsvc.save({"a/b": jnp.ones(1), "a": {"b": jnp.ones(1)}}, "net")
+        restore_tree(clashing, source)
+    with pytest.raises(FormatError, match="'a/b': two paths of keys"):
+        weightsvc.save(clashing, "net")
+
+
+def test_a_tree_has_the_same_names_on_the_host_and_is_restored_from_either():
+    def tree_from(start):
+        layers = [jnp.asarray(counting(2, 3, start=start + 10 * number)) for number in range(2)]
+        return {"layers": layers, "betas": (0.5 + start, 0.25), "norms": [jnp.float32(start)], "mask": None}
+
+    tree = tree_from(1)
+    for form in (tree, jax.device_get(tree)):
+        saved = weightsvc.save(form, "net")
+        assert sorted(saved) == ["betas", "layers/0", "layers/1", "norms/0"]
+        restored, report = restore_tree(tree_from(50), saved)
+        assert_equal(restored, tree)
+        assert (restored["betas"], report.unused) == ((1.5, 0.25), [])
+
+
+def test_empty_containers_are_not_left_over():
+    tree = {"state": {"w": jnp.ones(2), "list": [], "tuple": ()}}
+    restored, _ = restore_tree(tree, weightsvc.save(tree, "net"))
+    assert jax.tree.structure(restored) == jax.tree.structure(tree)
+
+
+def test_a_list_of_numbers_is_restored_from_either_form_but_from_no_other_length():
+    like = {"w": jnp.zeros(2), "sizes": [[0, 0], [0, 0]]}
+    by_leaf = {f"sizes/{row}/{column}": 2 * row + column for row in range(2) for column in range(2)}
+    for sizes in ({"sizes": [[0, 1], [2, 3]]}, {"sizes/0": [0, 1], "sizes/1": [2, 3]}, by_leaf):
+        assert restore_tree(like, {"w": counting(2), **sizes})[0]["sizes"] == [[0, 1], [2, 3]]
+    with pytest.raises(MismatchError, match=r"missing +sizes/0/0"):
+        restore_tree(like, {"w": counting(2), "sizes": [[0, 1, 2], [3, 4, 5]]})

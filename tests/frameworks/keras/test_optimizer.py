@@ -1,5 +1,7 @@
 """`optimizer=True`, and what else a run needs to go on as if it had never stopped."""
 
+import dataclasses
+
 import keras
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ import tf_keras
 import weightsvc
 from tests.frameworks.keras.generated import WRITERS, Written
 from weightsvc import FormatError, MismatchError
+from weightsvc._checkpoint.checkpoint import hidden_variables, origin_of, standalone_entry
+from weightsvc._checkpoint.memory import checkpoint_from_entries
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning"),
@@ -173,3 +177,64 @@ def test_the_initializer_refuses_to_drop_an_adapter():
         compiled(kernel_initializer=weightsvc.restore_initializer(saved))
     base = compiled(kernel_initializer=weightsvc.restore_initializer(saved, "kernel"))
     np.testing.assert_array_equal(base.layers[0].kernel, saved["first/kernel"][...])
+
+
+def state_of(optimizer):
+    variables = optimizer.variables
+    return [variable.numpy().tolist() for variable in (variables() if callable(variables) else variables)]
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("outcome", ["dry run", "refused", "unreadable"])
+def test_a_restore_that_assigns_nothing_leaves_the_optimizer_unbuilt(kind, outcome):
+    library, optimizer = OPTIMIZERS[kind]
+
+    def with_frozen_layer(optimizer):
+        model = compiled(library)
+        model.layers[0].trainable = False
+        model.compile(optimizer, "mse", run_eagerly=True)
+        return model
+
+    saved_with = library.optimizers.SGD(0.1, 0.9) if outcome == "refused" else optimizer(0.1)
+    saved = weightsvc.save(trained(with_frozen_layer(saved_with), 1), "net")
+    model = with_frozen_layer(optimizer(0.1))
+    before = state_of(model.optimizer)
+    if outcome == "dry run":
+        weightsvc.restore(model, saved, optimizer=True, dry_run=True)
+    elif outcome == "refused":
+        with pytest.raises(MismatchError, match="Cannot restore the optimizer"):
+            weightsvc.restore(model, saved, optimizer=True)
+    else:
+        with pytest.raises(MismatchError, match="cannot hold"):
+            weightsvc.restore(model, with_huge_bias(saved), optimizer=True, cast=True)
+    assert state_of(model.optimizer) == before
+
+    # An optimizer that had been built for the second layer alone would refuse the first.
+    model.layers[0].trainable = True
+    model.compile(model.optimizer, "mse", run_eagerly=True)
+    kernel = model.layers[0].get_weights()[0]
+    assert (trained(model, 1).layers[0].get_weights()[0] != kernel).any()
+
+
+def with_huge_bias(saved):
+    """Return the version with a bias that plans well, but fails in its cast."""
+    values = {
+        standalone_entry(variable): variable for variable in (*saved.values(), *hidden_variables(saved))
+    }
+    [entry] = [entry for entry in values if entry.name == "second/bias"]
+    huge = {dataclasses.replace(entry, dtype="float64"): [np.full(3, 1e300)]}
+    in_order = {}
+    for other, variable in values.items():
+        in_order |= huge if other is entry else {other: variable}
+    return checkpoint_from_entries("huge", in_order, origin_of(saved))
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_a_schedule_needs_no_config(library):
+    class Warmup(library.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.01 * tf.cast(step + 1, tf.float32)
+
+    model, fresh = (compiled(library, library.optimizers.Adam(Warmup())) for _ in range(2))
+    weightsvc.restore(fresh, weightsvc.save(trained(model), "net"), optimizer=True)
+    assert_same_next_steps(fresh, model)

@@ -18,10 +18,9 @@ from weightsvc._frameworks.initializer.call_stack import CallStack, layers_behin
 from weightsvc._frameworks.initializer.opened_sources import OpenedSource
 from weightsvc._frameworks.keras import kinds
 from weightsvc._frameworks.keras import private as keras_private
+from weightsvc._frameworks.keras.kinds import derives_from, is_convolution
 from weightsvc._frameworks.keras.lookups import other_lookups
 from weightsvc._frameworks.tensorflow import private as tf_private
-from weightsvc._restore.model import derives_from
-from weightsvc._restore.old_layouts import is_convolution
 from weightsvc._restore.resize import Resize
 
 InitializerScope = str | Callable[[str], str] | None

@@ -19,7 +19,7 @@ import wrapt
 
 from weightsvc._base.errors import FormatError, WeightsvcError
 from weightsvc._checkpoint.checkpoint import Checkpoint, scope_of
-from weightsvc._checkpoint.memory import checkpoint_from_values
+from weightsvc._frameworks.capture import capture
 from weightsvc._frameworks.initializer import finding, opened_sources, reading
 from weightsvc._frameworks.initializer.call_stack import CallStack, read_call_stack
 from weightsvc._frameworks.initializer.finding import CandidateNames, InitializerScope
@@ -27,7 +27,7 @@ from weightsvc._frameworks.initializer.opened_sources import OpenedSource
 from weightsvc._frameworks.initializer.reading import Shard
 from weightsvc._io.urls import scheme_of
 from weightsvc._registry.refs import is_ref_url, parse_ref
-from weightsvc._restore.lineage import note_source
+from weightsvc._restore.model import note_source
 from weightsvc._restore.resize import Resize
 from weightsvc._sources import Source
 
@@ -220,7 +220,7 @@ def _checked_source(filename: Any) -> Any:
     if isinstance(filename, os.PathLike):
         return Path(filename)
     if isinstance(filename, Mapping):
-        return checkpoint_from_values(filename)
+        return capture(filename)
     if tf.is_tensor(filename) and filename.dtype == tf.string:
         return filename
     raise FormatError(

@@ -43,8 +43,8 @@ from weightsvc._checkpoint.selection import select_box
 from weightsvc._formats.keras.keras3 import state_tree_of
 from weightsvc._formats.tensorflow.names import OBJECT_GRAPH_KEY
 from weightsvc._frameworks.initializer.call_stack import CallStack, layers_behind
+from weightsvc._frameworks.keras.old_layouts import is_from_theano
 from weightsvc._io.urls import scheme_of
-from weightsvc._restore.old_layouts import is_from_theano
 
 # Variables that belong to no known model count as one model until this long passes between two of them.
 IDLE_SECONDS = 60

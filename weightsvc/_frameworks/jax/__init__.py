@@ -1,1 +1,1 @@
-"""JAX, and flax on it."""
+"""JAX, and libraries on it such as flax. Start with framework.py."""

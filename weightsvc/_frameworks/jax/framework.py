@@ -1,32 +1,52 @@
-"""Pytrees, such as flax's and optax's state. They never change, so `assign` returns a new one."""
+"""The framework of JAX's pytrees, such as the state of flax or optax.
 
+JAX's arrays never change, so `assign` returns a new tree.
+"""
+
+import math
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, cast
 
 import jax
+import numpy as np
 
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.boxes import Box
-from weightsvc._checkpoint.checkpoint import Checkpoint, dtype_of
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.dtypes import Array
-from weightsvc._frameworks.jax.leaves import OF_JAX, OF_NUMPY, OF_PYTHON, Leaf
-from weightsvc._frameworks.jax.trees import BOXED, LiveTree, rebuilt, walk_tree
-from weightsvc._frameworks.spellings import note_left_overs, pair_by_spellings
-from weightsvc._frameworks.ties import settle_ties
-from weightsvc._restore.framework import Carried, Extras, Framework
+from weightsvc._checkpoint.expressions import Blocks, Expression, Rearrange, Stored
+from weightsvc._frameworks.jax.leaves import JAX_LEAVES, NUMPY_LEAVES, PYTHON_LEAVES, Leaf
+from weightsvc._frameworks.jax.trees import WRAPPED_AS, LiveTree, rebuilt, walk_tree
+from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState
+from weightsvc._restore.layouts import Converted, LayoutRule
+from weightsvc._restore.matching import Answer, Conventions, Matcher, Search, Wanted, by_name
 from weightsvc._restore.model import LiveModel, LiveVariable
-from weightsvc._restore.pairing import Pairing
-from weightsvc._restore.plan import Options, Plan
-from weightsvc._restore.scopes import ScopeRule
+from weightsvc._restore.plan import Plan
+
+_ARRAYS = (*JAX_LEAVES, np.ndarray)
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+_POSITION = re.compile(r"[0-9]+")
+
+
+class _TreeConventions(Conventions):
+    def matchers(self) -> Sequence[Matcher]:
+        return [by_name, _by_position_in_array]
+
+    def usual_spelling(self, name: str) -> str:
+        return super().usual_spelling(name).removesuffix(f"/{WRAPPED_AS}")
+
+    def takes_dtype(self, variable: LiveVariable, dtype: str) -> bool:
+        return dtype == variable.dtype or variable.first_shard.leaf.takes_any_width_of(dtype)
 
 
 class Jax(Framework):
     is_in_place = False
 
     def claims(self, what: object) -> bool:
-        if isinstance(what, OF_JAX):
+        if isinstance(what, JAX_LEAVES):
             return True
         try:
             leaves, structure = jax.tree.flatten(what)
@@ -34,10 +54,11 @@ class Jax(Framework):
             return False
         if isinstance(what, Checkpoint) or jax.tree_util.treedef_is_leaf(structure):
             return False
-        if any(isinstance(leaf, OF_JAX) for leaf in leaves):
+        if any(isinstance(leaf, JAX_LEAVES) for leaf in leaves):
             return True
-        # Plain containers with nothing of JAX's in them are anybody's.
-        return not _is_plain(structure) and all(isinstance(leaf, (*OF_NUMPY, *OF_PYTHON)) for leaf in leaves)
+        # Plain containers with nothing of JAX's in them may be any framework's.
+        are_on_host = all(isinstance(leaf, (*NUMPY_LEAVES, *PYTHON_LEAVES)) for leaf in leaves)
+        return are_on_host and not _has_only_plain_containers(structure)
 
     def walk(self, what: Any) -> LiveModel:
         return walk_tree(what)
@@ -46,56 +67,96 @@ class Jax(Framework):
         array: Array = shard.leaf.read(shard.box)
         return array
 
-    def assign(self, what: Any, model: LiveModel, values: Sequence[tuple[Any, Array]]) -> Any:
+    def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:
         arrays: dict[Leaf, dict[Box, Array]] = defaultdict(dict)
         for shard, array in values:
             arrays[shard.leaf][shard.box] = array
-        new = {leaf: leaf.holding(by_box) for leaf, by_box in arrays.items()}
-        for leaf, value in new.items():
-            # From here on the walk describes the new tree, whose leaves are the ones that have a source.
+        new_values = {leaf: leaf.made_of(by_box) for leaf, by_box in arrays.items()}
+        for leaf, value in new_values.items():
+            # From here on, `model` describes the new tree, for whose leaves the source is then remembered.
             leaf.value = value
-        return rebuilt(what, cast(LiveTree, model), new)
+        return rebuilt(what, cast(LiveTree, model), new_values)
 
-    def holder_of(self, variable: LiveVariable) -> object:
-        return variable.first_shard.leaf.value
+    def conventions(self, what: Any, model: LiveModel, layouts: LayoutRule) -> Conventions:
+        return _TreeConventions(model, layouts)
 
-    def extras(self, what: Any, model: LiveModel) -> Extras:
-        return Extras(aliases={variable: tuple(variable.names[1:]) for variable in model.variables})
-
-    def pair(self, what: Any, model: LiveModel, rule: ScopeRule) -> Pairing:
-        pairing = pair_by_spellings(model, rule, _unboxed, {})
-        for variable in model.variables:
-            at = rule.locate(variable.name)
-            stored = at.checkpoint.get(at.name, pairing.respelt.get(variable.name)) if at else None
-            if stored is not None and variable.first_shard.leaf.takes(dtype_of(stored)):
-                variable.dtype = dtype_of(stored)
-        return pairing
-
-    def review(self, what: Any, plan: Plan, rule: ScopeRule, pairing: Pairing) -> None:
-        note_left_overs(plan, _unboxed)
-        settle_ties(plan, rule, pairing)
-
-    def other_state(self, what: Any, plan: Plan, rule: ScopeRule, options: Options) -> list[Carried]:
+    def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
         restored = dict.fromkeys(match.target for match in plan.matched)
-        if wide := [target.name for target in restored if target.first_shard.leaf.would_be_narrowed]:
+        if wide := [variable.name for variable in restored if variable.first_shard.leaf.would_be_narrowed]:
             raise MismatchError(
                 f"{abridge(wide)} have 64 bits, of which JAX would keep 32. Set jax_enable_x64, or give "
                 "those leaves a narrower dtype and pass cast=True."
             )
-        left = [v.name for v in plan.model.variables if v not in restored and v.first_shard.leaf.is_abstract]
-        if left:
-            plan.warnings.append(f"{abridge(left)} are not restored, so they stay ShapeDtypeStructs.")
-        return []
+        abstract = [
+            variable.name
+            for variable in plan.model.variables
+            if variable not in restored and variable.first_shard.leaf.is_abstract
+        ]
+        if not abstract:
+            return OtherState()
+        return OtherState(warnings=[f"{abridge(abstract)} are not restored, so they stay ShapeDtypeStructs."])
+
+    def source_bearer(self, variable: LiveVariable) -> object:
+        return variable.first_shard.leaf.value
+
+    def names_contents(self, container: Any) -> bool:
+        return not _is_plain_nest(container)
+
+    def extras(self, what: Any, model: LiveModel) -> Extras:
+        return Extras(aliases={variable: tuple(variable.names[1:]) for variable in model.variables})
 
 
 FRAMEWORK = Jax()
 
 
-def _is_plain(structure: Any) -> bool:
+def _by_position_in_array(search: Search) -> Answer:
+    """Match the numbers in a list to the elements of one stored array.
+
+    JAX takes each number for a leaf, as in "betas/0", whereas `save` stores a list of numbers as one array.
+    """
+    elements: dict[Variable, dict[str, Expression]] = defaultdict(dict)
+    for wanted in search.wanted:
+        if found := _array_around(wanted, search):
+            array, index = found
+            element: Expression = Stored(array)
+            for position, size in zip(index, array.shape, strict=True):
+                element = Rearrange(Blocks(element, (position,), size, 0), "1 ... -> ...")
+            elements[array][wanted.name] = element
+    # A stored list of another length is no match.
+    complete = (by_leaf for array, by_leaf in elements.items() if len(by_leaf) == math.prod(array.shape))
+    return Answer({name: Converted(element) for by_leaf in complete for name, element in by_leaf.items()})
+
+
+def _array_around(wanted: Wanted, search: Search) -> tuple[Variable, tuple[int, ...]] | None:
+    """For a scalar called "a/1/2", return the stored matrix "a" or vector "a/1", and the index into it."""
+    if wanted.variable.shape:
+        return None
+    name = wanted.address.name
+    index: tuple[int, ...] = ()
+    while True:
+        name, _, last = name.rpartition("/")
+        if not _POSITION.fullmatch(last):
+            return None
+        index = (int(last), *index)
+        array = search.find(wanted.address._replace(name=name))
+        if array is not None and len(array.shape) == len(index):
+            is_within = all(position < size for position, size in zip(index, array.shape, strict=True))
+            return (array, index) if is_within else None
+
+
+def _has_only_plain_containers(structure: Any) -> bool:
     node = structure.node_data()
     is_plain = node is None or node[0] in (list, tuple, type(None)) or issubclass(node[0], dict)
-    return is_plain and all(map(_is_plain, structure.children()))
+    return is_plain and all(map(_has_only_plain_containers, structure.children()))
 
 
-def _unboxed(name: str) -> str:
-    return name.removesuffix(f"/{BOXED}")
+def _is_plain_nest(node: Any) -> bool:
+    """Tell whether a pytree has only what `save` takes without JAX: arrays, scalars and plain containers."""
+    if isinstance(node, dict):
+        return all(isinstance(key, str | int) and _is_plain_nest(value) for key, value in node.items())
+    if type(node) in (list, tuple):
+        if all(isinstance(item, _NUMBERS) for item in node):
+            return True
+        has_arrays = any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(node))
+        return has_arrays and all(map(_is_plain_nest, node))
+    return node is None or isinstance(node, (*JAX_LEAVES, *NUMPY_LEAVES, *PYTHON_LEAVES))

@@ -1,4 +1,4 @@
-"""One leaf of a pytree: what it is, its boxes, and a new one in its likeness."""
+"""One leaf of a pytree: describing it, reading its shards, and making a new leaf like it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,12 +12,14 @@ from weightsvc._checkpoint.dtypes import STRING, Array, dtype_name
 from weightsvc._checkpoint.memory import as_array
 from weightsvc._restore.framework import NoValuesError
 
-OF_JAX = (jax.Array, jax.ShapeDtypeStruct)
-OF_NUMPY = (np.ndarray, np.generic)
-OF_PYTHON = (bool, int, float, complex, str, bytes)
+JAX_LEAVES = (jax.Array, jax.ShapeDtypeStruct)
+NUMPY_LEAVES = (np.ndarray, np.generic)
+PYTHON_LEAVES = (bool, int, float, complex, str, bytes)
 
 
 class Leaf:
+    """An array of JAX or NumPy, a ShapeDtypeStruct, a PRNG key or a Python scalar, seen as an array."""
+
     def __init__(self, value: Any, name: str) -> None:
         if isinstance(value, jax.core.Tracer):
             raise FormatError(
@@ -26,9 +28,9 @@ class Leaf:
             )
         self.value, self.name = value, name
         self.shape: Shape
-        if isinstance(value, OF_JAX):
+        if isinstance(value, JAX_LEAVES):
             # A PRNG key is stored as its numbers, which lie on further axes.
-            plain = jax.eval_shape(jax.random.key_data, _outline(value)) if self.is_key else value
+            plain = jax.eval_shape(jax.random.key_data, _abstract(value)) if self.is_key else value
             self.shape, self.dtype = tuple(plain.shape), str(plain.dtype.name)
         else:
             array = _on_host(value, name)
@@ -36,7 +38,9 @@ class Leaf:
 
     @property
     def is_key(self) -> bool:
-        return isinstance(self.value, OF_JAX) and jax.dtypes.issubdtype(self.value.dtype, jax.dtypes.prng_key)
+        if not isinstance(self.value, JAX_LEAVES):
+            return False
+        return bool(jax.dtypes.issubdtype(self.value.dtype, jax.dtypes.prng_key))
 
     @property
     def is_abstract(self) -> bool:
@@ -44,24 +48,27 @@ class Leaf:
 
     @property
     def would_be_narrowed(self) -> bool:
-        """JAX makes 32 bits of 64 without a word, unless x64 is enabled."""
-        is_array = isinstance(self.value, OF_JAX) and not self.is_key
+        """Whether JAX would silently keep 32 of its 64 bits, as it does unless x64 is enabled."""
+        is_array = isinstance(self.value, JAX_LEAVES) and not self.is_key
         return is_array and jax.dtypes.canonicalize_dtype(self.value.dtype) != self.value.dtype
 
-    def takes(self, dtype: str) -> bool:
-        """A Python number has no width. A step counter, for one, turns into an array during training."""
+    def takes_any_width_of(self, dtype: str) -> bool:
+        """Tell whether the leaf is a Python number of the dtype's kind.
+
+        Such a number has no width. A step counter, for one, starts as an int and is saved as an int32 array.
+        """
         kinds = {int: ("int", "uint"), float: ("float", "bfloat"), complex: ("complex",)}
         return dtype.startswith(kinds.get(type(self.value), ()))
 
     def boxes(self) -> list[Box]:
-        """Return those on this process's devices. Replicas count once."""
+        """Return the boxes of the shards on this process's devices. Replicas count once."""
         if (sharding := self._sharding()) is None:
             return [whole(self.shape)]
         indices = sharding.addressable_devices_indices_map(self.value.shape).values()
         return list(dict.fromkeys(map(self._box_at, indices)))
 
     def read(self, box: Box) -> Array:
-        """Return a copy, since a training step may take the buffer over."""
+        """Return a copy of one shard, since a training step may take the buffer over."""
         if self.is_abstract:
             raise NoValuesError("it is a ShapeDtypeStruct, and has no values")
         if not isinstance(self.value, jax.Array):
@@ -71,9 +78,9 @@ class Leaf:
         plain = jax.random.key_data(self.value) if self.is_key else self.value
         return next(np.array(at.data) for at in plain.addressable_shards if self._box_at(at.index) == box)
 
-    def holding(self, arrays: Mapping[Box, Array]) -> Any:
-        """Return a leaf of the same kind, in the same place, with an array for each of its boxes."""
-        if not isinstance(self.value, OF_JAX):
+    def made_of(self, arrays: Mapping[Box, Array]) -> Any:
+        """Return a leaf of the same kind and on the same devices, given an array for each of its boxes."""
+        if not isinstance(self.value, JAX_LEAVES):
             return self._on_host_like(arrays[whole(self.shape)])
         if (sharding := self._sharding()) is None:
             made = jax.device_put(arrays[whole(self.shape)])
@@ -88,6 +95,7 @@ class Leaf:
         return made
 
     def _on_host_like(self, array: Array) -> Any:
+        """Return an array as the kind of NumPy or Python value that the leaf is."""
         if isinstance(self.value, np.ndarray):
             is_text = self.value.dtype.kind in "UT"
             return np.char.decode(array.astype(bytes)) if is_text else array.copy()
@@ -96,11 +104,11 @@ class Leaf:
         return array[()] if isinstance(self.value, np.generic) else type(self.value)(array.item())
 
     def _sharding(self) -> Any:
-        """Return None for what is free to go to any device, and must stay so."""
+        """Return the leaf's sharding, or None if the leaf is free to go to any device and must stay so."""
         sharding = getattr(self.value, "sharding", None)
-        if sharding is None or (
-            not self.is_abstract and not self.value.committed and sharding.num_devices == 1
-        ):
+        if sharding is None:
+            return None
+        if not self.is_abstract and not self.value.committed and sharding.num_devices == 1:
             return None
         mesh = getattr(sharding, "mesh", None)
         if not isinstance(mesh, jax.sharding.AbstractMesh):
@@ -119,20 +127,20 @@ class Leaf:
         return Box(tuple(span.start for span in spans), tuple(map(len, spans)))
 
 
-def _outline(value: Any) -> Any:
+def _abstract(value: Any) -> Any:
     return jax.ShapeDtypeStruct(value.shape, value.dtype)
 
 
 def _implementation_of(key: Any) -> Any:
-    """Only an array of keys tells, so an abstract one is traced."""
+    """Return the algorithm of a PRNG key. Only an array can be asked, so an abstract key is traced."""
     found: list[Any] = []
-    jax.eval_shape(lambda traced: found.append(jax.random.key_impl(traced)), _outline(key))
+    jax.eval_shape(lambda traced: found.append(jax.random.key_impl(traced)), _abstract(key))
     return found[0]
 
 
 def _on_host(value: Any, name: str) -> Array:
     array = as_array(name, value)
-    # As JAX would hold it, so that a step counter has one dtype before training and after.
+    # An int gets the width that JAX would give it, so that a step counter keeps its dtype in training.
     if type(value) is int and not jax.config.jax_enable_x64 and -(2**31) <= value < 2**31:
         return array.astype(np.int32)
     return array

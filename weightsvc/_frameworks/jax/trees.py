@@ -9,11 +9,12 @@ import jax
 
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._checkpoint.boxes import Box
-from weightsvc._frameworks.jax.leaves import OF_JAX, OF_NUMPY, OF_PYTHON, Leaf
+from weightsvc._frameworks.jax.leaves import JAX_LEAVES, NUMPY_LEAVES, PYTHON_LEAVES, Leaf
 from weightsvc._restore.model import LiveModel, LiveVariable
 
-# The attribute in which flax's wrappers keep their array. Orbax and msgpack files have it in the path.
-BOXED = "value"
+# The attribute in which flax's wrappers keep their array. Our names leave it out, but Orbax's and msgpack's
+# files have it.
+WRAPPED_AS = "value"
 
 
 class Shard(NamedTuple):
@@ -23,17 +24,18 @@ class Shard(NamedTuple):
 
 @dataclass(frozen=True)
 class LiveTree(LiveModel):
-    # For each leaf of the tree as JAX flattens it: ours, or None for what holds no state.
+    # The leaves in the order in which JAX flattens the tree, with None for those that hold no state here.
     leaves: list[Leaf | None] = field(default_factory=list)
 
 
 def walk_tree(tree: Any) -> LiveTree:
+    """Return a variable for each leaf of which this process has a shard."""
     label = f"the {type(tree).__name__} given"
     variables: dict[Hashable, LiveVariable] = {}
     leaves: list[Leaf | None] = []
     names: set[str] = set()
     for identity, name, value in _named_leaves(tree, label):
-        if not isinstance(value, (*OF_JAX, *OF_NUMPY, *OF_PYTHON)):
+        if not isinstance(value, (*JAX_LEAVES, *NUMPY_LEAVES, *PYTHON_LEAVES)):
             if not _is_function(value):
                 raise FormatError(
                     f"{name or 'The root'!r} in {label} is a {type(value).__name__}, which is no array, no "
@@ -50,15 +52,19 @@ def walk_tree(tree: Any) -> LiveTree:
             leaf = Leaf(value, name)
             shards = {box: Shard(leaf, box) for box in leaf.boxes()}
             variables[identity] = LiveVariable([], leaf.shape, leaf.dtype, shards)
-        variables[identity].names.append(name)
-        leaves.append(variables[identity].first_shard.leaf if variables[identity].shards else None)
+        variable = variables[identity]
+        variable.names.append(name)
+        leaves.append(variable.first_shard.leaf if variable.shards else None)
     if not variables:
         raise MismatchError(f"There are no arrays in {label}.")
     return LiveTree(label, [variable for variable in variables.values() if variable.shards], leaves=leaves)
 
 
 def rebuilt(tree: Any, model: LiveTree, new: Mapping[Leaf, Any]) -> Any:
-    """Return a tree that shares no wrapper with the old one, but has the same ones in several places."""
+    """Return a tree like `tree` with new values for some leaves.
+
+    It shares no wrapper of flax with the old tree. A wrapper that stood in several places still does.
+    """
     leaves = iter(model.leaves)
     made: dict[int, Any] = {}
 
@@ -74,7 +80,10 @@ def rebuilt(tree: Any, model: LiveTree, new: Mapping[Leaf, Any]) -> Any:
 
 
 def _named_leaves(tree: Any, label: str) -> list[tuple[Hashable, str, Any]]:
-    """Only nnx's variables can be tied. One array in two places is two leaves, which may come to differ."""
+    """Return each leaf's identity, name and value. Tied leaves have the same identity.
+
+    Only nnx's variables can be tied. One array in two places is two leaves, which may come to differ.
+    """
     try:
         nodes = jax.tree_util.tree_flatten_with_path(tree, is_leaf=_is_wrapper)[0]
     except (TypeError, ValueError) as error:
@@ -83,8 +92,11 @@ def _named_leaves(tree: Any, label: str) -> list[tuple[Hashable, str, Any]]:
     for path, node in nodes:
         for within, value in jax.tree_util.tree_flatten_with_path(node)[0]:
             steps = list(map(_step, within))
-            name = "/".join([*map(_step, path), *(steps[1:] if steps[:1] == [BOXED] else steps)])
-            found.append(((id(node), within) if _is_nnx_variable(node) else len(found), name, value))
+            if steps[:1] == [WRAPPED_AS]:
+                del steps[0]
+            name = "/".join([*map(_step, path), *steps])
+            identity = (id(node), within) if _is_nnx_variable(node) else len(found)
+            found.append((identity, name, value))
     return found
 
 
@@ -93,7 +105,7 @@ def _step(key: Any) -> str:
 
 
 def _is_function(value: Any) -> bool:
-    """As some libraries keep an activation. A layer is callable too, but has state."""
+    """Tell whether a leaf is a function, such as an activation. A layer is callable too, but has state."""
     return callable(value) and hasattr(getattr(value, "func", value), "__name__")
 
 
@@ -102,6 +114,6 @@ def _is_nnx_variable(node: Any) -> bool:
 
 
 def _is_wrapper(node: Any) -> bool:
-    return _is_nnx_variable(node) or isinstance(
-        node, getattr(sys.modules.get("flax.core.meta"), "AxisMetadata", ())
-    )
+    """Tell whether a node is one of flax's wrappers around an array."""
+    axis_metadata = getattr(sys.modules.get("flax.core.meta"), "AxisMetadata", ())
+    return _is_nnx_variable(node) or isinstance(node, axis_metadata)

@@ -1,4 +1,7 @@
-"""Telling the libraries' objects apart, without importing one that the user has not."""
+"""Telling what kind of layer or variable an object is, in Keras 3 and in tf-keras alike.
+
+Nothing here imports TensorFlow, tf-keras or PyTorch unless the program has done so.
+"""
 
 import functools
 import re
@@ -9,12 +12,13 @@ import keras
 
 from weightsvc._base.names import snake_case
 
-# What a weight that was given no name is called. The number depends on all that the process built before.
+# The name of a weight that was given none. Its number depends on all that the process has built before.
 AUTOMATIC_NAME = re.compile(r"(keras_)?[vV]ariable(_\d+)?")
 
 
 def is_tf_keras_layer(what: object) -> bool:
-    return (library := sys.modules.get("tf_keras")) is not None and isinstance(what, library.layers.Layer)
+    tf_keras = sys.modules.get("tf_keras")
+    return tf_keras is not None and isinstance(what, tf_keras.layers.Layer)
 
 
 def is_keras_layer(what: object) -> bool:
@@ -26,49 +30,69 @@ def is_keras_model(what: object) -> bool:
 
 
 def is_stock(what: object) -> bool:
-    """Whether Keras itself has named all that lies within a layer."""
-    is_of_keras = type(what).__module__.startswith(("keras.", "tf_keras."))
-    return is_of_keras and is_keras_layer(what) and not is_keras_model(what)
+    """Tell whether it is one of Keras's own layers, so that Keras has named all that lies within it."""
+    return _is_of_keras(type(what)) and is_keras_layer(what) and not is_keras_model(what)
+
+
+def derives_from(layer: object, *class_names: str) -> bool:
+    """Tell whether a layer derives from one of Keras's own classes that are named.
+
+    Keras 3 and tf-keras have separate classes under the same names, and export only some of them.
+    """
+    kind: type = type(layer)
+    return not _keras_bases_of(kind).isdisjoint(class_names)
+
+
+def is_convolution(layer: object) -> bool:
+    """Tell whether a layer is any kind of convolution, including a ConvLSTM's cell or a user's own."""
+    return any("Conv" in kind.__name__ for kind in type(layer).__mro__)
 
 
 def class_word(what: object) -> str:
-    """Return the class as Keras spells it in automatic names and in state paths."""
+    """Return the class as Keras spells it in automatic names and in its files' paths, such as "conv2d"."""
     return snake_case(type(what).__name__)
 
 
-def is_variable(what: object) -> bool:
-    return _is_variable_type(_type_of(what))
+# The next three ask `__class__`, as `isinstance` does, since `type` would not see through a proxy.
+def is_variable(what: Any) -> bool:
+    """Tell whether it is a variable of Keras 3 or of TensorFlow, sharded or not."""
+    return _is_variable_type(what.__class__)
 
 
-def is_tensorflows(variable: object) -> bool:
-    """Whether it is TensorFlow's own, and so may be a shard."""
-    return _is_tensorflows_type(_type_of(variable))
+def is_tensorflows(variable: Any) -> bool:
+    """Tell whether a layer's weight is TensorFlow's own variable, and so may be a shard."""
+    return _is_tensorflows_type(variable.__class__)
 
 
 def shards_in(variable: Any) -> list[Any]:
-    return list(variable) if _is_sharded_type(_type_of(variable)) else [variable]
+    """Return the shards of a sharded variable, or else a list of just the variable."""
+    return list(variable) if _is_sharded_type(variable.__class__) else [variable]
 
 
-def _type_of(what: object) -> type:
-    """As `isinstance` sees it, through a proxy too."""
-    return what.__class__
+def _is_of_keras(kind: type) -> bool:
+    return kind.__module__.startswith(("keras.", "tf_keras."))
 
 
-def _derives(kind: type, library: str, name: str) -> bool:
+@functools.lru_cache(256)
+def _keras_bases_of(kind: type) -> frozenset[str]:
+    return frozenset(base.__name__ for base in kind.__mro__ if _is_of_keras(base))
+
+
+def _is_subclass(kind: type, library: str, name: str) -> bool:
     return issubclass(kind, getattr(sys.modules.get(library), name, ()))
 
 
-# A class that derives from one of a library's can only be made after that is imported, so answers stay true.
+# These answers can be cached: a class that derives from a library's exists only once that is imported.
 @functools.lru_cache(256)
 def _is_variable_type(kind: type) -> bool:
-    return (
-        issubclass(kind, keras.Variable) or _derives(kind, "tensorflow", "Variable") or _is_sharded_type(kind)
-    )
+    if issubclass(kind, keras.Variable) or _is_subclass(kind, "tensorflow", "Variable"):
+        return True
+    return _is_sharded_type(kind)
 
 
 @functools.lru_cache(256)
 def _is_tensorflows_type(kind: type) -> bool:
-    return not issubclass(kind, keras.Variable) and not _derives(kind, "torch", "Tensor")
+    return not issubclass(kind, keras.Variable) and not _is_subclass(kind, "torch", "Tensor")
 
 
 @functools.lru_cache(256)

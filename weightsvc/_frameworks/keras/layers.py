@@ -1,7 +1,7 @@
-"""Naming the variables of a Keras 3 or tf-keras model by the chain of its layers' names."""
+"""Walking a model of Keras 3 or tf-keras, and naming its variables by the chain of their layers' names."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -9,33 +9,35 @@ import keras
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import join
 from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._frameworks.keras.flattening import flattened_channels
-from weightsvc._frameworks.keras.kinds import AUTOMATIC_NAME, is_tensorflows
-from weightsvc._frameworks.keras.overlooked import of_torch, untracked_variables
-from weightsvc._frameworks.tensorflow.variables import Found, join_shards, own_name
+from weightsvc._frameworks.keras.backends import is_on_tensorflow
+from weightsvc._frameworks.keras.kinds import AUTOMATIC_NAME, derives_from, is_keras_model
+from weightsvc._frameworks.keras.variables import NamedVariable, identity_of, join_shards, own_name
+from weightsvc._frameworks.values import is_instance
 from weightsvc._restore.model import LiveModel
 
 _HOW_TO_BUILD = "Call it once on an input, or give it a keras.Input, so that its variables exist."
 
 
 def walk_layers(root: Any) -> LiveModel:
+    """Return the variables of a built model or layer. Their names leave out the root's own."""
     label = f"{type(root).__name__} {root.name!r}"
     keras_private.sync_state(root)
     layers = list(layers_under(root))
     unbuilt = [scope for scope, layer in layers if _awaits_build(layer) and not (scope and layer.weights)]
     if unbuilt and not root.built:
         raise MismatchError(f"{label} is not built. {_HOW_TO_BUILD}")
-    found = (
-        Found(join(scope, leaf), weight, layer)
-        for scope, layer in layers
-        for leaf, weight in (*_own_weights(layer), *untracked_variables(layer))
-    )
-    if not (variables := join_shards(found, label)):
+    found = []
+    for scope, layer in layers:
+        for leaf, weight in (*_own_weights(layer), *untracked_variables(layer)):
+            found.append(NamedVariable(join(scope, leaf), weight, layer))
+    variables = join_shards(found, label)
+    if not variables:
         raise MismatchError(f"{label} has no variables. If it should have, it is not built. {_HOW_TO_BUILD}")
-    return LiveModel(label, variables, unbuilt, layers, lambda dense: flattened_channels(dense, layers))
+    return LiveModel(label, variables, unbuilt, layers)
 
 
 def layers_under(layer: Any, scope: str = "", ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yield a layer and all within it, each with its scope. A shared layer comes once for each path to it."""
     yield scope, layer
     ancestors = (*ancestors, id(layer))
     for child in keras_private.sublayers_of(layer):
@@ -43,40 +45,96 @@ def layers_under(layer: Any, scope: str = "", ancestors: tuple[int, ...] = ()) -
             yield from layers_under(child, join(scope, child.name), ancestors)
 
 
+def untracked_variables(layer: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the back end's own variables in a Keras 3 layer, which Keras does not list as weights."""
+    is_users_own = not type(layer).__module__.startswith("keras.")
+    if not isinstance(layer, keras.Layer) or not (is_users_own or derives_from(layer, "TorchModuleWrapper")):
+        return
+    tracked = {id(weight.value) for weight in layer.variables}
+    found = _tf_variables_of(layer) if is_on_tensorflow() else _torch_tensors_of(layer).items()
+    for path, variable in found:
+        if id(variable) not in tracked:
+            yield path, variable
+
+
+def refresh_normalizations(model: LiveModel, assigned: Iterable[Any]) -> None:
+    """Make Normalization layers use newly assigned weights.
+
+    They compute with copies of their weights, and so do the functions that a model has traced.
+    """
+    assigned_ids = set(map(id, assigned))
+    stale = [
+        layer
+        for _, layer in model.layers
+        if derives_from(layer, "Normalization") and assigned_ids.intersection(map(id, layer.weights))
+    ]
+    if not stale:
+        return
+    for layer in stale:
+        layer.finalize_state()
+    for _, layer in model.layers:
+        if is_keras_model(layer):
+            layer.train_function = layer.test_function = layer.predict_function = None
+
+
 def _awaits_build(layer: Any) -> bool:
-    builder = type(layer).build
-    is_stock = builder.__qualname__ in ("Layer.build", "Model.build")
-    return not layer.built and not is_stock
+    """Tell whether a layer has a `build` of its own that has not run."""
+    inherits_build = type(layer).build.__qualname__ in ("Layer.build", "Model.build")
+    return not layer.built and not inherits_build
 
 
 def _own_weights(layer: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the weights of a layer without those of its sublayers, each with the last part of its name."""
     listed = keras_private.own_weights_of(layer)
     if not isinstance(layer, keras.Layer):
-        listed += [
-            variable for module in keras_private.plain_modules_of(layer) for variable in module.variables
-        ]
-    # A lookup table passes for a weight in tf-keras.
+        for module in keras_private.plain_modules_of(layer):
+            listed += module.variables
+    # tf-keras also lists a lookup table as a weight.
     weights = [(weight, own_name(weight)) for weight in listed if hasattr(weight, "assign")]
-    wholes = {_identity(weight): name for weight, name in weights}
-    positions = {identity: position for position, identity in enumerate(wholes)}
-    leaves, names = Counter(name.rpartition("/")[2] for name in wholes.values()), Counter(wholes.values())
-    keys = {id(tensor): key for key, tensor in of_torch(layer).items()}
+    # The shards of one variable count once.
+    names = {identity_of(weight): name for weight, name in weights}
+    positions = {identity: position for position, identity in enumerate(names)}
+    name_counts = Counter(names.values())
+    leaf_counts = Counter(name.rpartition("/")[2] for name in names.values())
+    torch_keys = {id(tensor): key for key, tensor in _torch_tensors_of(layer).items()}
     for weight, name in weights:
         leaf = name.rpartition("/")[2]
-        if keys and id(weight.value) in keys:
-            leaf = keys[id(weight.value)]
-        elif AUTOMATIC_NAME.fullmatch(leaf) or names[name] > 1:
-            leaf = str(positions[_identity(weight)])
-        elif leaves[leaf] > 1:
+        if torch_keys and id(weight.value) in torch_keys:
+            leaf = torch_keys[id(weight.value)]
+        elif AUTOMATIC_NAME.fullmatch(leaf) or name_counts[name] > 1:
+            leaf = str(positions[identity_of(weight)])
+        elif leaf_counts[leaf] > 1:
             # A layer that wraps a SavedModel adopts the variables of many layers.
             leaf = name
         yield leaf, weight
 
 
-def _identity(weight: Any) -> int:
-    if not is_tensorflows(weight):
-        return id(weight)
-    from weightsvc._frameworks.tensorflow.private import container_of
+def _torch_tensors_of(layer: Any) -> dict[str, Any]:
+    """Return a layer's parameters and buffers on PyTorch, by the keys that Keras's files give them."""
+    if not is_instance(layer, "torch.nn", "Module"):
+        return {}
+    is_wrapper = derives_from(layer, "TorchModuleWrapper")
+    module = layer.module if is_wrapper else layer
+    tensors = [*module.named_parameters(recurse=is_wrapper), *module.named_buffers(recurse=is_wrapper)]
+    persistent = module.state_dict() if tensors else {}
+    return {key: tensor for key, tensor in tensors if key in persistent}
 
-    container = container_of(weight)
-    return id(weight if container is None else container)
+
+def _tf_variables_of(layer: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the tf.Variables among a layer's attributes, also those in modules, lists and mappings."""
+    import tensorflow as tf
+
+    from weightsvc._frameworks.tensorflow.modules import by_attribute_path
+
+    waiting = deque(vars(layer).items())
+    seen = set()
+    while waiting:
+        path, held = waiting.popleft()
+        if isinstance(held, tf.Variable):
+            yield path, held
+        elif isinstance(held, tf.Module):
+            waiting += (pair for pair in by_attribute_path(held, path) if isinstance(pair[1], tf.Variable))
+        elif isinstance(held, list | tuple | Mapping) and id(held) not in seen:
+            seen.add(id(held))
+            items = held.items() if isinstance(held, Mapping) else enumerate(held)
+            waiting += ((f"{path}/{key}", item) for key, item in items if isinstance(key, str | int))

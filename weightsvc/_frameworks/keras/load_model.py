@@ -37,8 +37,11 @@ from weightsvc._base.names import (
     join,
     relative_to,
 )
+from weightsvc._checkpoint import derived
 from weightsvc._checkpoint.checkpoint import Checkpoint, hidden_variables, label_of, read_whole
 from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.expressions import Stored
+from weightsvc._checkpoint.memory import checkpoint_from_values
 from weightsvc._formats.exporting import is_from
 from weightsvc._formats.keras import keras2
 from weightsvc._formats.keras.archive import files_beside_weights
@@ -50,13 +53,13 @@ from weightsvc._frameworks.keras.backends import backend_of
 from weightsvc._frameworks.keras.configs import TRAINING_CONFIG, configs_in, json_in, mappings_in
 from weightsvc._frameworks.keras.framework import FRAMEWORK
 from weightsvc._frameworks.keras.keras2_config import adapt_to_keras3, refuse_code
+from weightsvc._frameworks.keras.kinds import is_convolution
 from weightsvc._frameworks.keras.layers import walk_layers
+from weightsvc._frameworks.keras.matchers.by_state_path import layers_along
+from weightsvc._frameworks.keras.old_layouts import is_from_theano, mirrored
 from weightsvc._frameworks.keras.optimizer import has_optimizer_state
-from weightsvc._frameworks.keras.pairing.by_state_path import layers_along
-from weightsvc._frameworks.keras.variables import dtype_in
+from weightsvc._frameworks.keras.variables import live_dtype
 from weightsvc._frameworks.values import value_of
-from weightsvc._restore.old_layouts import MIRRORED, is_convolution, is_from_theano
-from weightsvc._restore.pairing import Pairing
 from weightsvc._restore.restore import restore_into
 
 # True while a model is being rebuilt. It tells an initializer that every weight is about to be assigned.
@@ -172,14 +175,15 @@ def _mirror_kernels(model: Any) -> None:
         return
     for variable in walk_layers(model).variables:
         if len(variable.shape) > 2 and is_convolution(variable.owners[variable.name]):
-            variable.first_shard.assign(MIRRORED.apply(value_of(variable.first_shard)).copy())
+            kernel = checkpoint_from_values({"kernel": value_of(variable.first_shard)})["kernel"]
+            variable.first_shard.assign(derived.value_of(mirrored(Stored(kernel))))
 
 
 def _warn_of_what_is_lost(model: Any, checkpoint: Checkpoint, compile: bool) -> None:
     """Warn of precision that the back end lacks, and of training state that `save` could not store."""
     if isinstance(model, keras.Layer):
         float64_weights = [weight for weight in model.weights if weight.dtype == "float64"]
-        narrowed = [weight.path for weight in float64_weights if dtype_in(weight) == "float32"]
+        narrowed = [weight.path for weight in float64_weights if live_dtype(weight) == "float32"]
         if narrowed:
             warnings.warn(f"{abridge(narrowed)} are rounded to float32. Set JAX_ENABLE_X64=1.", stacklevel=5)
     not_kept = json_in(checkpoint, state.NOT_KEPT)
@@ -328,7 +332,7 @@ def _version_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: 
         if len(values) > 1:
             keras_private.build_optimizer(model.optimizer, model.trainable_variables)
             what = "optimizer variables (compile=False leaves them out)"
-            _assign_all(state.optimizer_variables(model), values, what)
+            _assign_all(state.variables_of_optimizer(model.optimizer), values, what)
     return model
 
 
@@ -338,7 +342,7 @@ def _archive_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: 
     tree = state_tree_of(checkpoint)
     if tree:
         with _unpacked_assets(checkpoint) as assets:
-            for layer, path in layers_along(model, tree, "", Pairing()):
+            for layer, path, _ in layers_along(model, tree, ""):
                 if (assets / path).is_dir() and hasattr(layer, "load_assets"):
                     layer.load_assets(str(assets / path))
     _restore_with_optimizer(model, checkpoint)

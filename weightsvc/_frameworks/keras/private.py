@@ -3,6 +3,7 @@
 A release of either may move any of them. tests/frameworks/test_private.py then says which one it was.
 """
 
+import copy
 import json
 import re
 import traceback
@@ -17,6 +18,7 @@ from keras.src.backend.common import global_state, masking
 from keras.src.legacy.saving import json_utils, saving_options, saving_utils
 from keras.src.saving import saving_lib, serialization_lib
 from keras.src.trainers import data_adapters
+from keras.src.utils import tracking
 
 from weightsvc._base.names import join
 
@@ -101,6 +103,34 @@ def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
         optimizer._create_all_weights(variables)
     else:
         getattr(optimizer, "inner_optimizer", optimizer).build(variables)
+
+
+def built_copy_of(optimizer: Any, variables: list[Any]) -> Any:
+    """Return an optimizer like this one that is built for the variables, and leave this one as it is."""
+    if getattr(optimizer, "built", False):
+        return optimizer
+    duplicate = _copy_of_optimizer(optimizer, {})
+    build_optimizer(duplicate, variables)
+    return duplicate
+
+
+def _copy_of_optimizer(optimizer: Any, copies: dict[int, Any]) -> Any:
+    """Copy the containers to which building adds, and share all else, such as the learning rate's schedule.
+
+    Keras's own copies go through a config, which a user's optimizer or schedule may not have.
+    """
+    duplicate = copies[id(optimizer)] = object.__new__(type(optimizer))
+    for value in vars(optimizer).values():
+        if id(value) in copies:
+            continue
+        if hasattr(value, "apply_gradients"):
+            _copy_of_optimizer(value, copies)
+        elif not isinstance(value, list | dict | set | tracking.Tracker):
+            copies[id(value)] = value
+    own = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+    copies |= {id(variable): variable for variable in own}
+    vars(duplicate).update(copy.deepcopy(dict(vars(optimizer)), copies))
+    return duplicate
 
 
 def has_decay_exclusions(optimizer: Any) -> bool:

@@ -19,11 +19,11 @@ import numpy as np
 from weightsvc._base.errors import FormatError, NotFoundError, PreconditionError
 from weightsvc._checkpoint.attachments import check_metadata
 from weightsvc._checkpoint.checkpoint import Checkpoint
+from weightsvc._frameworks.capture import snapshot
 from weightsvc._frameworks.keras.framework import FRAMEWORK
 from weightsvc._registry.backend import Version
 from weightsvc._registry.push import push
 from weightsvc._registry.refs import check_tag, parse_target
-from weightsvc._restore.snapshot import snapshot
 from weightsvc._sources import backend_for
 
 _LOWER_IS_BETTER = re.compile(r"loss|error|entropy|(^|_)(mae|mse|rmse|mape|msle)\Z")

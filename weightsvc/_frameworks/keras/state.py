@@ -1,4 +1,8 @@
-"""What a Keras model has beside its weights: its config, optimizer state, vocabularies and seeds."""
+"""What `save` stores of a Keras model beside its weights: its config, optimizer, vocabularies and seeds.
+
+All of it becomes hidden variables, from which `load_model` rebuilds the model. For Keras 3 they are laid out
+as a .keras file is, so that a version can be exported as one.
+"""
 
 import dataclasses
 import json
@@ -21,13 +25,13 @@ from weightsvc._base.names import (
 from weightsvc._checkpoint.memory import entries_for
 from weightsvc._formats.keras import keras3
 from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._frameworks.keras.kinds import is_variable
-from weightsvc._frameworks.keras.layers import layers_under
-from weightsvc._frameworks.keras.overlooked import untracked_variables
-from weightsvc._frameworks.values import value_of
+from weightsvc._frameworks.keras.kinds import derives_from, is_variable
+from weightsvc._frameworks.keras.layers import layers_under, untracked_variables
+from weightsvc._frameworks.keras.variables import present_value
 from weightsvc._restore.framework import Extras
-from weightsvc._restore.model import LiveModel, derives_from
+from weightsvc._restore.model import LiveModel
 
+# The error with which the model failed to give a config, if it did.
 WHY_NO_CONFIG = f"{KERAS_SCOPE}/why_no_config"
 SEEDS_SCOPE = f"{KERAS_SCOPE}/seeds"
 STATE_SCOPE = f"{KERAS_SCOPE}/state"
@@ -38,90 +42,109 @@ NOT_KEPT = f"{KERAS_SCOPE}/not_kept"
 
 
 def keras_state(root: Any, model: LiveModel) -> Extras:
+    """Return all that `save` stores of a model or a layer beside the values of its variables."""
     if not isinstance(root, keras.Layer):
         return Extras(hidden=entries_for(dict(_tf_keras_state(root)) | _not_kept(root), hidden=True))
     with tempfile.TemporaryDirectory() as directory:
-        weights = keras_private.save_state(root, directory)
+        written = keras_private.save_state(root, directory)
         notes: dict[str, Any] = dict(_assets_in(directory)) | _not_kept(root)
     notes[f"{FILES_SCOPE}/metadata.json"] = json.dumps({"keras_version": keras.__version__})
-    notes[KERAS_LAYOUT] = keras3.encode_layout(weights.names)
-    notes |= {f"{SEEDS_SCOPE}/{number}": value_of(seed) for number, seed in enumerate(seeds_of(root))}
+    notes[KERAS_LAYOUT] = keras3.encode_layout(written.names)
+    for number, seed in enumerate(seeds_of(root)):
+        notes[f"{SEEDS_SCOPE}/{number}"] = present_value(seed)
     try:
         notes[MODEL_CONFIG] = keras_private.config_of(root)
     except (NotImplementedError, TypeError, ValueError) as error:
         notes[WHY_NO_CONFIG] = str(error)
 
-    named = {id(shard): variable for variable in model.variables for shard in variable.shards.values()}
+    listed = {id(shard): variable for variable in model.variables for shard in variable.shards.values()}
     if untracked := untracked_of(root):
-        notes[UNTRACKED] = json.dumps([named[id(variable)].name for variable in untracked])
-    hidden, keys = entries_for(notes, hidden=True), {}
-    for key, value in weights.by_key():
-        if id(value) in named and named[id(value)] not in keys:
-            keys[named[id(value)]] = key
-        else:
-            array = value_of(value) if is_variable(value) or keras.ops.is_tensor(value) else value
-            [(entry, source)] = entries_for({f"{STATE_SCOPE}/{key}": array}, hidden=True).items()
-            hidden[dataclasses.replace(entry, key=key)] = source
+        notes[UNTRACKED] = json.dumps([listed[id(variable)].name for variable in untracked])
+
+    # What Keras would write is either one of the model's variables, which then gets Keras's key, or other
+    # state, such as an optimizer's, which becomes a hidden variable with that key.
+    hidden = entries_for(notes, hidden=True)
+    keys = {}
+    for key, value in written.by_key():
+        variable = listed.get(id(value))
+        if variable is not None and variable not in keys:
+            keys[variable] = key
+            continue
+        if is_variable(value) or keras.ops.is_tensor(value):
+            value = present_value(value)
+        [(entry, arrays)] = entries_for({f"{STATE_SCOPE}/{key}": value}, hidden=True).items()
+        hidden[dataclasses.replace(entry, key=key)] = arrays
     return Extras(keys, keras3.ORIGIN, hidden=hidden)
 
 
+def seeds_of(root: Any) -> list[Any]:
+    """Return the states of the random layers. Keras does not save them, but dropout needs them to resume."""
+    return [state for _, layer in layers_under(root) for state in keras_private.seed_states_of(layer)]
+
+
+def untracked_of(root: Any) -> list[Any]:
+    """Return the back end's own variables in all layers, which Keras does not list as weights."""
+    return [variable for _, layer in layers_under(root) for _, variable in untracked_variables(layer)]
+
+
+def lookup_layers(root: Any) -> list[Any]:
+    """Return the layers that have a vocabulary."""
+    return [layer for _, layer in layers_under(root) if derives_from(layer, "IndexLookup")]
+
+
+def variables_of_optimizer(optimizer: Any) -> list[Any]:
+    """Return an optimizer's variables. There are none for None, or for an optimizer's mere name."""
+    variables = getattr(optimizer, "variables", [])
+    # In Keras 2's older optimizers it is a method.
+    return list(variables() if callable(variables) else variables)
+
+
 def _not_kept(root: Any) -> dict[str, str]:
-    if (optimizer := getattr(root, "optimizer", None)) is None or isinstance(optimizer, str):
+    """Return the hidden variable that lists what training needs to resume but cannot be stored, if any."""
+    optimizer = getattr(root, "optimizer", None)
+    if optimizer is None or isinstance(optimizer, str):
         return {}
-    lost, inner = [], getattr(optimizer, "inner_optimizer", optimizer)
-    if keras_private.has_decay_exclusions(inner):
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    lost = []
+    if keras_private.has_decay_exclusions(optimizer):
         lost.append(
             "no config holds exclude_from_weight_decay, so compile with a new optimizer, and restore with "
             "optimizer=True"
         )
     if isinstance(root, keras.Layer):
-        trained = keras_private.trained_variables_of(inner)
+        trained = keras_private.trained_variables_of(optimizer)
         if trained and set(map(id, trained)) != set(map(id, root.trainable_variables)):
             lost.append(
                 "layers were frozen or thawed after the optimizer was built, so its state does not fit"
             )
-    elif any(
-        derives_from(layer, "BaseRandomLayer") and getattr(layer, "seed", None) is not None
-        for _, layer in layers_under(root)
-    ):
+    elif any(_is_seeded(layer) for _, layer in layers_under(root)):
         lost.append(
             "tf-keras keeps no state of its seeded dropout and noise layers, whose sequences start again"
         )
     return {NOT_KEPT: json.dumps(lost)} if lost else {}
 
 
-def seeds_of(root: Any) -> list[Any]:
-    """Keras does not save these, but without them dropout would not go on as it would have."""
-    return [state for _, layer in layers_under(root) for state in keras_private.seed_states_of(layer)]
-
-
-def untracked_of(root: Any) -> list[Any]:
-    return [variable for _, layer in layers_under(root) for _, variable in untracked_variables(layer)]
-
-
-def optimizer_variables(root: Any) -> list[Any]:
-    variables = getattr(getattr(root, "optimizer", None), "variables", [])
-    return list(variables() if callable(variables) else variables)
+def _is_seeded(layer: Any) -> bool:
+    return derives_from(layer, "BaseRandomLayer") and getattr(layer, "seed", None) is not None
 
 
 def _tf_keras_state(root: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the hidden variables of a tf-keras model. Its optimizer's and its vocabularies are numbered."""
     try:
         yield TF_KERAS_CONFIG, json.dumps(sys.modules["tf_keras"].saving.serialize_keras_object(root))
     except (NotImplementedError, TypeError, ValueError) as error:
         yield WHY_NO_CONFIG, str(error)
-    for number, variable in enumerate(optimizer_variables(root)):
-        yield f"{STATE_SCOPE}/optimizer/{number}", value_of(variable)
+    for number, variable in enumerate(variables_of_optimizer(getattr(root, "optimizer", None))):
+        yield f"{STATE_SCOPE}/optimizer/{number}", present_value(variable)
     with tempfile.TemporaryDirectory() as directory:
         for number, layer in enumerate(lookup_layers(root)):
-            (folder := Path(directory, str(number))).mkdir()
+            folder = Path(directory, str(number))
+            folder.mkdir()
             layer.save_assets(str(folder))
         yield from _assets_in(directory)
 
 
-def lookup_layers(root: Any) -> list[Any]:
-    return [layer for _, layer in layers_under(root) if derives_from(layer, "IndexLookup")]
-
-
 def _assets_in(directory: str) -> Iterator[tuple[str, bytes]]:
+    """Yield each file that layers have written into a directory, as a hidden variable."""
     for file in filter(Path.is_file, sorted(Path(directory).rglob("*"))):
         yield f"{ASSETS_SCOPE}/{file.relative_to(directory)}", file.read_bytes()

@@ -1,1 +1,1 @@
-"""PyTorch."""
+"""PyTorch. Start with framework.py."""

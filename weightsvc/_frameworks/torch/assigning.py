@@ -1,4 +1,8 @@
-"""Giving tensors their values. Each stays the object that it is, so ties and optimizers keep working."""
+"""Giving tensors their values. Each stays the object that it is, so ties and optimizers keep working.
+
+Most tensors are overwritten with a copy. A large one on the CPU adopts the memory of the array that was read,
+which saves that copy, and one on the meta device is swapped for a tensor on the CPU.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,32 +16,42 @@ from weightsvc._frameworks.torch import private as torch_private
 from weightsvc._frameworks.torch.modules import LiveModule
 from weightsvc._frameworks.torch.tensors import local_part_of, to_tensor
 
-# An array's memory cannot be resized, as modules do with their small buffers. A copy of those costs nothing.
+# Smaller arrays are copied. That costs little, and modules resize their small buffers, which cannot be done
+# to an array's memory.
 _MIN_ADOPTED_BYTES = 1024 * 1024
 
 
 def assign(root: Any, model: LiveModule, values: Sequence[tuple[Any, Array]], *, may_adopt: bool) -> None:
+    """Give each tensor its array. With `may_adopt`, a tensor may keep the array's memory as its own."""
     adopted: set[int] = set()
 
-    def owned(array: Array) -> Any:
-        """No two tensors may end up with one array."""
+    def own_tensor_for(array: Array) -> Any:
+        """Return a tensor of these values whose memory no other tensor has been given."""
         tensor = to_tensor(array)
         if not may_adopt or array.nbytes < _MIN_ADOPTED_BYTES or tensor.data_ptr() in adopted:
             return tensor.clone()
         adopted.add(tensor.data_ptr())
         return tensor
 
-    derived = {id(variable.first_shard): variable for variable in model.derived}
-    live = [(tensor, array) for tensor, array in values if id(tensor) not in derived]
-    for tensor, array in live:
+    derived_names = {id(variable.first_shard): variable.name for variable in model.derived}
+    derived, on_meta, with_memory = [], [], []
+    for tensor, array in values:
+        if id(tensor) in derived_names:
+            derived.append((derived_names[id(tensor)], array))
+            continue
         _check_expanded(model, tensor, array)
+        if tensor.is_meta:
+            on_meta.append((tensor, array))
+        else:
+            with_memory.append((tensor, array))
+
+    # The two steps that can fail come first.
     with torch.no_grad():
-        _load_derived(root, model, {derived[id(t)].name: owned(a) for t, a in values if id(t) in derived})
-        present = [(tensor, array) for tensor, array in live if not tensor.is_meta]
-        _materialize(model, [(tensor, owned(array)) for tensor, array in live if tensor.is_meta])
-        for tensor, array in present:
-            if may_adopt and array.nbytes >= _MIN_ADOPTED_BYTES and _may_move(tensor):
-                tensor.data = owned(array)
+        _load_derived(root, model, {name: own_tensor_for(array) for name, array in derived})
+        _materialize(model, [(tensor, own_tensor_for(array)) for tensor, array in on_meta])
+        for tensor, array in with_memory:
+            if may_adopt and array.nbytes >= _MIN_ADOPTED_BYTES and _may_change_memory(tensor):
+                tensor.data = own_tensor_for(array)
                 torch.autograd.graph.increment_version(tensor)
             else:
                 with torch.inference_mode(tensor.is_inference()):
@@ -46,16 +60,17 @@ def assign(root: Any, model: LiveModule, values: Sequence[tuple[Any, Array]], *,
 
 
 def _distinct(target: Any) -> tuple[slice, ...]:
-    """An expanded tensor has one place for a whole axis, and PyTorch refuses to write to that."""
+    """Return an index that leaves out the repeats of an expanded tensor, to which PyTorch will not write."""
     return tuple(slice(1 if stride == 0 else None) for stride in target.stride())
 
 
 def _check_expanded(model: LiveModule, tensor: Any, array: Array) -> None:
+    """Raise if the tensor repeats its elements along an axis, and the array does not."""
     target = local_part_of(tensor)
-    if (
-        0 in target.stride()
-        and np.broadcast_to(array[_distinct(target)], array.shape).tobytes() != array.tobytes()
-    ):
+    if 0 not in target.stride():
+        return
+    repeated = np.broadcast_to(array[_distinct(target)], array.shape)
+    if repeated.tobytes() != array.tobytes():
         raise MismatchError(
             f"{_name_of(tensor, model)!r} is expanded, so it cannot hold values that differ along that axis. "
             "Nothing was changed."
@@ -66,23 +81,24 @@ def _name_of(tensor: Any, model: LiveModule) -> str:
     return next(variable.name for variable in model.variables if variable.first_shard is tensor)
 
 
-def _may_move(tensor: Any) -> bool:
-    """Whether nothing could tell that the tensor has taken the array's memory in place of its own."""
+def _may_change_memory(tensor: Any) -> bool:
+    """Tell whether the tensor can take an array's memory in place of its own without anything noticing."""
     return (
         type(tensor) in (torch.Tensor, torch.nn.Parameter)
         and tensor.is_cpu
         and tensor.is_contiguous()
         and not (tensor.is_shared() or tensor.is_pinned() or tensor.is_inference())
         and not torch.is_inference_mode_enabled()
-        # What cannot be resized is borrowed, as from a mapped file or an array.
+        # Memory that cannot be resized is borrowed, as from a mapped file or an array.
         and tensor.untyped_storage().resizable()
         and torch_private.has_own_storage(tensor)
     )
 
 
 def _load_derived(root: Any, model: LiveModule, tensors: dict[str, Any]) -> None:
+    """Assign, through load_state_dict, the tensors that the state_dict computes anew each time."""
     if tensors:
-        # Its hooks may need the other keys too.
+        # The module's hooks may need the other keys too.
         state = root.state_dict()
         state.update({model.full_keys[name]: tensor for name, tensor in tensors.items()})
         root.load_state_dict(state)

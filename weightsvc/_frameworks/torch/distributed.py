@@ -1,4 +1,4 @@
-"""DTensors: which box a process holds, and how the processes talk."""
+"""DTensors: which box of one this process holds, and how the processes exchange their shards."""
 
 from typing import Any
 
@@ -9,11 +9,11 @@ from torch.distributed.tensor import Replicate, distribute_tensor
 from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.boxes import Box
 from weightsvc._frameworks.torch.tensors import local_part_of
-from weightsvc._restore.framework import Team
+from weightsvc._restore.framework import ProcessGroup
 
 
 def local_box_of(tensor: Any, name: str) -> Box | None:
-    """Return None if this process is outside its mesh."""
+    """Return the box of a DTensor that this process holds, or None if the process is outside its mesh."""
     if tensor.device_mesh.get_coordinate() is None:
         return None
     if any(placement.is_partial() for placement in tensor.placements):
@@ -29,7 +29,10 @@ def local_box_of(tensor: Any, name: str) -> Box | None:
 
 
 def _span_of(tensor: Any, axis: int) -> range | None:
-    """Let PyTorch deal out the positions on an axis, which takes no communication."""
+    """Return the positions on an axis that this process holds, or None if they do not lie side by side.
+
+    This lets PyTorch distribute the positions themselves as it did the tensor, which takes no communication.
+    """
     size = tensor.shape[axis]
     placements = [each if getattr(each, "dim", None) == axis else Replicate() for each in tensor.placements]
     if all(each.is_replicate() for each in placements):
@@ -43,16 +46,18 @@ def _span_of(tensor: Any, axis: int) -> range | None:
     return span if torch.equal(ours, torch.arange(span.start, span.stop, device="cpu")) else None
 
 
-class AllRanks(Team):
+class AllRanks(ProcessGroup):
+    """The default process group of torch.distributed."""
+
     def __init__(self) -> None:
         self.rank, self._size = dist.get_rank(), dist.get_world_size()
 
-    def exchange(self, message: Any) -> list[Any]:
+    def all_gather(self, message: Any) -> list[Any]:
         messages = [None] * self._size
         dist.all_gather_object(messages, message)
         return messages
 
-    def collect(self, message: Any) -> list[Any]:
+    def gather(self, message: Any) -> list[Any]:
         messages = [None] * self._size if self.rank == 0 else None
         dist.gather_object(message, messages, dst=0)
         return messages or []

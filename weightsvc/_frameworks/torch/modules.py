@@ -1,4 +1,4 @@
-"""Naming a module's parameters and buffers as its state_dict does, less what wrappers add."""
+"""Naming a module's parameters and buffers as its state_dict does, without what wrappers add."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import torch
 
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._checkpoint.boxes import Box, whole
+from weightsvc._checkpoint.derived import with_slashes
 from weightsvc._frameworks.torch import private as torch_private
 from weightsvc._frameworks.torch.tensors import dtype_of, is_distributed
 from weightsvc._restore.model import LiveModel, LiveVariable
@@ -17,72 +18,82 @@ _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 @dataclass(frozen=True)
 class LiveModule(LiveModel):
-    # For each name, its dotted key without the wrappers, and with them.
+    # For each name, its dotted key without the steps into wrappers such as DataParallel.
     keys: dict[str, str] = field(default_factory=dict)
+    # For each name, its key in the state_dict.
     full_keys: dict[str, str] = field(default_factory=dict)
     # Variables that the state_dict makes anew each time, so that only load_state_dict can assign them.
     derived: list[LiveVariable] = field(default_factory=list)
     # The keys of extra state that is no tensor.
-    opaque: list[str] = field(default_factory=list)
-
-
-def with_slashes(key: str) -> str:
-    return key.replace(".", "/")
+    non_tensor_keys: list[str] = field(default_factory=list)
 
 
 def state_of(what: Any) -> Mapping[str, Any]:
+    """Return the live tensors of a module, of a mapping or of a lone tensor, by their keys."""
     if isinstance(what, torch.nn.Module):
         return dict(what.state_dict(keep_vars=True))
     return what if isinstance(what, Mapping) else {"tensor": what}
 
 
 def walk_module(root: Any) -> LiveModule:
+    """Return a variable for each tensor of which this process has a shard. Tied tensors are one variable."""
     is_module = isinstance(root, torch.nn.Module)
     label = type(_unwrapped(root)).__name__ if is_module else "the tensors given"
     state = state_of(root)
-    # After the state_dict, before which FSDP puts its shards back.
-    held = [*root.parameters(), *root.buffers()] if is_module else state.values()
-    live = {_identity(tensor) for tensor in held if not torch.nn.parameter.is_lazy(tensor)}
     variables: dict[Hashable, LiveVariable] = {}
-    unbuilt: dict[str, None] = {}
+    lazy_modules: dict[str, None] = {}
     keys: dict[str, str] = {}
     full_keys: dict[str, str] = {}
-    opaque: list[str] = []
+    non_tensor_keys: list[str] = []
     for full_key, tensor in state.items():
-        key, owner = _followed(root, full_key) if is_module else (full_key, None)
+        key, owner = _follow_key(root, full_key) if is_module else (full_key, None)
         name = with_slashes(key)
         if not isinstance(tensor, torch.Tensor) and key.endswith(torch_private.EXTRA_STATE):
-            opaque += [] if tensor is None else [key]
-        elif torch.nn.parameter.is_lazy(tensor):
-            unbuilt[name.rpartition("/")[0]] = None
-        elif box := _box_of(tensor, name, label):
-            if name in keys:
-                raise MismatchError(f"In {label}, {full_keys[name]!r} and {full_key!r} are both {name!r}.")
-            keys[name], full_keys[name] = key, full_key
-            fresh = LiveVariable([], tuple(tensor.shape), dtype_of(tensor), {box: tensor})
-            variable = variables.setdefault(_identity(tensor), fresh)
-            variable.names.append(name)
-            variable.owners.update({} if owner is None else {name: owner})
-    if not variables and (is_module or unbuilt):
-        advice = " It is lazy: call it once on an input." if unbuilt else ""
+            if tensor is not None:
+                non_tensor_keys.append(key)
+            continue
+        if torch.nn.parameter.is_lazy(tensor):
+            lazy_modules[name.rpartition("/")[0]] = None
+            continue
+        box = _box_of(tensor, name, label)
+        if box is None:
+            continue
+        if name in keys:
+            raise MismatchError(f"In {label}, {full_keys[name]!r} and {full_key!r} are both {name!r}.")
+        keys[name], full_keys[name] = key, full_key
+        untied = LiveVariable([], tuple(tensor.shape), dtype_of(tensor), {box: tensor})
+        variable = variables.setdefault(_identity(tensor), untied)
+        variable.names.append(name)
+        if owner is not None:
+            variable.owners[name] = owner
+    if not variables and (is_module or lazy_modules):
+        advice = " It is lazy: call it once on an input." if lazy_modules else ""
         raise MismatchError(f"There are no parameters or buffers in {label}.{advice}")
-    derived = [variable for identity, variable in variables.items() if identity not in live]
+
+    # The parameters are listed after the state_dict, for which FSDP puts its shards back in their place.
+    tensors = [*root.parameters(), *root.buffers()] if is_module else state.values()
+    live = {_identity(tensor) for tensor in tensors if not torch.nn.parameter.is_lazy(tensor)}
     return LiveModule(
         label,
         list(variables.values()),
-        list(unbuilt),
+        list(lazy_modules),
         keys=keys,
         full_keys=full_keys,
-        derived=derived,
-        opaque=opaque,
+        derived=[variable for identity, variable in variables.items() if identity not in live],
+        non_tensor_keys=non_tensor_keys,
     )
 
 
 def _box_of(tensor: Any, name: str, label: str) -> Box | None:
+    """Return the box of a tensor that this process has, if any. Raise unless the tensor is a dense one."""
     if not isinstance(tensor, torch.Tensor):
         kind = f"a {type(tensor).__name__}"
-    elif tensor.is_quantized or tensor.is_nested or tensor.layout != torch.strided:
-        kind = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else "sparse"
+    elif tensor.is_quantized:
+        kind = "quantized"
+    elif tensor.is_nested:
+        kind = "nested"
+    elif tensor.layout != torch.strided:
+        kind = "sparse"
     elif is_distributed(tensor):
         from weightsvc._frameworks.torch.distributed import local_box_of
 
@@ -99,7 +110,7 @@ def _wraps_tensors(tensor: Any) -> bool:
 
 
 def _identity(tensor: Any) -> Hashable:
-    """Two tensors are one weight if they are the same view of the same memory."""
+    """Return a value that is equal for tensors that are one weight: the same view of the same memory."""
     if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided or _wraps_tensors(tensor):
         return id(tensor)
     view = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.is_conj(), tensor.is_neg()
@@ -112,7 +123,7 @@ def _unwrapped(module: Any) -> Any:
     return module
 
 
-def _followed(root: Any, key: str) -> tuple[str, Any]:
+def _follow_key(root: Any, key: str) -> tuple[str, Any]:
     """Return the key without the steps into wrapped modules, and the last module on its way."""
     owner, kept = root, []
     for step in key.split("."):

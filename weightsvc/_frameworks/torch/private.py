@@ -9,17 +9,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # The attributes under which torch.compile and activation checkpointing keep the module that they wrap.
 WRAPPED_AS = ("_orig_mod", "_checkpoint_wrapped_module")
 EXTRA_STATE = "_extra_state"
-# Sees every operator that runs within it.
+# A context that sees every operator that runs within it.
 DispatchMode = TorchDispatchMode
 
 
 def has_own_storage(tensor: Any) -> bool:
-    """Whether no other tensor or array looks at its memory."""
+    """Tell whether no other tensor or array shares this tensor's memory."""
     storage = tensor.untyped_storage()
     # One use is the tensor's, and one that of `storage`.
     return bool(torch._C._storage_Use_Count(storage._cdata) == 2)
 
 
 def is_compiled_wrapper(module: Any) -> bool:
+    """Tell whether a module is what torch.compile returns."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     return frames is not None and isinstance(module, frames.OptimizedModule)

@@ -1,4 +1,4 @@
-"""Arrays to tensors and back."""
+"""Turning NumPy's arrays into PyTorch's tensors, and back."""
 
 import sys
 from typing import Any
@@ -16,6 +16,7 @@ def dtype_of(tensor: Any) -> str:
 
 
 def is_distributed(tensor: Any) -> bool:
+    """Tell whether a tensor is a DTensor."""
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
@@ -46,4 +47,5 @@ def value_of(tensor: Any) -> Array:
 
 
 def whole_value_of(tensor: Any) -> Array:
+    """Return a copy of all elements. For a DTensor, every rank must call this."""
     return value_of(tensor.full_tensor() if is_distributed(tensor) else tensor)

@@ -10,15 +10,15 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from weightsvc import _sources
 from weightsvc._base.errors import FormatError, MismatchError, NotFoundError
 from weightsvc._base.names import MODEL_CONFIG, abridge, join, relative_to, scopes_of, suggest
 from weightsvc._checkpoint.checkpoint import Checkpoint, aliases_of, dtype_of, label_of
+from weightsvc._frameworks.capture import open_source
 from weightsvc._gnn.hgcalml import catalog, weights
 from weightsvc._gnn.hgcalml.weights import Naming
 from weightsvc._gnn.layers.gravnet import GravNet
 from weightsvc._gnn.layers.message_passing import DistanceWeightedMessagePassing
-from weightsvc._restore.lineage import note_source
+from weightsvc._restore.model import note_source
 
 _NAMINGS = (weights.NAME_SCOPES, weights.ATTRIBUTES)
 _ARGUMENTS_OF_BOTH_LAYERS = {*catalog.BASE_SETTINGS, "backend"}
@@ -35,7 +35,7 @@ def load_layer(source: Checkpoint | str | os.PathLike[str], scope: str, **settin
         FormatError: A setting or a weight belongs to a variant that weightsvc does not implement.
         MismatchError: A weight is missing, or its shape or dtype does not fit.
     """
-    with _sources.open(source) as checkpoint:
+    with open_source(source) as checkpoint:
         scope = scope.strip("/")
         name = scope.rpartition("/")[2]
         # h5 files repeat the name of a layer that opens its own name scope.

@@ -16,8 +16,7 @@ import tensorflow as tf
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.names import abridge
 from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._frameworks.keras.event_batches import row_splits_among
-from weightsvc._frameworks.keras.joining import JoinedRun
+from weightsvc._frameworks.keras.event_batches import JoinedRun, row_splits_among
 from weightsvc._gnn.hgcalml.wiring import Wiring
 from weightsvc._gnn.layers.common import on_tensorflow, require_tensorflow_backend
 

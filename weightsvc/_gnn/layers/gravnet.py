@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from weightsvc._base.errors import MismatchError
-from weightsvc._frameworks.keras.integer_outputs import PLAIN, Meaning, indices_into
+from weightsvc._frameworks.keras.event_batches import PLAIN, Meaning, indices_into
 from weightsvc._gnn.layers.batches import layout_of
 from weightsvc._gnn.layers.common import (
     checked_count,

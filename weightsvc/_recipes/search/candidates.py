@@ -31,13 +31,13 @@ from weightsvc._checkpoint.expressions import (
     Stored,
     as_side,
 )
-from weightsvc._frameworks.keras.kinds import is_stock
+from weightsvc._frameworks.keras import from_torch
+from weightsvc._frameworks.keras.from_torch import TORCH_LEAVES
+from weightsvc._frameworks.keras.kinds import derives_from, is_stock
 from weightsvc._recipes.search.comparing import FUSED_COUNTS
 from weightsvc._recipes.search.reference import Recording
 from weightsvc._recipes.search.trial_model import Assignment
-from weightsvc._restore import torch_layers
-from weightsvc._restore.layouts import TORCH_LEAVES
-from weightsvc._restore.model import LiveVariable, derives_from
+from weightsvc._restore.model import LiveVariable
 
 # Where nothing points to one tensor, this many are tried, in the order in which the reference used them.
 _TENSORS_TRIED = 6
@@ -81,7 +81,7 @@ class Candidates:
         self, tensor: Variable, variables: Sequence[LiveVariable], used: Collection[Use]
     ) -> list[Assignment]:
         """Return the candidates in which the tensor gives the main one of a layer's variables."""
-        if derives_from(_owner_of(variables[0]), *torch_layers.CELLS):
+        if derives_from(_owner_of(variables[0]), *from_torch.CELLS):
             candidate = self._for_recurrent_cells(tensor, variables)
             return [] if candidate is None else [candidate]
         main, *others = sorted(variables, key=lambda each: (-len(each.shape), -math.prod(each.shape)))
@@ -231,7 +231,7 @@ class Candidates:
             cell = _owner_of(variable)
             suffix = _add_to_numbers(first_suffix, cell_ids.index(id(cell)))
             try:
-                expression = torch_layers.of_cell(cell, _leaf_of(variable.name), find, suffix)
+                expression = from_torch.weight_of_cell(cell, _leaf_of(variable.name), find, suffix)
             except MismatchError:
                 return None
             if expression is None or expression.shape != variable.shape:

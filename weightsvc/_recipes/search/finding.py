@@ -7,14 +7,13 @@ from typing import Any
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.terminal import progress_bar
 from weightsvc._checkpoint.checkpoint import Checkpoint
-from weightsvc._checkpoint.derived import dropped_from
+from weightsvc._checkpoint.derived import COUNTERS, dropped_from
 from weightsvc._checkpoint.expressions import Expression
 from weightsvc._frameworks.table import framework_of
+from weightsvc._frameworks.values import is_instance
 from weightsvc._recipes.recipe import Recipe
 from weightsvc._recipes.search.comparing import output_error
 from weightsvc._recipes.writing import as_rules
-from weightsvc._restore.layouts import TORCH_BOOKKEEPING
-from weightsvc._restore.model import derives_from
 from weightsvc._restore.restore import restore_into
 
 
@@ -34,7 +33,7 @@ def find_recipe(
         MismatchError: No mapping gives the reference's outputs, or several do. Both models are as they were.
     """
     framework = framework_of(model)
-    if framework is None or not derives_from(model, "Layer"):
+    if framework is None or not _is_keras_layer(model):
         raise FormatError(f"`find_recipe` takes a Keras model first, not a {type(model).__name__}.")
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(reference, torch.nn.Module):
@@ -71,6 +70,11 @@ def find_recipe(
     return recipe
 
 
+def _is_keras_layer(model: object) -> bool:
+    """Tell whether it is a model or layer of Keras, without importing Keras if the program has not."""
+    return is_instance(model, "keras", "Layer") or is_instance(model, "tf_keras.layers", "Layer")
+
+
 def _as_recipe(expressions: dict[str, Expression], weights: Checkpoint) -> Recipe:
     """Return the recipe for a solution.
 
@@ -80,4 +84,4 @@ def _as_recipe(expressions: dict[str, Expression], weights: Checkpoint) -> Recip
     rules = as_rules(expressions, weights)
     dropped_by_layer = dropped_from(Recipe(rules).apply(weights))
     dropped = {tensor.name for tensors in dropped_by_layer.values() for tensor in tensors}
-    return Recipe(rules, ignore=sorted(name for name in dropped if not name.endswith(TORCH_BOOKKEEPING)))
+    return Recipe(rules, ignore=sorted(name for name in dropped if not name.endswith(COUNTERS)))

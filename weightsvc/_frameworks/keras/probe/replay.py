@@ -27,7 +27,7 @@ from weightsvc._frameworks.keras.layers import layers_under
 from weightsvc._frameworks.probe_format import Call, Encoder, UnstorableError, decode, encoding, read_probe
 from weightsvc._frameworks.tensorflow.observing import Observer, observed_searches
 from weightsvc._frameworks.values import value_of
-from weightsvc._restore.renumbering import pair_scopes
+from weightsvc._restore.scopes import pair_scopes
 from weightsvc._restore.verify import WHOLE_MODEL, LayerCheck, compare, default_tolerance, incomparable
 
 # It takes a layer's scope and the layer, and returns the function to run in place of the layer's `call`.

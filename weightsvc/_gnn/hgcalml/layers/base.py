@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import keras
 
-from weightsvc._frameworks.keras.integer_outputs import Meaning, same_as
+from weightsvc._frameworks.keras.event_batches import Meaning, same_as
 from weightsvc._gnn.layers.common import on_tensorflow, turn_tf32_off
 
 # In SETTINGS, this stands for the default of a setting that has none.

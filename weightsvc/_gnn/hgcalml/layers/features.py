@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import tensorflow as tf
 
-from weightsvc._frameworks.keras.integer_outputs import ROW_SPLITS, Meaning
+from weightsvc._frameworks.keras.event_batches import ROW_SPLITS, Meaning
 from weightsvc._gnn.hgcalml.layers.base import REQUIRED, HgcalmlLayer
 from weightsvc.ops import _arguments, _checks
 from weightsvc.ops._indices import event_of_each, via_int64

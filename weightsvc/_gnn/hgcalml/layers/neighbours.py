@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from weightsvc import ops
-from weightsvc._frameworks.keras.integer_outputs import Meaning, indices_into, same_as
+from weightsvc._frameworks.keras.event_batches import Meaning, indices_into, same_as
 from weightsvc._gnn.hgcalml.layers.base import REQUIRED, HgcalmlLayer
 from weightsvc._gnn.layers.message_passing import distance_weights
 from weightsvc.ops._indices import as_int64, padded_with_first_column, with_leading_zero_column

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
-from weightsvc._frameworks.keras.integer_outputs import COUNT, ROW_SPLITS, Meaning, indices_into, same_as
+from weightsvc._frameworks.keras.event_batches import COUNT, ROW_SPLITS, Meaning, indices_into, same_as
 from weightsvc._gnn.hgcalml.layers.base import REQUIRED, HgcalmlLayer
 from weightsvc.ops import _arguments, _checks
 from weightsvc.ops._condensation import local_group

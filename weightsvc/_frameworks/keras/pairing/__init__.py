@@ -1,1 +1,0 @@
-"""Matching a Keras model to a file as the writer of that file would."""

@@ -1,0 +1,206 @@
+"""Which stored variable is this? An ordered list of matchers answers that for each name of the model.
+
+A matcher is a function from a `Search` to an `Answer`, and changes nothing. It is asked only about the names
+that no earlier matcher has answered. `by_name` is the one that every framework uses. A framework lists
+it, with matchers of its own before and after it, in its `Conventions`.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
+from weightsvc._checkpoint.derived import with_slashes
+from weightsvc._checkpoint.expressions import Stored
+from weightsvc._restore.layouts import Converted, LayoutRule
+from weightsvc._restore.model import LiveModel, LiveVariable
+from weightsvc._restore.resize import Move
+from weightsvc._restore.scopes import Address, ScopeRule
+
+
+class Wanted(NamedTuple):
+    """One name of a live variable, and the address to which `scope` leads it."""
+
+    variable: LiveVariable
+    name: str
+    address: Address
+
+    @property
+    def owner(self) -> Any:
+        """The layer or module that has the variable under this name, or None."""
+        return self.variable.owners.get(self.name)
+
+
+class Match(NamedTuple):
+    """A live variable, and how its value is made of the source's."""
+
+    wanted: Wanted
+    # The stored variable after which the match is named. The value may be made of further ones.
+    stored: Variable
+    value: Converted
+    # Which elements go where, if `resize` applies.
+    move: Move | None = None
+
+    @property
+    def target(self) -> LiveVariable:
+        return self.wanted.variable
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self.wanted.address.checkpoint
+
+
+# What a matcher finds for a name: a stored variable, or a value that it has made of stored variables.
+Found = Variable | Converted
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a matcher has found. The keys are names in the model."""
+
+    found: Mapping[str, Found]
+    # The stored variables that later matchers must not give to a name, because they belong to other
+    # variables, or because what they are listed under only looks like a name.
+    barred: Mapping[str, Collection[Variable]] = field(default_factory=dict)
+    # Whether the model's layers lie in the order in which they were saved. An optimizer's state goes by that.
+    is_in_order: bool = True
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Search:
+    """What a matcher is asked."""
+
+    scope: ScopeRule
+    # The names that have no answer yet.
+    wanted: Sequence[Wanted]
+    # What the earlier matchers have found for the other names.
+    answered: Mapping[Wanted, Found]
+    # Returns the variable at an address, under that name or another spelling of it.
+    find: Callable[[Address], Variable | None]
+
+
+Matcher = Callable[[Search], Answer]
+
+
+class Excused(NamedTuple):
+    """Variables that the source lacks, but that the framework's own loader would not miss."""
+
+    variables: Sequence[LiveVariable] = ()
+    # Those of them that are set to zero. The others keep their values.
+    zeroed: Sequence[LiveVariable] = ()
+    notes: Sequence[str] = ()
+
+
+class Conventions:
+    """How the variables of one model are found and converted. A framework overrides what it does otherwise.
+
+    No method may change the model.
+    """
+
+    def __init__(self, model: LiveModel, layouts: LayoutRule) -> None:
+        self.model = model
+        self.layouts = layouts
+
+    def matchers(self) -> Sequence[Matcher]:
+        """Return the matchers, the most certain first."""
+        return [by_name]
+
+    def usual_spelling(self, name: str) -> str:
+        """Return the spelling of a name that all its spellings have in common."""
+        return with_slashes(name) if self.layouts.has_any_from_torch else name
+
+    def expected_address(self, wanted: Wanted) -> Address:
+        """Return the address at which an error says that a missing variable was looked for."""
+        return wanted.address
+
+    def converted(self, wanted: Wanted, stored: Variable) -> Converted:
+        """Return a stored variable in the model's layout, where the user has given no pattern for it.
+
+        Raises:
+            MismatchError: The stored shape does not fit the conversion.
+        """
+        return Converted(Stored(stored))
+
+    def doubts(self, matches: Sequence[Match]) -> Mapping[LiveVariable, str]:
+        """Return the doubts, as in `Converted.doubt`, that show only when all matches are seen together."""
+        return {}
+
+    def takes_dtype(self, variable: LiveVariable, dtype: str) -> bool:
+        """Tell whether a variable can be given values of this dtype with no cast."""
+        return dtype == variable.dtype
+
+    def is_single_layer(self, owner: object) -> bool:
+        """Tell whether a variable's owner is one layer, and not a whole model that may hold anything."""
+        return owner is not None
+
+    def excused(self, missing: Sequence[LiveVariable], matched: Sequence[Match]) -> Excused:
+        """Return those of the missing variables whose absence is no fault."""
+        return Excused()
+
+    def advice_for(self, faulty: Wanted) -> str | None:
+        """Return advice for a variable that is missing or does not fit, if its cause is a known one."""
+        return None
+
+
+def by_name(search: Search) -> Answer:
+    """Match each name to the stored variable at its address."""
+    return find_each(search, lambda wanted: search.find(wanted.address))
+
+
+def find_each(search: Search, find: Callable[[Wanted], Found | None]) -> Answer:
+    """Return the answer of a matcher that looks for one name at a time."""
+    found = {}
+    for wanted in search.wanted:
+        result = find(wanted)
+        if result is not None:
+            found[wanted.name] = result
+    return Answer(found)
+
+
+def run_matchers(conventions: Conventions, scope: ScopeRule, wanted: Iterable[Wanted]) -> Answer:
+    """Ask the matchers in turn, and return for each name the first answer that is not barred."""
+    find = _finder(conventions.usual_spelling)
+    waiting = list(wanted)
+    answered: dict[Wanted, Found] = {}
+    barred: dict[str, Collection[Variable]] = {}
+    is_in_order = True
+    warnings: list[str] = []
+    for matcher in conventions.matchers():
+        if not waiting:
+            break
+        answer = matcher(Search(scope, waiting, answered, find))
+        unanswered = []
+        for each in waiting:
+            found = answer.found.get(each.name)
+            if found is None or found in barred.get(each.name, ()):
+                unanswered.append(each)
+            else:
+                answered[each] = found
+        waiting = unanswered
+        barred |= answer.barred
+        is_in_order &= answer.is_in_order
+        warnings += answer.warnings
+    return Answer({each.name: found for each, found in answered.items()}, barred, is_in_order, warnings)
+
+
+def _finder(usual_spelling: Callable[[str], str]) -> Callable[[Address], Variable | None]:
+    """Return the function for `Search.find`. Another spelling counts only if just one variable has it."""
+
+    @functools.cache
+    def names_by_spelling(checkpoint: Checkpoint) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name in checkpoint:
+            names[usual_spelling(name)].append(name)
+        return names
+
+    def find(address: Address) -> Variable | None:
+        checkpoint, name = address
+        if name in checkpoint:
+            return checkpoint[name]
+        names = names_by_spelling(checkpoint).get(usual_spelling(name), [])
+        return checkpoint[names[0]] if len(names) == 1 else None
+
+    return find
