@@ -47,11 +47,11 @@ def test_every_kind_of_difference(stored):
     assert found.reshaped == ["reshaped"]
     assert found.renamed == {"old/a": "new/a", "old/b": "new/b"}
     assert {name: str(change) for name, change in found.changed.items()} == {
-        "moved": "2 of 3 values, largest 0.4, relative 0.1",
+        "moved": "2 of 3 values, largest 0.4",
         "reshaped": "(2, 3) -> (3, 2)",
         "halved": "float32 -> float16, largest 0",
         "broken": "2 of 3 values, 1 NaN, 1 infinite",
-        "id": "1 of 2 values, largest 1, relative 2.17e-19",
+        "id": "1 of 2 values, largest 1",
         "text": "1 of 2 values",
     }
 
@@ -106,7 +106,6 @@ def test_overall_ranks_by_the_whole_variable(server):
     for sides in (refs, (old, new)):
         changed = weightsvc.diff(*sides, overall=True).changed
         assert {name: change.overall for name, change in changed.items()} == pytest.approx(expected)
-    assert changed["table"].relative == pytest.approx(0.5)
     assert weightsvc.diff(*refs).changed["table"].overall is None
     answer = server.get("/v1/models/overall/versions/2/diff?against=overall:1&overall=true").json()
     assert answer == json.loads(run_cli("diff", *refs, "--overall", "--json").stdout)

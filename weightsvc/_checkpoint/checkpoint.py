@@ -347,9 +347,10 @@ def standalone_entry(variable: Variable) -> Entry:
     return dataclasses.replace(entry, name=variable.name, key=variable.name, aliases=marks_of(variable))
 
 
-# A variable as `weightsvc ls --json` and the REST API list it.
 @dataclass(frozen=True)
 class Listing:
+    """A variable as `weightsvc ls --json` and the REST API list it."""
+
     name: str
     key: str
     dtype: str

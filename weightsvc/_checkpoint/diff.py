@@ -25,7 +25,7 @@ _SLICE_ELEMENTS = 1 << 18
 
 @dataclass(frozen=True)
 class Change:
-    """How one variable differs. The figures cover the elements that differ, and are None if none apply."""
+    """How one variable differs. A figure is None where it does not apply, as for strings or a new shape."""
 
     old_shape: Shape
     new_shape: Shape
@@ -35,12 +35,10 @@ class Change:
     """How many elements differ."""
     largest: float | None = None
     """The largest absolute difference between finite values."""
-    relative: float | None = None
-    """The norm of those differences over the norm of the values that they replaced."""
     nan: int = 0
-    """How many of the new values are NaN."""
+    """How many of the elements that differ are now NaN."""
     infinite: int = 0
-    """How many of the new values are infinite."""
+    """How many of the elements that differ are now infinite."""
     overall: float | None = None
     """With `overall=True`: `norm(new - old) / norm(old)`, over the finite values of the whole variable."""
 
@@ -56,8 +54,6 @@ class Change:
             facts.append(f"overall {self.overall:.3g}")
         if self.largest is not None:
             facts.append(f"largest {self.largest:.3g}")
-        if self.relative is not None:
-            facts.append(f"relative {self.relative:.3g}")
         if self.nan:
             facts.append(f"{self.nan:,} NaN")
         if self.infinite:
@@ -161,8 +157,9 @@ class _Comparison:
         self._differing = self._nan = self._infinite = 0
         # These cover the differing elements that are finite on both sides.
         self._finite = 0
-        self._largest = self._distance = 0.0
-        self._replaced = 0.0
+        self._largest = 0.0
+        # The Euclidean norm of their differences.
+        self._distance = 0.0
 
     def add(self, before: Array, after: Array) -> None:
         """Count the differences between the old and the new values of one selection."""
@@ -177,7 +174,6 @@ class _Comparison:
         self._finite += distances.size
         self._largest = max(self._largest, float(distances.max(initial=0)))
         self._distance = math.hypot(self._distance, _norm(distances))
-        self._replaced = math.hypot(self._replaced, _norm(_widened(before[is_finite])))
 
     def count_not_finite(self, after: Array) -> None:
         """Count the NaNs and infinities among new values."""
@@ -200,7 +196,6 @@ class _Comparison:
             *shapes_and_dtypes,
             elements=self._differing,
             largest=_finite_or_none(self._largest) if has_largest else None,
-            relative=_finite_or_none(self._distance / self._replaced) if self._replaced else None,
             nan=self._nan,
             infinite=self._infinite,
         )

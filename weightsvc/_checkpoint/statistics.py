@@ -27,7 +27,10 @@ _BATCH_ELEMENTS = 1 << 19
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of the finite values, but for the counts. Complex numbers count by their magnitude."""
+    """A summary of a variable's values, in which a complex number counts as its magnitude.
+
+    The figures from `min` to `heat_map` cover the finite values, and are None if there are none.
+    """
 
     count: int
     zeros: int
