@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from weightsvc._recipes.search.finding import find_recipe
     from weightsvc._registry.draft import Draft
     from weightsvc._restore.report import Report
+    from weightsvc._restore.resize import Vocabulary
     from weightsvc._restore.verify import Verification
-    from weightsvc._restore.vocabulary import Vocabulary
 
 __all__ = [
     "AccessError",
@@ -90,7 +90,7 @@ _DEFINED_IN = {
     "Report": "_restore.report",
     "Variable": "_checkpoint.checkpoint",
     "Verification": "_restore.verify",
-    "Vocabulary": "_restore.vocabulary",
+    "Vocabulary": "_restore.resize",
     "connect": "_calls.registries",
     "diff": "_calls.opening",
     "find_recipe": "_recipes.search.finding",

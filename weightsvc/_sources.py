@@ -20,7 +20,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, with_sources
 from weightsvc._formats import tensorflow
 from weightsvc._formats.locate import Located, locate
 from weightsvc._formats.tensorflow.paths import INDEX_SUFFIX
-from weightsvc._formats.unreadable import error_for, stand_in
+from weightsvc._formats.unreadable import error_for, failed_download
 from weightsvc._io.files import Folder
 from weightsvc._io.local import expand_user, folder_and_name
 from weightsvc._io.remote import folder_on
@@ -186,7 +186,7 @@ def locate_url(url: str) -> Located:
     folder, name = folder_on(host, path[:-1]), path[-1] if path else ""
     try:
         # A web server sends a page for a directory, and some do for any name.
-        if not host.can_list and (file := folder.file(name)) and stand_in(file):
+        if not host.can_list and (file := folder.file(name)) and failed_download(file):
             if located := _without_listing(folder, name):
                 return located
             raise error_for(file)
@@ -210,14 +210,14 @@ def locate_url(url: str) -> Located:
 
 def _without_listing(folder: Folder, name: str) -> Located | None:
     """Try a name that is no file as a TensorFlow checkpoint's prefix, and then as a directory."""
-    if name and (index := folder.file(name + INDEX_SUFFIX)) and not stand_in(index):
+    if name and (index := folder.file(name + INDEX_SUFFIX)) and not failed_download(index):
         return locate(folder, name + INDEX_SUFFIX)
     return _by_usual_names(folder, name)
 
 
 def _by_usual_names(folder: Folder, directory: str) -> Located | None:
     for name in _USUAL_NAMES:
-        if (file := folder.file(f"{directory}/{name}")) and not stand_in(file):
+        if (file := folder.file(f"{directory}/{name}")) and not failed_download(file):
             return locate(file.folder, name)
     return None
 

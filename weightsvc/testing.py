@@ -1,5 +1,5 @@
 """Checks for TensorFlow ops: weightsvc's, and your own."""
 
-from weightsvc._gnn.check_op.check import check_op
+from weightsvc._gnn.check_op import check_op
 
 __all__ = ["check_op"]

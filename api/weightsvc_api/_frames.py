@@ -19,7 +19,7 @@ from weightsvc._checkpoint.streaming import Slice, Wanted, plan_batches, read_ba
 from weightsvc._registry import protocol
 from weightsvc._registry.protocol import FRAME_HEADER, Buffers
 from weightsvc._store.blobs import Blobs
-from weightsvc._store.packs import Piece, as_integer
+from weightsvc._store.packs import Piece, seed_as_integer
 from weightsvc._store.version_reader import cut_at_chunks, stored_sums
 from weightsvc_api._connections import FilePart, Sendable
 from weightsvc_api._problems import describe
@@ -87,7 +87,9 @@ class Frames:
         for frame in batch:
             elements, piece = size_of(frame.slice.selection), frame.piece
             if piece and piece in sums:
-                buffers.append(FRAME_HEADER.pack(elements, piece.size, sums[piece], as_integer(piece.seed)))
+                buffers.append(
+                    FRAME_HEADER.pack(elements, piece.size, sums[piece], seed_as_integer(piece.seed))
+                )
                 items += protocol.join_small(buffers)
                 items.append(FilePart(descriptors[piece.pack], piece.offset, piece.size))
                 buffers = []

@@ -9,7 +9,7 @@ from tests.registry.tables import save_all, versions_of_elements, versions_of_ro
 from tests.relay import Relay
 from tests.servers import serve_in_thread
 from tests.values import assert_same
-from weightsvc._registry.client import transport
+from weightsvc._io import http
 from weightsvc._registry.client.reading import RemoteReader
 from weightsvc._sources import backend_for
 
@@ -18,7 +18,7 @@ from weightsvc._sources import backend_for
 def relay(registry_path, monkeypatch):
     monkeypatch.setenv("WEIGHTSVC_CACHE", "off")
     # A retry would hide an answer that was left half read.
-    monkeypatch.setattr(transport, "RETRY_PAUSES", ())
+    monkeypatch.setattr(http, "RETRIES", 0)
     with serve_in_thread(registry_path) as server, Relay(server.port) as relay:
         yield relay
 

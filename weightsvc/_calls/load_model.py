@@ -8,7 +8,7 @@ from typing import Any
 from weightsvc._base.errors import FormatError, WeightsvcError
 from weightsvc._base.names import MODEL_CONFIG
 from weightsvc._checkpoint.checkpoint import Checkpoint, label_of
-from weightsvc._formats.exporting import is_from
+from weightsvc._formats.format import is_from
 from weightsvc._formats.keras import keras2
 from weightsvc._frameworks.capture import open_source
 from weightsvc._frameworks.keras.backends import is_on_tensorflow

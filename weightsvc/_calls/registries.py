@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
@@ -9,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from weightsvc._base.errors import ConflictError, FormatError, NotFoundError
+from weightsvc._base.names import PROBE_SCOPE
 from weightsvc._checkpoint.checkpoint import Checkpoint, sources_of
+from weightsvc._checkpoint.memory import with_hidden
 from weightsvc._registry.backend import Backend, HistoryEvent, Version
 from weightsvc._registry.draft import Draft
 from weightsvc._registry.push import push
@@ -58,13 +61,12 @@ class Registry:
         to = self._check_is_here(parse_target(target))
         named = None if parents is None else self._as_parents(parents)
         # These are imported only now, so that programs that only read start sooner.
-        from weightsvc._formats.belongings import with_files
+        from weightsvc._formats.model_folders import with_files
         from weightsvc._frameworks.capture import save_through
-        from weightsvc._frameworks.probe_format import with_probe
 
         def publish(checkpoint: Checkpoint) -> int:
             if probe is not None:
-                checkpoint = with_probe(checkpoint, what, probe)
+                checkpoint = _with_probe(checkpoint, what, probe)
             if files is not None:
                 checkpoint = with_files(checkpoint, files)
             return push(checkpoint, self._backend, to.model, to.selector, metadata, parents=named).number
@@ -195,6 +197,30 @@ def save(
     return connect(parse_target(target).server).save(
         what, target, metadata=metadata, probe=probe, files=files, parents=parents
     )
+
+
+def _with_probe(checkpoint: Checkpoint, what: object, probe: Any) -> Checkpoint:
+    """Return the checkpoint with a probe: activations that the user gives, or a batch run through `what`."""
+    from weightsvc._frameworks.probes import encode_activations
+    from weightsvc._frameworks.table import framework_of
+    from weightsvc._restore.framework import NO_BATCH
+
+    hidden_values = encode_activations(probe, _keras_mask_of)
+    if hidden_values is None:
+        framework = framework_of(what)
+        if framework is None:
+            raise FormatError(NO_BATCH)
+        hidden_values = framework.record_probe(what, probe)
+    return with_hidden(checkpoint, PROBE_SCOPE, hidden_values)
+
+
+def _keras_mask_of(tensor: Any) -> Any:
+    """Return a tensor's Keras mask or None, without importing Keras into a program that has not."""
+    if not (sys.modules.get("keras") or sys.modules.get("tf_keras")):
+        return None
+    from weightsvc._frameworks.keras.private import mask_of
+
+    return mask_of(tensor)
 
 
 def roll_back(backend: Backend, model: str, tag: str) -> Version:

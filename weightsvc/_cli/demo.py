@@ -12,9 +12,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from weightsvc._base import needs_tensorflow  # noqa: F401
+from weightsvc._base.environment import require_tensorflow
 
-# isort: split
+require_tensorflow()
+
 import keras
 import numpy as np
 import tensorflow as tf

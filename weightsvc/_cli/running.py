@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from weightsvc._base.environment import installed_version
+from weightsvc._base.environment import installed_version, require_tensorflow
 from weightsvc._base.errors import NotFoundError, UnavailableError
 from weightsvc._base.terminal import progress_bar
 from weightsvc._cli.common import JsonOption, RegistryOption, print_json, print_table, say
@@ -92,7 +92,7 @@ def verify(
     """Rebuild a stored model, and check that each layer computes what it did when it was saved."""
     from weightsvc import _sources
     from weightsvc._calls.restoring import verify as verify_model
-    from weightsvc._frameworks.probe_format import read_probe
+    from weightsvc._frameworks.probes import read_probe
 
     with _sources.open(ref) as checkpoint:
         # A missing probe is reported first, so that nobody repairs a model that cannot be verified anyway.
@@ -114,7 +114,7 @@ def _with_none_for_infinity(fields: list[tuple[str, Any]]) -> dict[str, Any]:
 def doctor(registry: RegistryOption = None, as_json: JsonOption = False) -> None:
     """Show versions, devices and back ends, and check the KNN ops' values and gradients on each device."""
     _import_tensorflow()
-    from weightsvc._gnn.check_op.doctor import examine_devices
+    from weightsvc._gnn.doctor import examine_devices
 
     installation = _describe_installation()
     devices = list(examine_devices())
@@ -174,8 +174,7 @@ def _load_model(checkpoint: "Checkpoint", modules: list[str] | None) -> Any:
 
 def _import_tensorflow() -> None:
     """Import TensorFlow quietly. If it or Keras is not installed, the error says how to get them."""
-    from weightsvc._base import needs_tensorflow  # noqa: F401
-
+    require_tensorflow()
     _import_quietly("tensorflow")
 
 

@@ -21,7 +21,7 @@ class _Archives(Format):
         kind, folder = _open_archive(file)
         for row in FORMATS:
             if row.load().recognises_folder(folder):
-                return Located(row.load(), row.load().main_folder(folder), folder).reader()
+                return Located(row.load(), folder, folder).reader()
         # An archive within an archive is not searched, or one that holds itself would never end.
         if not file.folder.is_archive and (located := locate_in_archive(folder)):
             return located.reader()

@@ -12,7 +12,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, assets_of, dtype_of, fi
 from weightsvc._checkpoint.dtypes import VARIANT, byte_view
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
-from weightsvc._formats.belongings import CONFIG, path_for_weights
+from weightsvc._formats.model_folders import CONFIG, path_for_weights
 from weightsvc._formats.table import FORMATS, what_is_written
 from weightsvc._io.local import Output, expand_user, new_directory
 

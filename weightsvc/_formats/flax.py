@@ -12,7 +12,7 @@ from weightsvc._base.limits import MAX_HEADER_BYTES, MAX_RANK, MAX_SCOPE_DEPTH
 from weightsvc._base.names import join
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import Cursor, cursor_in, decode, parsing
+from weightsvc._formats.headers import Cursor, cursor_in, decode, parsing
 from weightsvc._formats.tensors import Tensor, TensorReader, is_numeric, stored_at, variant
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Joined, Stretch

@@ -15,7 +15,7 @@ from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.dtypes import ITEMSIZES
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import Cursor, cursor_in, decode, parsing
+from weightsvc._formats.headers import Cursor, cursor_in, decode, parsing
 from weightsvc._formats.shards import file_named_by
 from weightsvc._formats.tensors import Tensor, TensorReader, stored_at, variant
 from weightsvc._io.checksums import MalformedError

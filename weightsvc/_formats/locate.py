@@ -21,8 +21,8 @@ from weightsvc._base.names import abridge
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats import orbax, shards, tensorflow, unreadable
-from weightsvc._formats.belongings import is_trainer_state, pretrained_weights, with_files_in
 from weightsvc._formats.format import Format
+from weightsvc._formats.model_folders import is_trainer_state, pretrained_weights, with_files_in
 from weightsvc._formats.table import ARCHIVES, FORMATS, what_is_read
 from weightsvc._formats.tensorflow import paths as tensorflow_paths
 from weightsvc._io.files import File, Folder, split_suffix

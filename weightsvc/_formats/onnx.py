@@ -16,7 +16,7 @@ from weightsvc._base.errors import FormatError, LimitError
 from weightsvc._checkpoint.dtypes import DTYPES, ITEMSIZES, STRING, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import parsing
+from weightsvc._formats.headers import parsing
 from weightsvc._formats.protobuf import (
     DELIMITED,
     FIELD_HEAD_BYTES,

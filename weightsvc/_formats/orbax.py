@@ -25,11 +25,11 @@ from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.reader import Reader, check_size
 from weightsvc._checkpoint.selection import Selection, shifted
 from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import parse_object, parsing, read_whole
+from weightsvc._formats.headers import parse_object, parsing, read_whole
 from weightsvc._formats.tensors import Tensor, TensorReader, Values, is_numeric, variant
 from weightsvc._io.checksums import MalformedError
-from weightsvc._io.copies import temporary_copy
 from weightsvc._io.files import File, Folder
+from weightsvc._io.local import temporary_copy
 
 ORIGIN = "orbax"
 _TREE_METADATA = "_METADATA"

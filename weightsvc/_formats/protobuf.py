@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from weightsvc._base.errors import LimitError
 from weightsvc._base.limits import MAX_GRAPH_FIELDS, MAX_HEADER_BYTES, MAX_RANK
-from weightsvc._formats.json_text import decode
+from weightsvc._formats.headers import decode
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Stretch
 

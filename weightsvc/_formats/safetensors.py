@@ -31,9 +31,8 @@ from weightsvc._checkpoint.reader import Reader, check_size
 from weightsvc._checkpoint.selection import Selection, select_all, shifted
 from weightsvc._checkpoint.streaming import Progress, Stream, Wanted
 from weightsvc._formats import unreadable
-from weightsvc._formats.exporting import cannot_hold, is_from, variables_to_write
-from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import parse_object, read_header
+from weightsvc._formats.format import Format, cannot_hold, is_from, variables_to_write
+from weightsvc._formats.headers import parse_object, read_header
 from weightsvc._formats.pytorch.reader import ORIGIN as PYTORCH_ORIGIN
 from weightsvc._formats.shards import NUMBERED_SHARD, check_shard, in_two_shards
 from weightsvc._formats.tensors import Plain, Tensor, TensorReader, variant

@@ -12,7 +12,7 @@ from weightsvc._base.errors import CorruptionError, FormatError, NotFoundError
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats import unreadable
 from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import parse_object, read_whole
+from weightsvc._formats.headers import parse_object, read_whole
 from weightsvc._formats.table import FORMATS
 from weightsvc._io.files import File, Folder
 

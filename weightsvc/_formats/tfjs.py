@@ -19,7 +19,7 @@ from weightsvc._checkpoint.reader import Reader, check_size
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats import unreadable
 from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import Cursor, cursor_in, parse_json, parsing, read_whole
+from weightsvc._formats.headers import Cursor, cursor_in, parse_json, parsing, read_whole
 from weightsvc._formats.runs import RUN_BYTES, Run, read_selection
 from weightsvc._formats.shards import file_named_by
 from weightsvc._formats.tensors import Encoded, Plain, Tensor, TensorReader, Values
@@ -110,7 +110,7 @@ def _tensors(manifest: File, shards: list[File], weights: list[_Weight]) -> list
 def _wrong_size(shards: list[File]) -> Exception:
     """Return the error for a group whose files are not as long as its weights."""
     for shard in shards:
-        if unreadable.stand_in(shard):
+        if unreadable.failed_download(shard):
             return unreadable.error_for(shard)
     names = abridge([shard.name for shard in shards])
     return MalformedError(f"{names} are cut short, or are not the files that it describes")

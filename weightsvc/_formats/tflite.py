@@ -18,7 +18,7 @@ from weightsvc._base.names import SCALES_SCOPE, name_fault
 from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import Cursor, cursor_in, decode, parsing
+from weightsvc._formats.headers import Cursor, cursor_in, decode, parsing
 from weightsvc._formats.tensors import Encoded, Plain, Tensor, TensorReader, stored_at, variant
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Stretch

@@ -60,7 +60,7 @@ _NOT_READ_BY_SUFFIX = {
 _START_OF_TENSORFLOW_V1 = re.compile(rb"(?s)\0\0.{1,5}\n.{1,5}\n")
 
 
-def stand_in(file: File) -> str | None:
+def failed_download(file: File) -> str | None:
     """If a failed download left this file in place of another, return text that says so after its name."""
     return _look_up(_FAILED_DOWNLOADS, file.peek(0, _HEAD_BYTES))
 

@@ -8,4 +8,6 @@ Saved Keras files hold the name and the module of each registered class, the key
 names of the attributes that hold its sublayers. So none of these may change.
 """
 
-from weightsvc._base import needs_tensorflow  # noqa: F401
+from weightsvc._base.environment import require_tensorflow
+
+require_tensorflow()

@@ -11,7 +11,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.derived import DerivedReader
 from weightsvc._checkpoint.expressions import Expression
 from weightsvc._checkpoint.reader import check_count
-from weightsvc._formats.json_text import parse_object, read_header
+from weightsvc._formats.headers import parse_object, read_header
 from weightsvc._frameworks.capture import open_source
 from weightsvc._io.files import File
 from weightsvc._io.local import Output, expand_user, folder_and_name

@@ -104,7 +104,7 @@ class Framework(ABC):
         return Conventions(model, layouts)
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
-        """Return what to restore beside the variables, or raise if the plan cannot be carried out.
+        """Return what to restore beside the variables, or raise if the plan cannot be executed.
 
         Like all planning, this changes nothing.
         """

@@ -195,10 +195,10 @@ def sum_of(seed: bytes, data: memoryview, block: int = WHOLE_CHUNK) -> bytes:
     The seed depends on the chunk and the block, so intact bytes from another place fail too.
     """
     # Seeded by the address, so that intact bytes of another chunk or block fail too.
-    return xxh3_64_digest(data, as_integer(seed) + 1 + block)
+    return xxh3_64_digest(data, seed_as_integer(seed) + 1 + block)
 
 
-def as_integer(seed: bytes) -> int:
+def seed_as_integer(seed: bytes) -> int:
     """Return a seed as the number that XXH3 takes. Seven bytes leave room to add a block's number."""
     return int.from_bytes(seed[:7], "little")
 

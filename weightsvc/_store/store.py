@@ -169,7 +169,7 @@ class Store:
             number = version_catalog.find(connection, model, selector).number
             present = version_catalog.number_of_tag(connection, model, tag)
             if if_at not in (None, present or 0):
-                raise unexpected_tag(tag, present)
+                raise unexpected_tag_error(tag, present)
             if check_present:
                 check_present(present)
             return version_catalog.events_to_tag(connection, model, tag, number, is_rollback=is_rollback)
@@ -401,6 +401,6 @@ def reopen(persistence: Persistence, ref: str, digest: str) -> Checkpoint | None
     return None if loaded is None else Checkpoint(VersionReader(ref, loaded, persistence), ref, digest)
 
 
-def unexpected_tag(tag: str, number: int | None) -> PreconditionError:
+def unexpected_tag_error(tag: str, number: int | None) -> PreconditionError:
     present = "does not exist" if number is None else f"is at version {number}"
     return PreconditionError(f"The tag {tag!r} {present}, which is not what the request expected.")

@@ -10,7 +10,10 @@ Start reading at `_neighbours` and `_condensation`, which have the public functi
 In shapes, V counts points, Q queries, K neighbours, D dimensions, F features and B events.
 """
 
-from weightsvc._base import needs_tensorflow as _needs_tensorflow  # noqa: F401
+from weightsvc._base import environment as _environment
+
+_environment.require_tensorflow()
+
 from weightsvc.ops._backend import backend, using
 from weightsvc.ops._condensation import condensation_loss, condense
 from weightsvc.ops._neighbours import accumulate_knn, gather_knn, push_knn, select_knn

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from weightsvc._base.limits import MIB
 from weightsvc._registry.backend import HistoryEvent, Model, Version
 from weightsvc._registry.refs import check_model, check_selector, check_tag
-from weightsvc._store.store import unexpected_tag
+from weightsvc._store.store import unexpected_tag_error
 from weightsvc_api._access import ADMIN, READ, WRITE, caller_of, store_of
 from weightsvc_api._routes.common import (
     DEFAULT_PAGE,
@@ -138,10 +138,10 @@ def _precondition(tag: str, if_match: str | None, if_none_match: str | None) -> 
 
     def check(number: int | None) -> None:
         if if_none_match and number is not None:
-            raise unexpected_tag(tag, number)
+            raise unexpected_tag_error(tag, number)
         if if_match is not None:
             allowed = {item.strip().strip('"') for item in if_match.split(",")}
             if number is None or allowed.isdisjoint({"*", str(number)}):
-                raise unexpected_tag(tag, number)
+                raise unexpected_tag_error(tag, number)
 
     return check

@@ -13,7 +13,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, hidden_variables, label
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.streaming import Progress
 from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import read_whole
+from weightsvc._formats.headers import read_whole
 from weightsvc._formats.keras import FORMAT as HDF5
 from weightsvc._formats.shards import check_lies_within
 from weightsvc._io.files import File, Folder

@@ -20,7 +20,7 @@ from weightsvc._base.names import abridge, join
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.dtypes import DTYPES, ITEMSIZES, OPAQUE_BFLOAT16, STRING, VARIANT
 from weightsvc._checkpoint.reader import check_size
-from weightsvc._formats.json_text import decode
+from weightsvc._formats.headers import decode
 from weightsvc._io.files import File, OpenFile, check_expansion
 
 # h5py reports a damaged file through any of these.

@@ -12,7 +12,7 @@ import numpy as np
 
 from weightsvc._base.errors import CorruptionError
 from weightsvc._base.names import KERAS_LAYOUT, KERAS_SCOPE, join
-from weightsvc._formats.json_text import decode
+from weightsvc._formats.headers import decode
 from weightsvc._formats.keras.hdf5 import Contents, Description, resolve
 from weightsvc._io.files import File
 

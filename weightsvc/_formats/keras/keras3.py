@@ -17,8 +17,8 @@ from typing import Any
 
 from weightsvc._base.names import KERAS_LAYOUT, MODEL_CONFIG, join, snake_case
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, variables_by_key, whole_of
-from weightsvc._formats.exporting import is_from
-from weightsvc._formats.json_text import parse_object
+from weightsvc._formats.format import is_from
+from weightsvc._formats.headers import parse_object
 from weightsvc._formats.keras.hdf5 import Contents, Dataset, Description
 
 ORIGIN = "keras3"

@@ -14,7 +14,7 @@ from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.dtypes import STRING, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import Selection
-from weightsvc._formats.json_text import decode
+from weightsvc._formats.headers import decode
 from weightsvc._formats.keras import keras2, keras3
 from weightsvc._formats.keras.hdf5 import Dataset, Description, opened, scan
 from weightsvc._formats.runs import Run, read_selection

@@ -24,7 +24,7 @@ from weightsvc._checkpoint.checkpoint import (
 from weightsvc._checkpoint.dtypes import STRING
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
-from weightsvc._formats.exporting import cannot_hold, is_added_dtype, is_from, variables_to_write
+from weightsvc._formats.format import cannot_hold, is_added_dtype, is_from, variables_to_write
 from weightsvc._formats.keras import keras2, keras3
 from weightsvc._formats.keras.reading import PLAIN_ORIGIN
 from weightsvc._io.local import Output

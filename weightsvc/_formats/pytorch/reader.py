@@ -18,7 +18,7 @@ from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.dtypes import ITEMSIZES, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import Selection
-from weightsvc._formats.json_text import parsing, read_whole
+from weightsvc._formats.headers import parsing, read_whole
 from weightsvc._formats.pytorch.contents import Contents, PickledTensor, contents_of
 from weightsvc._formats.pytorch.pickles import PickledObject, read_pickle
 from weightsvc._formats.runs import read_strided

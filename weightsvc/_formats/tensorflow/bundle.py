@@ -22,11 +22,11 @@ from weightsvc._checkpoint.dtypes import STRING, VARIANT, Array
 from weightsvc._checkpoint.reader import Entry, PartReader
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats import unreadable
-from weightsvc._formats.json_text import read_whole
+from weightsvc._formats.headers import read_whole
 from weightsvc._formats.runs import RUN_BYTES, Run, as_bytes, read_selection
 from weightsvc._formats.tensorflow import messages, paths
 from weightsvc._formats.tensorflow.index import Index, IndexedTensor, Stored, read_index
-from weightsvc._formats.tensorflow.names import OBJECT_GRAPH_KEY, Naming, name_keys, own_names_in
+from weightsvc._formats.tensorflow.object_graph import OBJECT_GRAPH_KEY, Naming, name_keys, own_names_in
 from weightsvc._formats.tensorflow.table import unmask
 from weightsvc._io.checksums import BLOCK_BYTES, CheckedBytes, MalformedError
 from weightsvc._io.files import File, OpenFile
@@ -157,7 +157,7 @@ class _DataFiles:
 
     def diagnose(self, file: OpenFile, stored: Stored, fault: MalformedError) -> CorruptionError:
         """Return the error for a part whose bytes are wrong, with the likeliest cause."""
-        if failed_download := unreadable.stand_in(self._files[stored.shard]):
+        if failed_download := unreadable.failed_download(self._files[stored.shard]):
             return CorruptionError(f"Cannot {file.doing}: the file {failed_download}")
         failed, checked = self._verify_others(file, stored)
         if failed:
@@ -175,7 +175,7 @@ class _DataFiles:
         file, end = self._files[stored.shard], stored.offset + stored.size
         if end <= file.size:
             return
-        if failed_download := unreadable.stand_in(file):
+        if failed_download := unreadable.failed_download(file):
             error_type = FormatError if file.size else CorruptionError
             raise error_type(f"{file}, which should hold {key!r}, {failed_download}")
         raise CorruptionError(

@@ -20,7 +20,7 @@ from weightsvc._base.names import abridge
 from weightsvc._checkpoint.dtypes import DTYPES, ITEMSIZES, STRING, VARIANT, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
-from weightsvc._formats.json_text import parsing
+from weightsvc._formats.headers import parsing
 from weightsvc._formats.protobuf import Message, root_message
 from weightsvc._formats.tensorflow.dtypes import DTYPES_BY_NUMBER, LIST_FIELDS, QUANTISED_NUMBERS
 from weightsvc._formats.tensors import (

@@ -16,7 +16,7 @@ from weightsvc._base.limits import MAX_PARTS, MAX_VARIABLES
 from weightsvc._checkpoint.boxes import Box, Shape, describe, tiling_fault, whole
 from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT
 from weightsvc._checkpoint.reader import check_size
-from weightsvc._formats.json_text import decode
+from weightsvc._formats.headers import decode
 from weightsvc._formats.tensorflow import messages
 from weightsvc._formats.tensorflow.dtypes import DTYPES_BY_NUMBER, QUANTISED_NUMBERS
 from weightsvc._formats.tensorflow.table import read_table, unmask

@@ -56,7 +56,7 @@ def unmask(stored: int) -> int:
 def read_table(file: File) -> Iterator[tuple[bytes, bytes]]:
     """Yield the keys in rising order, with their values. Raise MalformedError for damage inside."""
     if file.size < _FOOTER_BYTES or not paths.is_table(file):
-        if failed_download := unreadable.stand_in(file):
+        if failed_download := unreadable.failed_download(file):
             raise FormatError(f"{file} {failed_download}")
         raise CorruptionError(
             f"{file} does not end as a TensorFlow index does. It is cut short at {file.size} bytes, "

@@ -21,7 +21,7 @@ from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault
 from weightsvc._checkpoint.dtypes import DTYPES, STRING, Array
 from weightsvc._checkpoint.reader import Entry, PartReader, check_size
 from weightsvc._checkpoint.selection import Selection, gather
-from weightsvc._formats.json_text import decode
+from weightsvc._formats.headers import decode
 from weightsvc._formats.protobuf import read_varint, varint
 from weightsvc._formats.runs import Run, as_bytes, read_selection
 from weightsvc._formats.tensorflow import messages, paths, table

@@ -12,7 +12,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, boxes_of, dty
 from weightsvc._checkpoint.dtypes import STRING, Array
 from weightsvc._checkpoint.selection import select_all, select_box
 from weightsvc._checkpoint.streaming import Progress, Stream
-from weightsvc._formats.exporting import cannot_hold, is_from, variables_to_write
+from weightsvc._formats.format import cannot_hold, is_from, variables_to_write
 from weightsvc._formats.protobuf import varint
 from weightsvc._formats.runs import as_bytes
 from weightsvc._formats.tensorflow import messages, paths

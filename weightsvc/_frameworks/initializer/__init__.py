@@ -9,4 +9,6 @@ than a shape and a dtype. Start with initializer.py, which answers each such cal
 4. reading.py returns its value: a tensor when eager, and otherwise an op that reads when the graph runs.
 """
 
-from weightsvc._base import needs_tensorflow  # noqa: F401
+from weightsvc._base.environment import require_tensorflow
+
+require_tensorflow()

@@ -41,7 +41,7 @@ from weightsvc._checkpoint.checkpoint import (
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.selection import select_box
 from weightsvc._formats.keras.keras3 import state_tree_of
-from weightsvc._formats.tensorflow.names import OBJECT_GRAPH_KEY
+from weightsvc._formats.tensorflow.object_graph import OBJECT_GRAPH_KEY
 from weightsvc._frameworks.initializer.call_stack import CallStack, layers_behind
 from weightsvc._frameworks.keras.old_layouts import is_from_theano
 from weightsvc._io.urls import scheme_of

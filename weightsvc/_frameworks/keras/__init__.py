@@ -1,3 +1,14 @@
-"""Keras 3 and tf-keras."""
+"""Keras 3, on any of its back ends, and tf-keras. Start with framework.py.
 
-from weightsvc._base import needs_keras  # noqa: F401
+- Describing a model: layers.py and variables.py, with kinds.py to tell objects apart.
+- Restoring: conventions.py lists the matchers, which lie in matchers/ and from_torch.py. old_layouts.py,
+  lookups.py and optimizer.py see to older files, vocabularies and the optimizer.
+- Saving and loading: state.py, save_version.py, load_model.py, configs.py and keras2_config.py.
+- Running: predict.py and event_batches.py for `weightsvc run`, and probe.py for `verify`.
+
+backends/ has what differs between the back ends, and private.py every private name of Keras that we use.
+"""
+
+from weightsvc._base.environment import require_keras
+
+require_keras()

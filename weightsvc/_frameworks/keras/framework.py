@@ -12,7 +12,7 @@ from weightsvc._frameworks.keras.conventions import KerasConventions, warnings_a
 from weightsvc._frameworks.keras.kinds import is_keras_layer
 from weightsvc._frameworks.keras.layers import refresh_normalizations, walk_layers
 from weightsvc._frameworks.keras.optimizer import has_optimizer_state, plan_optimizer
-from weightsvc._frameworks.keras.probe.replay import record_batch, replay
+from weightsvc._frameworks.keras.probe import record_batch, replay
 from weightsvc._frameworks.keras.state import keras_state
 from weightsvc._frameworks.keras.variables import aliases_in, present_value, walk_collection
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, StateToAssign

@@ -42,7 +42,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, hidden_variables, label
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.expressions import Stored
 from weightsvc._checkpoint.memory import checkpoint_from_values
-from weightsvc._formats.exporting import is_from
+from weightsvc._formats.format import is_from
 from weightsvc._formats.keras import keras2
 from weightsvc._formats.keras.archive import files_beside_weights
 from weightsvc._formats.keras.keras3 import state_tree_of

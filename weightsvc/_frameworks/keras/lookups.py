@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.checkpoint import Checkpoint, assets_of, label_of, origin_of, whole_of
-from weightsvc._formats.tensorflow.names import OBJECT_GRAPH_KEY
+from weightsvc._formats.tensorflow.object_graph import OBJECT_GRAPH_KEY
 from weightsvc._frameworks.keras.configs import configs_in, mappings_in
 from weightsvc._frameworks.keras.kinds import derives_from
 from weightsvc._restore.resize import Resize, new_tokens_of

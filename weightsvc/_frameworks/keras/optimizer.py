@@ -22,7 +22,7 @@ from weightsvc._checkpoint.checkpoint import (
 )
 from weightsvc._checkpoint.dtypes import Array, cast_array
 from weightsvc._formats.keras.keras3 import state_tree_of
-from weightsvc._formats.tensorflow.object_graph import Node, node_at, object_graph_of
+from weightsvc._formats.tensorflow.object_graph import ATTRIBUTES, Node, node_at, object_graph_of
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow
 from weightsvc._frameworks.keras.configs import optimizer_config_of
@@ -153,7 +153,7 @@ def _stored_by_graph(
 ) -> list[Variable]:
     """Return what a TensorFlow checkpoint has for the optimizer's variables, in their order."""
     from weightsvc._frameworks.keras.matchers.by_object_graph import variables_along
-    from weightsvc._frameworks.tensorflow.modules import ATTRIBUTE_MARK, SLOT_MARK
+    from weightsvc._frameworks.tensorflow.modules import SLOT_MARK
 
     source = plan.scope.sources[0]
     model_address = plan.scope.locate("") if plan.scope.locates_scopes else None
@@ -168,10 +168,10 @@ def _stored_by_graph(
         for key, variable in variables_by_key(source).items():
             weight_path, mark, rest = key.partition(SLOT_MARK)
             if mark:
-                kind = rest.partition(ATTRIBUTE_MARK)[0].rpartition("/")[2]
+                kind = rest.partition(ATTRIBUTES)[0].rpartition("/")[2]
                 slots[weight_path, kind] = variable
         for kind in optimizer.get_slot_names():
             for weight in root.trainable_variables:
-                weight_path = matches[id(weight)].stored.key.partition(ATTRIBUTE_MARK)[0]
+                weight_path = matches[id(weight)].stored.key.partition(ATTRIBUTES)[0]
                 found[id(optimizer.get_slot(weight, kind))] = slots.get((weight_path, kind))
     return list(filter(None, (found.get(id(live)) for live in variables_of_optimizer(optimizer))))

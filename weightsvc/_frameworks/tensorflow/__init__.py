@@ -1,3 +1,5 @@
-"""TensorFlow's own variables, modules and checkpoints."""
+"""TensorFlow's own tensors and modules, for the framework in tf_modules.py and for Keras on TensorFlow."""
 
-from weightsvc._base import needs_keras  # noqa: F401
+from weightsvc._base.environment import require_keras
+
+require_keras()

@@ -27,6 +27,7 @@ from weightsvc._checkpoint.checkpoint import (
     whole_of,
 )
 from weightsvc._checkpoint.dtypes import VARIANT, Array
+from weightsvc._formats.tensorflow.object_graph import ATTRIBUTES
 from weightsvc._frameworks.tensorflow import private as tf_private
 from weightsvc._frameworks.tensorflow.tensors import to_tensor, value_of
 from weightsvc._restore.framework import OtherState, StateToAssign
@@ -35,9 +36,8 @@ from weightsvc._restore.plan import Plan
 from weightsvc._restore.scopes import Address
 
 STATE_SCOPE = f"{RESERVED_SCOPE}/tensorflow"
-# In TensorFlow's keys, these stand before a slot's optimizer and before the name of an object's tensor.
+# In TensorFlow's key of a slot, this stands between the variable and the optimizer.
 SLOT_MARK = "/.OPTIMIZER_SLOT/"
-ATTRIBUTE_MARK = "/.ATTRIBUTES/"
 
 _VARIABLE_TYPES = (tf.Variable, keras.Variable, *tf_private.SHARDED_TYPES)
 
@@ -97,7 +97,7 @@ def state_to_save(objects: Objects, model: LiveModel) -> dict[str, Array]:
         if any(tensor.dtype == tf.variant for tensor in tensors.values()):
             unsaved.append(path)
         else:
-            state |= {f"{path}{ATTRIBUTE_MARK}{key}": tensor.numpy() for key, tensor in tensors.items()}
+            state |= {f"{path}{ATTRIBUTES}{key}": tensor.numpy() for key, tensor in tensors.items()}
     if unsaved:
         warnings.warn(
             f"The state of {abridge(unsaved)} has no array form, and is not saved. tf.train.Checkpoint keeps "
@@ -131,7 +131,7 @@ def _plan_slots(objects: Objects, plan: Plan, stored: _StoredState) -> tuple[lis
         if match is None or optimizer is None:
             continue
         # `save` starts a slot's key with its variable's name, and TensorFlow with its path of attributes.
-        starts = full_name_of(match.stored), match.stored.key.partition(ATTRIBUTE_MARK)[0]
+        starts = full_name_of(match.stored), match.stored.key.partition(ATTRIBUTES)[0]
         keys = (f"{start}{SLOT_MARK}{_full_path(optimizer)}/{slot.kind}" for start in starts)
         value = next(filter(None, map(stored[optimizer.checkpoint].get, keys)), None)
         if value is not None and (value.shape, dtype_of(value)) == (slot.live.shape, slot.live.dtype.name):
@@ -159,7 +159,7 @@ def _plan_stateful_objects(
         address = plan.scope.locate(path)
         if address is None:
             continue
-        prefix = f"{_full_path(address)}{ATTRIBUTE_MARK}"
+        prefix = f"{_full_path(address)}{ATTRIBUTES}"
         there = {key: value for key, value in stored[address.checkpoint].items() if key.startswith(prefix)}
         tensors = tf_private.state_tensors_of(stateful)
         values = {name: value for name in tensors for key, value in there.items() if key.endswith(name)}
@@ -211,6 +211,6 @@ def _state_in(source: Checkpoint) -> dict[str, Variable]:
     state = {}
     for variable in variables_by_key(whole_of(source)).values():
         key = full_name_of(variable).removeprefix(f"{STATE_SCOPE}/")
-        if SLOT_MARK in key or ATTRIBUTE_MARK in key:
+        if SLOT_MARK in key or ATTRIBUTES in key:
             state[key] = variable
     return state

@@ -14,7 +14,7 @@ from weightsvc._checkpoint.derived import value_of
 from weightsvc._checkpoint.dtypes import DTYPES, Array
 from weightsvc._checkpoint.expressions import Expression
 from weightsvc._frameworks.keras.kinds import derives_from, is_stock
-from weightsvc._frameworks.keras.probe.replay import arrays_in, calls_replaced, state_kept
+from weightsvc._frameworks.keras.probe import arrays_in, calls_replaced, state_kept
 from weightsvc._recipes.search.comparing import Outputs, flatten_outputs
 from weightsvc._restore.framework import Framework
 from weightsvc._restore.model import LiveModel, LiveVariable

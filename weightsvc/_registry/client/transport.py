@@ -41,8 +41,6 @@ Query = Mapping[str, Any]
 Receive = Callable[[BaseHTTPResponse], T]
 
 READ_SECONDS = 120
-# Unused. It stays only until tests/restore/test_since.py sets `http.RETRIES` in its place.
-RETRY_PAUSES = ()
 _PAGE_ITEMS = 1000
 _MAX_PROBLEM_BYTES = 1 * MIB
 _ERRORS_BY_CODE = {code: kind for kind, (code, _) in protocol.PROBLEMS.items()}

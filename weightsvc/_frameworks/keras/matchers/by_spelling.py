@@ -19,7 +19,7 @@ from weightsvc._checkpoint.checkpoint import (
     variables_by_key,
     whole_of,
 )
-from weightsvc._formats.exporting import is_from
+from weightsvc._formats.format import is_from
 from weightsvc._formats.keras import keras2
 from weightsvc._frameworks.keras.kinds import AUTOMATIC_NAME, derives_from, is_keras_model, is_stock
 from weightsvc._frameworks.keras.variables import own_name

@@ -14,21 +14,20 @@ keras/probe.py records and replays the probe of a Keras model.
 
 import contextlib
 import json
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from weightsvc._base.errors import FormatError, NotFoundError
 from weightsvc._base.names import PROBE_SCOPE
 from weightsvc._checkpoint.checkpoint import Checkpoint, label_of
 from weightsvc._checkpoint.dtypes import Array
-from weightsvc._checkpoint.memory import with_hidden
-from weightsvc._frameworks.table import framework_of
 from weightsvc._frameworks.values import is_instance, value_of
-from weightsvc._restore.framework import NO_BATCH
 
 _FORMAT = 1
 _INDEX = f"{PROBE_SCOPE}/index"
+
+# Returns the Keras mask that a tensor carries, or None.
+MaskOf = Callable[[Any], Any]
 
 
 class Call(NamedTuple):
@@ -52,7 +51,8 @@ class UnstorableError(Exception):
 class Encoder:
     """Encodes values for the index, and collects the arrays that they refer to."""
 
-    def __init__(self) -> None:
+    def __init__(self, mask_of: MaskOf) -> None:
+        self._mask_of = mask_of
         self._arrays: list[Array] = []
         # The number of each tensor by its id. The tensor is kept too, so that its id is not used again.
         self._numbers: dict[int, tuple[int, Any]] = {}
@@ -71,7 +71,7 @@ class Encoder:
         if not hasattr(value, "__array__") or is_instance(value, "jax.core", "Tracer"):
             raise UnstorableError(type(value).__name__)
         encoded: dict[str, Any] = {"array": self._number_of(value)}
-        mask = _mask_of(value)
+        mask = self._mask_of(value)
         if mask is not None:
             encoded["mask"] = self.encode(mask)
         return encoded
@@ -93,35 +93,15 @@ class Encoder:
 
 
 @contextlib.contextmanager
-def encoding() -> Iterator[Encoder]:
+def encoding(mask_of: MaskOf) -> Iterator[Encoder]:
     """Yield a new Encoder, and report a value that it cannot encode as a FormatError."""
     try:
-        yield Encoder()
+        yield Encoder(mask_of)
     except UnstorableError as error:
         raise FormatError(f"A probe holds arrays, and lists and mappings of them, but no {error}.") from None
 
 
-def _mask_of(tensor: Any) -> Any:
-    """Return a tensor's Keras mask or None, without importing Keras into a program that has not."""
-    if not (sys.modules.get("keras") or sys.modules.get("tf_keras")):
-        return None
-    from weightsvc._frameworks.keras.private import mask_of
-
-    return mask_of(tensor)
-
-
-def with_probe(checkpoint: Checkpoint, what: object, probe: Any) -> Checkpoint:
-    """Return the checkpoint with a probe: activations that the user gives, or a batch run through `what`."""
-    hidden_values = _encode_activations(probe)
-    if hidden_values is None:
-        framework = framework_of(what)
-        if framework is None:
-            raise FormatError(NO_BATCH)
-        hidden_values = framework.record_probe(what, probe)
-    return with_hidden(checkpoint, PROBE_SCOPE, hidden_values)
-
-
-def _encode_activations(probe: Any) -> dict[str, Any] | None:
+def encode_activations(probe: Any, mask_of: MaskOf) -> dict[str, Any] | None:
     """Return the hidden variables for activations that the user has recorded, by layer name.
 
     Each value is `(inputs, outputs)` or a mapping with those two keys. Return None for any other `probe`.
@@ -138,7 +118,7 @@ def _encode_activations(probe: Any) -> dict[str, Any] | None:
             return None
 
     calls = []
-    with encoding() as encoder:
+    with encoding(mask_of) as encoder:
         for layer, (inputs, outputs) in pairs.items():
             if not isinstance(layer, str):
                 raise FormatError(f"The keys of `probe` are the names of layers, not {layer!r:.80}.")

@@ -24,7 +24,7 @@ from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.backends import backend_of
 from weightsvc._frameworks.keras.backends.base import ROUNDING, Backend
 from weightsvc._frameworks.keras.layers import layers_under
-from weightsvc._frameworks.probe_format import Call, Encoder, UnstorableError, decode, encoding, read_probe
+from weightsvc._frameworks.probes import Call, Encoder, UnstorableError, decode, encoding, read_probe
 from weightsvc._frameworks.tensorflow.observing import Observer, observed_searches
 from weightsvc._frameworks.values import value_of
 from weightsvc._restore.scopes import pair_scopes
@@ -36,7 +36,7 @@ CallMaker = Callable[[str, Any], Callable[..., Any]]
 
 def record_batch(root: Any, batch: Any) -> dict[str, Any]:
     """Run the model on a batch, and return the hidden variables that hold the probe."""
-    with encoding() as encoder:
+    with encoding(keras_private.mask_of) as encoder:
         calls = _Recorder(encoder, backend_of(root)).run(root, batch)
         return encoder.hidden_values(calls, [scope for scope, _ in layers_under(root)])
 

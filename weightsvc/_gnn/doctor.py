@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from weightsvc._base.errors import WeightsvcError
 from weightsvc._checkpoint.dtypes import Array
-from weightsvc._gnn.check_op.check import Function, check_op
+from weightsvc._gnn.check_op import Function, check_op
 from weightsvc._kernels.library import FallbackWarning
 from weightsvc.ops import _backend, accumulate_knn, backend, select_knn
 

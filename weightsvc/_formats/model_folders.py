@@ -21,7 +21,7 @@ from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import with_hidden
 from weightsvc._checkpoint.reader import Reader, Request
 from weightsvc._formats import shards
-from weightsvc._formats.json_text import parse_object, read_whole
+from weightsvc._formats.headers import parse_object, read_whole
 from weightsvc._formats.tensorflow.paths import SAVED_MODEL_GRAPHS
 from weightsvc._formats.tensors import Plain, Tensor, TensorReader
 from weightsvc._io.files import File, Folder

@@ -1,1 +1,0 @@
-from weightsvc._frameworks.keras.event_batches import JoinedRun as JoinedRun

@@ -1,1 +1,0 @@
-"""Recording what a model computes, and replaying it."""

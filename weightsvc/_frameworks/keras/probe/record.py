@@ -1,1 +1,0 @@
-from weightsvc._frameworks.keras.probe.replay import record_batch as record_batch

@@ -1,1 +1,0 @@
-from weightsvc._frameworks.keras.probe.replay import state_kept as state_kept

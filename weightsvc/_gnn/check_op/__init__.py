@@ -1,1 +1,0 @@
-"""`check` has `check_op`, and `doctor` runs that on our own ops for `weightsvc doctor`."""
