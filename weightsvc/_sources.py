@@ -1,7 +1,7 @@
 """Finding what a path, a ref or a URL names, and which registry is meant.
 
-This is the one place that tells the three apart. A mapping of arrays is a source too, but reading one may
-take a framework, so `weightsvc._frameworks.capture.open_source` adds that to `open`.
+A mapping of arrays is a source too, but reading one may take a framework. So
+`weightsvc._frameworks.capture.open_source` adds that to `open`.
 """
 
 import contextlib

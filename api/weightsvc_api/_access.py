@@ -62,7 +62,7 @@ class Caller(NamedTuple):
     # The log shows the token's id, and the history shows the name.
     token_id: str | None
     name: str | None
-    # It was current when the request arrived.
+    # The cache for the state that the catalog had when the request arrived.
     cache: CatalogCache
 
 

@@ -70,8 +70,7 @@ def app_for(settings: Settings) -> FastAPI:
     app.state.metrics = metrics
     app.state.queues = WorkQueues()
     for router in _ROUTERS:
-        # `include_router` would build every route again for each application, which takes a tenth of a
-        # second.
+        # `include_router` would build every route again for each application, which takes 0.1 s.
         app.router.routes += router.routes
     _problems.install(app)
     return app

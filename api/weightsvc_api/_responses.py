@@ -167,7 +167,7 @@ class _StreamedResponse(Response):
                     return
                 await send({"type": "http.response.body", "more_body": True, SENT_BYTES: size})
             else:
-                # Sending nothing waits until the socket has taken the rest, so a slow client holds one batch.
+                # The last, empty send waits until the socket has taken the batch, so memory holds only one.
                 for data in (*self._batch, b""):
                     await send({"type": "http.response.body", "body": data, "more_body": True})
             if disconnect.done():

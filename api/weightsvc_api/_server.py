@@ -62,8 +62,8 @@ def serve(
         http=LimitedProtocol,
         ws="none",
     )
-    is_open = not settings.no_auth and not asks_for_tokens(settings, persistence)
-    if is_open and not make_first_token and not is_loopback(host):
+    is_loopback_only = not settings.no_auth and not asks_for_tokens(settings, persistence)
+    if is_loopback_only and not make_first_token and not is_loopback(host):
         raise AccessError(
             f"Refusing to listen on {host}: anyone there could read and delete every model. "
             "Make a token with `weightsvc token create` or set WEIGHTSVC_ADMIN_TOKEN; "

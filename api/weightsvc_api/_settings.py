@@ -24,8 +24,7 @@ class Settings(BaseSettings):
     access_log: bool = True
     # How long a client may neither send nor receive in the middle of a request.
     stall_seconds: float = Field(default=60, gt=0)
-    # The largest safetensors or .npy file in a request. It waits in the temporary directory until it is
-    # whole.
+    # The largest safetensors or .npy file in a request. It waits in a temporary file until it is whole.
     max_file_bytes: int = Field(default=64 * 10**9, gt=0)
 
     @field_validator("admin_token")

@@ -95,8 +95,8 @@ class WorkQueues:
     def __init__(self) -> None:
         self.analysis = WorkQueue(2)
         self.upkeep = WorkQueue(4)
-        # Each probe of a storage that hangs holds its thread until the storage times out.
-        self.probes = WorkQueue(32)
+        # Each check of a storage that hangs holds its thread until the storage times out.
+        self.readiness = WorkQueue(32)
 
 
 def queues_of(request: Request) -> WorkQueues:

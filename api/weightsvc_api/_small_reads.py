@@ -1,7 +1,7 @@
 """A shortcut for GET of a whole small variable, for which FastAPI's routing takes longer than the read.
 
 It answers only what it can from memory, with no thread and no query. Everything else goes on to the route,
-which so words every refusal. docs/performance.md has what it gains.
+so only the route words refusals. docs/performance.md has what it gains.
 """
 
 from fastapi import Response

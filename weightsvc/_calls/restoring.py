@@ -9,6 +9,7 @@ from weightsvc._base.errors import FormatError, UnavailableError
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._frameworks.capture import open_source
 from weightsvc._frameworks.table import framework_of, kinds_of_model
+from weightsvc._restore.framework import not_verifiable
 from weightsvc._restore.layouts import Layouts
 from weightsvc._restore.report import Report
 from weightsvc._restore.resize import Resize
@@ -38,7 +39,7 @@ def restore(
 
     Args:
         model: A Keras model or layer, a tf.Module, a torch.nn.Module, or a list or mapping of variables.
-        source: A Checkpoint, a path, a ref or a mapping of arrays.
+        source: A Checkpoint, a path, a URL, a ref or a mapping of arrays.
         scope: Where each variable lies in the source. None: under its own name. A string: under that scope.
             A mapping from scopes of the model to scopes of the source, or to other Checkpoints: the longest
             key wins, and variables under no key or under None are left alone. A callable: it turns the
@@ -48,7 +49,7 @@ def restore(
         layouts: "torch" for PyTorch's names and axis orders. Or a mapping from globs of the model's names to
             "torch", to an einops pattern, or to a pair of a pattern and its axis sizes.
         cast: Convert dtypes. Floats are rounded; a value that the new dtype cannot hold is an error.
-        dry_run: Check and report, but read and assign nothing.
+        dry_run: Check and report, but assign nothing. Only the stored copies of tied weights are read.
         resize: Maps globs of the model's names to "overlap", which copies the leading box that both shapes
             share, or to a Vocabulary. What has no source keeps the model's value.
         optimizer: Also restore the state of a compiled Keras model's optimizer.
@@ -145,9 +146,7 @@ def verify(model: Any, source: _sources.Source, *, tolerance: float | None = Non
             By default 1e-4 in float32, and more or less in other types.
     """
     if (framework := framework_of(model)) is None:
-        raise FormatError(
-            f"`verify` takes a Keras model or layer, then the source, not a {type(model).__name__}."
-        )
+        raise not_verifiable(model)
     with open_source(source) as checkpoint:
         checks = framework.replay_probe(model, checkpoint, tolerance)
     first = next((name for name, check in checks.items() if not check.ok), None)

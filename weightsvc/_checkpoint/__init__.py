@@ -20,5 +20,5 @@ Start with checkpoint.py to use a Checkpoint, and with reader.py to produce one.
     memory.py                           a Checkpoint of arrays that are already in memory
     expressions.py, derived.py          a Checkpoint whose variables are computed from another's
     streaming.py                        reading any amount of data in bounded memory
-    diff.py, statistics.py              comparing two Checkpoints, and summarising one Variable
+    diff.py, renames.py, statistics.py  comparing two Checkpoints, and summarising one Variable
 """

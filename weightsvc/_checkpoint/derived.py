@@ -78,7 +78,7 @@ class DerivedReader(Reader):
                 beside[_layer_of(variable)].append(variable)
         for entry, expression in self.expressions.items():
             for layer in {_layer_of(variable) for variable in expression.variables()}:
-                # At the top of a source all kinds of things lie side by side, so only a bias counts there.
+                # Variables at the top of a source need not belong together, so only a bias counts there.
                 lost = [variable for variable in beside[layer] if layer or variable.name == "bias"]
                 dropped[entry.name.rpartition("/")[0]] += lost
         return dropped

@@ -120,10 +120,15 @@ def _allocate_aligned(shape: Shape, element: np.dtype[Any], size: int) -> Array:
     return np.ndarray(shape, element, raw, -address % ALIGNMENT)
 
 
+def as_bytes(array: Array) -> Array:
+    """View a C-contiguous numeric array as a flat uint8 array."""
+    assert array.flags.c_contiguous
+    return array.reshape(-1).view(np.uint8)
+
+
 def byte_view(array: Array) -> memoryview:
     """View a C-contiguous numeric array as bytes. `memoryview(array)` refuses the types of ml_dtypes."""
-    assert array.flags.c_contiguous
-    return array.reshape(-1).view(np.uint8).data
+    return as_bytes(array).data
 
 
 def to_bytes(array: Array) -> memoryview:

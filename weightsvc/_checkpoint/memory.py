@@ -41,23 +41,23 @@ def checkpoint_from_values(
 
 
 def checkpoint_from_entries(
-    label: str, sources: Mapping[Entry, Values], origin: str | None = None
+    label: str, values_by_entry: Mapping[Entry, Values], origin: str | None = None
 ) -> Checkpoint:
     """Return a Checkpoint of these entries. Its parents are those of the checkpoints that it draws on."""
     parents: list[str] = []
-    for values in sources.values():
+    for values in values_by_entry.values():
         if isinstance(values, Variable):
             parents += sources_of(checkpoint_of(values))
-    return with_sources(Checkpoint(_MemoryReader(label, sources, origin)), parents)
+    return with_sources(Checkpoint(_MemoryReader(label, values_by_entry, origin)), parents)
 
 
 def with_hidden(checkpoint: Checkpoint, scope: str, values: Mapping[str, Any]) -> Checkpoint:
     """Return the checkpoint with these hidden variables in place of any that it has under `scope`."""
     kept = list(checkpoint.values())
     kept += [hidden for hidden in hidden_variables(checkpoint) if not relative_to(hidden.name, scope)]
-    sources: dict[Entry, Values] = {standalone_entry(variable): variable for variable in kept}
+    values_by_entry: dict[Entry, Values] = {standalone_entry(variable): variable for variable in kept}
     reader = _MemoryReader(
-        label_of(checkpoint), sources | entries_for(values, hidden=True), origin_of(checkpoint)
+        label_of(checkpoint), values_by_entry | entries_for(values, hidden=True), origin_of(checkpoint)
     )
     reader.metadata = checkpoint.metadata
     return with_sources(Checkpoint(reader), sources_of(checkpoint))
@@ -65,20 +65,21 @@ def with_hidden(checkpoint: Checkpoint, scope: str, values: Mapping[str, Any]) -
 
 def entries_for(values: Mapping[str, Any], *, hidden: bool = False) -> dict[Entry, Values]:
     """Check the names and the values, and return an entry for each."""
-    sources: dict[Entry, Values] = {}
+    values_by_entry: dict[Entry, Values] = {}
     for name, value in values.items():
         check_name(name)
         if not hidden:
             check_unreserved(name)
         if isinstance(value, Variable):
             entry = Entry(name, name, dtype_of(value), value.shape, boxes_of(value), marks_of(value), hidden)
-            sources[entry] = value
+            values_by_entry[entry] = value
         else:
             array = as_array(name, value)
             dtype = dtype_name(array.dtype)
             check_size(name, dtype, array.shape)
-            sources[Entry(name, name, dtype, array.shape, (whole(array.shape),), hidden=hidden)] = [array]
-    return sources
+            entry = Entry(name, name, dtype, array.shape, (whole(array.shape),), hidden=hidden)
+            values_by_entry[entry] = [array]
+    return values_by_entry
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -106,12 +107,12 @@ def _as_bytes(item: object) -> bytes:
 
 
 class _MemoryReader(Reader):
-    def __init__(self, label: str, sources: Mapping[Entry, Values], origin: str | None) -> None:
-        super().__init__(label, list(sources), origin=origin)
-        self._sources = sources
+    def __init__(self, label: str, values_by_entry: Mapping[Entry, Values], origin: str | None) -> None:
+        super().__init__(label, list(values_by_entry), origin=origin)
+        self._values = values_by_entry
 
     def read(self, requests: Sequence[Request]) -> list[Array]:
-        wanted = [(entry, self._sources[entry], selection) for entry, selection in requests]
+        wanted = [(entry, self._values[entry], selection) for entry, selection in requests]
         of_variables = [
             (source, selection) for _, source, selection in wanted if isinstance(source, Variable)
         ]

@@ -6,10 +6,11 @@
     upkeep.py        gc, check and recover
     serving.py       serve and token
     running.py       demo, run, verify and doctor, the only verbs that load Keras or TensorFlow
+    demo.py          the steps of the demo
     common.py        the options and the printing that verbs share
 
-Every call imports all of these. To keep `--help` quick, a verb imports what is slow, including NumPy,
-only once it runs.
+Every call imports all of these but demo.py. To keep `--help` quick, a verb imports what is slow,
+including NumPy, only once it runs.
 """
 
 import atexit

@@ -25,6 +25,7 @@ from weightsvc._checkpoint.dtypes import (
     STRING,
     VARIANT,
     Array,
+    as_bytes,
     byte_view,
     dtype_name,
 )
@@ -32,7 +33,7 @@ from weightsvc._checkpoint.reader import Reader, check_size
 from weightsvc._checkpoint.selection import Selection, select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
 from weightsvc._formats.format import Format, cannot_hold, is_added_dtype, variables_to_write
-from weightsvc._formats.runs import Run, as_bytes, read_selection
+from weightsvc._formats.runs import Run, read_selection
 from weightsvc._formats.tensors import Tensor, TensorReader, variant
 from weightsvc._io.files import File, Folder
 from weightsvc._io.local import Output

@@ -13,7 +13,7 @@ import numpy as np
 
 from weightsvc._base.limits import MIB
 from weightsvc._checkpoint.boxes import Box, Shape
-from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.dtypes import Array, as_bytes
 from weightsvc._checkpoint.selection import Positions, Selection, gather, overlap, shape_of
 from weightsvc._io.files import OpenFile
 
@@ -31,12 +31,6 @@ class Run(NamedTuple):
     box: Box
     # The position of its first element in the flattened array.
     first: int
-
-
-def as_bytes(array: Array) -> Array:
-    """View a C-contiguous numeric array as a flat uint8 array."""
-    assert array.flags.c_contiguous
-    return array.reshape(-1).view(np.uint8)
 
 
 def read_plain(file: OpenFile, offset: int, shape: Shape, selection: Selection, out: Array) -> None:

@@ -31,10 +31,10 @@ from weightsvc._base.names import (
     name_fault,
 )
 from weightsvc._checkpoint.boxes import Box, Shape, whole
-from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT, Array
+from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT, Array, as_bytes
 from weightsvc._checkpoint.reader import Entry, PartReader, check_size
 from weightsvc._checkpoint.selection import Selection
-from weightsvc._formats.runs import Run, as_bytes, read_plain, read_selection
+from weightsvc._formats.runs import Run, read_plain, read_selection
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Stretch
 

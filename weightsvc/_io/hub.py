@@ -115,6 +115,7 @@ class _Repository(Host):
         return None
 
     def _ask_hub(self, revision: str) -> tuple[str, dict[str, int | None]]:
+        """Return the commit that a revision names, and the size of each of its files."""
         try:
             info = huggingface_hub.HfApi(self._endpoint).repo_info(
                 self._name,

@@ -286,8 +286,7 @@ _CACHE_BYTES = 320 * MIB
 # No manifest counts as more than this share of the cache. So any two fit beside some small ones, and reading
 # two large ones in turn does not parse each again and again.
 _MAX_SHARE = 0.4
-# The most memory that a stored byte takes once it is parsed. For variables, that includes their chunks'
-# locations.
+# The most memory that a stored byte takes once it is parsed. That includes where a variable's chunks lie.
 _MEMORY_PER_VARIABLE_BYTE = 9
 _MEMORY_PER_METADATA_BYTE = 24
 _MEMORY_PER_MANIFEST = 2048

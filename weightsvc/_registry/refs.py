@@ -164,7 +164,7 @@ def as_seen_from(location: str, sources: Iterable[str]) -> list[str]:
 
 
 def within_parent_limits(sources: Sequence[str]) -> list[str]:
-    """Return the sources that can be stored as parents. Those that nobody asked for must not fail a push."""
+    """Return the sources that can be parents. One that the user did not name must not fail a push."""
     storable = [source for source in sources if len(source) <= MAX_PARENT_LENGTH and source.isprintable()]
     return storable[:MAX_PARENTS]
 

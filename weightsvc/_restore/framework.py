@@ -152,6 +152,10 @@ class Framework(ABC):
         self, what: Any, checkpoint: Checkpoint, tolerance: float | None
     ) -> dict[str, LayerCheck]:
         """Run each layer on its recorded inputs, and compare the results with its recorded outputs."""
-        raise FormatError(
-            f"`verify` takes a Keras model or layer, then the source, not a {type(what).__name__}."
-        )
+        raise not_verifiable(what)
+
+
+def not_verifiable(what: object) -> FormatError:
+    return FormatError(
+        f"`verify` takes a Keras model or layer, then the source, not a {type(what).__name__}."
+    )

@@ -86,6 +86,7 @@ class Plan:
 
 
 def make_plan(conventions: Conventions, scope: ScopeRule, options: Options) -> Plan:
+    """Match the model's variables, check their shapes and dtypes, and list what is missing or left over."""
     model = conventions.model
     wanted, skipped_names = _locate_names(model, scope)
     answer = run_matchers(conventions, scope, wanted)
@@ -283,6 +284,7 @@ def _left_over_in_layers(
     # For each layer of the model, the stored layer that each of its variables comes from, by the last
     # segment of the variable's name. A skipped variable comes from None.
     origins: dict[str, dict[str, Address | None]] = defaultdict(dict)
+    # The pairs of a layer and a stored layer whose variables are compared, as an ordered set.
     compared: dict[tuple[str, Address], None] = {}
     for name in skipped_names:
         layer, _, leaf = name.rpartition("/")
@@ -291,7 +293,7 @@ def _left_over_in_layers(
         layer, _, leaf = match.wanted.name.rpartition("/")
         origin = Address(match.checkpoint, conventions.usual_spelling(match.stored.name).rpartition("/")[0])
         origins[layer][leaf] = origin
-        # At the top of a source, all kinds of things lie side by side, unless the whole is one layer.
+        # Variables at the top of a source need not belong together, unless the model is a single layer.
         if origin.name or scope_of(origin.checkpoint) or conventions.is_single_layer(match.wanted.owner):
             compared[layer, origin] = None
 
@@ -303,7 +305,9 @@ def _left_over_in_layers(
         spare = {
             leaf: stored for leaf, stored in beside.items() if stored not in settled and _matters(stored)
         }
-        # The model does not lack what it was told to skip, or to take from elsewhere.
+        # The model does not lack what it was told to skip, or to take from elsewhere. The source may have
+        # such a variable under another leaf, as "weight" for "kernel". So something is left over only if
+        # there are more spare variables than declined ones.
         declined = {leaf for leaf, other in origins[layer].items() if other != origin}
         if len(spare) > len(declined):
             for leaf in sorted(spare.keys() - declined):

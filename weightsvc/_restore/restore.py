@@ -159,8 +159,8 @@ def _read_resized(match: Match, move: Move, framework: Framework) -> Iterator[tu
             present = framework.read(shard)
         except NoValuesError as error:
             raise MismatchError(
-                f"Cannot resize {match.target.name!r}: what has no source keeps the model's value, but "
-                f"{error}. Nothing was changed."
+                f"Cannot resize {match.target.name!r}: the elements that the source lacks must keep the "
+                f"variable's present values, but {error}. Nothing was changed."
             ) from None
         yield shard, move.filled(box, present, read)
 
@@ -168,6 +168,7 @@ def _read_resized(match: Match, move: Move, framework: Framework) -> Iterator[tu
 def _note_sources(plan: Plan, framework: Framework) -> None:
     """Remember where the values came from. A layer that is restored only in part keeps its older sources."""
     restored = {match.target for match in plan.matched}
+    # These keep the sources that they have: a bearer of a variable that is not restored, or one noted below.
     keeping = {id(framework.source_bearer(other)) for other in plan.model.variables if other not in restored}
     for match in plan.matched:
         bearer = framework.source_bearer(match.target)

@@ -1,8 +1,8 @@
 """Reading chunks from their packs, and verifying them.
 
-`read_spans` is the only function that takes values from a pack. It reads spans of stored pieces together with
-their checksums, and reports each piece whose bytes do not match. The rest of this module decides which spans
-to ask for:
+`read_spans` is the only function that reads values from a pack into memory. It reads spans of stored pieces
+together with their checksums, and reports each piece whose bytes do not match. (The server may also send a
+whole chunk unread, for the client to verify.) The rest of this module decides which spans to ask for:
 
 - `read_pieces`, `unpatched` and `verified_chunks` want whole chunks, for patching, `check` and gc.
 - `fetch_chunks` wants the blocks that a selection touches.
@@ -36,6 +36,7 @@ from weightsvc._store.packs import (
     Chain,
     Piece,
     block_count,
+    block_sum_count,
     block_sum_offset,
     sum_of,
     touched_blocks,
@@ -166,7 +167,7 @@ def read_pieces(blobs: Blobs, pieces: Iterable[Piece]) -> dict[Piece, memoryview
     stored: dict[Piece, memoryview | None] = dict.fromkeys(pieces)
     spans = []
     for piece in filter(_is_plausible, stored):
-        block_sums = block_count(piece.size) if piece.size > BLOCK_BYTES else 0
+        block_sums = block_sum_count(piece.size)
         spans.append(Span(piece, _new_buffer(piece.size), 0, piece.size, range(WHOLE_CHUNK, block_sums)))
     damaged = read_spans(blobs, spans)
     return stored | {span.piece: span.data for span in spans if span.piece not in damaged}
@@ -241,16 +242,16 @@ def _batches_of_chains(chains: Sequence[Chain]) -> Iterator[list[Chain]]:
 # The blocks that a selection touches.
 
 # What to take from a chunk, and where that chunk is stored.
-Located = tuple[ChunkRead, Chain]
+LocatedRead = tuple[ChunkRead, Chain]
 
 
 class DamagedChunksError(Exception):
-    def __init__(self, located: Sequence[Located], reason: str) -> None:
+    def __init__(self, located: Sequence[LocatedRead], reason: str) -> None:
         super().__init__(reason)
         self.located = located
 
 
-def fetch_chunks(blobs: Blobs, located: Sequence[Located]) -> None:
+def fetch_chunks(blobs: Blobs, located: Sequence[LocatedRead]) -> None:
     """Fill each read's `out`, or raise DamagedChunksError."""
     if misplaced := [(read, chain) for read, chain in located if not _fits(read, chain)]:
         _, chain = misplaced[0]
@@ -331,8 +332,7 @@ class _Fetch:
 _MIN_SCATTERED_ROWS = 8
 # On average, rows must lie this far apart to count as scattered.
 _MIN_DISTANCE_BYTES = 4 * BLOCK_BYTES
-# How many rows are read at once. From a directory, few enough that their blocks stay in the processor's
-# cache.
+# How many rows are read at once. From a directory, their blocks should fit in the processor's cache.
 _LOCAL_ROWS, _REMOTE_ROWS = 128, 1024
 # A piece's number times one of these, plus the number of a row or a block in it, makes one sortable key.
 _MAX_ROWS_IN_PIECE = CHUNK_BYTES

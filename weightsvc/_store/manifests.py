@@ -112,8 +112,7 @@ class Manifests:
 
 
 def _cache_key(digest: str, label: str) -> tuple[str, str]:
-    # Models share no manifest: a lazy one names its model in errors, and another token may not see that
-    # model.
+    # Models share no manifest: a lazy one names its model in errors, which another token may not see.
     model = label.partition(":")[0]
     return model, digest
 

@@ -73,7 +73,7 @@ class Copy(NamedTuple):
     placement: Placement
 
 
-class Stored(NamedTuple):
+class PackItem(NamedTuple):
     """A chunk in the form in which it goes into a pack. `data` is a patch if there is a `base`."""
 
     digest: bytes
@@ -82,11 +82,11 @@ class Stored(NamedTuple):
     base: bytes | None = None
 
 
-def plain(digest: bytes, data: bytes | memoryview) -> Stored:
-    return Stored(digest, data, len(data))
+def plain(digest: bytes, data: bytes | memoryview) -> PackItem:
+    return PackItem(digest, data, len(data))
 
 
-def patched(digest: bytes, patch: bytes, size: int, base: bytes) -> Stored:
+def patched(digest: bytes, patch: bytes, size: int, base: bytes) -> PackItem:
     """Return a patch in its stored form, which starts with a sum of the patch's head.
 
     The head lists the changed rows. With a sum of its own, it lets one row be found without the rest.
@@ -95,7 +95,7 @@ def patched(digest: bytes, patch: bytes, size: int, base: bytes) -> Stored:
     # A patch of scattered bytes has no size of a row, and its head lists no rows.
     listed_rows = count if row_bytes else 0
     head = memoryview(patch)[: patches.head_size(listed_rows)]
-    return Stored(digest, sum_of(seed_of(digest, base), head) + patch, size, base)
+    return PackItem(digest, sum_of(seed_of(digest, base), head) + patch, size, base)
 
 
 def seed_of(digest: bytes, base: bytes | None) -> bytes:
@@ -113,7 +113,7 @@ def piece_in(pack: str, row: Any) -> Piece:
 class PackEncoder:
     """Yields the bytes of a pack. Afterwards, `placements` and `size` describe what it wrote."""
 
-    def __init__(self, items: Iterable[Stored]) -> None:
+    def __init__(self, items: Iterable[PackItem]) -> None:
         self._items = items
         self.placements: dict[bytes, Placement] = {}
         self.size = 0
@@ -194,7 +194,6 @@ def sum_of(seed: bytes, data: memoryview, block: int = WHOLE_CHUNK) -> bytes:
 
     The seed depends on the chunk and the block, so intact bytes from another place fail too.
     """
-    # Seeded by the address, so that intact bytes of another chunk or block fail too.
     return xxh3_64_digest(data, seed_as_integer(seed) + 1 + block)
 
 
@@ -212,10 +211,13 @@ def block_sum_offset(size: int, block: int) -> int:
     return size + SUM_BYTES * (1 + block)
 
 
+def block_sum_count(size: int) -> int:
+    """Return how many blocks have a sum of their own. A piece of one block has only the sum of the whole."""
+    return block_count(size) if size > BLOCK_BYTES else 0
+
+
 def size_with_sums(size: int) -> int:
-    # A piece of one block has only the sum of the whole.
-    summed_blocks = block_count(size) if size > BLOCK_BYTES else 0
-    return block_sum_offset(size, summed_blocks)
+    return block_sum_offset(size, block_sum_count(size))
 
 
 def footprint(size: int) -> int:

@@ -22,7 +22,7 @@ from weightsvc._store import packs
 from weightsvc._store.blobs import run_on
 from weightsvc._store.catalog import chunk_catalog
 from weightsvc._store.chunk_reads import read_pieces, unpatched
-from weightsvc._store.packs import SUM_BYTES, Chain, Piece, Stored
+from weightsvc._store.packs import SUM_BYTES, Chain, PackItem, Piece
 from weightsvc._store.persistence import Persistence
 
 # A read applies at most this many patches.
@@ -55,7 +55,7 @@ class Patcher:
         # The chunks that came as patches which could not be applied. They must be sent again, plain.
         self.refused: list[bytes] = []
 
-    def as_stored(self, chunks: Iterable[Chunk]) -> Iterator[Stored]:
+    def as_stored(self, chunks: Iterable[Chunk]) -> Iterator[PackItem]:
         """Yield each chunk in the form in which it is to be stored, plain or as a patch."""
         for group in batches(chunks, _size_in_memory, _GROUP_BYTES):
             yield from self._group_as_stored(group)
@@ -81,7 +81,7 @@ class Patcher:
         run_on(self._persistence.blobs, sign, range(len(offers)), sum(offer.size for offer in offers))
         return found
 
-    def between(self, changes: Sequence[Change], *, may_compute: bool) -> list[bytes | None]:
+    def patches_for(self, changes: Sequence[Change], *, may_compute: bool) -> list[bytes | None]:
         """Return for each change the patch from its base to its chunk, or None.
 
         A stored patch is returned as it is. Any other takes reading both chunks, which needs `may_compute`.
@@ -108,9 +108,10 @@ class Patcher:
         run_on(self._persistence.blobs, make, range(len(changes)), len(changes) * MIB)
         return found
 
-    def _group_as_stored(self, group: Sequence[Chunk]) -> list[Stored]:
+    def _group_as_stored(self, group: Sequence[Chunk]) -> list[PackItem]:
+        """Return the chunks of a group as they go into a pack, each as a patch or plain."""
         # A chunk that came plain is stored plain, unless a patch of it is made below.
-        stored: dict[bytes, Stored] = {}
+        stored: dict[bytes, PackItem] = {}
         for chunk in group:
             if not chunk.is_patch:
                 stored[chunk.digest] = packs.plain(chunk.digest, chunk.data)
@@ -171,7 +172,7 @@ class Patcher:
         self.sketches[chunk.digest] = patches.sketch_of(data.data)
         return data.data
 
-    def _as_patch(self, chunk: Chunk, base: _Base, base_data: Array) -> Stored | None:
+    def _as_patch(self, chunk: Chunk, base: _Base, base_data: Array) -> PackItem | None:
         """Return a chunk as a patch of its base or of one earlier in that chain, or None if none fits."""
         patch = patches.make_patch(base_data.data, chunk.data, chunk.row_bytes)
         if patch is None:

@@ -237,7 +237,7 @@ class Store:
         return Patcher(self.persistence, self._visible).signatures(offers)
 
     def patches_for(self, changes: Sequence[Change]) -> list[bytes | None]:
-        return Patcher(self.persistence, self._visible).between(changes, may_compute=True)
+        return Patcher(self.persistence, self._visible).patches_for(changes, may_compute=True)
 
     def put_chunks(self, model: str, upload: str, chunks: Iterable[Chunk]) -> list[bytes]:
         """Store chunks as one pack, and return the digests of those that must be sent again, plain.

@@ -29,7 +29,7 @@ from weightsvc._store.blobs import Blobs, ByteRange, run_on
 from weightsvc._store.catalog import chunk_catalog
 from weightsvc._store.chunk_reads import (
     DamagedChunksError,
-    Located,
+    LocatedRead,
     are_scattered_rows,
     block_span,
     fetch_chunks,
@@ -79,7 +79,7 @@ class VersionReader(ManifestReader):
         self._fetch(reads, known)
 
     def patches_for(self, changes: Sequence[Change]) -> list[bytes | None]:
-        return Patcher(self._persistence, EVERY_MODEL).between(changes, may_compute=False)
+        return Patcher(self._persistence, EVERY_MODEL).patches_for(changes, may_compute=False)
 
     def chains_of(self, entry: Entry, digests: Sequence[bytes]) -> Mapping[bytes, Chain]:
         """Return a mapping that says, at least for these chunks of a variable, where they are stored."""
@@ -96,7 +96,7 @@ class VersionReader(ManifestReader):
             size = 0
         run_on(self._blobs, self._run_job, jobs, size)
 
-    def _run_job(self, job: list[Located]) -> None:
+    def _run_job(self, job: list[LocatedRead]) -> None:
         try:
             fetch_chunks(self._blobs, job)
         except DamagedChunksError as damage:
@@ -111,7 +111,7 @@ class VersionReader(ManifestReader):
         """Ask the catalog where chunks lie, and remember it. `needed` gives the variable of each chunk."""
         wanted = set(needed)
         self._loaded.queries += 1
-        # Once single queries have cost about as much as one for all chunks, more are likely to follow.
+        # Once the queries for single chunks have cost about as much as one for all would, locate them all.
         if self._loaded.queries == 2 + self._loaded.stored_size // _MANIFEST_BYTES_PER_QUERY:
             wanted.update(self.manifest.digests())
         with self._persistence.reading() as connection:
@@ -139,10 +139,10 @@ class VersionReader(ManifestReader):
 
 def _group_into_jobs(
     reads: Sequence[ChunkRead], locations: Mapping[bytes, Chain], job_bytes: int
-) -> Iterator[list[Located]]:
+) -> Iterator[list[LocatedRead]]:
     """Group reads by the pack of their plain chunks, in the order in which those lie there."""
 
-    def plain_chunk(located: Located) -> Piece:
+    def plain_chunk(located: LocatedRead) -> Piece:
         return located[1][0]
 
     in_order = sorted(((read, locations[read.digest]) for read in reads), key=plain_chunk)

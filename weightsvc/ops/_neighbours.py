@@ -76,6 +76,7 @@ def _select_in_rows(
     max_radius: Any,
     backend: _backend.Choice,
 ) -> tuple[tf.Tensor, tf.Tensor]:
+    """Do `select_knn` on rows with row splits."""
     coords = _arguments.coordinates(coords)
     k = _arguments.integers(k, "k", [])
     static_k = tf.get_static_value(k)

@@ -81,9 +81,7 @@ async def collect_garbage(
     keep_days: Annotated[
         float | None, Query(ge=0, description="Spare what was made, tagged or deleted this recently.")
     ] = None,
-    model: Annotated[
-        str | None, Query(description="Let go only of this model's versions and drafts.")
-    ] = None,
+    model: Annotated[str | None, Query(description="Delete only this model's versions and drafts.")] = None,
 ) -> Collected:
     """Reclaim the space that no version, draft or push in flight needs."""
     if model is not None:
@@ -114,7 +112,7 @@ async def is_ready(request: Request) -> dict[str, str]:
     store = Store(request.app.state.persistence)
     try:
         async with asyncio.timeout(_READY_SECONDS):
-            await queues_of(request).probes.run(request, "ping", store.ping)
+            await queues_of(request).readiness.run(request, "ping", store.ping)
     except TimeoutError:
         raise UnavailableError(
             f"The catalog or the storage has not answered in {_READY_SECONDS} s."

@@ -16,8 +16,8 @@ void set_thread_limit(int threads);
 // the signature of GOMP_parallel, which OpenMP's runtimes export.
 using RunOnTeam = void (*)(void (*task)(void* data), void* data, unsigned threads, unsigned flags);
 
-// Makes the calling thread's kernels run on a team, or with null on the pool. OpenMP's idle threads spin for
-// milliseconds, so a pool beside them would get only half of each core.
+// Makes the calling thread's kernels run on OpenMP's team of threads, or with null on the pool. OpenMP's idle
+// threads spin for milliseconds, so a pool beside them would get only half of each core.
 void borrow_team(RunOnTeam team);
 
 // How many threads repay their waking, for work of roughly `cycles` CPU cycles.

@@ -18,12 +18,12 @@ from weightsvc._base.errors import CorruptionError, FormatError, LimitError, Not
 from weightsvc._base.limits import MAX_HEADER_BYTES, MIB
 from weightsvc._base.names import QUANTISED, SAVED_MODEL_METADATA, abridge
 from weightsvc._checkpoint.boxes import whole
-from weightsvc._checkpoint.dtypes import STRING, VARIANT, Array
+from weightsvc._checkpoint.dtypes import STRING, VARIANT, Array, as_bytes
 from weightsvc._checkpoint.reader import Entry, PartReader
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats import unreadable
 from weightsvc._formats.headers import read_whole
-from weightsvc._formats.runs import RUN_BYTES, Run, as_bytes, read_selection
+from weightsvc._formats.runs import RUN_BYTES, Run, read_selection
 from weightsvc._formats.tensorflow import messages, paths
 from weightsvc._formats.tensorflow.index import Index, IndexedTensor, Stored, read_index
 from weightsvc._formats.tensorflow.object_graph import OBJECT_GRAPH_KEY, Naming, name_keys, own_names_in

@@ -18,12 +18,12 @@ from google.protobuf.message import DecodeError
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError
 from weightsvc._base.limits import MAX_VARIABLES, MIB
 from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault
-from weightsvc._checkpoint.dtypes import DTYPES, STRING, Array
+from weightsvc._checkpoint.dtypes import DTYPES, STRING, Array, as_bytes
 from weightsvc._checkpoint.reader import Entry, PartReader, check_size
 from weightsvc._checkpoint.selection import Selection, gather
 from weightsvc._formats.headers import decode
 from weightsvc._formats.protobuf import read_varint, varint
-from weightsvc._formats.runs import Run, as_bytes, read_selection
+from weightsvc._formats.runs import Run, read_selection
 from weightsvc._formats.tensorflow import messages, paths, table
 from weightsvc._formats.tensorflow.bundle import ORIGIN
 from weightsvc._formats.tensorflow.dtypes import DTYPES_BY_NUMBER, LIST_FIELDS

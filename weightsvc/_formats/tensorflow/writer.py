@@ -9,12 +9,11 @@ import numpy as np
 from weightsvc._base.names import RESERVED_SCOPE, relative_to
 from weightsvc._checkpoint.boxes import Box, Shape, whole
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, boxes_of, dtype_of, hidden_variables
-from weightsvc._checkpoint.dtypes import STRING, Array
+from weightsvc._checkpoint.dtypes import STRING, Array, as_bytes
 from weightsvc._checkpoint.selection import select_all, select_box
 from weightsvc._checkpoint.streaming import Progress, Stream
 from weightsvc._formats.format import cannot_hold, is_from, variables_to_write
 from weightsvc._formats.protobuf import varint
-from weightsvc._formats.runs import as_bytes
 from weightsvc._formats.tensorflow import messages, paths
 from weightsvc._formats.tensorflow.bundle import ORIGIN
 from weightsvc._formats.tensorflow.dtypes import NUMBERS_BY_DTYPE, SLICEABLE_DTYPES

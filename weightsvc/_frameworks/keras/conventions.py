@@ -128,7 +128,8 @@ def _shifted_layers(plan: Plan, source: Checkpoint) -> Iterator[str]:
     """
     # A layer that `scope` names, or that was found by more than its name, is as the user meant it.
     matched_by_name: set[str] = set()
-    ours_otherwise, theirs_otherwise = set(), set()
+    # The variables, on each side, that a matcher paired although their names differ.
+    ours_renamed, theirs_renamed = set(), set()
     for match in plan.matched:
         if match.checkpoint is not source:
             continue
@@ -136,16 +137,16 @@ def _shifted_layers(plan: Plan, source: Checkpoint) -> Iterator[str]:
             _, named = plan.scope.prefixes_for(match.wanted.name) or ("", "")
             matched_by_name.update(each for each in scopes_of([match.stored.name]) if len(each) > len(named))
         else:
-            ours_otherwise.add(match.target.name)
-            theirs_otherwise.add(match.stored.name)
+            ours_renamed.add(match.target.name)
+            theirs_renamed.add(match.stored.name)
 
-    with_weights = scopes_of(each.name for each in plan.model.variables if each.name not in ours_otherwise)
+    with_weights = scopes_of(each.name for each in plan.model.variables if each.name not in ours_renamed)
     ours = []
     for layer, _ in plan.model.layers:
         address = plan.scope.locate_even_if_skipped(layer)
         if layer in with_weights and address and address.checkpoint is source:
             ours.append(address.name)
-    their_tree = children_by_kind(scopes_of(name for name in source if name not in theirs_otherwise))
+    their_tree = children_by_kind(scopes_of(name for name in source if name not in theirs_renamed))
 
     automatic_kinds = {class_word(layer) for _, layer in plan.model.layers}
     for parent, by_kind in children_by_kind(ours).items():

@@ -83,6 +83,7 @@ class Keras(Framework):
         return Extras(aliases=aliases_in(model))
 
     def makes_graphs(self, what: Any) -> bool:
+        # Nothing is traced here. A back end without graphs returns None for any callable.
         return backend_of(what).traced(what) is not None
 
     def record_probe(self, what: Any, batch: Any) -> dict[str, Any]:

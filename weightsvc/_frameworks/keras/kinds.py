@@ -59,9 +59,9 @@ def is_variable(what: Any) -> bool:
     return _is_variable_type(what.__class__)
 
 
-def is_tensorflows(variable: Any) -> bool:
+def is_tf_variable(variable: Any) -> bool:
     """Tell whether a layer's weight is TensorFlow's own variable, and so may be a shard."""
-    return _is_tensorflows_type(variable.__class__)
+    return _is_tf_variable_type(variable.__class__)
 
 
 def shards_in(variable: Any) -> list[Any]:
@@ -91,13 +91,13 @@ def _is_variable_type(kind: type) -> bool:
 
 
 @functools.lru_cache(256)
-def _is_tensorflows_type(kind: type) -> bool:
+def _is_tf_variable_type(kind: type) -> bool:
     return not issubclass(kind, keras.Variable) and not _is_subclass(kind, "torch", "Tensor")
 
 
 @functools.lru_cache(256)
 def _is_sharded_type(kind: type) -> bool:
-    if not (_is_tensorflows_type(kind) and sys.modules.get("tensorflow")):
+    if not (_is_tf_variable_type(kind) and sys.modules.get("tensorflow")):
         return False
     from weightsvc._frameworks.tensorflow.private import SHARDED_TYPES
 

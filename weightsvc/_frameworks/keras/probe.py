@@ -2,7 +2,7 @@
 
 `record_batch` runs the model once with every layer's `call` wrapped, and keeps what went in and came out.
 `replay` gives each layer its recorded input and compares the output, so that an error in one layer does not
-show in those after it. probe_format.py says how the record is stored.
+show in those after it. ../probes.py says how the record is stored.
 
 Rounding is no fault of the weights, but it can swap two neighbours that are equally near, and some models
 magnify it. So a replay takes the recorded result wherever its own differs only by rounding.

@@ -47,23 +47,23 @@ def keras_state(root: Any, model: LiveModel) -> Extras:
         return Extras(hidden=entries_for(dict(_tf_keras_state(root)) | _not_kept(root), hidden=True))
     with tempfile.TemporaryDirectory() as directory:
         written = keras_private.save_state(root, directory)
-        notes: dict[str, Any] = dict(_assets_in(directory)) | _not_kept(root)
-    notes[f"{FILES_SCOPE}/metadata.json"] = json.dumps({"keras_version": keras.__version__})
-    notes[KERAS_LAYOUT] = keras3.encode_layout(written.names)
+        hidden_values: dict[str, Any] = dict(_assets_in(directory)) | _not_kept(root)
+    hidden_values[f"{FILES_SCOPE}/metadata.json"] = json.dumps({"keras_version": keras.__version__})
+    hidden_values[KERAS_LAYOUT] = keras3.encode_layout(written.names)
     for number, seed in enumerate(seeds_of(root)):
-        notes[f"{SEEDS_SCOPE}/{number}"] = present_value(seed)
+        hidden_values[f"{SEEDS_SCOPE}/{number}"] = present_value(seed)
     try:
-        notes[MODEL_CONFIG] = keras_private.config_of(root)
+        hidden_values[MODEL_CONFIG] = keras_private.config_of(root)
     except (NotImplementedError, TypeError, ValueError) as error:
-        notes[WHY_NO_CONFIG] = str(error)
+        hidden_values[WHY_NO_CONFIG] = str(error)
 
     listed = {id(shard): variable for variable in model.variables for shard in variable.shards.values()}
     if untracked := untracked_of(root):
-        notes[UNTRACKED] = json.dumps([listed[id(variable)].name for variable in untracked])
+        hidden_values[UNTRACKED] = json.dumps([listed[id(variable)].name for variable in untracked])
 
     # What Keras would write is either one of the model's variables, which then gets Keras's key, or other
     # state, such as an optimizer's, which becomes a hidden variable with that key.
-    hidden = entries_for(notes, hidden=True)
+    hidden = entries_for(hidden_values, hidden=True)
     keys = {}
     for key, value in written.by_key():
         variable = listed.get(id(value))

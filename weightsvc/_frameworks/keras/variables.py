@@ -16,7 +16,7 @@ from weightsvc._base.names import abridge, name_fault
 from weightsvc._checkpoint.boxes import Box, Shape, whole
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._frameworks.keras.kinds import is_tensorflows, is_variable, shards_in
+from weightsvc._frameworks.keras.kinds import is_tf_variable, is_variable, shards_in
 from weightsvc._frameworks.values import value_of
 from weightsvc._restore.framework import NoValuesError
 from weightsvc._restore.model import LiveModel, LiveVariable
@@ -69,7 +69,7 @@ def walk_collection(what: Any) -> LiveModel:
 
 def own_name(variable: Any) -> str:
     """Return the name that a variable was made with. A shard goes by that of its whole."""
-    if not is_tensorflows(variable):
+    if not is_tf_variable(variable):
         return str(getattr(variable, "path", ""))
     shard = shards_in(variable)[0]
     if info := _tf_private().slice_info_of(shard):
@@ -100,7 +100,7 @@ def aliases_in(model: LiveModel) -> dict[LiveVariable, tuple[str, ...]]:
 
 def identity_of(weight: Any) -> int:
     """Return a number that is the same for the shards of one variable that a strategy has sharded."""
-    container = _tf_private().container_of(weight) if is_tensorflows(weight) else None
+    container = _tf_private().container_of(weight) if is_tf_variable(weight) else None
     return id(weight if container is None else container)
 
 
@@ -137,7 +137,7 @@ def _tf_private() -> Any:
 
 def _place_of(shard: Any, name: str, shape: Shape) -> tuple[Hashable, Shape, Box]:
     """Return what all the shards of one variable have in common, its whole shape, and this shard's box."""
-    if is_tensorflows(shard):
+    if is_tf_variable(shard):
         private = _tf_private()
         if info := private.slice_info_of(shard):
             return name, info.full_shape, Box(info.offset, shape)

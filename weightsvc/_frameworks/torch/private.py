@@ -1,4 +1,7 @@
-"""Every private name of PyTorch that we use. tests/frameworks/torch/test_private.py says which has moved."""
+"""Every private name of PyTorch that saving and restoring use.
+
+tests/frameworks/torch/test_private.py says which one has moved.
+"""
 
 import sys
 from typing import Any

@@ -117,6 +117,7 @@ class DictModel(keras.Model):  # type: ignore[misc]
             model.trainable = False
         return model
 
+    # `weightsvc run` looks for this method and for `_accepted_inputs` by their names, in _frameworks/keras.
     def _values_inside(self, tensors: list[Any], inputs: Any) -> Any:
         """Compute symbolic tensors of this model that it does not return. `JoinedRun` asks for them."""
         names = [self._wiring.name_of(tensor) for tensor in tensors]

@@ -135,10 +135,10 @@ class RemoteDrafts:
 
     def discard(self, model: str, draft: str, name: str, offset: Shape | None) -> None:
         query = {} if offset is None else {"offset": ",".join(map(str, offset))}
-        self._http.delete_unjournaled(f"{_draft_path(model, draft)}/variables/{quote(name)}", query)
+        self._http.delete_from_draft(f"{_draft_path(model, draft)}/variables/{quote(name)}", query)
 
     def abort(self, model: str, draft: str) -> None:
-        self._http.delete_unjournaled(_draft_path(model, draft))
+        self._http.delete_from_draft(_draft_path(model, draft))
 
     def commit(
         self,

@@ -26,8 +26,8 @@ from weightsvc._registry.manifest import Manifest
 from weightsvc._registry.patches import MAX_PATCHED_BYTES, Change
 from weightsvc._registry.reading import ChunkRead, ManifestReader, is_run_of_rows, plan_chunk_reads
 
-# A read of more than the smaller size is spread over the connections, since one thread cannot take in all
-# that a server sends. No request asks for more than the larger, since a broken connection repeats all of it.
+# A read of more than _MIN_REQUEST_BYTES is spread over the connections, since one thread cannot take in all
+# that a server sends. No request exceeds _MAX_REQUEST_BYTES, since a broken connection repeats all of it.
 _CONNECTIONS = 2
 _MIN_REQUEST_BYTES, _MAX_REQUEST_BYTES = 32 * MIB, 512 * MIB
 # The most positions of one axis that a slice lists one by one.
@@ -156,7 +156,7 @@ class _Answer:
     """The body of an answer, received with no copy.
 
     urllib3's `readinto` goes through a copy, so this reads from the standard library's response within it. No
-    other code touches urllib3's private state. For its sake, pyproject.toml allows no untested release.
+    other code touches urllib3's private state. So pyproject.toml allows no release newer than CI's.
     """
 
     def __init__(self, response: BaseHTTPResponse) -> None:
@@ -182,8 +182,7 @@ class _Answer:
         """Read to the very end, or the next request on this connection would get the rest as its answer."""
         if len(self._body.read(padding + 1)) > padding:
             raise BrokenAnswerError("the answer is longer than what was asked for")
-        # urllib3 has not seen the bytes go by. Unless it is told, the connection is closed and not used
-        # again.
+        # urllib3 has not seen the bytes go by. Unless it is told, it closes the connection.
         self._response.length_remaining = 0
 
 

@@ -103,11 +103,11 @@ class Transport:
             headers |= {"Content-Type": content_type, "Content-Length": str(sum(map(len, body)))}
         return self._request(method, path, query, headers, body, receive_unless_refused)
 
-    def delete_unjournaled(self, path: str, query: Query | None = None) -> None:
+    def delete_from_draft(self, path: str, query: Query | None = None) -> None:
         """Delete a draft or a part of one.
 
-        The journal does not record these, so the server cannot recognise a repeated request. If a second
-        attempt finds nothing to delete, the first one is taken to have deleted it.
+        The server does not recognise a repeat of such a request. So if a second attempt finds nothing to
+        delete, the first one is taken to have deleted it.
         """
 
         def receive(response: BaseHTTPResponse) -> None:

@@ -90,7 +90,7 @@ def _chunks_by_pack(persistence: Persistence) -> Iterator[list[bytes]]:
     for pack in keys:
         rows = rows_in_pack(persistence, pack).values()
         group = [row.digest for row in rows if row.pack == pack and not row.base]
-        # The list grows during the loop, which so reaches the patches of patches too.
+        # The list grows during the loop, so the loop reaches the patches of patches too.
         for digest in group:
             group += patches_of.pop(digest, ())
         yield group

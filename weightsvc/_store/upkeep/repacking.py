@@ -20,7 +20,7 @@ from weightsvc._store.catalog import chunk_catalog, schema
 from weightsvc._store.catalog.chunk_catalog import Rows, chain_in
 from weightsvc._store.catalog.database import upsert
 from weightsvc._store.chunk_reads import read_pieces, verified_chunks
-from weightsvc._store.packs import EMPTY_PACK_BYTES, SUM_BYTES, Chain, PackEncoder, Stored, footprint
+from weightsvc._store.packs import EMPTY_PACK_BYTES, SUM_BYTES, Chain, PackEncoder, PackItem, footprint
 from weightsvc._store.persistence import Persistence
 from weightsvc._store.upkeep.audit import rows_in_pack
 
@@ -34,7 +34,7 @@ _MIN_GAIN = 1 / 16
 class Move(NamedTuple):
     """Chunks to store anew, and the catalog's rows on which that was planned."""
 
-    items: Sequence[Stored]
+    items: Sequence[PackItem]
     rows: Rows
 
     @property
@@ -106,7 +106,7 @@ def repack(persistence: Persistence, sources: Sequence[str]) -> int:
             if data is None or stored is None:
                 continue
             row = rows[chain[-1].digest]
-            moves.append(Move([Stored(row.digest, stored, row.size, row.base)], {row.digest: row}))
+            moves.append(Move([PackItem(row.digest, stored, row.size, row.base)], {row.digest: row}))
     return make_moves(persistence, moves)
 
 
@@ -142,7 +142,7 @@ def plan_rewrites(blobs: Blobs, rows: Rows, live: Collection[bytes]) -> Iterator
 
 def _rewrite(
     blobs: Blobs, tree: Mapping[bytes, Chain], chains: Sequence[Chain], live: Collection[bytes]
-) -> list[Stored]:
+) -> list[PackItem]:
     """Return the chunk of each chain in its smallest form that needs no dead base, or [] if any is damaged.
 
     That form is plain, or a patch of a live chunk with a shorter chain, so no chain grows longer.
@@ -153,7 +153,7 @@ def _rewrite(
         [(_, data)] = verified_chunks(blobs, [tree[digest]])
         return data
 
-    items: list[Stored] = []
+    items: list[PackItem] = []
     lengths = {digest: len(chain) for digest, chain in tree.items()}
     # The shortest chains go first, so that no chunk becomes a patch of one that is made from it.
     for chain in sorted(chains, key=lambda chain: (len(chain), chain)):
@@ -176,7 +176,7 @@ def _rewrite(
     return items
 
 
-def _candidate_bases(chain: Chain, live: Collection[bytes], rewritten: Sequence[Stored]) -> set[bytes]:
+def _candidate_bases(chain: Chain, live: Collection[bytes], rewritten: Sequence[PackItem]) -> set[bytes]:
     """Return the nearest live chunk in a chain, and the first and the last that were rewritten so far."""
     live_ancestors = [piece.digest for piece in chain[:-1] if piece.digest in live]
     candidates = set(live_ancestors[-1:])
