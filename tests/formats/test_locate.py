@@ -133,6 +133,8 @@ def fill(directory, paths):
             shard = file.name.removesuffix(".index.json").replace(".", "-00001-of-00001.")
             write_weights(file.parent / shard, values)
             file.write_text(json.dumps({"weight_map": {"path": shard}}))
+        elif file.name == "config.json":
+            file.write_text('{"model_type": "bert"}')
         elif path.endswith(".json"):
             file.write_text("{}")
         elif path.endswith(".png"):
@@ -198,6 +200,7 @@ CHOSEN = [
     "checkpoint_10 checkpoint_2",
     "model.ckpt-1000.index model.ckpt-999.index",
     "epoch=2-step=30.ckpt epoch=1-step=20.ckpt",
+    "step100_epoch2.pt step900_epoch1.pt logs/curve.png",
     "checkpoint-10/model.safetensors checkpoint-10/config.json checkpoint-10/optimizer.pt "
     "checkpoint-9/model.safetensors checkpoint-11/sample.png",
 ]
@@ -211,7 +214,13 @@ REFUSED = [
     "model_step_2.pt optimizer_step_1.pt",
     "step_01.pt step_1.pt",
     "predictions.npz checkpoint-5/model.pt",
+    "step_10/model.pt step_010/model.pt",
+    # Another folder has weights too.
+    "checkpoint-5/model.safetensors final/model.safetensors",
+    "step_1.pt step_2.pt best/unet/model.safetensors",
+    "eval_step_20/predictions.npz weights/best.pt",
     # These numbers are no steps.
+    "lr_epochs10.pt lr_epochs50.pt",
     "fold_1.pt fold_2.pt",
     "resnet18.pt resnet50.pt",
     "epoch=1-loss=0.5.ckpt epoch=2-loss=0.7.ckpt",
@@ -240,7 +249,10 @@ def test_several_candidates_are_listed(paths, reach):
 @pytest.mark.parametrize(
     ("config", "order"),
     [
-        ({}, "model.safetensors model.safetensors.index.json pytorch_model.bin pytorch_model.bin.index.json"),
+        (
+            {"model_type": "bert"},
+            "model.safetensors model.safetensors.index.json pytorch_model.bin pytorch_model.bin.index.json",
+        ),
         (
             {"_diffusers_version": "0.30.0"},
             "diffusion_pytorch_model.safetensors.index.json diffusion_pytorch_model.safetensors "
@@ -266,8 +278,13 @@ def test_a_config_may_name_the_weights(folder):
     (folder / "config.json").write_text('{"transformers_weights": "../outside.safetensors"}')
     with pytest.raises(FormatError, match="outside its own directory"):
         path_in(folder)
-    (folder / "config.json").write_text("not JSON")
-    assert path_in(folder) == "model.safetensors"
+
+
+@pytest.mark.parametrize("config", ['{"lr": 0.1}', "not JSON"])
+def test_another_programs_config_chooses_nothing(config, folder):
+    (fill(folder, ["pytorch_model.bin"]) / "config.json").write_text(config)
+    assert path_in(folder) == "pytorch_model.bin"
+    assert_lists(fill(folder, ["best.safetensors"]), "best.safetensors pytorch_model.bin")
 
 
 def test_a_model_and_an_adapter_are_two_checkpoints(tmp_path):
@@ -278,6 +295,27 @@ def test_a_model_and_an_adapter_are_two_checkpoints(tmp_path):
 def test_the_trainers_state_is_never_the_model(tmp_path):
     with pytest.raises(NotFoundError, match="No weights in the directory"):
         weightsvc.open(fill(tmp_path, ["config.json", "optimizer.pt"]))
+
+
+@pytest.mark.parametrize("newest", ["optimizer.pt", "optimizer.bin", "unet/model.safetensors"])
+def test_a_newest_step_without_a_model_is_neither_opened_nor_skipped(newest, tmp_path):
+    fill(tmp_path, ["step_1/model.pt", f"step_2/{newest}"])
+    with pytest.raises((FormatError, NotFoundError), match="step_2"):
+        weightsvc.open(tmp_path)
+
+
+def test_a_damaged_newest_step_is_not_skipped(tmp_path):
+    fill(tmp_path, ["step_1/pytorch_model.bin", "step_2/notes.json"])
+    (tmp_path / "step_2/pytorch_model.bin").touch()
+    with pytest.raises(FormatError, match=r"step_2/pytorch_model\.bin is empty"):
+        weightsvc.open(tmp_path)
+
+
+def test_a_librarys_weights_win_over_tensorflows_state_file(tmp_path):
+    fill(tmp_path, ["model.ckpt-1.index", "config.json"])
+    (tmp_path / "checkpoint").write_text('model_checkpoint_path: "model.ckpt-1"')
+    assert path_in(tmp_path) == "model.ckpt-1.index"
+    assert path_in(fill(tmp_path, ["model.safetensors"])) == "model.safetensors"
 
 
 def test_a_step_brings_the_files_in_its_own_folder(tmp_path):

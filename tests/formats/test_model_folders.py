@@ -16,7 +16,7 @@ from weightsvc._checkpoint.memory import checkpoint_from_values
 VALUES = {"encoder.w": counting(2, 3)}
 TAKEN = {
     "1_Pooling/config.json": b"{}",
-    "config.json": b'{"a": 1}',
+    "config.json": b'{"model_type": "bert"}',
     "merges.txt": b"",
     "modules.json": b"[]",
     "vocab.txt": b"a\r\nb",

@@ -3,10 +3,11 @@
 A file means the checkpoint that it is part of. A directory means the checkpoint that the first of these
 rules finds:
 
-1. It is a SavedModel, or its `checkpoint` file names a TensorFlow checkpoint.
-2. It has the config of transformers, diffusers or PEFT, and weights that this library would load.
+1. It has the config of transformers, diffusers or PEFT, and weights that this library would load.
+2. It is a SavedModel, or its `checkpoint` file names a TensorFlow checkpoint.
 3. It holds only one checkpoint, in any format.
-4. All its checkpoints are numbered steps of one run. Then it means the newest.
+4. All its checkpoints are numbered steps of one run, and no other folder in it has weights. Then it means
+   the newest step.
 
 If a rule finds several, the error lists them: a guess could store the wrong file as a model.
 """
@@ -22,18 +23,25 @@ from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats import orbax, shards, tensorflow, unreadable
 from weightsvc._formats.format import Format
-from weightsvc._formats.model_folders import is_trainer_state, pretrained_weights, with_files_in
+from weightsvc._formats.model_folders import (
+    TRAINER_STATE,
+    is_trainer_state,
+    pretrained_weights,
+    with_files_in,
+)
 from weightsvc._formats.table import ARCHIVES, FORMATS, what_is_read
 from weightsvc._formats.tensorflow import paths as tensorflow_paths
 from weightsvc._io.files import File, Folder, split_suffix
 
 _MAX_FOLDERS_AROUND = 8
 _NAMES_SHOWN = 20
+# How many entries of a folder beside the steps are looked into for weights.
+_MAX_INNER_FOLDERS = 100
 
 # A number counts as a step only after one of these words, since it could also be a rank, a fold or a seed.
 # It must be a whole number, and not that of a shard as in "-00001-of-00002".
 _STEP_NUMBER = re.compile(
-    r"(?<![a-z])(step|epoch|iter|iteration|ckpt|checkpoint)s?[-_=]?([0-9]{1,18})(?![0-9]|\.[0-9]|-of-)",
+    r"(?<![a-z])(step|epoch|iter|iteration|ckpt|checkpoint)[-_=]?([0-9]{1,18})(?![0-9]|\.[0-9]|-of-)",
     re.IGNORECASE,
 )
 # Orbax's manager needs no such word: it calls a step's folder NUMBER or PREFIX_NUMBER.
@@ -143,10 +151,9 @@ def _format_by_suffix(name: str) -> Format | None:
 
 def _from_directory(directory: Folder) -> Located | None:
     """Find the checkpoint that a directory means, by the rules at the top. Return None if it holds none."""
-    declared = tensorflow_paths.declared_indexes(directory)
+    declared = pretrained_weights(directory) or tensorflow_paths.declared_indexes(directory)
     if not declared and tensorflow_paths.is_saved_model(directory) and (frozen := _as_a_whole(directory)):
         return frozen
-    declared = declared or pretrained_weights(directory)
     if len(declared) > 1:
         raise _several_in(directory, declared)
     if declared:
@@ -159,13 +166,28 @@ def _from_directory(directory: Folder) -> Located | None:
     candidates: list[File | Folder] = [*files, *_checkpoint_folders(directory)]
     if not candidates:
         return None
+    if candidates != files or len(files) > 1:
+        # A step is about to be chosen, but a folder such as "best" or "final" is as good a candidate.
+        candidates += _other_folders_with_weights(directory, candidates)
     newest = _newest_of_each_run(directory, candidates)
     if len(newest) > 1:
         raise _several_in(directory, candidates if len(candidates) <= _NAMES_SHOWN else newest)
     [chosen] = newest
     if isinstance(chosen, Folder):
-        return _from_directory(chosen)
+        return _from_step(chosen)
     return _from_file(chosen)._replace(directory=directory)
+
+
+def _from_step(step: Folder) -> Located:
+    """Find the model in the folder of a run's newest step. Raise if it has none: no older step will do."""
+    located = _from_directory(step)
+    if located is None:
+        raise _no_weights_in(step)
+    if isinstance(located.place, File) and TRAINER_STATE.fullmatch(located.place.name):
+        raise FormatError(
+            f"The newest step has no model, but only {located.place}. Give the path of a checkpoint."
+        )
+    return located
 
 
 def _as_a_whole(directory: Folder) -> Located | None:
@@ -241,13 +263,15 @@ def _name_in(directory: Folder, place: File | Folder) -> str:
 class _Step(NamedTuple):
     # The name without its step numbers, which is the same for all steps of a run.
     run: str
-    # There are two in a name such as "epoch=3-step=400.ckpt".
+    # There are two in a name such as "epoch=3-step=400.ckpt". An epoch comes first, since some programs count
+    # steps anew in each.
     numbers: tuple[int, ...]
 
 
 def _step_of(name: str) -> _Step | None:
     """Return which step of which run a name stands for, or None if it has no step number."""
-    numbers = tuple(int(match[2]) for match in _STEP_NUMBER.finditer(name))
+    matches = sorted(_STEP_NUMBER.finditer(name), key=lambda match: match[1].lower() != "epoch")
+    numbers = tuple(int(match[2]) for match in matches)
     # Where Keras's first shard lies without its index, the higher numbers are shards too.
     if not numbers or shards.is_first_keras_shard(name):
         return None
@@ -270,25 +294,57 @@ def _newest_of_each_run(directory: Folder, candidates: list[File | Folder]) -> l
 def _checkpoint_folders(directory: Folder) -> list[Folder]:
     """Return the newest saved step of each run that keeps its steps as folders in the directory."""
     runs: dict[str, list[tuple[tuple[int, ...], str]]] = defaultdict(list)
-    other_names = []
-    for name in directory.names():
-        if name.startswith(".") or directory.file(name):
-            continue
+    for name in _visible_folder_names(directory):
         if step := _step_of(name) or _orbax_step_of(name):
             runs[step.run].append((step.numbers, name))
-        else:
-            other_names.append(name)
 
     found = []
     for steps in runs.values():
-        for _, name in sorted(steps, reverse=True):
+        newest = None
+        for numbers, name in sorted(steps, reverse=True):
+            # Names such as "step_10" and "step_010" are equally new, and both count.
+            if newest is not None and numbers != newest:
+                break
             if folder := _saved_step(directory, name):
                 found.append(folder)
-                break
-    # Every checkpoint of Orbax is a folder, so one called "best" is as good a candidate as a step.
-    if any(orbax.FORMAT.recognises_folder(folder) for folder in found):
-        found += [folder for name in other_names if (folder := _saved_step(directory, name))]
+                newest = numbers
     return found
+
+
+def _other_folders_with_weights(directory: Folder, candidates: list[File | Folder]) -> list[Folder]:
+    """Return the folders that have weights in them, other than the steps of the candidates' runs."""
+    runs = set()
+    for candidate in candidates:
+        name = _name_in(directory, candidate)
+        if isinstance(candidate, Folder) and (step := _step_of(name) or _orbax_step_of(name)):
+            runs.add(step.run)
+    found = []
+    for name in _visible_folder_names(directory):
+        step = _step_of(name) or _orbax_step_of(name)
+        folder = None if step and step.run in runs else directory.folder(name)
+        if folder and not orbax.is_being_saved(name, folder) and _has_weights(folder):
+            found.append(folder)
+    return found
+
+
+def _visible_folder_names(directory: Folder) -> list[str]:
+    return [name for name in directory.names() if not name.startswith(".") and not directory.file(name)]
+
+
+def _has_weights(folder: Folder, *, looks_deeper: bool = True) -> bool:
+    """Tell whether a folder, or one directly in it, seems to hold weights.
+
+    This goes by names alone, since the folder may be a data set of any size.
+    """
+    names = [name for name in folder.names() if not name.startswith(".")]
+    if any(_format_by_suffix(name) or tensorflow_paths.is_index(name) for name in names):
+        return True
+    if tensorflow_paths.is_saved_model(folder) or orbax.FORMAT.recognises_folder(folder):
+        return True
+    if not looks_deeper:
+        return False
+    inner_folders = filter(None, map(folder.folder, names[:_MAX_INNER_FOLDERS]))
+    return any(_has_weights(inner, looks_deeper=False) for inner in inner_folders)
 
 
 def _orbax_step_of(name: str) -> _Step | None:
@@ -303,6 +359,6 @@ def _saved_step(directory: Folder, name: str) -> Folder | None:
         return None
     if orbax.FORMAT.recognises_folder(folder):
         return folder
-    if _step_of(name) and (tensorflow_paths.is_saved_model(folder) or _checkpoint_files(folder)):
+    if _step_of(name) and (_has_weights(folder) or _checkpoint_files(folder)):
         return folder
     return None

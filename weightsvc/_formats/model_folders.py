@@ -22,6 +22,7 @@ from weightsvc._checkpoint.memory import with_hidden
 from weightsvc._checkpoint.reader import Reader, Request
 from weightsvc._formats import shards
 from weightsvc._formats.headers import parse_object, read_whole
+from weightsvc._formats.table import FORMATS
 from weightsvc._formats.tensorflow.paths import SAVED_MODEL_GRAPHS
 from weightsvc._formats.tensors import Plain, Tensor, TensorReader
 from weightsvc._io.files import File, Folder
@@ -44,8 +45,14 @@ _DIFFUSERS_WEIGHTS = (
     "diffusion_pytorch_model.bin",
 )
 _PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-# What the Trainer of transformers writes with `torch.save` beside a model.
-_TRAINER_STATE = re.compile(r"training_args\.bin|(optimizer|scheduler|scaler)\.pt|rng_state(_[0-9]+)?\.pth")
+# Other programs call their configs config.json too. One of transformers or timm has one of these keys.
+_KEYS_OF_MODEL_CONFIGS = {"model_type", "architectures", "architecture", "transformers_version"}
+# The start of the names under which the Hub's libraries save one model in several formats.
+_HUB_WEIGHTS = re.compile(r"(pytorch_|tf_|flax_)?model[.-]")
+# What transformers' Trainer and accelerate write with `torch.save` beside a model.
+TRAINER_STATE = re.compile(
+    r"training_args\.bin|(optimizer|scheduler|scaler|sampler)(_[0-9]+)?\.(pt|bin)|rng_state(_[0-9]+)?\.pth"
+)
 
 # The files that belong to a model, by their paths within its folder.
 _README_OR_LICENCE = r"(README|LICEN[CS]E|NOTICE)(\.md|\.txt)?"
@@ -105,7 +112,7 @@ def pretrained_weights(directory: Folder) -> list[File]:
 
 def is_trainer_state(file: File) -> bool:
     """Tell whether a file in a Hugging Face folder holds the Trainer's own state, and so not the model."""
-    if not _TRAINER_STATE.fullmatch(file.name):
+    if not TRAINER_STATE.fullmatch(file.name):
         return False
     return _first_file(file.folder, (CONFIG, _ADAPTER_CONFIG)) is not None
 
@@ -127,7 +134,7 @@ def path_for_weights(origin: str | None, files: Container[str]) -> str | None:
 def _weights_of_model(directory: Folder, config: File) -> File | None:
     """Return the file that diffusers or transformers would load, whichever of them wrote the config."""
     settings: dict[str, Any] = {}
-    # Other programs call their configs config.json too, and those need not be valid JSON.
+    # Another program's config.json need not be valid JSON.
     with contextlib.suppress(CorruptionError, LimitError):
         settings = parse_object(read_whole(config), str(config))
     if "_diffusers_version" in settings:
@@ -135,10 +142,21 @@ def _weights_of_model(directory: Folder, config: File) -> File | None:
     named_in_config = settings.get("transformers_weights")
     if isinstance(named_in_config, str):
         return shards.file_named_by(config, named_in_config, "the weights", follow_links=True)
+    if _KEYS_OF_MODEL_CONFIGS.isdisjoint(settings) and _has_weights_of_other_names(directory):
+        return None
     weights = _first_file(directory, _TRANSFORMERS_WEIGHTS)
     if weights and weights.name == "model.safetensors":
         return _index_that_lists(weights) or weights
     return weights
+
+
+def _has_weights_of_other_names(directory: Folder) -> bool:
+    """Tell whether a directory has a file of weights under a name that the Hub's libraries never give."""
+    suffixes = tuple(suffix for row in FORMATS for suffix in row.suffixes)
+    return any(
+        name.lower().endswith(suffixes) and not (_HUB_WEIGHTS.match(name) or TRAINER_STATE.fullmatch(name))
+        for name in directory.names()
+    )
 
 
 def _index_that_lists(file: File) -> File | None:
