@@ -47,7 +47,8 @@ def test_the_client_refuses_another_protocol_before_it_changes_anything(status, 
         for call in (registry.models, lambda: registry.delete("net")):
             with pytest.raises(FormatError, match=re.escape(message)):
                 call()
-    assert methods == ["GET", "GET"]
+    # Each of the two calls asks twice, since the first answer might only have been cut short.
+    assert methods == ["GET"] * 4
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from urllib3.exceptions import (
     HTTPError,
     InvalidHeader,
     MaxRetryError,
+    ProtocolError,
     ProxyError,
     ReadTimeoutError,
     SSLError,
@@ -142,6 +143,9 @@ class HttpClient:
         cause = failure.__cause__
         if isinstance(cause, OSError) and cause.strerror:
             return f"the connection failed: {cause.strerror}"
+        if isinstance(failure, ProtocolError) and failure.args:
+            # Its arguments are a message and the error behind that.
+            return f"the connection failed: {failure.args[0]}"
         return f"the connection failed: {failure}"
 
 

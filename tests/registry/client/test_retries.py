@@ -133,3 +133,30 @@ def test_the_proxy_and_the_certificates_of_the_environment(tmp_path, monkeypatch
         monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "absent"))
         with pytest.raises(FormatError, match="REQUESTS_CA_BUNDLE"):
             weightsvc.connect(server.url).models()
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_an_answer_that_is_cut_within_its_headers_is_asked_for_again(method, registry_path, quick_retries):
+    with serve_in_thread(registry_path) as server, Relay(server.port) as relay:
+        registry = weightsvc.connect(relay.url)
+        registry.save({"w": 1}, "net")
+        for cut in (b"content-length", b"content-type", b"weightsvc-protocol", b"weightsvc-protocol: "):
+            was_cut = []
+
+            def meddle(direction, data, cut=cut, was_cut=was_cut):
+                if was_cut == ["headers"]:
+                    was_cut.append("connection")
+                    return None
+                if not was_cut and direction == "down" and server.requests[-1][0] == method:
+                    was_cut.append("headers")
+                    start = data.lower().index(cut)
+                    # Ending the headers here is what the end of the connection does.
+                    return data[: start + len(cut) if cut.endswith(b" ") else start] + b"\r\n\r\n"
+                return data
+
+            relay.meddle = meddle
+            before = len(weightsvc.connect().versions("net"))
+            if method == "POST":
+                registry.save({"w": before + 1}, "net")
+            assert len(registry.versions("net")) == before + (method == "POST")
+            assert was_cut

@@ -27,6 +27,7 @@ from weightsvc._base.limits import MIB
 from weightsvc._io.http import (
     BUSY_STATUSES,
     MAX_RETRY_AFTER_SECONDS,
+    BrokenAnswerError,
     HttpClient,
     NoAnswerError,
     retry_after,
@@ -167,7 +168,7 @@ class Transport:
         if method != "GET":
             if self.server not in _fitting_servers:
                 # A server that knows of no protocols would make the change before we could refuse its answer.
-                self.call("GET", "/healthz")
+                self.call("GET", "/v1/models", {"limit": 1})
             headers[protocol.REQUEST_HEADER] = secrets.token_hex(16)
             headers[protocol.USER_HEADER] = quote(local_user())
         try:
@@ -183,17 +184,24 @@ class Transport:
         stated = response.headers.get(protocol.PROTOCOL_HEADER)
         if stated == str(protocol.PROTOCOL):
             _fitting_servers.add(self.server)
-        elif stated is not None or _looks_like_weightsvc(response):
-            _fitting_servers.discard(self.server)
-            raise protocol.mismatch(str(protocol.PROTOCOL), stated, f"the server {self.server}")
-        elif response.status < 300:
-            raise self._not_weightsvc(f"it answered {response.read(60)!r}")
+        elif stated is not None or response.status < 300 or _looks_like_weightsvc(response):
+            raise self._error_for_other_protocol(response, stated)
         if response.status < 300:
             return
         error = self._error_in(response)
         if response.status in BUSY_STATUSES and retry_after(response) > MAX_RETRY_AFTER_SECONDS:
             raise UnavailableError(f"{error} It asks to wait for {retry_after(response):.0f} s.")
         raise error
+
+    def _error_for_other_protocol(self, response: BaseHTTPResponse, stated: str | None) -> Exception:
+        """Return the error for an answer that states another protocol or none, and is no proxy's refusal."""
+        # Headers that were cut short look like whole ones, so only a second such answer is believed.
+        if not was_repeated(response):
+            return BrokenAnswerError("the answer does not state weightsvc's protocol")
+        if stated is None and not _looks_like_weightsvc(response):
+            return self._not_weightsvc(f"it answered {response.read(60)!r}")
+        _fitting_servers.discard(self.server)
+        return protocol.mismatch(str(protocol.PROTOCOL), stated, f"the server {self.server}")
 
     def _error_in(self, response: BaseHTTPResponse) -> WeightsvcError:
         """Return the error for a refusal, which may also come from a proxy."""
