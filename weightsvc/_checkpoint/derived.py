@@ -22,10 +22,6 @@ from weightsvc._checkpoint.expressions import Cast, Expression, Later, Stored, Z
 from weightsvc._checkpoint.reader import Entry, Reader, Request, check_size
 from weightsvc._checkpoint.selection import Selection, select_all, shape_of, size_of
 
-# The endings of counters that TensorFlow's and PyTorch's files hold beside a layer's weights. They bear on no
-# output, so it is no fault if nothing takes them.
-COUNTERS = ("save_counter", "num_batches_tracked")
-
 
 class DerivedReader(Reader):
     """The reader of what a recipe makes of a source. Closing it closes the source."""
@@ -87,6 +83,14 @@ class DerivedReader(Reader):
 def with_slashes(name: str) -> str:
     """Return a name with slashes in place of the dots with which PyTorch joins scopes."""
     return name.replace(".", "/")
+
+
+def is_counter(name: str) -> bool:
+    """Tell whether it is a counter that TensorFlow's or PyTorch's files hold beside a layer's weights.
+
+    Those bear on no output, so it is no fault if nothing takes them.
+    """
+    return with_slashes(name).rpartition("/")[2] in ("save_counter", "num_batches_tracked")
 
 
 def _layer_of(variable: Variable) -> str:

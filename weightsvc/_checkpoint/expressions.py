@@ -5,12 +5,13 @@ it does not fit what it is given. Its `plan` turns a selection of the result int
 variables, so a slice reads only what it needs. derived.py does the reading.
 """
 
+import dataclasses
 import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import einops
 import numpy as np
@@ -19,7 +20,7 @@ from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Variable, dtype_of, is_quantised
-from weightsvc._checkpoint.dtypes import DTYPES, STRING, VARIANT, Array, can_cast, cast_array
+from weightsvc._checkpoint.dtypes import DTYPES, ITEMSIZES, STRING, VARIANT, Array, can_cast, cast_array
 from weightsvc._checkpoint.selection import Positions, Selection, gather, shape_of
 
 # A function that returns an array once all that was asked for has been read.
@@ -221,6 +222,13 @@ class Cast(Step):
         return lambda: cast_array(inner(), self.to, next(self.variables()).name)
 
 
+def cast_to(expression: Expression, dtype: str) -> Expression:
+    """Return the expression in another dtype. If that is wider, a reduction is computed in it too."""
+    if isinstance(expression, Reduce) and ITEMSIZES[dtype] > ITEMSIZES[expression.dtype]:
+        return dataclasses.replace(expression, inner=Cast(expression.inner, dtype))
+    return Cast(expression, dtype)
+
+
 @dataclass(frozen=True)
 class Zeros(Step):
     """Zeros in the shape and dtype of the inner expression, which is not read."""
@@ -281,31 +289,46 @@ class Axes(NamedTuple):
     ) -> tuple[Selection, Callable[[Array], Array]]:
         """Return what a non-empty selection of the result needs of the input, and how to finish it."""
         # For each elementary axis, the positions on it that the selection touches.
-        needed: dict[str, Any] = {axis: np.arange(size) for axis, size in self.sizes.items()}
+        needed: dict[str, Positions] = {axis: range(size) for axis, size in self.sizes.items()}
         for group, positions in zip(self.right, wanted, strict=True):
-            indexes = np.unravel_index(positions, [self.sizes[axis] for axis in group]) if group else ()
-            needed.update(zip(group, map(np.unique, indexes), strict=True))
+            sizes = [self.sizes[axis] for axis in group]
+            if len(group) == 1:
+                needed[group[0]] = positions
+            elif len(positions) < math.prod(sizes):
+                needed.update(zip(group, map(np.unique, np.unravel_index(positions, sizes)), strict=True))
         inputs = [axis for group in self.left for axis in group]
         kept = [axis for group in self.right for axis in group]
         reduced = tuple(place for place, axis in enumerate(inputs) if axis not in kept)
 
         def finish(array: Array) -> Array:
             array = array.reshape([len(needed[axis]) for axis in inputs])
-            array = np.asarray(reduce(array, axis=reduced)) if reduced else array
+            if reduced:
+                array = np.asarray(reduce(array, axis=reduced))
             remaining = [axis for axis in inputs if axis in kept]
             made = [self._positions(group, needed) for group in self.right]
             array = array.transpose([remaining.index(axis) for axis in kept]).reshape(list(map(len, made)))
-            pairs = zip(made, wanted, strict=True)
-            return gather(array, tuple(as_positions(np.searchsorted(have, want)) for have, want in pairs))
+            # A joined axis now has every combination of its parts, which may be more than was wanted.
+            return gather(array, tuple(map(_places_among, made, wanted)))
 
-        return tuple(as_positions(self._positions(group, needed)) for group in self.left), finish
+        return tuple(self._positions(group, needed) for group in self.left), finish
 
-    def _positions(self, group: list[str], needed: Mapping[str, Array]) -> Array:
+    def _positions(self, group: list[str], needed: Mapping[str, Positions]) -> Positions:
         """Return the positions on a joined axis of all combinations of its elementary axes' positions."""
+        if len(group) == 1:
+            return needed[group[0]]
+        if all(len(needed[axis]) == self.sizes[axis] for axis in group):
+            return range(math.prod(self.sizes[axis] for axis in group))
         positions = np.zeros(1, np.int64)
         for axis in group:
-            positions = (positions[:, None] * self.sizes[axis] + needed[axis]).reshape(-1)
-        return positions
+            positions = (positions[:, None] * self.sizes[axis] + np.asarray(needed[axis])).reshape(-1)
+        return as_positions(positions)
+
+
+def _places_among(positions: Positions, wanted: Positions) -> Positions:
+    """Return where each wanted position lies among positions that include them all."""
+    if len(positions) == len(wanted):
+        return range(len(wanted))
+    return as_positions(np.searchsorted(positions, wanted))
 
 
 def as_positions(rising: Array) -> Positions:
@@ -332,7 +355,11 @@ def axes_of(pattern: str, sizes: Mapping[str, int], shape: Shape, *, reduces: bo
         said = str(error).splitlines()[-1].strip()
         raise MismatchError(f"{pattern!r} does not fit the shape {shape}: {said}") from None
     before, after = (_tokens(side) for side in pattern.split("->"))
-    ellipsis = [f"ellipsis{place}" for place in range(len(shape) - len(before) + 1)]
+    # The axes of an ellipsis get names that the pattern does not use.
+    prefix = "ellipsis"
+    while prefix in pattern:
+        prefix += "x"
+    ellipsis = [f"{prefix}{place}" for place in range(len(shape) - len(before) + 1)]
     left, right = _groups(before, ellipsis), _groups(after, ellipsis)
     known = dict(sizes)
     for number, (group, size) in enumerate(zip(left, shape, strict=True)):

@@ -98,6 +98,15 @@ def as_array(name: str, value: Any) -> Array:
         raise FormatError(f"Cannot save {name!r}: {str(error).rstrip('.')}.") from None
 
 
+def as_numbers(values: Sequence[Any]) -> Array | None:
+    """Return nested lists as an array, or None unless they hold only numbers and have a regular shape."""
+    try:
+        array = np.asarray(values)
+    except (TypeError, ValueError):
+        return None
+    return array if array.dtype.kind in "biufc" else None
+
+
 def _as_bytes(item: object) -> bytes:
     if isinstance(item, str):
         return item.encode()

@@ -27,7 +27,7 @@ from weightsvc._checkpoint.checkpoint import (
     with_sources,
 )
 from weightsvc._checkpoint.dtypes import DTYPES
-from weightsvc._checkpoint.memory import Values, checkpoint_from_entries, entries_for
+from weightsvc._checkpoint.memory import Values, as_numbers, checkpoint_from_entries, entries_for
 from weightsvc._checkpoint.reader import Entry, check_count
 from weightsvc._checkpoint.selection import select_box
 from weightsvc._frameworks.table import framework_of, kinds_of_model
@@ -154,7 +154,10 @@ def _leaves_of(nest: Any, scope: tuple[str, ...] = ()) -> Iterator[tuple[str, An
 
 
 def _is_subtree(value: object, depth: int = 0) -> bool:
-    """Tell whether a value is a mapping, or a list or tuple of arrays. A list of numbers is one array."""
+    """Tell whether a value is a mapping, or a list or tuple of arrays.
+
+    A list of numbers is one array, unless no dtype holds all of them.
+    """
     if isinstance(value, Mapping):
         return True
     if not isinstance(value, list | tuple):
@@ -164,7 +167,18 @@ def _is_subtree(value: object, depth: int = 0) -> bool:
         return isinstance(value, tuple) and depth == 0
     if depth > MAX_RANK:
         return True
-    return any(_is_array(item) or _is_subtree(item, depth + 1) for item in value)
+    if any(_is_array(item) or _is_subtree(item, depth + 1) for item in value):
+        return True
+    return depth == 0 and _would_round_an_integer(value)
+
+
+def _would_round_an_integer(values: Sequence[Any]) -> bool:
+    """Tell whether lists of numbers become an array of floats that cannot hold one of their integers."""
+    array = as_numbers(values)
+    if array is None or array.dtype.kind not in "fc":
+        return False
+    pairs = zip(np.asarray(values, object).flat, array.real.flat, strict=True)
+    return any(isinstance(given, int | np.integer) and int(given) != int(held) for given, held in pairs)
 
 
 def _is_array(value: object) -> bool:

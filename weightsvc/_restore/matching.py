@@ -108,8 +108,8 @@ class Conventions:
         """Return the matchers, the most certain first."""
         return [by_name]
 
-    def usual_spelling(self, name: str) -> str:
-        """Return the spelling of a name that all its spellings have in common."""
+    def usual_spelling(self, name: str, source: Checkpoint) -> str:
+        """Return the spelling that all spellings of a name in a source have in common."""
         return with_slashes(name) if self.layouts.has_any_from_torch else name
 
     def expected_address(self, wanted: Wanted) -> Address:
@@ -186,21 +186,21 @@ def run_matchers(conventions: Conventions, scope: ScopeRule, wanted: Iterable[Wa
     return Answer({each.name: found for each, found in answered.items()}, barred, is_in_order, warnings)
 
 
-def _finder(usual_spelling: Callable[[str], str]) -> Callable[[Address], Variable | None]:
+def _finder(usual_spelling: Callable[[str, Checkpoint], str]) -> Callable[[Address], Variable | None]:
     """Return the function for `Search.find`. Another spelling counts only if just one variable has it."""
 
     @functools.cache
     def names_by_spelling(checkpoint: Checkpoint) -> dict[str, list[str]]:
         names = defaultdict(list)
         for name in checkpoint:
-            names[usual_spelling(name)].append(name)
+            names[usual_spelling(name, checkpoint)].append(name)
         return names
 
     def find(address: Address) -> Variable | None:
         checkpoint, name = address
         if name in checkpoint:
             return checkpoint[name]
-        names = names_by_spelling(checkpoint).get(usual_spelling(name), [])
+        names = names_by_spelling(checkpoint).get(usual_spelling(name, checkpoint), [])
         return checkpoint[names[0]] if len(names) == 1 else None
 
     return find

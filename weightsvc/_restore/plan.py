@@ -19,9 +19,9 @@ from weightsvc._checkpoint.checkpoint import (
     read_selections,
     scope_of,
 )
-from weightsvc._checkpoint.derived import COUNTERS, dropped_from, left_out_of
+from weightsvc._checkpoint.derived import dropped_from, is_counter, left_out_of
 from weightsvc._checkpoint.dtypes import can_cast, to_bytes
-from weightsvc._checkpoint.expressions import Cast, Stored
+from weightsvc._checkpoint.expressions import Stored, cast_to
 from weightsvc._checkpoint.selection import select_all, select_box
 from weightsvc._restore.layouts import Converted
 from weightsvc._restore.matching import Conventions, Excused, Found, Match, Wanted, run_matchers
@@ -219,7 +219,7 @@ def _fit_dtype(match: Match, conventions: Conventions, may_cast: bool) -> tuple[
         return match, difference
     if not may_cast:
         return match, f"{difference} (cast=True converts it)"
-    return match._replace(value=match.value._replace(expression=Cast(expression, needed))), None
+    return match._replace(value=match.value._replace(expression=cast_to(expression, needed))), None
 
 
 def _compare_tied(
@@ -291,7 +291,8 @@ def _left_over_in_layers(
         origins[layer][leaf] = None
     for match in matches:
         layer, _, leaf = match.wanted.name.rpartition("/")
-        origin = Address(match.checkpoint, conventions.usual_spelling(match.stored.name).rpartition("/")[0])
+        stored_name = conventions.usual_spelling(match.stored.name, match.checkpoint)
+        origin = Address(match.checkpoint, stored_name.rpartition("/")[0])
         origins[layer][leaf] = origin
         # Variables at the top of a source need not belong together, unless the model is a single layer.
         if origin.name or scope_of(origin.checkpoint) or conventions.is_single_layer(match.wanted.owner):
@@ -317,7 +318,7 @@ def _left_over_in_layers(
 
 def _matters(stored: Variable) -> bool:
     """Tell whether something is lost if nothing takes a stored variable."""
-    return 0 not in stored.shape and not stored.name.endswith(COUNTERS)
+    return 0 not in stored.shape and not is_counter(stored.name)
 
 
 def _stored_by_layer(
@@ -327,6 +328,6 @@ def _stored_by_layer(
     layers: dict[Address, dict[str, Variable]] = defaultdict(dict)
     for source in sources:
         for name, stored in source.items():
-            layer, _, leaf = conventions.usual_spelling(name).rpartition("/")
+            layer, _, leaf = conventions.usual_spelling(name, source).rpartition("/")
             layers[Address(source, layer)][leaf] = stored
     return layers

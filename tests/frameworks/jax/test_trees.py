@@ -227,3 +227,29 @@ def test_a_list_of_numbers_is_restored_from_either_form_but_from_no_other_length
         assert restore_tree(like, {"w": counting(2), **sizes})[0]["sizes"] == [[0, 1], [2, 3]]
     with pytest.raises(MismatchError, match=r"missing +sizes/0/0"):
         restore_tree(like, {"w": counting(2), "sizes": [[0, 1, 2], [3, 4, 5]]})
+
+
+@pytest.mark.parametrize("numbers", [[3, 0.25], (True, 3), [2**60 + 1, 0.5], [[1, 2], [3, 4.5]]])
+def test_a_list_of_mixed_numbers_comes_back_exactly(numbers):
+    tree = {"w": jnp.ones(2), "numbers": numbers}
+    like = {"w": jnp.zeros(2), "numbers": jax.tree.map(lambda number: type(number)(), numbers)}
+    on_device, on_host = (weightsvc.save(form, "net") for form in (tree, jax.device_get(tree)))
+    assert list(on_device) == sorted(on_host, key=list(on_device).index)
+    for saved in (on_device, on_host):
+        assert repr(restore_tree(like, saved)[0]["numbers"]) == repr(numbers)
+
+
+def test_one_number_of_a_list_can_be_skipped():
+    restored, _ = restore_tree({"betas": (0.0, 0.0)}, {"betas": [0.5, 0.25]}, {"": "", "betas/1": None})
+    assert restored == {"betas": (0.5, 0.0)}
+
+
+def test_a_value_beside_a_query_is_no_wrapper():
+    w = jnp.ones(2)
+    attention = {"attn/value": w, "attn/query": w}
+    with pytest.raises(MismatchError, match=r"left over .* 'attn/value'"):
+        restore_tree({"attn": {"query": w}}, attention)
+    with pytest.raises(MismatchError, match=r"missing +attn"):
+        restore_tree({"attn": w}, attention)
+    _, report = restore_tree({"block": {"scale": w}}, {"block": {"scale": w, **attention}})
+    assert report.unused == ["block/attn/value", "block/attn/query"]

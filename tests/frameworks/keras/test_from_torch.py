@@ -189,3 +189,11 @@ def test_a_users_class_is_not_taken_for_the_stock_one_of_its_name():
 
     with pytest.raises(MismatchError, match=r"missing +fc/kernel"):
         weightsvc.restore(model_of((2,), Dense(name="fc")), {"fc.weight": counting(2, 2)}, layouts="torch")
+
+
+def test_half_precision_biases_are_added_in_the_models_precision():
+    model = model_of((5, 3), layers.LSTM(2, name="rnn"))
+    source = {name: value.astype("float16") for name, value in recurrent_values("rnn", 4).items()}
+    source["rnn/bias_ih_l0"], source["rnn/bias_hh_l0"] = np.full(8, 2048, "float16"), np.ones(8, "float16")
+    weightsvc.restore(model, source, layouts="torch", cast=True)
+    assert model.get_weights()[-1].tolist() == [2049] * 8

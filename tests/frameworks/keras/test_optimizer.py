@@ -1,6 +1,7 @@
 """`optimizer=True`, and what else a run needs to go on as if it had never stopped."""
 
 import dataclasses
+import threading
 
 import keras
 import numpy as np
@@ -83,7 +84,7 @@ def uncompiled():
     ("build", "options", "message"),
     [
         (uncompiled, {}, "is not compiled"),
-        (lambda: compiled(optimizer="sgd"), {}, "is it the same optimizer"),
+        (lambda: compiled(optimizer="sgd"), {}, "10 were saved, so it is another optimizer"),
         (lambda: compiled(optimizer="adamax"), {}, "it is Adamax, but Adam was saved"),
         (lambda: compiled(order=("second", "first")), {}, "order of the layers"),
         (compiled, {"scope": {"first": "first"}}, "would not be restored"),
@@ -237,4 +238,45 @@ def test_a_schedule_needs_no_config(library):
 
     model, fresh = (compiled(library, library.optimizers.Adam(Warmup())) for _ in range(2))
     weightsvc.restore(fresh, weightsvc.save(trained(model), "net"), optimizer=True)
+    assert_same_next_steps(fresh, model)
+
+
+class Slots:
+    def __init__(self):
+        self.velocities = []
+
+
+class WithHelpers(keras.optimizers.Optimizer):
+    """Keeps its state in an object of its own, beside something that cannot be copied."""
+
+    def __init__(self):
+        super().__init__(0.1)
+        self.slots, self.hooks = Slots(), {"lock": threading.Lock()}
+
+    def build(self, variables):
+        super().build(variables)
+        self.slots.velocities += [self.add_variable_from_reference(variable) for variable in variables]
+
+    def update_step(self, gradient, variable, learning_rate):
+        velocity = self.slots.velocities[self._get_variable_index(variable)]
+        velocity.assign(0.9 * velocity - learning_rate * gradient)
+        variable.assign_add(velocity)
+
+
+def several_optimizers():
+    optimizers = keras.optimizers
+    if not hasattr(optimizers, "MultiOptimizer"):
+        pytest.skip("This Keras has no MultiOptimizer.")
+    by_pattern = {".*bias": optimizers.SGD(0.1, momentum=0.9)}
+    return optimizers.MultiOptimizer(optimizers.OptimizerMap(optimizers.Adam(0.1), by_pattern))
+
+
+@pytest.mark.parametrize("optimizer", [WithHelpers, several_optimizers])
+def test_an_optimizer_that_keeps_its_state_in_other_objects(optimizer):
+    model, fresh = (compiled(optimizer=optimizer()) for _ in range(2))
+    saved = weightsvc.save(trained(model), "net")
+    before = state_of(fresh.optimizer)
+    weightsvc.restore(fresh, saved, optimizer=True, dry_run=True)
+    assert state_of(fresh.optimizer) == before
+    weightsvc.restore(fresh, saved, optimizer=True)
     assert_same_next_steps(fresh, model)

@@ -3,43 +3,79 @@
 JAX's arrays never change, so `assign` returns a new tree.
 """
 
+import functools
 import math
 import re
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import jax
 import numpy as np
 
 from weightsvc._base.errors import MismatchError
-from weightsvc._base.names import abridge
+from weightsvc._base.names import abridge, scopes_of
 from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
-from weightsvc._checkpoint.dtypes import Array
-from weightsvc._checkpoint.expressions import Blocks, Expression, Rearrange, Stored
+from weightsvc._checkpoint.dtypes import Array, can_cast
+from weightsvc._checkpoint.expressions import Blocks, Cast, Expression, Rearrange, Stored
+from weightsvc._checkpoint.memory import as_numbers
 from weightsvc._frameworks.jax.leaves import JAX_LEAVES, NUMPY_LEAVES, PYTHON_LEAVES, Leaf
 from weightsvc._frameworks.jax.trees import WRAPPED_AS, LiveTree, rebuilt, walk_tree
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState
 from weightsvc._restore.layouts import Converted, LayoutRule
-from weightsvc._restore.matching import Answer, Conventions, Matcher, Search, Wanted, by_name
+from weightsvc._restore.matching import Answer, Conventions, Matcher, Search, Wanted, by_name, find_each
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
 
 _ARRAYS = (*JAX_LEAVES, np.ndarray)
-_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+_DTYPES_OF_WHOLE_NUMBERS = {bool: "bool", int: "int64"}
 _POSITION = re.compile(r"[0-9]+")
 
 
 class _TreeConventions(Conventions):
-    def matchers(self) -> Sequence[Matcher]:
-        return [by_name, _by_position_in_array]
+    def __init__(self, model: LiveModel, layouts: LayoutRule) -> None:
+        super().__init__(model, layouts)
+        self._counts_in = functools.cache(_count_by_scope)
 
-    def usual_spelling(self, name: str) -> str:
-        return super().usual_spelling(name).removesuffix(f"/{WRAPPED_AS}")
+    def matchers(self) -> Sequence[Matcher]:
+        return [by_name, self._by_position_in_array]
+
+    def usual_spelling(self, name: str, source: Checkpoint) -> str:
+        # A wrapper of flax holds nothing but its array. Beside a "query", a "value" is a name like any other.
+        scope, _, leaf = name.rpartition("/")
+        if scope and leaf == WRAPPED_AS and self._counts_in(source)[scope] <= 1:
+            name = scope
+        return super().usual_spelling(name, source)
 
     def takes_dtype(self, variable: LiveVariable, dtype: str) -> bool:
         return dtype == variable.dtype or variable.first_shard.leaf.takes_any_width_of(dtype)
+
+    def _by_position_in_array(self, search: Search) -> Answer:
+        """Match the numbers in a list to the elements of one stored array.
+
+        JAX takes each number for a leaf, as in "betas/0", but `save` stores a list of numbers as one array.
+        """
+        leaves_by_scope = _count_by_scope(variable.name for variable in self.model.variables)
+
+        def find(wanted: Wanted) -> Converted | None:
+            found = _array_around(wanted, search)
+            if found is None:
+                return None
+            array, index = found
+            whole_list = wanted.name.rsplit("/", len(index))[0]
+            if leaves_by_scope[whole_list] != math.prod(array.shape):
+                return None
+            element: Expression = Stored(array)
+            for position, size in zip(index, array.shape, strict=True):
+                element = Rearrange(Blocks(element, (position,), size, 0), "1 ... -> ...")
+            # An int or a bool among floats was stored as a float. The cast raises unless it is exact.
+            dtype = _DTYPES_OF_WHOLE_NUMBERS.get(type(wanted.variable.first_shard.leaf.value))
+            if dtype and can_cast(element.dtype, dtype):
+                element = Cast(element, dtype)
+            return Converted(element)
+
+        return find_each(search, find)
 
 
 class Jax(Framework):
@@ -109,22 +145,9 @@ class Jax(Framework):
 FRAMEWORK = Jax()
 
 
-def _by_position_in_array(search: Search) -> Answer:
-    """Match the numbers in a list to the elements of one stored array.
-
-    JAX takes each number for a leaf, as in "betas/0", whereas `save` stores a list of numbers as one array.
-    """
-    elements: dict[Variable, dict[str, Expression]] = defaultdict(dict)
-    for wanted in search.wanted:
-        if found := _array_around(wanted, search):
-            array, index = found
-            element: Expression = Stored(array)
-            for position, size in zip(index, array.shape, strict=True):
-                element = Rearrange(Blocks(element, (position,), size, 0), "1 ... -> ...")
-            elements[array][wanted.name] = element
-    # A stored list of another length is no match.
-    complete = (by_leaf for array, by_leaf in elements.items() if len(by_leaf) == math.prod(array.shape))
-    return Answer({name: Converted(element) for by_leaf in complete for name, element in by_leaf.items()})
+def _count_by_scope(names: Iterable[str]) -> Counter[str]:
+    """Count the names that lie under each scope, at any depth."""
+    return Counter(scope for name in names for scope in scopes_of([name]))
 
 
 def _array_around(wanted: Wanted, search: Search) -> tuple[Variable, tuple[int, ...]] | None:
@@ -155,8 +178,7 @@ def _is_plain_nest(node: Any) -> bool:
     if isinstance(node, dict):
         return all(isinstance(key, str | int) and _is_plain_nest(value) for key, value in node.items())
     if type(node) in (list, tuple):
-        if all(isinstance(item, _NUMBERS) for item in node):
-            return True
-        has_arrays = any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(node))
-        return has_arrays and all(map(_is_plain_nest, node))
+        if any(isinstance(leaf, _ARRAYS) for leaf in jax.tree.leaves(node)):
+            return all(map(_is_plain_nest, node))
+        return as_numbers(node) is not None
     return node is None or isinstance(node, (*JAX_LEAVES, *NUMPY_LEAVES, *PYTHON_LEAVES))

@@ -120,7 +120,7 @@ def _fault_of_optimizer(optimizer: Any, stored: list[Variable], source: Checkpoi
     """Say how a built optimizer differs from the one that was saved, or return None if the two fit."""
     variables = variables_of_optimizer(optimizer)
     if len(variables) != len(stored):
-        return f"it has {len(variables)} variables, but {len(stored)} were saved; is it the same optimizer?"
+        return f"it has {len(variables)} variables, but {len(stored)} were saved, so it is another optimizer"
     for live, variable in zip(variables, stored, strict=True):
         dtypes = {live_dtype(live), dtype_of(variable)}
         # The back ends count steps in integers of different widths.

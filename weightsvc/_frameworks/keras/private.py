@@ -109,28 +109,54 @@ def built_copy_of(optimizer: Any, variables: list[Any]) -> Any:
     """Return an optimizer like this one that is built for the variables, and leave this one as it is."""
     if getattr(optimizer, "built", False):
         return optimizer
-    duplicate = _copy_of_optimizer(optimizer, {})
+    duplicate = _copy_of_optimizer(optimizer)
     build_optimizer(duplicate, variables)
     return duplicate
 
 
-def _copy_of_optimizer(optimizer: Any, copies: dict[int, Any]) -> Any:
-    """Copy the containers to which building adds, and share all else, such as the learning rate's schedule.
+def _copy_of_optimizer(optimizer: Any) -> Any:
+    """Copy all that building an optimizer may add to: its containers, inner optimizers and helper objects.
 
-    Keras's own copies go through a config, which a user's optimizer or schedule may not have.
+    Variables, functions and the back end's objects are shared. A plain `deepcopy` would not do: Keras copies
+    an optimizer through its config, which a user's optimizer or schedule may not have.
     """
-    duplicate = copies[id(optimizer)] = object.__new__(type(optimizer))
-    for value in vars(optimizer).values():
-        if id(value) in copies:
+    # For `deepcopy`: what stands in for each object, which is itself or a copy that is still empty.
+    stand_ins: dict[int, Any] = {}
+    originals = []
+    waiting, seen = [optimizer], set()
+    while waiting:
+        value = waiting.pop()
+        # A Tracker only refers to its optimizer's lists, and `deepcopy` copies it rightly.
+        if id(value) in seen or isinstance(value, tracking.Tracker):
             continue
-        if hasattr(value, "apply_gradients"):
-            _copy_of_optimizer(value, copies)
-        elif not isinstance(value, list | dict | set | tracking.Tracker):
-            copies[id(value)] = value
-    own = optimizer.variables() if callable(optimizer.variables) else optimizer.variables
-    copies |= {id(variable): variable for variable in own}
-    vars(duplicate).update(copy.deepcopy(dict(vars(optimizer)), copies))
-    return duplicate
+        seen.add(id(value))
+        if isinstance(value, dict):
+            waiting += [*value.keys(), *value.values()]
+        elif isinstance(value, list | tuple | set):
+            waiting += value
+        elif type(value).__name__ == "TrackableReference":
+            # This is how TensorFlow lists an object's children for a checkpoint.
+            waiting.append(value.ref)
+        elif _may_change_in_building(value):
+            stand_ins[id(value)] = object.__new__(type(value))
+            originals.append(value)
+            waiting += vars(value).values()
+        else:
+            stand_ins[id(value)] = value
+    for original in originals:
+        vars(stand_ins[id(original)]).update(copy.deepcopy(dict(vars(original)), stand_ins))
+    return stand_ins[id(optimizer)]
+
+
+def _may_change_in_building(value: Any) -> bool:
+    """Tell whether a value is an optimizer, or an ordinary object of Keras or of the user that one holds."""
+    if hasattr(value, "apply_gradients"):
+        return True
+    kind: Any = type(value)
+    is_of_back_end = kind.__module__.partition(".")[0] in ("tensorflow", "torch", "jax", "jaxlib", "numpy")
+    is_variable_or_layer = hasattr(value, "assign") or hasattr(value, "trainable_weights")
+    is_ordinary = kind.__new__ is object.__new__ and hasattr(value, "__dict__")
+    return is_ordinary and not is_of_back_end and not is_variable_or_layer
 
 
 def has_decay_exclusions(optimizer: Any) -> bool:

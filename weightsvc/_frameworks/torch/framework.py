@@ -8,7 +8,7 @@ import torch
 
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
-from weightsvc._checkpoint.checkpoint import Variable
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.derived import with_slashes
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._formats.pytorch.reader import ORIGIN
@@ -39,7 +39,7 @@ class _TorchConventions(Conventions):
     def matchers(self) -> Sequence[Matcher]:
         return [by_name, self._by_key_with_wrappers]
 
-    def usual_spelling(self, name: str) -> str:
+    def usual_spelling(self, name: str, source: Checkpoint) -> str:
         return with_slashes(name)
 
     def excused(self, missing: Sequence[LiveVariable], matched: Sequence[Match]) -> Excused:

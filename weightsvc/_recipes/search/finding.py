@@ -7,7 +7,7 @@ from typing import Any
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.terminal import progress_bar
 from weightsvc._checkpoint.checkpoint import Checkpoint
-from weightsvc._checkpoint.derived import COUNTERS, dropped_from
+from weightsvc._checkpoint.derived import dropped_from, is_counter
 from weightsvc._checkpoint.expressions import Expression
 from weightsvc._frameworks.table import framework_of
 from weightsvc._frameworks.values import is_instance
@@ -84,4 +84,4 @@ def _as_recipe(expressions: dict[str, Expression], weights: Checkpoint) -> Recip
     rules = as_rules(expressions, weights)
     dropped_by_layer = dropped_from(Recipe(rules).apply(weights))
     dropped = {tensor.name for tensors in dropped_by_layer.values() for tensor in tensors}
-    return Recipe(rules, ignore=sorted(name for name in dropped if not name.endswith(COUNTERS)))
+    return Recipe(rules, ignore=sorted(name for name in dropped if not is_counter(name)))
