@@ -8,6 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+from weightsvc._base.environment import require_tensorflow
+
+require_tensorflow()
+
 import tensorflow as tf
 
 from weightsvc._base.errors import MismatchError
