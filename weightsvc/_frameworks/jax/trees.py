@@ -1,5 +1,6 @@
 """Naming the leaves of a pytree by their paths, and putting new leaves in their places."""
 
+import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,7 +10,6 @@ import jax
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._checkpoint.boxes import Box
 from weightsvc._frameworks.jax.leaves import JAX_LEAVES, NUMPY_LEAVES, PYTHON_LEAVES, Leaf
-from weightsvc._frameworks.values import is_instance
 from weightsvc._restore.model import LiveModel, LiveVariable
 
 # The attribute in which flax's wrappers keep their array. Our names leave it out, but Orbax's and msgpack's
@@ -110,9 +110,10 @@ def _is_function(value: Any) -> bool:
 
 
 def _is_nnx_variable(node: Any) -> bool:
-    return is_instance(node, "flax.nnx", "Variable")
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
 
 
 def _is_wrapper(node: Any) -> bool:
     """Tell whether a node is one of flax's wrappers around an array."""
-    return _is_nnx_variable(node) or is_instance(node, "flax.core.meta", "AxisMetadata")
+    axis_metadata = getattr(sys.modules.get("flax.core.meta"), "AxisMetadata", ())
+    return _is_nnx_variable(node) or isinstance(node, axis_metadata)
