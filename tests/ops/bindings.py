@@ -16,6 +16,8 @@ class Binding:
         self._backend, self.device = backend, device
 
     def __getattr__(self, name):
+        if name.startswith("_"):
+            raise AttributeError(name)
         return lambda *arguments, **options: self._run(name, arguments, options, {})
 
     def with_gradients(self, name, sources, grad, *arguments, **options):

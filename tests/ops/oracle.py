@@ -46,7 +46,7 @@ def query_knn(coords, k, row_splits, queries, query_splits, max_radius=None, dir
     for event, (begin, end) in enumerate(itertools.pairwise(row_splits)):
         others = begin + np.flatnonzero(~np.isin(direction[begin:end], (1, 2)))
         for row in range(query_splits[event], query_splits[event + 1]):
-            far = np.square(np.float64(coords[others]) - queries[row]).sum(axis=1)
+            far = np.square(coords[others].astype(np.float64) - queries[row]).sum(axis=1)
             order = _nearest(far, k, max_radius)
             indices[row, : len(order)], distsq[row, : len(order)] = others[order], far[order]
     return indices, distsq
@@ -92,7 +92,7 @@ def accumulate_knn_gradients(weights, features, indices, grad_out):
 def push_knn(weights, features, indices):
     out = np.zeros(np.shape(features))
     rows, columns = np.nonzero(indices >= 0)
-    np.add.at(out, indices[rows, columns], np.float64(weights[rows, columns, None]) * features[rows])
+    np.add.at(out, indices[rows, columns], weights[rows, columns, None].astype(np.float64) * features[rows])
     return out
 
 
