@@ -138,7 +138,7 @@ class _HeatMap:
         return [[value if math.isfinite(value) else None for value in row] for row in extremes.tolist()]
 
     def not_finite(self) -> _NotFiniteMap:
-        """Return for each cell "nan" if it holds one, else "infinite" if it holds an infinity, else None."""
+        """Return a label for each cell: "nan", "infinite" or None. A cell that holds both is "nan"."""
         labels = np.full(self._lows.size, None)
         labels[self._has_infinite] = "infinite"
         labels[self._has_nan] = "nan"

@@ -177,6 +177,9 @@ def _would_round_an_integer(values: Sequence[Any]) -> bool:
     array = as_numbers(values)
     if array is None or array.dtype.kind not in "fc":
         return False
+    # Only integers from this size on can be rounded, so most lists need no look at each number.
+    if not (np.abs(array.real.astype(np.float64)) >= 2**53).any():
+        return False
     pairs = zip(np.asarray(values, object).flat, array.real.flat, strict=True)
     return any(isinstance(given, int | np.integer) and int(given) != int(held) for given, held in pairs)
 

@@ -112,7 +112,7 @@ class Follower:
             journal.write_all(self._blobs, journal.lines_by_number(lines))
 
     def trust(self, head: Head | None) -> None:
-        """Take this head for current for a short while, if the storage is remote."""
+        """Assume for a short while that the journal ends at this head, if the storage is remote."""
         if not self._blobs.is_local:
             self._trust = _Trust(head, time.monotonic() + _TRUST_SECONDS)
 

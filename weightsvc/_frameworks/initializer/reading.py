@@ -119,10 +119,9 @@ def _python_op(function: Callable[[Any], Array], argument: Any, shard: Shard, dt
 
 
 # RestoreV2 takes only a checkpoint's prefix, and so no directory, no index and no file of another format.
-_ENDINGS_OF_NO_PREFIX = (
-    *("/", ".index", ".json", ".zip"),
-    *(suffix for row in FORMATS for suffix in row.suffixes if suffix != ".ckpt"),
-)
+# A prefix often ends in .ckpt, so that suffix alone tells nothing.
+_SUFFIXES_OF_FILES = {suffix for row in FORMATS for suffix in row.suffixes} - {".ckpt"}
+_ENDINGS_OF_NO_PREFIX = ("/", ".index", ".json", ".zip", *_SUFFIXES_OF_FILES)
 
 
 def only_tensorflow_reads(source: Any) -> bool:

@@ -162,7 +162,12 @@ def _plan_stateful_objects(
         prefix = f"{_full_path(address)}{ATTRIBUTES}"
         there = {key: value for key, value in stored[address.checkpoint].items() if key.startswith(prefix)}
         tensors = tf_private.state_tensors_of(stateful)
-        values = {name: value for name in tensors for key, value in there.items() if key.endswith(name)}
+        # The stored key of each of the object's tensors ends in that tensor's name.
+        values = {}
+        for name in tensors:
+            for key, value in there.items():
+                if key.endswith(name):
+                    values[name] = value
         dtypes = {name: dtype_of(value) for name, value in values.items() if dtype_of(value) != VARIANT}
         if tensors and dtypes == {name: tensor.dtype.name for name, tensor in tensors.items()}:
             assign = functools.partial(_assign_state, stateful, list(values))

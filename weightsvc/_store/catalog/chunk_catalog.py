@@ -168,8 +168,9 @@ def add_pack(
     Return the digests of the patches that were not entered, and must be sent again as plain chunks.
     """
     upsert(connection, packs, [{"key": pack, "size": size}])
-    patches = [placement for placement in placements if placement.base]
-    linked = [patch.digest for patch in patches] + [patch.base for patch in patches if patch.base]
+    # The patches' own chunks and their bases, any of which the catalog may have already.
+    linked = [placement.digest for placement in placements if placement.base]
+    linked += [placement.base for placement in placements if placement.base]
     known = {row.digest: Row._make(row) for row in _for_digests(connection, _ROWS, linked)}
     refused, chunk_rows, lease_rows = [], [], []
     for placement in placements:

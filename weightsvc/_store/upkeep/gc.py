@@ -141,7 +141,10 @@ def _old_untagged_versions(state: JournalState, keep_last: int | None) -> list[V
     for model, number in sorted(state.live_versions()):
         by_model[model].append((model, number))
     tagged = {(model, number) for (model, _), number in state.tags.items()}
-    return [key for keys in by_model.values() for key in keys[:-keep_last] if key not in tagged]
+    older = []
+    for versions in by_model.values():
+        older += versions[:-keep_last]
+    return [version for version in older if version not in tagged]
 
 
 def _is_idle(upload: sa.Row[Any], hours: float | None) -> bool:
