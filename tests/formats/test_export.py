@@ -82,7 +82,7 @@ def test_safetensors_gets_its_keys_and_metadata_back(tmp_path):
 @pytest.mark.parametrize(
     ("name", "values", "message"),
     [
-        ("out.h5", {"a": 1, "a/b": 2}, "'a' to HDF5: it is also a scope"),
+        ("out.h5", {"a": 1, "a/b": 2}, r"'a' \(it is also a scope"),
         ("out.h5", {"a": [b"x\0y"]}, "cannot hold a zero byte"),
         ("out.npz", {"a": [b"x\0"]}, "cannot end in a zero byte"),
         ("out.npz", {"a": 1, "a.npy": 2}, "NumPy would take it for 'a'"),

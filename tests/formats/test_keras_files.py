@@ -186,8 +186,10 @@ def test_a_vocabulary_counts_in_a_diff_and_is_not_dropped_unnoticed(tmp_path):
     assert {name.rpartition("/")[2] for name in weightsvc.diff(first, second).changed} == {"vocabulary.txt"}
     first.export(tmp_path / "m.keras")
     assert repr(weightsvc.diff(first, tmp_path / "m.keras")).endswith("0 changed, 1 unchanged>")
-    with pytest.warns(UserWarning, match="lacks the model's vocabularies"):
+    with pytest.raises(weightsvc.FormatError, match=r"vocabularies.*partial=True"):
         first.export(tmp_path / "m.npz")
+    assert not (tmp_path / "m.npz").exists()
+    first.export(tmp_path / "m.npz", partial=True)
 
 
 def test_an_unzipped_model_keeps_its_config_and_vocabulary(tmp_path):

@@ -1,6 +1,5 @@
 """Files from public projects give what their format's own reader gave."""
 
-import contextlib
 import hashlib
 import json
 from pathlib import Path
@@ -106,9 +105,7 @@ def test_a_case_after_a_push_over_http_and_after_an_export(case, server, tmp_pat
     variants = [key for key, tensor in expected["tensors"].items() if tensor["dtype"] == "variant"]
     for key in variants:
         del expected["tensors"][key]
-    warning = pytest.warns(UserWarning, match="left out") if variants else contextlib.nullcontext()
-    with warning:
-        version = weightsvc.save(checkpoint, f"{server.url}/{case}")
+    version = weightsvc.save(checkpoint, f"{server.url}/{case}", partial=bool(variants))
     assert_is_case(version, case, expected)
 
     suffix = ".keras" if case == "keras3-zip" else SUFFIXES[ORIGINS[case]]

@@ -91,7 +91,7 @@ def test_object_checkpoints_with_irregular_slices_in_several_files(tmp_path):
     assert checkpoint["own"][...] == 2
 
 
-def test_a_variant_is_listed_refused_and_left_out_of_a_push(tmp_path):
+def test_a_variant_is_listed_refused_and_left_out_only_of_a_partial_push(tmp_path):
     root = tf.train.Checkpoint(w=tf.Variable(1.0), position=iter(tf.data.Dataset.range(3)))
     checkpoint = weightsvc.open(root.write(tmp_path / "model"))
     [variant] = set(checkpoint) - {"w"}
@@ -99,8 +99,9 @@ def test_a_variant_is_listed_refused_and_left_out_of_a_push(tmp_path):
         checkpoint[variant][...]
     with pytest.raises(weightsvc.FormatError, match="variant tensor"):
         checkpoint.export(tmp_path / "out.npz")
-    with pytest.warns(UserWarning, match="left out"):
-        assert list(weightsvc.save(checkpoint, "net")) == ["w"]
+    with pytest.raises(weightsvc.FormatError, match="partial=True"):
+        weightsvc.save(checkpoint, "net")
+    assert list(weightsvc.save(checkpoint, "net", partial=True)) == ["w"]
 
 
 def test_a_v1_checkpoint_in_shards(tmp_path):

@@ -53,6 +53,7 @@ class Registry:
         probe: Any = None,
         files: Files = None,
         parents: Parents = None,
+        partial: bool = False,
     ) -> Checkpoint:
         """Store a new version of the model `target`, and with "model:tag" move that tag to it.
 
@@ -69,7 +70,10 @@ class Registry:
                 checkpoint = _with_probe(checkpoint, what, probe)
             if files is not None:
                 checkpoint = with_files(checkpoint, files)
-            return push(checkpoint, self._backend, to.model, to.selector, metadata, parents=named).number
+            version = push(
+                checkpoint, self._backend, to.model, to.selector, metadata, parents=named, partial=partial
+            )
+            return version.number
 
         return self._backend.open_version(to.model, str(save_through(publish, what)))
 
@@ -179,6 +183,7 @@ def save(
     probe: Any = None,
     files: Files = None,
     parents: Parents = None,
+    partial: bool = False,
 ) -> Checkpoint:
     """Store a new version, and return it.
 
@@ -193,9 +198,10 @@ def save(
         files: What belongs to the model, such as its config: relative paths to bytes, or to files on disk.
         parents: Checkpoints, refs, paths or URLs. By default, what `restore`, `load_model` or an initializer
             read into the model, or the Checkpoint that is saved.
+        partial: Leave out what has no array form. By default that is an error, and nothing is stored.
     """
     return connect(parse_target(target).server).save(
-        what, target, metadata=metadata, probe=probe, files=files, parents=parents
+        what, target, metadata=metadata, probe=probe, files=files, parents=parents, partial=partial
     )
 
 

@@ -141,19 +141,20 @@ class Checkpoint(Mapping[str, Variable]):
         self._lookup.expect(len(wanted))
         return dict(zip(wanted, read_whole(self[name] for name in wanted), strict=True))
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(self, path: str | os.PathLike[str], *, partial: bool = False) -> None:
         """Write the checkpoint to a file, in the format that the file's suffix names.
 
         The suffixes are .safetensors, .npz, .h5 and .ckpt (a TensorFlow checkpoint's prefix). Weights that
         came from Keras 3 can also go to .weights.h5, .weights.json and .keras. A string that ends in a slash
         names a new folder, which gets the weights and the model's other files.
 
-        The file is written whole or not at all. It is an error if the format cannot hold a variable.
+        The file is written whole or not at all. It is an error if a variable cannot be read, or if the format
+        cannot hold a variable, a table or a vocabulary. With `partial`, those are left out.
         """
         # The formats are built on this module, so they can be imported only once it is loaded.
         from weightsvc._formats.export import export
 
-        export(self, path)
+        export(self, path, partial=partial)
 
     def close(self) -> None:
         """Release files and connections. Closing a scope leaves the checkpoint it came from open."""
@@ -265,8 +266,7 @@ def _check_readable(variable: Variable) -> None:
     checkpoint, entry = variable._checkpoint, variable._entry
     if checkpoint._is_closed():
         raise UnavailableError(f"Cannot read {entry.name!r}: {label_of(checkpoint)} has been closed.")
-    if entry.dtype == VARIANT:
-        why = entry.why_unreadable or "it is a variant tensor, a TensorFlow object with no array form"
+    if why := why_unreadable(variable):
         raise FormatError(f"Cannot read {entry.name!r} in {label_of(checkpoint)}: {why}.")
 
 
@@ -291,6 +291,14 @@ def aliases_of(variable: Variable) -> tuple[str, ...]:
 def dtype_of(variable: Variable) -> str:
     """Return the name of the variable's dtype. Unlike `variable.dtype`, this never imports ml_dtypes."""
     return variable._entry.dtype
+
+
+def why_unreadable(variable: Variable) -> str | None:
+    """Return a clause that says why a variant has no values to read, or None for any other variable."""
+    entry = variable._entry
+    if entry.dtype != VARIANT:
+        return None
+    return entry.why_unreadable or "it is a variant tensor, a TensorFlow object with no array form"
 
 
 def itemsize_of(variable: Variable) -> int:

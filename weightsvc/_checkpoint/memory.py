@@ -21,6 +21,7 @@ from weightsvc._checkpoint.checkpoint import (
     read_selections,
     sources_of,
     standalone_entry,
+    why_unreadable,
     with_sources,
 )
 from weightsvc._checkpoint.dtypes import STRING, Array, allocate, dtype_name
@@ -71,7 +72,8 @@ def entries_for(values: Mapping[str, Any], *, hidden: bool = False) -> dict[Entr
         if not hidden:
             check_unreserved(name)
         if isinstance(value, Variable):
-            entry = Entry(name, name, dtype_of(value), value.shape, boxes_of(value), marks_of(value), hidden)
+            parts, marks, why = boxes_of(value), marks_of(value), why_unreadable(value)
+            entry = Entry(name, name, dtype_of(value), value.shape, parts, marks, hidden, why)
             values_by_entry[entry] = value
         else:
             array = as_array(name, value)

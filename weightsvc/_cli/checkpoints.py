@@ -27,12 +27,16 @@ from weightsvc._registry.refs import Ref, parse_target
 
 if TYPE_CHECKING:
     from weightsvc._checkpoint.checkpoint import Checkpoint
+    from weightsvc._checkpoint.partial import Losses
 
 _MAX_FILES_SHOWN = 40
 
 _RecipeOption = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="Apply this recipe, after --scope. The model's files are left out."),
+]
+_PartialOption = Annotated[
+    bool, typer.Option("--partial", help="Leave out what cannot be carried. By default that is an error.")
 ]
 
 
@@ -53,10 +57,12 @@ def push(
         typer.Option(metavar="KEY=VALUE", help="Stored with the version. A value is JSON, or else text."),
     ] = None,
     recipe: _RecipeOption = None,
+    partial: _PartialOption = False,
     registry: RegistryOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Store a checkpoint as a model's next version."""
+    from weightsvc._checkpoint.partial import unreadable_in
     from weightsvc._registry.push import push as push_checkpoint
     from weightsvc._sources import backend_for
 
@@ -65,7 +71,10 @@ def push(
     with _open_source(source, from_registry) as checkpoint, progress_bar("Pushing") as on_progress:
         backend = backend_for(ref.server)
         selected = _select(checkpoint, scope, recipe)
-        version = push_checkpoint(selected, backend, ref.model, ref.selector, given_metadata, on_progress)
+        version = push_checkpoint(
+            selected, backend, ref.model, ref.selector, given_metadata, on_progress, partial=partial
+        )
+    _print_losses(unreadable_in(selected))
     if as_json:
         print_json(version)
         return
@@ -116,6 +125,14 @@ def _select(source: "Checkpoint", scope: str, recipe: str | None) -> "Checkpoint
     return result
 
 
+def _print_losses(losses: "Losses") -> None:
+    """Say what `--partial` has left out, and why."""
+    from weightsvc._checkpoint.partial import describe
+
+    if losses:
+        print_to_stderr("note", f"Left out {describe(losses)}.")
+
+
 def _print_pushed_files(source: "Checkpoint", pushed: "Checkpoint") -> None:
     """Say which files beside the weights were stored with the version, and which were not."""
     from weightsvc._checkpoint.checkpoint import files_left_by
@@ -141,6 +158,7 @@ def pull(
         str, typer.Option(help="Write only what lies under this scope, without that prefix.")
     ] = "",
     recipe: _RecipeOption = None,
+    partial: _PartialOption = False,
     registry: RegistryOption = None,
 ) -> None:
     """Write a version to a file or a folder, or convert one file to another format."""
@@ -150,10 +168,11 @@ def pull(
 
     with _exit_on_sigterm(), _sources.open(source) as checkpoint, progress_bar("Pulling") as on_progress:
         selected = _select(checkpoint, scope, recipe)
-        export(selected, file, on_progress)
+        losses = export(selected, file, on_progress, partial=partial)
+    _print_losses(losses)
     is_folder = file.endswith("/")
     files = count_text(len(selected.files), "file")
-    written = count_text(len(selected), "variable")
+    written = count_text(sum(variable not in losses for variable in selected.values()), "variable")
     if selected.files and is_folder:
         written += f" and {files}"
     say(f"Wrote {written} of {checkpoint.ref or label_of(checkpoint)} to {file}.")

@@ -3,15 +3,17 @@
 import os
 import re
 import warnings
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from weightsvc._base.errors import FormatError
-from weightsvc._base.names import abridge
 from weightsvc._checkpoint.attachments import check_paths
-from weightsvc._checkpoint.checkpoint import Checkpoint, assets_of, dtype_of, files_of, origin_of
-from weightsvc._checkpoint.dtypes import VARIANT, byte_view
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, assets_of, files_of, origin_of
+from weightsvc._checkpoint.dtypes import byte_view
+from weightsvc._checkpoint.partial import Losses, leave_out, unreadable_in
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
+from weightsvc._formats.format import Format
 from weightsvc._formats.model_folders import CONFIG, path_for_weights
 from weightsvc._formats.table import FORMATS, what_is_written
 from weightsvc._io.local import Output, expand_user, new_directory
@@ -23,44 +25,65 @@ if TYPE_CHECKING:
 _STEP_AFTER_SUFFIX = re.compile(r"(?<=\.ckpt)-\d+\Z")
 
 
-def export(checkpoint: Checkpoint, to: str | os.PathLike[str], on_progress: Progress | None = None) -> None:
-    """Write the checkpoint to a file, or with its files to a folder if `to` ends in a slash."""
+def export(
+    checkpoint: Checkpoint,
+    to: str | os.PathLike[str],
+    on_progress: Progress | None = None,
+    *,
+    partial: bool = False,
+) -> Losses:
+    """Write the checkpoint to a file, or with its files to a folder if `to` ends in a slash.
+
+    Return what was left out, which is nothing unless `partial` is set.
+    """
     if not isinstance(to, str | os.PathLike) or "\0" in os.fspath(to):
         raise FormatError(f"Cannot export to {to!r:.80}: expected a path.")
     path = expand_user(to)
-    for name, variable in checkpoint.items():
-        if dtype_of(variable) == VARIANT:
-            raise FormatError(
-                f"Cannot export {name!r}: a variant tensor has no array form. Export a scope without it, "
-                "or push the checkpoint, which leaves it out, and export that version."
-            )
     if os.fspath(to).endswith("/"):
-        _write_folder(checkpoint, path, on_progress)
-        holds_vocabularies = False
-    else:
-        _write_weights(checkpoint, path, on_progress)
-        holds_vocabularies = path.name.lower().endswith(".keras")
-    if not holds_vocabularies and (assets := assets_of(checkpoint)):
-        warnings.warn(
-            f"{path} lacks the model's vocabularies, which only .keras holds: {abridge(list(assets))}.",
-            stacklevel=3,
-        )
+        return _write_folder(checkpoint, path, on_progress, partial)
+    file_format = _format_for(path)
+    fitted, losses = fit(checkpoint, file_format, partial=partial)
+    file_format.write(fitted, Output(path), on_progress)
+    return losses
 
 
-def _write_weights(checkpoint: Checkpoint, path: "Path", on_progress: Progress | None) -> None:
+def fit(checkpoint: Checkpoint, file_format: Format, *, partial: bool) -> tuple[Checkpoint, Losses]:
+    """Return what the format can write of a checkpoint, and the rest, which is refused unless `partial`."""
+    written = set(file_format.hidden_to_write(checkpoint))
+    unwritten = {variable: why for variable, why in _needed_hidden(checkpoint) if variable not in written}
+    losses = {**file_format.cannot_hold(checkpoint), **unwritten, **unreadable_in(checkpoint)}
+    return leave_out(checkpoint, losses, "export", partial=partial), losses
+
+
+def _needed_hidden(checkpoint: Checkpoint) -> Iterator[tuple[Variable, str]]:
+    """Yield the hidden variables that decide what the model computes, each with why a file would lack it.
+
+    A config, an optimizer's state and a probe are not among them.
+    """
+    for variable in assets_of(checkpoint).values():
+        yield variable, "only .keras holds a model's vocabularies"
+
+
+def _format_for(path: "Path") -> Format:
     name = _STEP_AFTER_SUFFIX.sub("", path.name.lower())
     for row in FORMATS:
         if name.endswith(row.written):
-            row.load().write(checkpoint, Output(path), on_progress)
-            return
+            return row.load()
     raise FormatError(
         f"The suffix of {path} names no format. Use {what_is_written()}, or end a folder's name with /."
     )
 
 
-def _write_folder(checkpoint: Checkpoint, path: "Path", on_progress: Progress | None) -> None:
+def _write_folder(
+    checkpoint: Checkpoint, path: "Path", on_progress: Progress | None, partial: bool
+) -> Losses:
     files, origin = files_of(checkpoint), origin_of(checkpoint)
     check_paths(files)
+    weights = path_for_weights(origin, files)
+    losses: Losses = {}
+    if weights:
+        file_format = _format_for(path / weights)
+        checkpoint, losses = fit(checkpoint, file_format, partial=partial)
     stream = Stream([(variable, select_all(variable.shape)) for variable in files.values()])
     with new_directory(path) as directory:
         for name in files:
@@ -68,12 +91,13 @@ def _write_folder(checkpoint: Checkpoint, path: "Path", on_progress: Progress | 
             target.parent.mkdir(parents=True, exist_ok=True)
             with Output(target).files(target.name) as [file]:
                 file.writelines(byte_view(piece) for _, piece in stream.take())
-        if weights := path_for_weights(origin, files):
+        if weights:
             (directory / weights).parent.mkdir(exist_ok=True)
-            _write_weights(checkpoint, directory / weights, on_progress)
+            file_format.write(checkpoint, Output(directory / weights), on_progress)
     # transformers would load such a folder, find none of its names, and keep its random weights.
     if CONFIG in files and origin in ("flax", "onnx"):
         warnings.warn(
             f"The weights in {path} have the names and layouts of {origin}, not those of transformers.",
             stacklevel=4,
         )
+    return losses

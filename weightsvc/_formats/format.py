@@ -1,14 +1,16 @@
 """What a file format implements, and the helpers that the formats' writers share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from weightsvc._base.errors import FormatError
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, origin_of
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of, origin_of
+from weightsvc._checkpoint.dtypes import STRING
+from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader
-from weightsvc._checkpoint.streaming import Progress
+from weightsvc._checkpoint.selection import select_all
+from weightsvc._checkpoint.streaming import Progress, Stream
 from weightsvc._io.files import File, Folder
 from weightsvc._io.local import Output
 
@@ -46,12 +48,23 @@ class Format:
         """
         return None
 
+    def cannot_hold(self, checkpoint: Checkpoint) -> Losses:
+        """Return the listed variables that the format has no way to store. It may pass over variants."""
+        return {}
+
+    def hidden_to_write(self, checkpoint: Checkpoint) -> Collection[Variable]:
+        """Return the hidden variables that `write` stores too. Any other that the model needs is a loss."""
+        return ()
+
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
-        """Stream every variable into `output.files`, or raise before any file appears."""
+        """Stream every variable into `output.files`, or raise before any file appears.
+
+        The checkpoint has no variant, and nothing that `cannot_hold` returns.
+        """
         raise NotImplementedError
 
 
-# What the writers share: choosing the keys to write, and refusing a variable.
+# What the writers share.
 
 
 def is_from(checkpoint: Checkpoint, origin: str) -> bool:
@@ -76,9 +89,8 @@ def is_added_dtype(dtype: np.dtype[Any]) -> bool:
     return dtype.isbuiltin == 2
 
 
-def cannot_hold(format_name: str, variable: Variable, reason: str) -> FormatError:
-    """Return the error for a variable that a format has no way to store."""
-    return FormatError(
-        f"Cannot export {variable.name!r} to {format_name}: {reason}. Nothing was written. "
-        "Choose another format, or a scope without it."
-    )
+def strings_of(variable: Variable) -> Iterator[bytes]:
+    """Yield the elements of a variable of strings, in bounded memory. Any other variable yields nothing."""
+    if dtype_of(variable) == STRING:
+        for _, strings in Stream([(variable, select_all(variable.shape))]).take():
+            yield from strings.flat

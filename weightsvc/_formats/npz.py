@@ -29,10 +29,11 @@ from weightsvc._checkpoint.dtypes import (
     byte_view,
     dtype_name,
 )
+from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader, check_size
 from weightsvc._checkpoint.selection import Selection, select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
-from weightsvc._formats.format import Format, cannot_hold, is_added_dtype, variables_to_write
+from weightsvc._formats.format import Format, is_added_dtype, strings_of, variables_to_write
 from weightsvc._formats.runs import Run, read_selection
 from weightsvc._formats.tensors import Tensor, TensorReader, variant
 from weightsvc._io.files import File, Folder
@@ -52,6 +53,18 @@ class _Npz(Format):
 
     def open_folder(self, folder: Folder) -> Reader:
         return NpzReader(str(folder), folder.files())
+
+    def cannot_hold(self, checkpoint: Checkpoint) -> Losses:
+        losses = {}
+        variables = variables_to_write(checkpoint, ORIGIN)
+        for key, variable in variables.items():
+            if key.endswith(_SUFFIX) and key.removesuffix(_SUFFIX) in variables:
+                losses[variable] = f"NumPy would take it for {key.removesuffix(_SUFFIX)!r}"
+            elif is_added_dtype(variable.dtype):
+                losses[variable] = f"npz has no dtype {variable.dtype}"
+            elif any(string.endswith(b"\0") for string in strings_of(variable)):
+                losses[variable] = "the strings of npz cannot end in a zero byte"
+        return losses
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
         _write(checkpoint, output, on_progress)
@@ -205,9 +218,6 @@ class _Npy(NamedTuple):
 def _write(checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
     variables = variables_to_write(checkpoint, ORIGIN)
     elements = [_element_for(variable) for variable in variables.values()]
-    for key, variable in variables.items():
-        if key.endswith(_SUFFIX) and key.removesuffix(_SUFFIX) in variables:
-            raise cannot_hold("npz", variable, f"NumPy would take it for {key.removesuffix(_SUFFIX)!r}")
     stream = Stream([(variable, select_all(variable.shape)) for variable in variables.values()], on_progress)
     with output.files(output.name) as [file], zipfile.ZipFile(file, "w") as archive:
         for (key, variable), element in zip(variables.items(), elements, strict=True):
@@ -223,13 +233,7 @@ def _write(checkpoint: Checkpoint, output: Output, on_progress: Progress | None)
 
 def _element_for(variable: Variable) -> np.dtype[Any]:
     """Return the dtype to store a variable in. Strings are read once for this, to find the longest."""
-    if is_added_dtype(variable.dtype):
-        raise cannot_hold("npz", variable, f"it has no dtype {variable.dtype}")
     if variable.dtype != object:
         return variable.dtype
-    longest = 1
-    for _, strings in Stream([(variable, select_all(variable.shape))]).take():
-        if any(string.endswith(b"\0") for string in strings.flat):
-            raise cannot_hold("npz", variable, "its strings cannot end in a zero byte")
-        longest = max(longest, *map(len, strings.flat))
-    return np.dtype(f"S{longest}")
+    longest = max(map(len, strings_of(variable)), default=0)
+    return np.dtype(f"S{max(longest, 1)}")

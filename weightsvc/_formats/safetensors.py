@@ -27,11 +27,12 @@ from weightsvc._checkpoint.checkpoint import (
     scope_of,
 )
 from weightsvc._checkpoint.dtypes import ITEMSIZES, VARIANT, Array, byte_view
+from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader, check_size
 from weightsvc._checkpoint.selection import Selection, select_all, shifted
 from weightsvc._checkpoint.streaming import Progress, Stream, Wanted
 from weightsvc._formats import unreadable
-from weightsvc._formats.format import Format, cannot_hold, is_from, variables_to_write
+from weightsvc._formats.format import Format, is_from, variables_to_write
 from weightsvc._formats.headers import parse_object, read_header
 from weightsvc._formats.pytorch.reader import ORIGIN as PYTORCH_ORIGIN
 from weightsvc._formats.shards import NUMBERED_SHARD, check_shard, in_two_shards
@@ -91,6 +92,15 @@ class _Safetensors(Format):
             tensors += held.values()
             metadata |= shard_metadata
         return TensorReader(label, ORIGIN, tensors, storage=None, metadata=metadata)
+
+    def cannot_hold(self, checkpoint: Checkpoint) -> Losses:
+        losses = {}
+        for key, variable in _variables_by_key(checkpoint).items():
+            if key == _METADATA_KEY:
+                losses[variable] = "that key is reserved in safetensors"
+            elif dtype_of(variable) not in _DTYPE_CODES:
+                losses[variable] = f"safetensors has no dtype {dtype_of(variable)}"
+        return losses
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
         header, wanted = plan_safetensors(checkpoint)
@@ -270,10 +280,6 @@ def plan_safetensors(checkpoint: Checkpoint) -> tuple[bytes, list[Wanted]]:
     begin = 0
     for key, variable in variables:
         dtype, parts = dtype_of(variable), boxes_of(variable)
-        if key == _METADATA_KEY:
-            raise cannot_hold("safetensors", variable, "that key is reserved")
-        if dtype not in _DTYPE_CODES:
-            raise cannot_hold("safetensors", variable, f"it has no dtype {dtype}")
         end = begin + nbytes_of(variable)
         header[key] = {"dtype": _DTYPE_CODES[dtype], "shape": variable.shape, "data_offsets": [begin, end]}
         begin = end

@@ -8,14 +8,12 @@ chunks that earlier versions have at its place, so that it can be stored as a pa
 import contextlib
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from weightsvc._base.errors import FormatError, LimitError, UploadClosedError, WeightsvcError
 from weightsvc._base.limits import MAX_CHUNK_BYTES, MIB
-from weightsvc._base.names import abridge
 from weightsvc._base.threads import batches
 from weightsvc._checkpoint.attachments import check_metadata, check_paths
 from weightsvc._checkpoint.boxes import Box, Shape, whole
@@ -34,7 +32,8 @@ from weightsvc._checkpoint.checkpoint import (
     sources_of,
     standalone_entry,
 )
-from weightsvc._checkpoint.dtypes import STRING, VARIANT, to_bytes
+from weightsvc._checkpoint.dtypes import STRING, to_bytes
+from weightsvc._checkpoint.partial import leave_out, unreadable_in
 from weightsvc._checkpoint.reader import Entry, check_count
 from weightsvc._checkpoint.selection import Selection, shape_of, size_of
 from weightsvc._checkpoint.streaming import Progress
@@ -71,15 +70,23 @@ def push(
     metadata: Mapping[str, Any] | None = None,
     on_progress: Progress = lambda done, total: None,
     parents: Sequence[str] | None = None,
+    *,
+    partial: bool = False,
 ) -> Version:
-    """Make a new version. `metadata` is laid over the checkpoint's own; progress is counted in bytes."""
+    """Make a new version. `metadata` is laid over the checkpoint's own; progress is counted in bytes.
+
+    A checkpoint with variants is refused, unless `partial` says to leave those out.
+    """
+    checkpoint = leave_out(checkpoint, unreadable_in(checkpoint), "save", partial=partial)
+    if not checkpoint and not files_of(checkpoint):
+        raise FormatError(f"There is nothing to save: no variables in {label_of(checkpoint)}.")
     check_count(len(checkpoint) + len(hidden_variables(checkpoint)))
     if parents is None:
         parents = within_parent_limits(sources_of(checkpoint))
     parents = check_parents(as_seen_from(backend.location, parents))
     all_metadata = check_metadata(checkpoint.metadata | check_metadata({} if metadata is None else metadata))
     check_paths(files_of(checkpoint))
-    variables = _storable_variables(checkpoint)
+    variables = [*checkpoint.values(), *hidden_variables(checkpoint)]
 
     upload = _Upload(backend, model, backend.begin_upload(model), Bases(backend, model, parents))
     present = _present_already(variables, upload)
@@ -212,19 +219,6 @@ class _Upload(NamedTuple):
 
 def _moved(box: Box, offset: Shape) -> Box:
     return Box(tuple(start + shift for start, shift in zip(box.offset, offset, strict=True)), box.shape)
-
-
-def _storable_variables(checkpoint: Checkpoint) -> list[Variable]:
-    """Return the listed and the hidden variables, but for variant tensors, about which it warns."""
-    variants = [name for name, variable in checkpoint.items() if dtype_of(variable) == VARIANT]
-    if variants:
-        warnings.warn(
-            f"Variant tensors have no array form and are left out: {abridge(variants)}.", stacklevel=4
-        )
-    if len(variants) == len(checkpoint) and not files_of(checkpoint):
-        raise FormatError(f"There is nothing to save: no variables in {label_of(checkpoint)}.")
-    variables = [*checkpoint.values(), *hidden_variables(checkpoint)]
-    return [variable for variable in variables if dtype_of(variable) != VARIANT]
 
 
 def _present_already(variables: Sequence[Variable], upload: _Upload) -> dict[Variable, _PartDigests]:

@@ -15,6 +15,7 @@ from weightsvc._checkpoint.attachments import no_such_file
 from weightsvc._checkpoint.checkpoint import files_of, nbytes_of
 from weightsvc._checkpoint.dtypes import byte_view
 from weightsvc._checkpoint.streaming import Wanted, plan_batches, read_batch
+from weightsvc._formats.export import fit
 from weightsvc._formats.safetensors import FORMAT as SAFETENSORS
 from weightsvc._formats.safetensors import plan_safetensors
 from weightsvc._io.files import File
@@ -43,12 +44,17 @@ from weightsvc_api._routes.common import (
 
 router = new_router("models")
 
+_Partial = Annotated[
+    bool, Query(description="Leave out what cannot be carried. By default that is an error.")
+]
+
 
 @router.post(MODEL + "/versions", status_code=201, **WRITE_BYTES)
 async def push_file(
     request: Request,
     model: ModelName,
     tag: Annotated[str | None, Query(description="A tag to move to it.")] = None,
+    partial: _Partial = False,
 ) -> Version:
     """Store the safetensors file in the body as a new version."""
     check_model(model)
@@ -62,7 +68,7 @@ async def push_file(
                 "or push any other format with `weightsvc push`."
             )
         checkpoint = Checkpoint(SAFETENSORS.open_shards("the body", {file: []}))
-        return push(checkpoint, store_of(request), model, tag)
+        return push(checkpoint, store_of(request), model, tag, partial=partial)
 
     return await with_body_as_file(request, store)
 
@@ -79,10 +85,16 @@ async def export_version(
     model: ModelName,
     version: Selector,
     scope: Annotated[str, Query(description="Only what lies under this scope, without that prefix.")] = "",
+    partial: _Partial = False,
 ) -> Response:
     """Download a version as one safetensors file."""
     checkpoint = await open_version(request, model, version)
-    header, wanted = await run_in_threadpool(lambda: plan_safetensors(checkpoint.scope(scope)))
+
+    def plan() -> tuple[bytes, list[Wanted]]:
+        fitted, _ = fit(checkpoint.scope(scope), SAFETENSORS, partial=partial)
+        return plan_safetensors(fitted)
+
+    header, wanted = await run_in_threadpool(plan)
     file_name = str(checkpoint.ref).replace(":", "-") + ".safetensors"
     headers = cache_headers(checkpoint.digest, header)
     headers["Content-Disposition"] = f'attachment; filename="{file_name}"'

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from weightsvc._checkpoint.checkpoint import Checkpoint
+from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.streaming import Progress
 from weightsvc._formats.format import Format
@@ -46,6 +47,11 @@ class _Hdf5(Format):
         from weightsvc._formats.keras.reading import open_keras3
 
         return open_keras3(label, shards, bookkeeping={})
+
+    def cannot_hold(self, checkpoint: Checkpoint) -> Losses:
+        from weightsvc._formats.keras.writing import cannot_be_datasets
+
+        return cannot_be_datasets(checkpoint)
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
         from weightsvc._formats.keras.writing import write_hdf5, write_keras_shards

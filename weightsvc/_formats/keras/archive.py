@@ -5,11 +5,12 @@ Every member but the weights becomes a hidden variable, so that the archive can 
 
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from weightsvc._base.errors import CorruptionError, FormatError
 from weightsvc._base.names import FILES_SCOPE, MODEL_CONFIG, name_fault, relative_to
-from weightsvc._checkpoint.checkpoint import Checkpoint, hidden_variables, label_of
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, assets_of, hidden_variables, label_of
+from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.streaming import Progress
 from weightsvc._formats.format import Format
@@ -50,6 +51,12 @@ class _KerasArchive(Format):
             if path != _WEIGHTS:
                 bookkeeping[name] = read_whole(member)
         return open_keras3(str(folder), {members[_WEIGHTS]: []}, bookkeeping)
+
+    def cannot_hold(self, checkpoint: Checkpoint) -> Losses:
+        return HDF5.cannot_hold(checkpoint)
+
+    def hidden_to_write(self, checkpoint: Checkpoint) -> Collection[Variable]:
+        return assets_of(checkpoint).values()
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
         from weightsvc._formats.keras.writing import require_keras3, write_keras3

@@ -20,17 +20,34 @@ from weightsvc._checkpoint.checkpoint import (
     hidden_variables,
     label_of,
     nbytes_of,
+    origin_of,
 )
 from weightsvc._checkpoint.dtypes import STRING
+from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
-from weightsvc._formats.format import cannot_hold, is_added_dtype, is_from, variables_to_write
+from weightsvc._formats.format import is_added_dtype, is_from, strings_of, variables_to_write
 from weightsvc._formats.keras import keras2, keras3
 from weightsvc._formats.keras.reading import PLAIN_ORIGIN
 from weightsvc._io.local import Output
 
 # HDF5 allows an attribute 64 KiB, so Keras 2 spreads a long list of names over several.
 _ATTRIBUTE_BYTES = 60_000
+
+
+def cannot_be_datasets(checkpoint: Checkpoint) -> Losses:
+    """Return the variables that an HDF5 file has no way to store."""
+    is_from_keras = is_from(checkpoint, keras2.ORIGIN) or is_from(checkpoint, keras3.ORIGIN)
+    origin = origin_of(checkpoint) if is_from_keras else None
+    variables = variables_to_write(checkpoint, origin or PLAIN_ORIGIN)
+    groups = scopes_of(variables)
+    losses = {}
+    for key, variable in variables.items():
+        if key in groups:
+            losses[variable] = "it is also a scope, and a dataset of HDF5 cannot hold others"
+        elif any(b"\0" in string for string in strings_of(variable)):
+            losses[variable] = "the strings of HDF5 cannot hold a zero byte"
+    return losses
 
 
 def write_hdf5(checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
@@ -57,17 +74,11 @@ def _new_hdf5(file: IO[bytes]) -> h5py.File:
 
 
 def _write_datasets(root: h5py.File, variables: Mapping[str, Variable], on_progress: Progress | None) -> None:
-    groups = scopes_of(variables)
-    for key, variable in variables.items():
-        if key in groups:
-            raise cannot_hold("HDF5", variable, "it is also a scope, and a dataset cannot hold others")
     stream = Stream([(variable, select_all(variable.shape)) for variable in variables.values()], on_progress)
     for key, variable in variables.items():
         dataset = _create_dataset(root, key, variable)
-        is_strings, is_opaque = dtype_of(variable) == STRING, is_added_dtype(variable.dtype)
+        is_opaque = is_added_dtype(variable.dtype)
         for selection, array in stream.take():
-            if is_strings and any(b"\0" in string for string in array.flat):
-                raise cannot_hold("HDF5", variable, "its strings cannot hold a zero byte")
             index = tuple(slice(positions[0], positions[-1] + 1) for positions in selection)
             dataset[index] = array.view(dataset.dtype) if is_opaque else array
 

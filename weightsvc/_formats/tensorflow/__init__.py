@@ -6,11 +6,13 @@ which reads them. The index is a sorted table (table.py) of protocol buffers (me
 checks. v1.py reads the older format, and frozen.py a graph that has its weights as constants.
 """
 
-from weightsvc._checkpoint.checkpoint import Checkpoint
+from weightsvc._checkpoint.checkpoint import Checkpoint, dtype_of
+from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.streaming import Progress
 from weightsvc._formats.format import Format
 from weightsvc._formats.tensorflow import paths
+from weightsvc._formats.tensorflow.dtypes import NUMBERS_BY_DTYPE
 from weightsvc._io.files import File
 from weightsvc._io.local import Output
 
@@ -29,6 +31,13 @@ class _TensorFlow(Format):
         if paths.is_index(file.name):
             return BundleReader(file)
         return V1Reader(file)
+
+    def cannot_hold(self, checkpoint: Checkpoint) -> Losses:
+        return {
+            variable: f"a TensorFlow checkpoint has no dtype {dtype_of(variable)}"
+            for variable in checkpoint.values()
+            if dtype_of(variable) not in NUMBERS_BY_DTYPE
+        }
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
         from weightsvc._formats.tensorflow.writer import write_bundle

@@ -12,7 +12,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, boxes_of, dty
 from weightsvc._checkpoint.dtypes import STRING, Array, as_bytes
 from weightsvc._checkpoint.selection import select_all, select_box
 from weightsvc._checkpoint.streaming import Progress, Stream
-from weightsvc._formats.format import cannot_hold, is_from, variables_to_write
+from weightsvc._formats.format import is_from, variables_to_write
 from weightsvc._formats.protobuf import varint
 from weightsvc._formats.tensorflow import messages, paths
 from weightsvc._formats.tensorflow.bundle import ORIGIN
@@ -47,8 +47,6 @@ def write_bundle(checkpoint: Checkpoint, output: Output, on_progress: Progress |
 
 def _parts_to_write(variable: Variable) -> Sequence[Box]:
     dtype, shape = dtype_of(variable), variable.shape
-    if dtype not in NUMBERS_BY_DTYPE:
-        raise cannot_hold("a TensorFlow checkpoint", variable, f"it has no dtype {dtype}")
     # TensorFlow could not join the parts of other dtypes again.
     if dtype not in SLICEABLE_DTYPES or 0 in shape:
         return [whole(shape)]

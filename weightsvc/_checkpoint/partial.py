@@ -1,0 +1,88 @@
+"""Leaving out what a push or an export cannot carry, which happens only if the caller says `partial`.
+
+A source lists what it cannot read as a variant, and a format says what it cannot hold. Either is a loss, and
+`leave_out` is the one place that decides between refusing the losses and going on without them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from weightsvc._base.errors import FormatError
+from weightsvc._base.names import abridge
+from weightsvc._checkpoint.boxes import Box
+from weightsvc._checkpoint.checkpoint import (
+    Checkpoint,
+    Variable,
+    files_of,
+    full_name_of,
+    hidden_variables,
+    label_of,
+    reader_of,
+    scope_of,
+    why_unreadable,
+)
+from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.reader import Entry, Reader, Request
+
+# Variables that cannot be carried, each with the reason as a clause, such as "it is a sparse tensor".
+Losses = Mapping[Variable, str]
+
+_REASONS_SHOWN = 5
+
+
+def unreadable_in(checkpoint: Checkpoint) -> dict[Variable, str]:
+    """Return the variants, whether they are listed or hidden, each with why it cannot be read."""
+    variables = [*checkpoint.values(), *hidden_variables(checkpoint)]
+    return {variable: why for variable in variables if (why := why_unreadable(variable))}
+
+
+def leave_out(checkpoint: Checkpoint, losses: Losses, doing: str, *, partial: bool) -> Checkpoint:
+    """Return the checkpoint without the losses. Raise FormatError if there are any, unless `partial` is set.
+
+    `doing` is the verb for the error, such as "save".
+    """
+    if not losses:
+        return checkpoint
+    label, described = label_of(checkpoint), describe(losses)
+    if all(variable in losses for variable in checkpoint.values()) and not files_of(checkpoint):
+        raise FormatError(f"Cannot {doing} any variable of {label}: {described}. Nothing was written.")
+    if not partial:
+        raise FormatError(
+            f"Cannot {doing} all of {label}: {described}. Nothing was written. To {doing} only the rest, "
+            "pass partial=True, or --partial on the command line."
+        )
+    return without(checkpoint, losses)
+
+
+def describe(losses: Losses) -> str:
+    """Return a phrase that names the losses, grouped by their reasons."""
+    names_by_reason: dict[str, list[str]] = defaultdict(list)
+    for variable, reason in losses.items():
+        names_by_reason[reason].append(variable.name)
+    phrases = [f"{abridge(names)} ({reason})" for reason, names in names_by_reason.items()]
+    if len(phrases) > _REASONS_SHOWN:
+        phrases[_REASONS_SHOWN:] = ["and more"]
+    return "; ".join(phrases)
+
+
+def without(checkpoint: Checkpoint, variables: Iterable[Variable]) -> Checkpoint:
+    """Return a view that lacks these variables, and is the same checkpoint or scope in all else."""
+    names = {full_name_of(variable) for variable in variables}
+    if not names:
+        return checkpoint
+    rest = Checkpoint(_FewerEntries(reader_of(checkpoint), names), checkpoint.ref)
+    return rest.scope(scope_of(checkpoint))
+
+
+class _FewerEntries(Reader):
+    def __init__(self, whole: Reader, left_out: set[str]) -> None:
+        entries = [entry for entry in whole.entries if entry.name not in left_out]
+        super().__init__(whole.label, entries, whole.metadata, whole.origin)
+        self.sources = whole.sources
+        self._whole = whole
+
+    def read(self, requests: Sequence[Request]) -> list[Array]:
+        return self._whole.read(requests)
+
+    def chunks_of(self, entry: Entry) -> Iterable[tuple[Box, bytes]] | None:
+        return self._whole.chunks_of(entry)
