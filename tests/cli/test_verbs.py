@@ -258,6 +258,16 @@ def test_pull_puts_back_the_handler_of_sigterm(prefix, tmp_path):
     assert signal.getsignal(signal.SIGTERM) is handler
 
 
+def test_metadata_becomes_a_number_only_where_nothing_is_lost(tmp_path):
+    weightsvc.open(VALUES).export(tmp_path / "net.npz")
+    texts = ["1234e56", "12E3", "0e12345", "1.10", "2.00", "007", "20240101.123456789012", "NaN", "1.2.3"]
+    parsed = {"0.31": 0.31, "-2.0": -2.0, "0.00001": 1e-5, "3e-4": 3e-4, "1.5e3": 1500.0, "[1.10]": [1.1]}
+    parsed |= {"12345678901234567890123": 12345678901234567890123, "true": True, '"7"': "7"}
+    given = [f"--metadata={text}={text}" for text in (*texts, *parsed)]
+    run_cli("push", tmp_path / "net.npz", "net", *given)
+    assert weightsvc.open("net:1").metadata == {text: text for text in texts} | parsed
+
+
 def test_log_rollback_and_the_line_that_undoes_rm(tmp_path):
     where = ("--registry", str(tmp_path / "my registry"))
     file = tmp_path / "net.npz"

@@ -122,6 +122,7 @@ def test_a_private_attribute_is_still_there(name):
         "tensorflow.python.eager.polymorphic_function.function_context:make_function_context",
         "tensorflow.python.framework.importer:_ProcessGraphDefParam",
         "tensorflow.python.grappler.tf_optimizer:OptimizeGraph",
+        "tensorflow.python.saved_model.function_deserialization:load_function_def_library",
         f"tensorflow.python.ops.variable_scope:{tf_private.GET_VARIABLE}",
         f"tensorflow.python.ops.variables:{tf_private.NEW_VARIABLE}",
     ],

@@ -179,9 +179,13 @@ def test_what_could_not_be_loaded_as_asked_is_refused(tmp_path):
         weightsvc.load_model(weightsvc.save(model, "net"), custom_objects={"LLFillSpace": Shift})
 
 
-def test_training_says_that_it_computes_as_at_inference(model):
-    with pytest.warns(UserWarning, match="computes as at inference"):
+def test_training_is_refused_unless_the_model_is_frozen(tmp_path):
+    file, outputs, _ = filtering()
+    model = load(tmp_path, file, outputs)
+    with pytest.raises(FormatError, match=r"cannot train as in HGCalML.*training=False"):
         model(EVENTS, training=True)
+    model.trainable = False
+    np.testing.assert_array_equal(model(EVENTS, training=True)["y"], model(EVENTS)["y"])
 
 
 def test_a_plain_functional_model_with_one_output(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.ops import oracle
-from weightsvc import hgcalml
+from weightsvc import FormatError, hgcalml
 from weightsvc._gnn.hgcalml import original_ops
 from weightsvc.ops import _compiled
 
@@ -76,16 +76,27 @@ def test_graphs_of_both_periods_run_side_by_side_and_can_be_saved_again(tmp_path
 @pytest.mark.parametrize("before", [tf.abs, lambda x: 10.0 * tf.abs(x / 10)], ids=["other", "other times 10"])
 def test_a_graph_that_does_not_tell_follows_the_user(tmp_path, before):
     path = saved(tmp_path, before)
-    with pytest.warns(UserWarning, match=r"does not tell.*exp_distances"):
-        guessed = tf.saved_model.load(path)
+    with pytest.raises(FormatError, match=r"does not tell.*exp_distances"):
+        tf.saved_model.load(path)
     hgcalml.register_ops(exp_distances=True)
     hgcalml.register_ops()
     old = tf.saved_model.load(path)
     assert_weighs_by(tf.function(accumulate, autograph=False), np.exp(-FIRST), -np.exp(-FIRST))
     hgcalml.register_ops(exp_distances=False)
     assert_weighs_by(old.run, np.exp(-FIRST), -np.exp(-FIRST))
-    for new in (guessed, tf.saved_model.load(path)):
-        assert_weighs_by(new.run, FIRST, 1)
+    assert_weighs_by(tf.saved_model.load(path).run, FIRST, 1)
+
+
+def test_a_function_that_does_not_tell_follows_the_others_of_its_model(tmp_path):
+    def function(before):
+        return tf.function(lambda x: accumulate(before(x)), [tf.TensorSpec([9, 3])], autograph=False)
+
+    module = tf.Module()
+    module.early, module.telling, module.late = map(function, [tf.abs, lambda x: 10.0 * x, tf.abs])
+    tf.saved_model.save(module, str(tmp_path))
+    loaded = tf.saved_model.load(str(tmp_path))
+    for run in (loaded.early, loaded.late):
+        assert_weighs_by(run, np.exp(-FIRST), -np.exp(-FIRST))
 
 
 def test_an_imported_graph_is_decided_and_its_definition_left_alone():

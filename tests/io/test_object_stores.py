@@ -1,6 +1,7 @@
 """s3://, gs:// and az:// sources: all three against a stand-in, and S3 against SeaweedFS."""
 
 import datetime
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -20,7 +21,8 @@ from tests.io.samples import (
     write_layouts,
 )
 from tests.io.sites import act_as_object_stores
-from weightsvc import AccessError, CorruptionError, NotFoundError, UnavailableError
+from tests.servers import closed_port
+from weightsvc import AccessError, CorruptionError, FormatError, NotFoundError, UnavailableError
 from weightsvc._io import buckets, object_stores
 from weightsvc._io.remote import folder_on
 from weightsvc._io.urls import host_and_path
@@ -139,6 +141,22 @@ def test_an_aws_profile_counts(stores, profile, monkeypatch, read, refusal):
     monkeypatch.setenv("AWS_PROFILE", "other")
     with pytest.raises(refusal, match=r"profile \(other\) could not be found"):
         read()
+
+
+def test_the_endpoint_may_be_in_the_services_of_a_profile(stores, profile, monkeypatch, tmp_path):
+    endpoint, config = os.environ["AWS_ENDPOINT_URL"], tmp_path / "config"
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    # Should the services be ignored, the profile's own endpoint keeps the requests on this machine.
+    lab = f"{config.read_text()}endpoint_url = http://127.0.0.1:{closed_port()}\nservices = local\n"
+    config.write_text(
+        f"{lab}[services local]\nsts =\n  endpoint_url = x\ns3 =\n  endpoint_url = {endpoint}\n"
+    )
+    assert_holds("s3://weights/net")
+    for services in ("", f"[services local]\ns3 =\nendpoint_url = {endpoint}\n"):
+        config.write_text(lab + services)
+        with pytest.raises(FormatError, match=r"\[services local\], which is absent, or has no indented"):
+            weightsvc.open("s3://weights/net")
 
 
 def test_a_key_that_looks_like_an_error_is_not_taken_for_one(stores):

@@ -58,6 +58,26 @@ def test_a_refused_commit_names_every_fault_and_leaves_the_draft_to_be_mended(dr
     assert_same(draft.commit().read()["table"], TABLE)
 
 
+def test_a_commit_expects_the_names_of_the_latest_version(registry, draft):
+    registry.save({"ancient": 0}, "ranker")
+    registry.save({"table": TABLE, "bias": 1}, "ranker:prod", files={"config.json": b"{}"})
+    write_rows(draft, 0, 10)
+    with pytest.raises(MismatchError, match=r"not written: 'bias'\. ranker:2 has them.*`expect`"):
+        draft.commit("prod")
+    assert registry.open("ranker:prod").ref.endswith("ranker:2")
+    draft.write("bias", 2)
+    draft.write("added", 3)
+    assert set(draft.commit("prod")) == {"table", "bias", "added"}
+
+
+@pytest.mark.parametrize("expect", [[], ["table"], "table"])
+def test_expect_lets_a_variable_go(registry, draft, expect):
+    registry.save({"table": TABLE, "bias": 1}, "ranker")
+    write_rows(draft, 0, 10)
+    assert list(draft.commit(expect=expect)) == ["table"]
+    assert draft.commit().ref.endswith("ranker:2")
+
+
 def test_repeats_are_harmless_and_other_bytes_are_not(registry, draft):
     write_rows(draft, 0, 10, shift=1)
     write_rows(draft, 0, 10, shift=1)

@@ -122,12 +122,22 @@ def test_bad_input_is_refused_and_leaves_no_version(registry):
         ({"x" * 1025: 1}, None, FormatError, "longer than 1024 bytes"),
         ({"w": [[1], [2, 3]]}, None, FormatError, "Cannot save 'w'"),
         ({"w": [None]}, None, FormatError, "found a NoneType"),
-        ({"w": 1}, {"loss": float("nan")}, FormatError, r"metadata\['loss'\] is nan"),
+        ({"w": 1}, {"seen": {1}}, FormatError, r"metadata\['seen'\] is a set"),
         ({"w": 1}, {"log": "x" * 2**20}, LimitError, "metadata takes"),
     ):
         with pytest.raises(error, match=message):
             registry.save(what, "net", metadata=metadata)
     assert registry.models() == []
+
+
+def test_the_step_that_diverged_is_saved(registry):
+    metrics = {"loss": float("nan"), "norms": np.float32([1, np.inf]), "worst": {"logit": -np.float64("inf")}}
+    stored = {"loss": "nan", "norms": [1, "inf"], "worst": {"logit": "-inf"}}
+    assert registry.save({"w": 1}, "net", metadata=metrics).metadata == stored
+    draft = registry.draft("net", "diverged")
+    draft.write("w", 2)
+    for _ in range(2):
+        assert draft.commit(metadata=metrics).metadata == stored
 
 
 def test_a_push_that_fails_half_way_leaves_no_version_and_moves_no_tag(registry):

@@ -1,5 +1,7 @@
 """`connect`, `save` and Registry, whose methods are the same for the embedded store and for a server."""
 
+import contextlib
+import logging
 import math
 import os
 import sys
@@ -9,7 +11,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from weightsvc._base.errors import ConflictError, FormatError, NotFoundError
+from weightsvc._base.errors import ConflictError, FormatError, NotFoundError, UnavailableError
 from weightsvc._base.names import PROBE_SCOPE
 from weightsvc._checkpoint.checkpoint import Checkpoint, sources_of
 from weightsvc._checkpoint.memory import with_hidden
@@ -108,7 +110,10 @@ class Registry:
         return self._backend.history(check_model(model))
 
     def watch(self, ref: str, *, interval: float = 1.0) -> Iterator[Checkpoint]:
-        """Yield a tag's version now, and again whenever it has moved. It waits while the tag is absent."""
+        """Yield a tag's version now, and again whenever it has moved.
+
+        It waits while the tag is absent. Once the registry has answered, it also waits out any outage.
+        """
         version = self._check_is_here(parse_version_ref(ref))
         if str(version.selector).isdecimal() or str(version.selector).startswith("@"):
             raise FormatError(f"{version} never moves. Watch a tag, or '{version.model}:latest'.")
@@ -256,12 +261,23 @@ def roll_back(backend: Backend, model: str, tag: str) -> Version:
 def _follow_tag(backend: Backend, model: str, tag: str, interval: float) -> Iterator[Checkpoint]:
     """Yield each version that a tag is found at, asking again every `interval` seconds."""
     seen = None
+    has_answered = False
+    is_down = False
     while True:
+        checkpoint = None
         try:
-            number = backend.resolve(model, tag).number
-            checkpoint = None if number == seen else backend.open_version(model, str(number))
-        except NotFoundError:
-            checkpoint = None
+            with contextlib.suppress(NotFoundError):
+                number = backend.resolve(model, tag).number
+                if number != seen:
+                    checkpoint = backend.open_version(model, str(number))
+            has_answered, is_down = True, False
+        except UnavailableError as error:
+            # A registry that has never answered is more likely a wrong address than an outage.
+            if not has_answered:
+                raise
+            if not is_down:
+                logging.getLogger("weightsvc").warning("Still watching %s:%s. %s", model, tag, error)
+            is_down = True
         if checkpoint is None:
             time.sleep(interval)
         else:

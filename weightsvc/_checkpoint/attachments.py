@@ -74,7 +74,8 @@ def folded(path: str) -> str:
 def check_metadata(metadata: object) -> dict[str, Any]:
     """Return a copy of the metadata that JSON holds without loss, or raise if there can be none.
 
-    Arrays and tensors become numbers and lists.
+    Arrays and tensors become numbers and lists. JSON has no NaN and no infinity, so those become the texts
+    "nan", "inf" and "-inf": the step at which a run diverged is the one that its user wants to look at.
     """
     if not isinstance(metadata, Mapping):
         raise FormatError(f"Metadata must be a mapping, not {type(metadata).__name__}.")
@@ -92,7 +93,7 @@ def _as_json_value(value: Any, where: str, depth: int) -> Any:
     if hasattr(value, "__array__"):
         value = np.asarray(value).tolist()
     if isinstance(value, float) and not math.isfinite(value):
-        raise FormatError(f"{where} is {value}, which JSON cannot hold. Store None or a string instead.")
+        return str(float(value))
     if isinstance(value, str):
         return _check_text(value, where)
     if value is None or isinstance(value, int | float):

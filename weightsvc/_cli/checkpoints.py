@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -88,17 +89,26 @@ def push(
 
 
 def _parse_metadata_item(text: str) -> tuple[str, Any]:
-    """Split KEY=VALUE. The value is parsed as JSON where that is possible, and else stays text."""
+    """Split KEY=VALUE. The value is parsed as JSON where that loses nothing, and else stays text."""
     key, equals_sign, value = text.partition("=")
     if not (key and equals_sign):
         raise typer.BadParameter(f"expected KEY=VALUE, not {text!r:.80}.", param_hint="--metadata")
     try:
         parsed = json.loads(value)
-        # A commit's hash such as 12e4567 parses as infinity, which JSON cannot hold.
+        # Python's parser also takes NaN and Infinity, which are not JSON.
         json.dumps(parsed, allow_nan=False)
     except (ValueError, RecursionError):
         return key, value
+    if isinstance(parsed, float) and not _is_surely_a_number(value.strip(), parsed):
+        return key, value
     return key, parsed
+
+
+def _is_surely_a_number(text: str, number: float) -> bool:
+    """Return False for what may be a name that the number would lose: the hash 1234e56, the release 1.10."""
+    if "e" in text.lower():
+        return not text.isalnum()
+    return f"{Decimal(repr(number)):f}" == text
 
 
 def _open_source(source: str, from_registry: str | None) -> "Checkpoint":

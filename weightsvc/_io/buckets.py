@@ -14,7 +14,7 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -258,12 +258,14 @@ def _new_store(settings: BucketSettings, service: _Service) -> Any:
 def _aws_options(*, has_endpoint: bool, may_be_public: bool) -> dict[str, Any]:
     """Return the arguments for S3Store that come from AWS's profiles, single sign-on and roles.
 
-    obstore reads no profile, so botocore finds these, if it is installed. The environment wins over them.
+    obstore reads no profile, so botocore finds these. The environment wins over them.
     """
     try:
         from botocore.exceptions import BotoCoreError, ClientError
         from botocore.session import Session
     except ImportError:
+        if os.environ.get("AWS_PROFILE"):
+            raise missing_extra("AWS_PROFILE needs botocore", "cloud") from None
         return {}
 
     options: dict[str, Any] = {}
@@ -272,8 +274,8 @@ def _aws_options(*, has_endpoint: bool, may_be_public: bool) -> dict[str, Any]:
         profile = session.get_scoped_config()
         if "region" in profile and os.environ.keys().isdisjoint({"AWS_REGION", "AWS_DEFAULT_REGION"}):
             options["region"] = profile["region"]
-        if "endpoint_url" in profile and not has_endpoint:
-            options["endpoint"] = profile["endpoint_url"]
+        if not has_endpoint and (endpoint := _endpoint_in(profile, session.full_config)):
+            options["endpoint"] = endpoint
         if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true"):
             return options
         if credentials := session.get_credentials():
@@ -285,6 +287,21 @@ def _aws_options(*, has_endpoint: bool, may_be_public: bool) -> dict[str, Any]:
     except (BotoCoreError, ClientError) as error:
         raise AccessError(f"AWS's credentials cannot be used: {error}") from None
     return options
+
+
+def _endpoint_in(profile: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
+    """Return a profile's endpoint for S3. As in AWS's own tools, that of its `services` section wins."""
+    endpoint: str | None = profile.get("endpoint_url")
+    if "services" not in profile:
+        return endpoint
+    services = config.get("services", {}).get(profile["services"])
+    # botocore reads a section that is not indented as AWS prescribes as plain text.
+    if services is None or not isinstance(services.get("s3", {}), Mapping):
+        raise FormatError(
+            f"The AWS profile names the section [services {profile['services']}], which is absent, or has no "
+            "indented `endpoint_url` under its `s3 =`."
+        )
+    return services.get("s3", {}).get("endpoint_url") or endpoint
 
 
 def _current_keys(credentials: Any) -> dict[str, Any]:

@@ -219,7 +219,7 @@ class DraftBackend(Protocol):
         model: str,
         draft: str,
         tag: str | None,
-        expect: Sequence[str],
+        expect: Sequence[str] | None,
         metadata: Mapping[str, Any] | None,
     ) -> Version: ...
 
@@ -239,8 +239,16 @@ def check_fits(part: DraftPart) -> None:
         )
 
 
+class Expected(NamedTuple):
+    """The names that a draft must have."""
+
+    names: Collection[str]
+    # The version whose names these are, such as "ranker:7", or None if the user listed them.
+    taken_from: str | None = None
+
+
 def assemble(
-    written: Iterable[Written], metadata: Mapping[str, Any], expect: Collection[str], label: str
+    written: Iterable[Written], metadata: Mapping[str, Any], expected: Expected, label: str
 ) -> Manifest:
     """Return the manifest that a draft's parts add up to, or raise MismatchError with all that is amiss."""
     by_name: dict[str, list[Written]] = {}
@@ -252,8 +260,12 @@ def assemble(
     faults = []
     if not by_name:
         faults.append("nothing has been written")
-    if absent := [name for name in expect if name not in by_name]:
+    if absent := [name for name in expected.names if name not in by_name]:
         faults.append(f"expected, but not written: {abridge(absent, _FAULTS_SHOWN)}")
+        if expected.taken_from:
+            faults[-1] += (
+                f". {expected.taken_from} has them; if they are gone, list the new names in `expect`"
+            )
     for name, items in by_name.items():
         first, boxes = items[0].part, tuple(Box(item.part.offset, item.part.shape) for item in items)
         if fault := tiling_fault(first.variable_shape, boxes):

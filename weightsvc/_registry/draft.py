@@ -83,16 +83,21 @@ class Draft:
     ) -> Checkpoint:
         """Publish the draft as the model's next version. Committing again returns that same version.
 
+        Args:
+            expect: The names that must have been written. By default they are those of the model's latest
+                version, so that a variable whose writer has died is missed.
+
         Raises:
-            MismatchError: The parts leave a gap or overlap, or a name in `expect` is absent. The draft
-                stays open.
+            MismatchError: The parts leave a gap or overlap, or an expected name is absent. The draft stays
+                open.
         """
-        names = [expect] if isinstance(expect, str) else list(expect or ())
+        if isinstance(expect, str):
+            expect = [expect]
         version = self._backend.drafts.commit(
             self._model,
             self._name,
             None if tag in (None, LATEST) else check_tag(tag),
-            list(map(check_name, names)),
+            None if expect is None else list(map(check_name, expect)),
             None if metadata is None else check_metadata(metadata),
         )
         return self._backend.open_version(self._model, str(version.number))

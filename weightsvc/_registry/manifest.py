@@ -204,7 +204,8 @@ def accept_manifest(data: bytes) -> Manifest:
     check_count(len(manifest.chunks))
     if not isinstance(manifest.origin, str | None):
         raise FormatError("The manifest's origin must be a string or null.")
-    check_metadata(manifest.metadata)
+    if check_metadata(manifest.metadata) != manifest.metadata:
+        raise FormatError("The manifest's metadata has a number that is not finite. Store it as text.")
     names: set[str] = set()
     for entry, chunks in manifest.chunks.items():
         if check_name(entry.name) in names:

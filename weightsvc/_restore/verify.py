@@ -84,17 +84,28 @@ def compare(computed: Sequence[Array], recorded: Sequence[Array], tolerance: flo
         return [incomparable(f"it gives the shapes {computed_shapes}, not {recorded_shapes}")]
     checks = [LayerCheck(True, 0.0, 0.0)]
     for ours, theirs in zip(computed, recorded, strict=True):
-        if ours.dtype.kind not in "OS" and theirs.dtype.kind not in "OS":
+        if theirs.dtype.kind in "biu" and ours.dtype.kind not in "OS":
+            checks.append(_compare_integers(ours, theirs))
+        elif ours.dtype.kind not in "OS" and theirs.dtype.kind not in "OS":
             checks += _compare_numbers(ours, theirs, tolerance)
         elif ours.tolist() != theirs.tolist():
             checks.append(incomparable("its strings differ"))
     return checks
 
 
+def _compare_integers(computed: Array, recorded: Array) -> LayerCheck:
+    """Compare exactly, as Python's numbers: beyond 2**53 a float cannot tell neighbouring integers apart."""
+    if computed.dtype == recorded.dtype and np.array_equal(computed, recorded):
+        return LayerCheck(True, 0.0, 0.0)
+    pairs = list(zip(computed.ravel().tolist(), recorded.ravel().tolist(), strict=True))
+    errors = [abs(ours - theirs) for ours, theirs in pairs if ours != theirs]
+    error = float(np.nan_to_num(np.array(errors, np.float64), nan=math.inf, posinf=math.inf).max(initial=0))
+    scale = max((abs(theirs) for _, theirs in pairs), default=0)
+    return LayerCheck(not errors, error, error / (scale or 1))
+
+
 def _compare_numbers(computed: Array, recorded: Array, tolerance: float) -> list[LayerCheck]:
     """Compare masked logits apart from the rest, since any error would look small beside them."""
-    if recorded.dtype.kind in "biu":
-        tolerance = 0
     computed, recorded = computed.astype(np.complex128), recorded.astype(np.complex128)
     is_masked = _masked_logits(recorded)
     return [_measure(computed[among], recorded[among], tolerance) for among in (is_masked, ~is_masked)]

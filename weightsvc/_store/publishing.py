@@ -13,13 +13,22 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from weightsvc._base.errors import ConflictError, FormatError, MismatchError, NotFoundError
+from weightsvc._base.errors import ConflictError, CorruptionError, FormatError, MismatchError, NotFoundError
 from weightsvc._checkpoint.boxes import Box, Shape, describe, whole
 from weightsvc._checkpoint.reader import Entry
 from weightsvc._registry.access import Actor
-from weightsvc._registry.backend import DraftPart, Version, Written, assemble, check_fits, written_in
+from weightsvc._registry.backend import (
+    DraftPart,
+    Expected,
+    Version,
+    Written,
+    assemble,
+    check_fits,
+    written_in,
+)
 from weightsvc._registry.chunking import DIGEST_BYTES, digest_of
 from weightsvc._registry.manifest import Manifest, check_variable, encode_manifest
+from weightsvc._registry.refs import LATEST
 from weightsvc._store import journal, layout
 from weightsvc._store.catalog import chunk_catalog, journal_catalog, version_catalog
 from weightsvc._store.catalog.chunk_catalog import Lease
@@ -189,7 +198,7 @@ class Drafts:
         model: str,
         draft: str,
         tag: str | None,
-        expect: Sequence[str],
+        expect: Sequence[str] | None,
         metadata: Mapping[str, Any] | None,
     ) -> Version:
         # The manifest is assembled outside the write lock, so a writer may change the draft meanwhile. The
@@ -204,12 +213,25 @@ class Drafts:
                     )
                 upload = _open_draft(connection, model, draft)
                 written = [_written(row) for row in connection.execute(_select_parts(upload.id))]
-            manifest = assemble(written, metadata or {}, expect, f"the draft {draft!r} of {model!r}")
+            expected = self._names_of_latest(model) if expect is None else Expected(expect)
+            manifest = assemble(written, metadata or {}, expected, f"the draft {draft!r} of {model!r}")
             encoded, seen = encode_manifest(manifest), _SeenDraft(draft, upload.edits)
             with contextlib.suppress(_DraftChangedError):
                 publish(self._persistence, model, upload.id, manifest, encoded, tag, self._by, draft=seen)
         assert version is not None
-        return self._confirm(version, tag, expect, metadata)
+        return self._confirm(version, tag, expect or (), metadata)
+
+    def _names_of_latest(self, model: str) -> Expected:
+        """Return what a commit expects by default: the listed variables of the model's latest version."""
+        try:
+            with self._persistence.reading(model) as connection:
+                latest = version_catalog.find(connection, model, LATEST)
+        except version_catalog.NoSuchModelError:
+            return Expected(())
+        try:
+            return Expected(self._manifest_of(latest).lookup.listed, f"{model}:{latest.number}")
+        except CorruptionError as error:
+            raise CorruptionError(f"{error} To commit without it, list the names in `expect`.") from None
 
     def _confirm(
         self, version: sa.Row[Any], tag: str | None, expect: Sequence[str], metadata: Mapping[str, Any] | None

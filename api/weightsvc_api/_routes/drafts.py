@@ -40,7 +40,11 @@ Offset = Annotated[str | None, Query(description="Where the block starts: `25000
 
 class Commit(BaseModel, extra="forbid"):
     tag: str | None = None
-    expect: list[str] = Field(default=[], max_length=MAX_VARIABLES, description="Names that must be there.")
+    expect: list[str] | None = Field(
+        default=None,
+        max_length=MAX_VARIABLES,
+        description="Names that must be there. By default, those of the model's latest version.",
+    )
     metadata: dict[str, Any] | None = None
 
 

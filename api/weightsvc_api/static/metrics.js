@@ -4,6 +4,8 @@ const COUNTERS = ["epoch", "step"];
 const SHOWN_AT_FIRST = 3;
 // JSON has no such numbers, so they are stored as text.
 const NOT_FINITE = /^([+-]?)(nan|inf|infinity)$/i;
+// `push --metadata` keeps such a number as text, since it might be the name of a release.
+const WITH_TRAILING_ZERO = /^-?\d+\.\d+0$/;
 // As SaveVersion decides.
 const LOWER_IS_BETTER = /loss|error|entropy|(^|_)(mae|mse|rmse|mape|msle)$/i;
 const HIGHER_IS_BETTER = /acc|auc|precision|recall|score|iou|io_u/i;
@@ -12,7 +14,9 @@ const HIGHER_IS_BETTER = /acc|auc|precision|recall|score|iou|io_u/i;
 export function valueOf(version, name) {
   const value = version.metadata[name];
   if (typeof value === "number") return value;
-  const [, sign, word] = (typeof value === "string" && value.match(NOT_FINITE)) || [];
+  if (typeof value !== "string") return undefined;
+  if (WITH_TRAILING_ZERO.test(value)) return Number(value);
+  const [, sign, word] = value.match(NOT_FINITE) || [];
   return word && (word.toLowerCase() === "nan" ? NaN : Number(`${sign}Infinity`));
 }
 

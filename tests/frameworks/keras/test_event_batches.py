@@ -103,10 +103,36 @@ def test_a_tensor_that_many_paths_reach_is_examined_once(monkeypatch):
     assert len(examined) == 11
 
 
-def test_outputs_that_may_be_indices_are_named():
-    model = with_outputs(lambda x, indices: [indices, keras.ops.argmax(x, 1)])
-    with pytest.warns(UserWarning, match="If 'output_1' holds indices of hits"):
-        predict(model, {"x": X, "rs": SPLITS}, 2)
+class Opaque(keras.Model):
+    """It has no graph that would explain its output, `make(x, row_splits, indices)`."""
+
+    def __init__(self, make):
+        super().__init__()
+        self.gravnet, self.make = GravNet(3, 2, 4, 4, return_graph=True), make
+
+    def call(self, inputs):
+        return self.make(*inputs, self.gravnet(inputs)[2])
+
+
+@pytest.mark.parametrize(
+    "make_model",
+    [
+        lambda: Opaque(lambda x, splits, indices: indices),
+        lambda: Opaque(lambda x, splits, indices: tf.cast(splits, tf.float32)),
+        lambda: Opaque(lambda x, splits, indices: tf.ragged.row_splits_to_segment_ids(splits)),
+        lambda: with_outputs(lambda x, indices: keras.ops.cast(indices, "float32") * 1.0),
+    ],
+    ids=["indices", "row splits as floats", "numbers of events", "computed from floats"],
+)
+def test_unexplained_numbers_that_count_within_their_batch_are_refused(make_model):
+    with pytest.raises(MismatchError, match=r"depend on where an event lies.*no --batch-size"):
+        predict(make_model(), {"x": X, "rs": SPLITS}, 2)
+
+
+def test_unexplained_numbers_that_belong_to_their_event_are_joined():
+    model = Opaque(lambda x, splits, indices: [tf.argmax(x, 1), splits[1:] - splits[:-1] + 1, splits])
+    found = predict(model, {"x": X, "rs": SPLITS}, 2)
+    np.testing.assert_equal(list(found.values()), [X.argmax(1), np.diff(SPLITS) + 1, SPLITS])
 
 
 @pytest.mark.parametrize("size", [None, 2])

@@ -11,7 +11,7 @@ import tf_keras
 import weightsvc
 from tests.frameworks.keras.training import X, Y, compiled, fit
 from tests.frameworks.models import assert_weights
-from weightsvc import FormatError, UnavailableError
+from weightsvc import FormatError, MismatchError, UnavailableError
 from weightsvc._frameworks.keras import save_version
 from weightsvc.callbacks import SaveVersion
 
@@ -80,14 +80,57 @@ def test_the_best_keeps_its_tag_across_runs_and_through_nan(model):
 
     assert (run(0.5, 0.7, np.nan, 0.6), run(0.65), run(0.8)) == ("net:2", "net:2", "net:6")
     with pytest.raises(FormatError, match="monitor is 'val_auc', but the metrics are"):
-        fit(model, callbacks=[SaveVersion("net", monitor="val_auc")])
+        fit(model, callbacks=[SaveVersion("typo", monitor="val_auc")], validation_data=(X, Y))
+    assert len(history_of("typo")) == 1
     with pytest.raises(FormatError, match="Pass mode="):
         SaveVersion("net", monitor="quality")
 
 
-def test_a_best_that_could_never_be_tagged_is_reported(model):
-    with pytest.warns(UserWarning, match="none had the metric 'val_loss'"):
-        fit(model, callbacks=[SaveVersion("net", every_steps=2, monitor="val_loss")])
+def test_a_run_without_the_metric_of_the_best_is_refused_at_its_start(model):
+    weightsvc.save({"w": 1}, "net:best", metadata={"loss": 9e9, "val_loss": 9e9})
+    weightsvc.save({"w": 1}, "net:chosen")
+    for trained, options, validation, message in (
+        (model, {}, None, "could never take the tag 'best' of 'net', which goes by 'val_loss'.*best_tag"),
+        (compiled(tf_keras), {}, None, "goes by 'val_loss'"),
+        (model, {"every_steps": 2}, (X, Y), "goes by 'val_loss'"),
+        (model, {"best_tag": "new", "monitor": "val_loss"}, None, "goes by 'val_loss'"),
+        (model, {"monitor": "val_auc"}, (X, Y), "number 1, has no 'val_auc'"),
+        (model, {"best_tag": "chosen"}, (X, Y), "number 2, has no 'val_loss' and no 'loss'"),
+    ):
+        callbacks = [keras.callbacks.TerminateOnNaN()] if trained is model else []
+        with pytest.raises(MismatchError, match=message):
+            fit(trained, callbacks=[*callbacks, SaveVersion("net", **options)], validation_data=validation)
+        assert int(trained.optimizer.iterations) == 0
+    fit(model, 1, callbacks=[SaveVersion("net", monitor="loss")])
+    assert weightsvc.open("net:best").ref == "net:3"
+
+
+def test_a_run_that_validates_must_beat_a_best_that_did_not(model):
+    def run(losses, validation_losses):
+        reports = [reporting("loss", *losses), reporting("val_loss", *validation_losses)]
+        fit(model, len(losses), callbacks=[*reports, SaveVersion("net")])
+        return weightsvc.open("net:best").ref
+
+    weightsvc.save({"w": 1}, "net:best", metadata={"loss": "0.50"})
+    assert run([0.6], [0.1]) == "net:1"
+    assert run([0.4, 0.3], [0.7, 0.8]) == "net:3"
+
+
+def test_a_first_validation_replaces_what_the_run_tagged_by_its_loss(model):
+    callbacks = [reporting("loss", 0.1, 0.2, 0.05), SaveVersion("net")]
+    fit(model, 3, callbacks=callbacks, validation_data=(X, Y), validation_freq=2)
+    assert weightsvc.open("net:best").ref == "net:2"
+
+
+def test_a_metric_that_never_came_is_raised_when_all_is_saved(model):
+    with pytest.raises(MismatchError, match=r"versions are saved, but none could take .* 'val_loss'"):
+        fit(
+            model,
+            callbacks=[SaveVersion("net", monitor="val_loss")],
+            validation_data=(X, Y),
+            validation_freq=3,
+        )
+    assert history_of("net") == [(1, 2, []), (2, 4, [])]
 
 
 def test_training_goes_on_while_a_snapshot_is_uploaded(model, monkeypatch):

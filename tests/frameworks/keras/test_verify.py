@@ -230,3 +230,13 @@ def test_masked_logits_hide_no_error(mask):
 def test_a_probe_that_could_prove_nothing_is_refused(probe, message):
     with pytest.raises(FormatError, match=message):
         weightsvc.save(build(functional), "net", probe=probe)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_integers_beyond_the_precision_of_floats_are_compared_exactly(dtype):
+    ids = np.array([[2**60, 2**62]], dtype)
+    model = keras.Sequential([keras.Input((2,), dtype=dtype), keras.layers.Identity(name="ids")])
+    assert weightsvc.verify(model, weightsvc.save({"w": 0}, "net", probe={"ids": (ids, ids)}))
+    other = weightsvc.save({"w": 0}, "net", probe={"ids": (ids, ids + np.array([0, 1], dtype))})
+    check = weightsvc.verify(model, other).layers["ids"]
+    assert (check.ok, check.error) == (False, 1)

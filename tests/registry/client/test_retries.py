@@ -4,6 +4,7 @@ import contextlib
 import select
 import socket
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.relay import Relay, once
 from tests.servers import serve_handlers, serve_in_process, serve_in_thread
 from tests.services import self_signed
 from weightsvc import FormatError, NotFoundError, UnavailableError
+from weightsvc._calls import registries
 from weightsvc._sources import backend_for
 
 
@@ -160,3 +162,25 @@ def test_an_answer_that_is_cut_within_its_headers_is_asked_for_again(method, reg
                 registry.save({"w": before + 1}, "net")
             assert len(registry.versions("net")) == before + (method == "POST")
             assert was_cut
+
+
+def test_watch_outlasts_an_outage_but_not_a_wrong_address(registry_path, quick_retries, caplog, monkeypatch):
+    weightsvc.save({"w": 1}, "net:prod")
+    pauses = []
+    with serve_in_thread(registry_path) as server, Relay(server.port) as relay:
+
+        def come_back_at_the_third_pause(seconds):
+            pauses.append(seconds)
+            if len(pauses) == 3:
+                relay.meddle = lambda direction, data: data
+
+        monkeypatch.setattr(registries, "time", SimpleNamespace(sleep=come_back_at_the_third_pause))
+        watched = weightsvc.connect(relay.url).watch("net:prod")
+        assert next(watched)["w"][...] == 1
+        relay.meddle = lambda direction, data: None
+        weightsvc.save({"w": 2}, "net:prod")
+        assert next(watched)["w"][...] == 2
+    assert len(pauses) == 3
+    assert caplog.text.count("Still watching net:prod. Cannot reach") == 1
+    with pytest.raises(UnavailableError, match="Cannot reach"):
+        next(weightsvc.connect(relay.url).watch("net:prod"))

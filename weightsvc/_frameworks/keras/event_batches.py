@@ -7,11 +7,11 @@ Most outputs are simply concatenated. But row splits and indices count from the 
 must be shifted, and their values alone do not show what they are. `meaning_of` tells that from the model's
 graph. A layer that makes or moves row splits or indices takes part through a method
 `meaning_of_output(number, inputs, outputs)`, which gets the flat symbolic tensors of one call and returns the
-`Meaning` of `outputs[number]`.
+`Meaning` of `outputs[number]`. Whole numbers that the graph does not explain are put to a test: the model
+runs on a batch that holds the same events twice, and both copies must get the same values.
 """
 
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -26,6 +26,7 @@ from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow
 from weightsvc._frameworks.values import value_of
 
 _ROW_SPLITS_SUFFIX = re.compile(r"_?row_?splits\Z", re.IGNORECASE)
+_ADVICE = "Run all events as one batch, with no --batch-size, or keep the outputs of each batch apart."
 
 
 class Events:
@@ -220,12 +221,18 @@ class JoinedRun:
         self._batches: list[_Batch] = []
         # The outputs of the latest batch, which show how the model nests them.
         self._outputs: Any = None
+        # The names of the outputs that `_test_unexplained` has passed.
+        self._tested: set[str] = set()
 
     def add(self, inputs: Any, splits: Sequence[Array]) -> Any:
         """Run one batch, and return its outputs. `splits` are the row splits among its inputs."""
         self._outputs = self._run(inputs)
         arrays = named_arrays(self._model, self._outputs)
-        self._batches.append(_Batch(arrays, splits, self._count_indexed_rows(inputs, arrays)))
+        batch = _Batch(arrays, splits, self._count_indexed_rows(inputs, arrays))
+        # Whatever the first batch counts, it counts from the right start.
+        if self._batches:
+            self._test_unexplained(inputs, batch)
+        self._batches.append(batch)
         return self._outputs
 
     def joined(self) -> Any:
@@ -240,22 +247,39 @@ class JoinedRun:
 
         meanings = self._meanings()
         joined = {}
-        perhaps_indices = []
         for name in names:
             meaning = meanings.get(name, UNKNOWN)
             if all(_are_row_splits(batch.outputs[name], meaning, batch) for batch in self._batches):
                 joined[name] = _joined_row_splits([batch.outputs[name] for batch in self._batches])
-                continue
-            joined[name] = _joined_values(name, meaning, self._batches)
-            if meaning.kind == "unknown" and joined[name].dtype.kind in "iu":
-                perhaps_indices.append(name)
-        if perhaps_indices:
-            warnings.warn(
-                f"If {abridge(perhaps_indices)} holds indices of hits, they count from the start of their "
-                "batch. In a single batch they count through all events.",
-                stacklevel=3,
-            )
+            else:
+                joined[name] = _joined_values(name, meaning, self._batches)
         return self._nested(joined)
+
+    def _test_unexplained(self, inputs: Any, batch: _Batch) -> None:
+        """Raise a MismatchError if an output that would be concatenated depends on where its event lies.
+
+        This takes one more run, of twice the batch, and only if such an output holds whole numbers.
+        """
+        meanings = self._meanings()
+        doubtful = []
+        for name, output in batch.outputs.items():
+            meaning = meanings.get(name, UNKNOWN)
+            is_unexplained = meaning.kind in ("unknown", "plain") and name not in self._tested
+            if is_unexplained and _could_be_indices(output) and not _are_row_splits(output, meaning, batch):
+                doubtful.append(name)
+        if not doubtful:
+            return
+        arrays = [_as_array(self._model, tensor) for tensor in self._backend.flatten(inputs)]
+        doubled = self._backend.pack(inputs, [_doubled(array, batch.splits) for array in arrays])
+        outputs = named_arrays(self._model, self._run(self._backend.as_tensors(doubled)))
+        for name in doubtful:
+            half = len(batch.outputs[name])
+            if not np.array_equal(outputs[name][:half], outputs[name][half:]):
+                raise MismatchError(
+                    f"The batches of the output {name!r} cannot be joined, because its values depend on "
+                    f"where an event lies in its batch, as indices of hits do. {_ADVICE}"
+                )
+        self._tested.update(doubtful)
 
     def _nested(self, arrays: dict[str, Array]) -> Any:
         """Undo `named_arrays`: return the arrays in the structure of the model's outputs."""
@@ -306,8 +330,11 @@ class JoinedRun:
 
 def named_arrays(model: Any, outputs: Any) -> dict[str, Array]:
     """Return a model's outputs as arrays: by their keys, or else as "output", or "output_0" and so on."""
-    to_array = np.asarray if is_on_tensorflow(model) else value_of
-    return {name: to_array(tensor) for name, tensor in _by_name(model, outputs).items()}
+    return {name: _as_array(model, tensor) for name, tensor in _by_name(model, outputs).items()}
+
+
+def _as_array(model: Any, tensor: Any) -> Array:
+    return np.asarray(tensor) if is_on_tensorflow(model) else value_of(tensor)
 
 
 def _by_name(model: Any, outputs: Any) -> dict[str, Any]:
@@ -331,6 +358,21 @@ def _are_row_splits(output: Array, meaning: Meaning, batch: _Batch) -> bool:
     return len(output) == len(batch.splits[0])
 
 
+def _could_be_indices(output: Array) -> bool:
+    """Return whether it holds only whole numbers, of any dtype, and not all of them could be padding."""
+    if output.dtype.kind not in "iuf" or output.ndim == 0:
+        return False
+    return bool(np.any(output >= 0) and np.array_equal(output, np.round(output)))
+
+
+def _doubled(array: Array, splits: Sequence[Array]) -> Array:
+    """Return an input of a batch as it would be if the batch's events were followed by a copy of them."""
+    if array.ndim == 0:
+        return array
+    is_splits = _could_be_row_splits(array) and any(np.array_equal(array.ravel(), each) for each in splits)
+    return _joined_row_splits([array, array]) if is_splits else np.concatenate([array, array])
+
+
 def _joined_row_splits(pieces: list[Array]) -> Array:
     zero = pieces[0][:1]
     sizes = np.concatenate([zero, *(np.diff(piece, axis=0) for piece in pieces)])
@@ -340,18 +382,17 @@ def _joined_row_splits(pieces: list[Array]) -> Array:
 def _joined_values(name: str, meaning: Meaning, batches: list[_Batch]) -> Array:
     """Join an output that is not row splits, or raise a MismatchError if there is no right way to."""
     pieces = [batch.outputs[name] for batch in batches]
-    advice = "Run all events as one batch, or keep the outputs of each batch apart."
     if meaning.kind == "count":
         return np.asarray(np.sum(pieces, axis=0, dtype=pieces[0].dtype))
     if meaning.kind in ("from indices", "row splits"):
         raise MismatchError(
             f"The batches of the output {name!r} cannot be joined, because it is computed from indices or "
-            f"row splits that count from the start of their batch. {advice}"
+            f"row splits that count from the start of their batch. {_ADVICE}"
         )
     if pieces[0].ndim == 0 or len({piece.shape[1:] for piece in pieces}) > 1:
         shapes = abridge(list(dict.fromkeys(str(piece.shape) for piece in pieces)))
         raise MismatchError(
-            f"The batches of the output {name!r} cannot be joined: they have the shapes {shapes}. {advice}"
+            f"The batches of the output {name!r} cannot be joined: they have the shapes {shapes}. {_ADVICE}"
         )
     if meaning.kind == "indices":
         return _joined_indices(pieces, [batch.rows[id(meaning.tensor)] for batch in batches])

@@ -4,6 +4,7 @@ A release of either may move any of them. tests/frameworks/test_private.py then 
 """
 
 import copy
+import itertools
 import json
 import re
 import traceback
@@ -278,6 +279,28 @@ def is_rebuilding_model() -> bool:
             if is_of_a_layer or frame.f_globals.get("__name__", "").startswith("keras."):
                 return True
     return False
+
+
+def may_get_validation_metrics(callback: Any) -> bool:
+    """Return False if the running `fit` will surely give a callback no validation metrics.
+
+    Keras tells its callbacks nothing of that, so it is read from the arguments of Keras's own `fit`. Such
+    metrics may also come from a user's callback that runs earlier at the end of an epoch.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "fit" and _is_of_keras(frame.f_globals.get("__name__")):
+            # By now Keras has turned `validation_split` into `validation_data`.
+            if frame.f_locals.get("validation_data", True) is not None:
+                return True
+            callbacks = frame.f_locals["callbacks"].callbacks
+            earlier = itertools.takewhile(lambda other: other is not callback, callbacks)
+            hooks = [other.on_epoch_end for other in earlier if type(other) is not type(callback)]
+            return not all(_is_of_keras(getattr(hook, "__module__", None)) for hook in hooks)
+    return True
+
+
+def _is_of_keras(module_name: str | None) -> bool:
+    return (module_name or "").startswith(("keras.", "tf_keras."))
 
 
 def is_deferred_initialization(file: str, function: str) -> bool:

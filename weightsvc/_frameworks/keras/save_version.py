@@ -7,8 +7,6 @@ it, and moves the tag of the best version if the new one is better. At most one 
 import contextlib
 import logging
 import math
-import re
-import warnings
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Literal
@@ -16,18 +14,16 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
-from weightsvc._base.errors import FormatError, NotFoundError, PreconditionError
+from weightsvc._base.errors import FormatError, NotFoundError
 from weightsvc._checkpoint.attachments import check_metadata
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._frameworks.capture import snapshot
+from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.framework import FRAMEWORK
-from weightsvc._registry.backend import Version
+from weightsvc._registry.best import BestTag
 from weightsvc._registry.push import push
-from weightsvc._registry.refs import check_tag, parse_target
+from weightsvc._registry.refs import parse_target
 from weightsvc._sources import backend_for
-
-_LOWER_IS_BETTER = re.compile(r"loss|error|entropy|(^|_)(mae|mse|rmse|mape|msle)\Z")
-_HIGHER_IS_BETTER = re.compile(r"acc|auc|precision|recall|score|iou|io_u")
 
 
 class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
@@ -40,10 +36,11 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         target: "model", or "model:tag" to move that tag to each version; either may follow a server's URL.
         every_epochs: Save after every so many epochs. The default is 1, unless `every_steps` is given.
         every_steps: Save after every so many steps.
-        monitor: The metric that decides which version is the best. By default "val_loss" if `fit`
-            validates, and otherwise "loss".
+        monitor: The metric that decides which version is the best. By default "val_loss" if the best
+            so far has one, and otherwise "loss".
         mode: Whether the "min" or the "max" is best, where the metric's name does not say.
-        best_tag: The tag of the best version, or None. A run must beat the version that has it.
+        best_tag: The tag of the best version, or None. A run must beat the version that has it, and is
+            refused at its start if it cannot be compared with that version.
         metadata: Stored with every version.
     """
 
@@ -69,8 +66,9 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         self._every_epochs = every_epochs
         self._every_steps = every_steps
         self._monitor = monitor
-        self._mode = _checked_mode(mode, monitor or "loss")
-        self._best_tag = None if best_tag is None else check_tag(best_tag)
+        self._best = None
+        if best_tag is not None:
+            self._best = BestTag(self._backend, self._target.model, best_tag, monitor, mode)
         self._metadata = check_metadata(metadata or {})
 
         self._upload: Future[None] | None = None
@@ -80,16 +78,15 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         # The batches that this callback has seen: in all, and before the running epoch.
         self._batches = 0
         self._batches_before_epoch = 0
-        # Whether this `fit` has saved any version, and any with the metric that `monitor` names.
-        self._has_saved = False
-        self._has_saved_monitor = False
 
     def on_train_begin(self, logs: Any = None) -> None:
         self._step = self._steps_taken()
-        self._has_saved = self._has_saved_monitor = False
         # A wrong address or token should show now, and not after the first epoch.
         with contextlib.suppress(NotFoundError):
             self._backend.resolve(self._target.model, "latest")
+        if self._best:
+            may_validate = keras_private.may_get_validation_metrics(self)
+            self._best.begin(may_have_validation=may_validate and self._every_epochs is not None)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch + 1
@@ -112,21 +109,18 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if not self._is_epoch_due():
             return
-        if self._best_tag and self._monitor:
+        self._save(logs)
+        if self._best and self._monitor:
             # An epoch without validation has only the training metric of that name.
             is_known = self._monitor in logs or self._monitor.removeprefix("val_") in logs
             if not is_known:
+                self._finish_upload()
                 raise FormatError(f"monitor is {self._monitor!r}, but the metrics are {sorted(logs)}.")
-        self._save(logs)
 
     def on_train_end(self, logs: Any = None) -> None:
         self._finish_upload()
-        if self._best_tag and self._monitor and self._has_saved and not self._has_saved_monitor:
-            warnings.warn(
-                f"No version was tagged {self._best_tag!r}, since none had the metric {self._monitor!r}. "
-                "Validation metrics come only with versions that are saved by `every_epochs`.",
-                stacklevel=2,
-            )
+        if self._best:
+            self._best.end()
 
     # tf-keras calls these three methods of every callback, and Keras 3's base class lacks them.
     def _implements_train_batch_hooks(self) -> bool:
@@ -155,9 +149,6 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         """Take a snapshot and start its upload, once the previous upload has ended."""
         metrics = {name: _as_json(value) for name, value in (logs or {}).items()}
         metadata = {**self._metadata, **metrics, "epoch": self._epoch, "step": self._steps_taken()}
-        self._has_saved = True
-        if self._monitor in metrics:
-            self._has_saved_monitor = True
         self._finish_upload()
         uploader = ThreadPoolExecutor(1, "weightsvc-save")
         self._upload = uploader.submit(self._push, snapshot(FRAMEWORK, self.model), metadata)
@@ -173,8 +164,8 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         model = self._target.model
         try:
             version = push(checkpoint, self._backend, model, self._target.selector, metadata)
-            if self._best_tag:
-                self._tag_if_best(version, self._best_tag)
+            if self._best:
+                self._best.offer(version)
         except Exception as error:
             # The error is logged too, since `fit` may end by an exception of its own and never ask for it.
             logging.getLogger("weightsvc").error(
@@ -182,56 +173,13 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
             )
             raise
 
-    def _tag_if_best(self, version: Version, tag: str) -> None:
-        """Move the tag to the version, if that is better than the one that has the tag."""
-        while True:
-            try:
-                best = self._backend.resolve(version.model, tag)
-                best_number, best_metadata = best.number, best.metadata
-            except NotFoundError:
-                best_number, best_metadata = 0, {}
-            if not self._beats(version.metadata, best_metadata):
-                return
-            try:
-                self._backend.set_tag(version.model, tag, str(version.number), if_at=best_number)
-            except PreconditionError:
-                continue  # Another run has moved the tag since the comparison.
-            return
-
-    def _beats(self, metadata: dict[str, Any], best_metadata: dict[str, Any]) -> bool:
-        """Return whether a version's score is better than that of the best so far, if there is one."""
-        monitor = self._monitor
-        if not monitor:
-            monitor = "val_loss" if "val_loss" in metadata or "val_loss" in best_metadata else "loss"
-        score, best_score = metadata.get(monitor), best_metadata.get(monitor)
-        # A score that is not finite is stored as a string, and never wins.
-        if not isinstance(score, float):
-            return False
-        if not isinstance(best_score, int | float):
-            return True
-        return score > best_score if self._mode == "max" else score < best_score
-
-
-def _checked_mode(mode: str | None, monitor: str) -> str:
-    """Return "min" or "max": the mode that was given, or else the one that the metric's name implies."""
-    if mode in ("min", "max"):
-        return mode
-    if mode is None and _LOWER_IS_BETTER.search(monitor.lower()):
-        return "min"
-    if mode is None and _HIGHER_IS_BETTER.search(monitor.lower()):
-        return "max"
-    raise FormatError(
-        f"Pass mode='min' or mode='max', to say which {monitor!r} is the best; mode is {mode!r}."
-    )
-
 
 def _as_json(metric: Any) -> Any:
-    """Return a metric as plain data. NaN and infinity become strings, so a diverged run is saved too."""
+    """Return a metric as plain data, with floats for the numbers and tensors of any back end."""
     if isinstance(metric, str):
         return metric
     if isinstance(metric, Mapping):
         return {str(key): _as_json(item) for key, item in metric.items()}
     if np.ndim(metric):
         return [_as_json(item) for item in np.asarray(metric)]
-    number = float(metric)
-    return number if math.isfinite(number) else str(number)
+    return float(metric)

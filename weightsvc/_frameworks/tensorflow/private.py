@@ -3,6 +3,7 @@
 A release of TensorFlow may move any of them. tests/frameworks/test_private.py then says which one it was.
 """
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -18,6 +19,7 @@ from tensorflow.python.framework import importer, op_def_registry
 from tensorflow.python.ops.gen_resource_variable_ops import assign_variable_op
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.ops.variables import PartitionedVariable
+from tensorflow.python.saved_model import function_deserialization
 from tensorflow.python.trackable.autotrackable import AutoTrackable
 from tensorflow.python.trackable.base import Trackable
 from tensorflow.python.trackable.python_state import PythonState
@@ -167,12 +169,21 @@ def optimize_graph(config: Any, meta_graph: Any) -> Any:
 
 
 def rewrite_imported_graphs(rewrite: Callable[[Any], Any]) -> None:
-    """From now on, pass the GraphDef of every graph and function that Python imports through `rewrite`."""
+    """From now on, pass the GraphDef of every graph and function that Python imports through `rewrite`.
+
+    A SavedModel's functions are imported one by one. Before that, `rewrite` gets them all in one GraphDef.
+    """
 
     def process_and_rewrite(process: Callable[..., Any], _: None, arguments: Any, keywords: Any) -> Any:
         return rewrite(process(*arguments, **keywords))
 
+    def rewrite_and_load(load: Callable[..., Any], _: None, arguments: Any, keywords: Any) -> Any:
+        call = inspect.signature(load).bind(*arguments, **keywords)
+        call.arguments["library"] = rewrite(tf.compat.v1.GraphDef(library=call.arguments["library"])).library
+        return load(*call.args, **call.kwargs)
+
     wrapt.wrap_function_wrapper(importer, "_ProcessGraphDefParam", process_and_rewrite)
+    wrapt.wrap_function_wrapper(function_deserialization, "load_function_def_library", rewrite_and_load)
 
 
 def trace_by(setting: ContextVar[Any]) -> None:

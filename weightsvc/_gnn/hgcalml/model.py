@@ -44,11 +44,11 @@ class DictModel(keras.Model):  # type: ignore[misc]
 
     @on_tensorflow
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        if training:
-            warnings.warn(
-                f"{self.name!r} computes as at inference: HGCalML's losses are not added, and the statistics "
-                "of GooeyBatchNorm and the thresholds stay as they are.",
-                stacklevel=2,
+        if training and self.trainable:
+            raise FormatError(
+                f"{self.name!r} cannot train as in HGCalML: its losses, and the updates of GooeyBatchNorm "
+                "and of the thresholds, are not implemented. To fine-tune it with a loss of your own, call "
+                "it with training=False. To train only what you build on it, set its `trainable` to False."
             )
         given = self._by_name(inputs)
         missing_by_output = self._wiring.missing_inputs(given)

@@ -8,8 +8,7 @@ an attribute for this, `exp_distances`, which is set in each node as its graph i
 import contextlib
 import copy
 import threading
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -42,8 +41,8 @@ def register_ops(*, exp_distances: bool | None = None) -> list[str]:
     Args:
         exp_distances: True if AccumulateKnn applies exp(-d) to its first input, as it did before February
             2022; False if that input holds the weights. It holds for the graphs that are loaded from then on.
-            Until it is given, each graph is examined as it loads. One that does not tell counts as False,
-            with a warning.
+            Until it is given, each graph is examined as it loads. Loading one that does not tell is a
+            FormatError.
 
     Raises:
         UnavailableError: weightsvc was installed without its compiled kernels.
@@ -85,13 +84,10 @@ def _with_meanings_set(graph: Any) -> Any:
     """
     if not any(_undecided_nodes(nodes) for nodes in _bodies(graph)):
         return graph
+    exp_distances = _meaning_in(graph)
     graph = copy.deepcopy(graph)
     for nodes in _bodies(graph):
-        undecided = _undecided_nodes(nodes)
-        if not undecided:
-            continue
-        exp_distances = _meaning_in(nodes)
-        for node in undecided:
+        for node in _undecided_nodes(nodes):
             node.attr["exp_distances"].i = int(exp_distances)
             if node.op == "AccumulateKnn" and "mean_and_max" not in node.attr:
                 node.attr["mean_and_max"].b = True
@@ -113,33 +109,32 @@ def _undecided_nodes(nodes: Any) -> list[Any]:
     ]
 
 
-def _meaning_in(nodes: Any) -> bool:
-    """Return `exp_distances` for these nodes: the user's choice, or else what the graph tells."""
+def _meaning_in(graph: Any) -> bool:
+    """Return `exp_distances` for a graph: the user's choice, or else what its nodes tell.
+
+    All of a graph was saved with one build of the op. So it is enough that one node tells, if no other
+    contradicts it.
+    """
     if _exp_distances is not None:
         return _exp_distances
-    verdict = _takes_distances(nodes)
-    if verdict is None:
-        warnings.warn(
-            f"The graph does not tell whether its op {_undecided_nodes(nodes)[0].name!r} takes weights, as "
-            "AccumulateKnn has since February 2022, or distances. It is taken as weights. Before you load "
-            "it, say which with hgcalml.register_ops(exp_distances=False), or True for an older graph.",
-            stacklevel=2,
+    verdicts = set()
+    for nodes in _bodies(graph):
+        by_name = {node.name: node for node in nodes}
+        for node in _undecided_nodes(nodes):
+            if node.op != "AccumulateKnn":
+                continue
+            # The op gained this attribute before its meaning changed.
+            if "mean_and_max" not in node.attr:
+                return True
+            verdicts.add(_holds_distances(node.input[0], by_name))
+    verdicts.discard(None)
+    if len(verdicts) != 1:
+        raise FormatError(
+            "The graph does not tell whether its op AccumulateKnn takes weights, as it has since February "
+            "2022, or distances. Before you load it, say which with "
+            "hgcalml.register_ops(exp_distances=False), or True for an older graph."
         )
-    return bool(verdict)
-
-
-def _takes_distances(nodes: Sequence[Any]) -> bool | None:
-    """Return whether the AccumulateKnn nodes of a graph take distances, or None if it does not tell.
-
-    It tells if the input of at least one node can be traced, and all such nodes agree.
-    """
-    by_name = {node.name: node for node in nodes}
-    accumulations = [node for node in nodes if node.op == "AccumulateKnn"]
-    # The op gained this attribute before its meaning changed.
-    if any("mean_and_max" not in node.attr for node in accumulations):
-        return True
-    verdicts = {_holds_distances(node.input[0], by_name) for node in accumulations} - {None}
-    return verdicts.pop() if len(verdicts) == 1 else None
+    return bool(verdicts.pop())
 
 
 def _holds_distances(tensor: str, nodes: Mapping[str, Any]) -> bool | None:

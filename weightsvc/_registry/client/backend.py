@@ -145,7 +145,7 @@ class RemoteDrafts:
         model: str,
         draft: str,
         tag: str | None,
-        expect: Sequence[str],
+        expect: Sequence[str] | None,
         metadata: Mapping[str, Any] | None,
     ) -> Version:
         body = {"tag": tag, "expect": expect, "metadata": metadata}

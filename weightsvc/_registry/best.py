@@ -1,0 +1,132 @@
+"""The tag of a model's best version, which a training run moves when it saves a better one.
+
+Versions are compared by a metric in their metadata. A run takes the tag only by beating the version that has
+it, so a run that shares no such metric with that version is refused.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from weightsvc._base.errors import FormatError, MismatchError, NotFoundError, PreconditionError
+from weightsvc._registry.backend import Backend, Version
+from weightsvc._registry.refs import check_tag
+
+_LOWER_IS_BETTER = re.compile(r"loss|error|entropy|(^|_)(mae|mse|rmse|mape|msle)\Z")
+_HIGHER_IS_BETTER = re.compile(r"acc|auc|precision|recall|score|iou|io_u")
+_VALIDATION_PREFIX = "val_"
+# Without `monitor`, the first of these that the best version has decides.
+_DEFAULT_METRICS = ("val_loss", "loss")
+_HOW_TO_GO_ON = "Pass another `monitor`, a `best_tag` of this run's own, or best_tag=None."
+
+
+class BestTag:
+    """Keeps one tag on the best version. For each run, call `begin`, `offer` with each version, and `end`."""
+
+    def __init__(self, backend: Backend, model: str, tag: str, monitor: str | None, mode: str | None) -> None:
+        self._backend = backend
+        self._model = model
+        self._tag = check_tag(tag)
+        self._metrics = (monitor,) if monitor else _DEFAULT_METRICS
+        self._is_higher_better = _checked_mode(mode, self._metrics[0]) == "max"
+        # The number of the version to which this run last moved the tag.
+        self._own_best: int | None = None
+        # Whether this run has offered any version, and any that could be compared with the best.
+        self._has_offered = False
+        self._has_compared = False
+
+    def begin(self, *, may_have_validation: bool) -> None:
+        """Start a run, or raise MismatchError if none of its versions could be compared with the best."""
+        self._own_best = None
+        self._has_offered = self._has_compared = False
+        best = self._best()
+        metric = self._metrics[-1] if best is None else self._metric_of(best.metadata)
+        if best is not None and metric is None:
+            raise MismatchError(
+                f"This run cannot be compared with {self._model}:{self._tag}, because that version, number "
+                f"{best.number}, has no {' and no '.join(map(repr, self._metrics))}. {_HOW_TO_GO_ON}"
+            )
+        if str(metric).startswith(_VALIDATION_PREFIX) and not may_have_validation:
+            raise MismatchError(
+                f"This run could never take the tag {self._tag!r} of {self._model!r}, which goes by "
+                f"{metric!r}. A version has that only if `fit` validates and `every_epochs` saves it. "
+                f"{_HOW_TO_GO_ON}"
+            )
+
+    def offer(self, version: Version) -> None:
+        """Move the tag to the version, if that is better than the one that has the tag."""
+        self._has_offered = True
+        while True:
+            best = self._best()
+            if not self._beats(version, best):
+                return
+            present_number = 0 if best is None else best.number
+            try:
+                self._backend.set_tag(self._model, self._tag, str(version.number), if_at=present_number)
+            except PreconditionError:
+                continue  # Another run has moved the tag since the comparison.
+            self._own_best = version.number
+            return
+
+    def end(self) -> None:
+        """Raise MismatchError if the run has saved versions, and none could be compared after all.
+
+        `begin` cannot foresee a metric that never comes, or another run that takes the tag meanwhile.
+        """
+        if self._has_offered and not self._has_compared:
+            raise MismatchError(
+                f"This run's versions are saved, but none could take the tag {self._tag!r} of "
+                f"{self._model!r}: they lack the metric by which it goes, "
+                f"{' or '.join(map(repr, self._metrics))}. {_HOW_TO_GO_ON}"
+            )
+
+    def _best(self) -> Version | None:
+        try:
+            return self._backend.resolve(self._model, self._tag)
+        except NotFoundError:
+            return None
+
+    def _metric_of(self, metadata: Mapping[str, Any]) -> str | None:
+        """Return the metric by which a version with this metadata is judged, or None if it has none."""
+        return next((name for name in self._metrics if _score(metadata, name) is not None), None)
+
+    def _beats(self, version: Version, best: Version | None) -> bool:
+        metric = self._metric_of(version.metadata if best is None else best.metadata)
+        is_own_best = best is not None and best.number == self._own_best
+        if is_own_best and _score(version.metadata, self._metrics[0]) is not None:
+            # A run's first validation replaces what the run itself had tagged by the training loss.
+            metric = self._metrics[0]
+        score = _score(version.metadata, metric)
+        if score is None:
+            return False
+        self._has_compared = True
+        if not math.isfinite(score):
+            return False
+        best_score = None if best is None else _score(best.metadata, metric)
+        if best_score is None or not math.isfinite(best_score):
+            return True
+        return score > best_score if self._is_higher_better else score < best_score
+
+
+def _score(metadata: Mapping[str, Any], metric: str | None) -> float | None:
+    """Return a metric as a number, or None if it is absent. It may be stored as text, such as "nan"."""
+    if metric is None:
+        return None
+    try:
+        return float(metadata[metric])
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def _checked_mode(mode: str | None, monitor: str) -> str:
+    """Return "min" or "max": the mode that was given, or else the one that the metric's name implies."""
+    if mode in ("min", "max"):
+        return mode
+    if mode is None and _LOWER_IS_BETTER.search(monitor.lower()):
+        return "min"
+    if mode is None and _HIGHER_IS_BETTER.search(monitor.lower()):
+        return "max"
+    raise FormatError(
+        f"Pass mode='min' or mode='max', to say which {monitor!r} is the best; mode is {mode!r}."
+    )
