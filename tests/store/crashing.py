@@ -68,7 +68,7 @@ OPERATIONS = {
         BEFORE | {4: ([2, 8, 9], ["new"])},
     ),
     "commit": (
-        lambda registry: registry.draft("net", "d").commit("new"),
+        lambda registry: registry.draft("net", "d").commit("new", expect=["w6", "w7"]),
         BEFORE,
         BEFORE | {4: ([6, 7], ["new"])},
     ),
