@@ -18,8 +18,9 @@ from weightsvc._base.errors import MismatchError
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import entries_for
 from weightsvc._frameworks.keras.conventions import warnings_about
-from weightsvc._frameworks.keras.kinds import derives_from, is_keras_layer, is_variable
+from weightsvc._frameworks.keras.kinds import derives_from, is_keras_layer, is_lookup, is_variable
 from weightsvc._frameworks.keras.layers import refresh_normalizations
+from weightsvc._frameworks.keras.lookups import doubts_about_lookups, lookups_to_save, plan_lookups
 from weightsvc._frameworks.keras.matchers.by_object_graph import by_object_graph
 from weightsvc._frameworks.keras.variables import (
     NamedVariable,
@@ -39,9 +40,11 @@ from weightsvc._frameworks.tensorflow.modules import (
 from weightsvc._frameworks.tensorflow.tensors import to_tensor
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState
 from weightsvc._restore.layouts import LayoutRule
-from weightsvc._restore.matching import Conventions, Matcher, by_name
-from weightsvc._restore.model import LiveModel
+from weightsvc._restore.matching import Conventions, Match, Matcher, by_name
+from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
+from weightsvc._restore.resize import ResizeRule
+from weightsvc._restore.scopes import ScopeRule
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,11 @@ class _ModuleConventions(Conventions):
     def matchers(self) -> Sequence[Matcher]:
         # A path of attributes is a name, but within a Keras layer it only numbers the sublayers.
         return [functools.partial(by_object_graph, self._root, self.model), by_name]
+
+    def doubts(
+        self, matches: Sequence[Match], scope: ScopeRule, resize: ResizeRule
+    ) -> Mapping[LiveVariable, str]:
+        return doubts_about_lookups(self.model, matches, scope, resize)
 
 
 class TensorFlowModules(Framework):
@@ -91,7 +99,7 @@ class TensorFlowModules(Framework):
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
         state = plan_module_state(_objects_beside_lookups(plan.model), plan)
-        return state._replace(warnings=[*state.warnings, *warnings_about(plan)])
+        return state._replace(warnings=[*state.warnings, *warnings_about(plan)]).joined(plan_lookups(plan))
 
     def layers_in(self, what: Any, model: LiveModel) -> Iterable[object]:
         if is_collection(what):
@@ -102,7 +110,7 @@ class TensorFlowModules(Framework):
         return not isinstance(container, Mapping) and any(map(is_variable, container))
 
     def extras(self, what: Any, model: LiveModel) -> Extras:
-        state = state_to_save(_objects_beside_lookups(model), model)
+        state = state_to_save(_objects_beside_lookups(model), model) | lookups_to_save(model)
         return Extras(aliases=aliases_in(model), hidden=entries_for(state, hidden=True))
 
 
@@ -118,6 +126,9 @@ def _walk_module(root: Any) -> _LiveModule:
         else:
             objects.append((path, held))
     layers = [(path, held) for path, held in objects if is_keras_layer(held)]
+    # The variables within a lookup layer grow with its contents, and are saved and restored with those.
+    lookups = tuple(f"{path}/" for path, layer in layers if is_lookup(layer))
+    variables = [variable for variable in variables if not variable.name.startswith(lookups)]
     return _LiveModule(label, join_shards(variables, label), layers=layers, objects=objects)
 
 

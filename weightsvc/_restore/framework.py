@@ -58,6 +58,10 @@ class OtherState(NamedTuple):
     # Lines for the printed report.
     notes: Sequence[str] = ()
 
+    def joined(self, other: "OtherState") -> "OtherState":
+        """Return all that this one and another will do and tell."""
+        return OtherState._make([*ours, *theirs] for ours, theirs in zip(self, other, strict=True))
+
 
 class ProcessGroup(ABC):
     """The processes over which a model is sharded. Each of them calls every method, in the same order."""

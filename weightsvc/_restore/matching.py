@@ -16,7 +16,7 @@ from weightsvc._checkpoint.derived import with_slashes
 from weightsvc._checkpoint.expressions import Stored
 from weightsvc._restore.layouts import Converted, LayoutRule
 from weightsvc._restore.model import LiveModel, LiveVariable
-from weightsvc._restore.resize import Move
+from weightsvc._restore.resize import Move, ResizeRule
 from weightsvc._restore.scopes import Address, ScopeRule
 
 
@@ -124,7 +124,9 @@ class Conventions:
         """
         return Converted(Stored(stored))
 
-    def doubts(self, matches: Sequence[Match]) -> Mapping[LiveVariable, str]:
+    def doubts(
+        self, matches: Sequence[Match], scope: ScopeRule, resize: ResizeRule
+    ) -> Mapping[LiveVariable, str]:
         """Return the doubts, as in `Converted.doubt`, that show only when all matches are seen together."""
         return {}
 

@@ -103,7 +103,7 @@ def make_plan(conventions: Conventions, scope: ScopeRule, options: Options) -> P
         if each.variable not in first_matches:
             first_misses.setdefault(each.variable, each)
 
-    matched, mismatched = _sort_by_fit(list(first_matches.values()), conventions, options)
+    matched, mismatched = _sort_by_fit(list(first_matches.values()), conventions, scope, options)
     excused = conventions.excused(list(first_misses), matched)
     skipped = [each for each in model.variables if each not in first_matches and each not in first_misses]
     for variable in excused.variables:
@@ -176,10 +176,10 @@ def _may_hold_variables_for(layer: str, scope: ScopeRule) -> bool:
 
 
 def _sort_by_fit(
-    matches: Sequence[Match], conventions: Conventions, options: Options
+    matches: Sequence[Match], conventions: Conventions, scope: ScopeRule, options: Options
 ) -> tuple[list[Match], list[Mismatch]]:
     """Return the matches that fit their variables, with `resize` and `cast` applied, and the others."""
-    doubts = conventions.doubts(matches)
+    doubts = conventions.doubts(matches, scope, options.resize)
     matched, mismatched = [], []
     for match in matches:
         match, shape_fault = _fit_shape(match, options.resize)

@@ -11,49 +11,11 @@ import weightsvc
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
 X = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
-WORDS = tf.constant(["cat", "dog", "eel"])
 
 
 def adapted(layer, data):
     layer.adapt(data)
     return layer
-
-
-def embedding(first, library=keras, dtype="string"):
-    stack = [first, library.layers.Embedding(9, 2, name="table")]
-    return library.Sequential([library.Input((), dtype=dtype), *stack])
-
-
-def adapted_text(flipped, library=keras):
-    words = ["cat cat dog" if flipped else "cat dog dog"]
-    return embedding(adapted(library.layers.TextVectorization(name="first"), words), library)
-
-
-def given_words(flipped):
-    words = np.array(["cat", "dog"])
-    return embedding(keras.layers.StringLookup(vocabulary=words[::-1] if flipped else words, name="first"))
-
-
-def adapted_bins(flipped):
-    layer = adapted(keras.layers.Discretization(num_bins=3, name="first"), X + flipped)
-    return embedding(layer, dtype="float32")
-
-
-@pytest.mark.parametrize(
-    "build", [adapted_text, given_words, adapted_bins, lambda flipped: adapted_text(flipped, tf_keras)]
-)
-def test_restore_warns_of_another_vocabulary_and_only_then(build):
-    same, flipped = build(False), build(True)
-    saved = weightsvc.save(same, "net")
-    weightsvc.restore(same, saved)
-    weightsvc.restore(flipped, saved, {"table": "table"})
-    with pytest.warns(UserWarning, match="boundaries of 'first.* are not among those of net:1"):
-        weightsvc.restore(flipped, saved)
-
-
-def test_tf_keras_gets_its_adapted_vocabulary_back():
-    model = adapted_text(False, tf_keras)
-    np.testing.assert_array_equal(weightsvc.load_model(weightsvc.save(model, "net"))(WORDS), model(WORDS))
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras])

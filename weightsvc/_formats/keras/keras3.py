@@ -258,6 +258,10 @@ class StateTree:
         """Return a layer's name if the file or its config really holds it."""
         return self._layers.name_of(path)
 
+    def scope_of(self, path: str) -> str:
+        """Return the scope under which the variables of the layer at a path are listed."""
+        return self._layers.scope_of(path)
+
     def weights_at(self, path: str) -> dict[str, Variable]:
         """Return a layer's own weights, by their numbers."""
         return self._weights.get(path, {})

@@ -19,7 +19,8 @@ from weightsvc._frameworks.initializer.opened_sources import OpenedSource
 from weightsvc._frameworks.keras import kinds
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.kinds import derives_from, is_convolution
-from weightsvc._frameworks.keras.lookups import other_lookups
+from weightsvc._frameworks.keras.lookups import compare_lookups
+from weightsvc._frameworks.keras.stored_lookups import StoredLookups
 from weightsvc._frameworks.tensorflow import private as tf_private
 from weightsvc._restore.resize import Resize
 
@@ -213,15 +214,19 @@ def warn_of_theano_kernel(stored: Variable, opened: OpenedSource, stack: CallSta
         )
 
 
-def warn_of_other_vocabularies(opened: OpenedSource, stack: CallStack, resize: Resize | None) -> None:
+def warn_of_other_vocabularies(
+    stored: Variable, opened: OpenedSource, stack: CallStack, resize: Resize | None
+) -> None:
     """Warn if a lookup layer near the new variable has a vocabulary or bins that the source does not hold."""
-    if not opened.may_hold_lookups:
+    if resize is not None or not opened.may_hold_lookups:
         return
     unchecked = [layer for layer in _lookups_near(stack) if id(layer) not in opened.checked_lookups]
     opened.checked_lookups.update(id(layer) for layer in unchecked)
-    by_name = [(layer.name, layer) for layer in unchecked]
-    for message in other_lookups(by_name, [opened.checkpoint], [resize]):
-        _warn_once(opened, message)
+    doubt, warning = compare_lookups(unchecked, stored, StoredLookups(opened.checkpoint))
+    if doubt:
+        warning = f"{stored.name!r} in {opened.label} has {doubt}."
+    if warning:
+        _warn_once(opened, warning)
 
 
 def _lookups_near(stack: CallStack) -> list[Any]:

@@ -161,7 +161,7 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
         if not isinstance(self._scope, str):
             finding.warn_if_layers_are_unnamed(stored, opened)
         finding.warn_of_theano_kernel(stored, opened, stack)
-        finding.warn_of_other_vocabularies(opened, stack, self._resize)
+        finding.warn_of_other_vocabularies(stored, opened, stack, self._resize)
 
         opened.requested_names.add(stored.name)
         _note_as_parent(opened.checkpoint, stack)

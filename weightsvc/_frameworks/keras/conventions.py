@@ -10,14 +10,15 @@ from weightsvc._checkpoint.expressions import Stored
 from weightsvc._frameworks.keras import from_torch, old_layouts
 from weightsvc._frameworks.keras.backends import is_on_tensorflow
 from weightsvc._frameworks.keras.kinds import class_word, is_convolution, is_keras_model
-from weightsvc._frameworks.keras.lookups import other_lookups
+from weightsvc._frameworks.keras.lookups import doubts_about_lookups
 from weightsvc._frameworks.keras.matchers.by_spelling import by_keras_spelling
 from weightsvc._frameworks.keras.matchers.by_state_path import by_state_path, by_weight_number
 from weightsvc._restore.layouts import Converted, LayoutRule
 from weightsvc._restore.matching import Conventions, Excused, Match, Matcher, Wanted, by_name
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
-from weightsvc._restore.scopes import Address, children_by_kind
+from weightsvc._restore.resize import ResizeRule
+from weightsvc._restore.scopes import Address, ScopeRule, children_by_kind
 
 
 class KerasConventions(Conventions):
@@ -55,10 +56,13 @@ class KerasConventions(Conventions):
             return Converted(old_layouts.mirrored(Stored(stored)), "mirrored, from Theano")
         return old_layouts.from_cudnn(wanted, stored) or Converted(Stored(stored))
 
-    def doubts(self, matches: Sequence[Match]) -> Mapping[LiveVariable, str]:
-        if not self.layouts.has_any_from_torch:
-            return {}
-        return from_torch.doubts_about_square_kernels(matches, self.layouts)
+    def doubts(
+        self, matches: Sequence[Match], scope: ScopeRule, resize: ResizeRule
+    ) -> Mapping[LiveVariable, str]:
+        doubts = doubts_about_lookups(self.model, matches, scope, resize)
+        if self.layouts.has_any_from_torch:
+            doubts |= from_torch.doubts_about_square_kernels(matches, self.layouts)
+        return doubts
 
     def is_single_layer(self, owner: object) -> bool:
         return not is_keras_model(owner)
@@ -94,8 +98,7 @@ def warnings_about(plan: Plan) -> list[str]:
     if not plan.model.layers:
         return []
     scope = plan.scope
-    located = [(name, layer) for name, layer in plan.model.layers if _may_be_restored(name, plan)]
-    warnings = list(other_lookups(located, scope.sources, plan.options.resize.by_glob.values()))
+    warnings = []
     from_keras_1 = [
         match.target.name
         for match in plan.matched
@@ -114,10 +117,6 @@ def warnings_about(plan: Plan) -> list[str]:
                 f"so {abridge(shifted)} may have got the weights of other layers. {advice}"
             )
     return warnings
-
-
-def _may_be_restored(layer: str, plan: Plan) -> bool:
-    return not plan.scope.locates_scopes or plan.scope.locate(layer) is not None
 
 
 def _shifted_layers(plan: Plan, source: Checkpoint) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """The framework of Keras 3, on any of its back ends, and of tf-keras."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,10 +8,12 @@ import keras
 
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.memory import entries_for
 from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow
 from weightsvc._frameworks.keras.conventions import KerasConventions, warnings_about
 from weightsvc._frameworks.keras.kinds import is_keras_layer
 from weightsvc._frameworks.keras.layers import refresh_normalizations, walk_layers
+from weightsvc._frameworks.keras.lookups import lookups_to_save, plan_lookups
 from weightsvc._frameworks.keras.optimizer import has_optimizer_state, plan_optimizer
 from weightsvc._frameworks.keras.probe import record_batch, replay
 from weightsvc._frameworks.keras.state import keras_state
@@ -66,7 +69,7 @@ class Keras(Framework):
         notes = []
         if not plan.options.optimizer and any(map(has_optimizer_state, plan.scope.sources)):
             notes.append("The source's optimizer state was left; optimizer=True restores it.")
-        return OtherState(warnings=warnings_about(plan), notes=notes)
+        return OtherState(warnings=warnings_about(plan), notes=notes).joined(plan_lookups(plan))
 
     def plan_optimizer(self, what: Any, plan: Plan) -> StateToAssign:
         return plan_optimizer(what, plan)
@@ -79,7 +82,9 @@ class Keras(Framework):
 
     def extras(self, what: Any, model: LiveModel) -> Extras:
         if is_keras_layer(what):
-            return keras_state(what, model)
+            state = keras_state(what, model)
+            lookups = entries_for(lookups_to_save(model), hidden=True)
+            return dataclasses.replace(state, hidden={**state.hidden, **lookups})
         return Extras(aliases=aliases_in(model))
 
     def makes_graphs(self, what: Any) -> bool:

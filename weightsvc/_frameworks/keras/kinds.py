@@ -48,6 +48,11 @@ def is_convolution(layer: object) -> bool:
     return any("Conv" in kind.__name__ for kind in type(layer).__mro__)
 
 
+def is_lookup(layer: object) -> bool:
+    """Tell whether a layer turns its input into indices by a vocabulary or by bin boundaries."""
+    return derives_from(layer, "IndexLookup", "TextVectorization", "Discretization")
+
+
 def class_word(what: object) -> str:
     """Return the class as Keras spells it in automatic names and in its files' paths, such as "conv2d"."""
     return snake_case(type(what).__name__)

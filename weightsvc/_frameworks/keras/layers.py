@@ -10,7 +10,7 @@ from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import join
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.backends import is_on_tensorflow
-from weightsvc._frameworks.keras.kinds import AUTOMATIC_NAME, derives_from, is_keras_model
+from weightsvc._frameworks.keras.kinds import AUTOMATIC_NAME, derives_from, is_keras_model, is_lookup
 from weightsvc._frameworks.keras.variables import NamedVariable, identity_of, join_shards, own_name
 from weightsvc._frameworks.values import is_instance
 from weightsvc._restore.model import LiveModel
@@ -72,6 +72,11 @@ def refresh_normalizations(model: LiveModel, assigned: Iterable[Any]) -> None:
         return
     for layer in stale:
         layer.finalize_state()
+    forget_traces(model)
+
+
+def forget_traces(model: LiveModel) -> None:
+    """Make the models trace their functions again, since those keep the constants that layers had."""
     for _, layer in model.layers:
         if is_keras_model(layer):
             layer.train_function = layer.test_function = layer.predict_function = None
@@ -85,11 +90,14 @@ def _awaits_build(layer: Any) -> bool:
 
 def _own_weights(layer: Any) -> Iterator[tuple[str, Any]]:
     """Yield the weights of a layer without those of its sublayers, each with the last part of its name."""
+    if is_lookup(layer):
+        # What tf-keras lists there has no fixed shape. lookups.py saves and restores it.
+        return
     listed = keras_private.own_weights_of(layer)
     if not isinstance(layer, keras.Layer):
         for module in keras_private.plain_modules_of(layer):
             listed += module.variables
-    # tf-keras also lists a lookup table as a weight.
+    # tf-keras also lists as a weight any lookup table that a layer holds.
     weights = [(weight, own_name(weight)) for weight in listed if hasattr(weight, "assign")]
     # The shards of one variable count once.
     names = {identity_of(weight): name for weight, name in weights}

@@ -1,95 +1,458 @@
-"""Checking the vocabularies and bin boundaries of Keras's lookup layers against those of a source.
+"""Keras's lookup layers in a restore: their vocabularies, idf weights and bin boundaries.
 
-They are no variables and are not restored, but the weights after them were trained for them.
+The weights behind such a layer were trained for what it held then. So each live lookup is paired with a
+stored one. If the two differ, the variables that read its output get a doubt, and are refused. A lookup that
+is still empty gets what the source has, and idf weights are restored as Keras's own loader restores them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from weightsvc._base.names import abridge
-from weightsvc._checkpoint.checkpoint import Checkpoint, assets_of, label_of, origin_of, whole_of
-from weightsvc._formats.tensorflow.object_graph import OBJECT_GRAPH_KEY
-from weightsvc._frameworks.keras.configs import configs_in, mappings_in
-from weightsvc._frameworks.keras.kinds import derives_from
-from weightsvc._restore.resize import Resize, new_tokens_of
+import numpy as np
 
-# The two kinds of lookup, by their keys in a layer's config.
-_VOCABULARY = "vocabulary"
-_BOUNDARIES = "bin_boundaries"
+from weightsvc._base.names import abridge, relative_to
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, checkpoint_of, full_name_of, label_of
+from weightsvc._frameworks.keras import private as keras_private
+from weightsvc._frameworks.keras.kinds import class_word, derives_from, is_keras_model, is_lookup, shards_in
+from weightsvc._frameworks.keras.layers import forget_traces
+from weightsvc._frameworks.keras.stored_lookups import (
+    BOUNDARIES,
+    LOOKUPS,
+    VOCABULARY,
+    Lookup,
+    StoredLookups,
+    encode,
+)
+from weightsvc._frameworks.keras.wiring import wiring_of
+from weightsvc._restore.framework import OtherState, StateToAssign
+from weightsvc._restore.matching import Match
+from weightsvc._restore.model import LiveModel, LiveVariable
+from weightsvc._restore.plan import Plan
+from weightsvc._restore.resize import ResizeRule, new_tokens_of
+from weightsvc._restore.scopes import ScopeRule, without_number
 
-
-class _Lookup(NamedTuple):
-    kind: str
-    # The lists of tokens or boundaries, as text, that a source may have stored for it.
-    spellings: list[list[str]]
-
-
-def other_lookups(
-    layers: Iterable[tuple[str, Any]], sources: Sequence[Checkpoint], resizes: Iterable[Resize | None]
-) -> Iterator[str]:
-    """Yield warnings about the layers whose vocabulary or boundaries differ from the sources', or may.
-
-    Stored ones lie under Keras's own paths and not under names, so a layer passes if a source has its list
-    anywhere. It also passes if `resize` moves the weights to its vocabulary.
-    """
-    live = []
-    for scope, layer in layers:
-        if lookup := _lookup_of(layer):
-            live.append((scope, layer, lookup))
-    if not live:
-        return
-    wholes = [whole_of(source) for source in sources]
-    stored = [found for source in wholes for found in _lists_stored_in(source)]
-    resized_to = list(filter(None, map(new_tokens_of, resizes)))
-    differing, unknown = [], []
-    for scope, layer, lookup in live:
-        candidates = [values for kind, values in stored if kind == lookup.kind]
-        if any(values in lookup.spellings for values in candidates + resized_to):
-            continue
-        if candidates:
-            differing.append(scope)
-        elif lookup.kind == _VOCABULARY and any(_cannot_hold_vocabulary(source, layer) for source in wholes):
-            unknown.append(scope)
-    label = " and ".join(map(label_of, sources))
-    if differing:
-        yield (
-            f"The vocabulary or bin boundaries of {abridge(differing)} are not among those of {label}, and "
-            "only variables are restored. Give those layers the stored ones, pass a Vocabulary in `resize`, "
-            "or use weightsvc.load_model."
-        )
-    if unknown:
-        yield (
-            f"{label} holds no vocabulary, so that of {abridge(unknown)} is neither restored nor checked. It "
-            "must be the one that the weights were trained with."
-        )
+_WORDS = {VOCABULARY: "vocabulary", BOUNDARIES: "bin boundaries"}
 
 
-def _cannot_hold_vocabulary(source: Checkpoint, layer: Any) -> bool:
-    """Tell whether the source was written from a model with such a layer, but in a format that omits it."""
-    was_adapted = getattr(layer, "input_vocabulary", None) is None
-    return OBJECT_GRAPH_KEY in source or (was_adapted and (origin_of(source) or "").startswith("keras"))
+@dataclass(eq=False)
+class _LiveLookup(Lookup):
+    layer: Any = None
+    # The layer that holds the contents, which in a TextVectorization is an inner one.
+    holder: Any = None
+    # How many of the tokens are the mask and the unknown token.
+    special_count: int = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return len(self.items or ()) == self.special_count and self.was_adapted
+
+    @property
+    def was_adapted(self) -> bool:
+        """Whether its contents were not given to its constructor, and so are not in every config."""
+        if self.kind == BOUNDARIES:
+            return self.layer.num_bins is not None
+        return self.holder.input_vocabulary is None
+
+    @property
+    def size(self) -> int:
+        """The number of its tokens or its bins."""
+        return len(self.items or ()) + (self.kind == BOUNDARIES)
 
 
-def _lookup_of(layer: Any) -> _Lookup | None:
-    if derives_from(layer, "IndexLookup"):
-        # A config may or may not list the mask and the unknown token.
-        vocabularies = [layer.get_vocabulary(with_special_tokens) for with_special_tokens in (True, False)]
-        return _Lookup(_VOCABULARY, [list(map(str, tokens)) for tokens in vocabularies])
+def _describe(layer: Any, scope: str, attribute: str | None = None) -> _LiveLookup:
+    """Return what a lookup layer holds now."""
     if derives_from(layer, "Discretization"):
-        return _Lookup(_BOUNDARIES, [list(map(str, layer.get_config()[_BOUNDARIES] or []))])
+        boundaries = [] if layer.bin_boundaries is None else list(map(float, layer.bin_boundaries))
+        summary = layer.summary.numpy().tolist() if layer.weights else None
+        return _LiveLookup(BOUNDARIES, scope, attribute, boundaries, None, summary, layer, layer)
+    holder = keras_private.sublayers_of(layer)[0] if derives_from(layer, "TextVectorization") else layer
+    tokens = list(map(str, holder.get_vocabulary()))
+    special_count = holder.num_oov_indices + (holder.mask_token is not None and holder.output_mode == "int")
+    idf_weights = holder.idf_weights_const.numpy().tolist() if hasattr(holder, "idf_weights_const") else None
+    return _LiveLookup(VOCABULARY, scope, attribute, tokens, idf_weights, None, layer, holder, special_count)
+
+
+def _lookups_in(by_scope: Sequence[tuple[str, Any]]) -> list[_LiveLookup]:
+    """Return each lookup among some layers once, under the first of its scopes."""
+    layers = dict(by_scope)
+    lookups = []
+    seen = set()
+    for scope, layer in by_scope:
+        if not is_lookup(layer) or id(layer) in seen:
+            continue
+        parent = layers.get(scope.rpartition("/")[0])
+        attributes = (name for name, held in getattr(parent, "__dict__", {}).items() if held is layer)
+        lookup = _describe(layer, scope, next(attributes, None))
+        lookups.append(lookup)
+        seen |= {id(layer), id(lookup.holder)}
+    return lookups
+
+
+def lookups_to_save(model: LiveModel) -> dict[str, str]:
+    """Return the hidden variable that holds the contents of a model's lookups, if it has any."""
+    lookups = _lookups_in(model.layers)
+    return {LOOKUPS: encode(lookups)} if lookups else {}
+
+
+# Pairing and comparing.
+
+
+class _Pairing(NamedTuple):
+    """What a source has in the place of a live lookup."""
+
+    # None if it has nothing, or several lookups of which none is known to be the one.
+    stored: Lookup | None = None
+    differs: bool = False
+
+
+def _pair(lookup: _LiveLookup, ours: Sequence[_LiveLookup], theirs: Sequence[Lookup]) -> _Pairing:
+    """Pair one of our lookups with one of theirs: by a name, else by its place, else by its contents."""
+    ours = [each for each in ours if each.kind == lookup.kind]
+    theirs = [each for each in theirs if each.kind == lookup.kind]
+    stored = _namesake(lookup, ours, theirs)
+    if stored is None:
+        named = {other: namesake for other in ours if (namesake := _namesake(other, ours, theirs))}
+        ours = [each for each in ours if each not in named]
+        theirs = [each for each in theirs if each not in named.values()]
+        if len(ours) == len(theirs):
+            stored = theirs[ours.index(lookup)]
+    if stored is not None:
+        return _Pairing(stored, _differ(lookup, stored))
+
+    unclaimed = list(theirs)
+    for other in ours:
+        equal = next((each for each in unclaimed if each.items and not _differ(other, each)), None)
+        if equal is None or other.is_empty:
+            continue
+        if other is lookup:
+            return _Pairing(equal)
+        unclaimed.remove(equal)
+    return _Pairing(differs=bool(unclaimed) and all(each.items for each in unclaimed))
+
+
+def _namesake(lookup: _LiveLookup, ours: Sequence[Lookup], theirs: Sequence[Lookup]) -> Lookup | None:
+    """Return the stored lookup with the same scope, name or attribute, if on each side only one has it."""
+    keys: list[Callable[[Lookup], str | None]] = [lambda each: each.attribute]
+    # An automatic name differs between two builds of a model.
+    if without_number(lookup.layer.name) != class_word(lookup.layer):
+        keys[:0] = [lambda each: each.scope, lambda each: (each.scope or "").rpartition("/")[2]]
+    for key in keys:
+        namesakes = [each for each in theirs if key(each) == key(lookup)]
+        if key(lookup) and len(namesakes) == list(map(key, ours)).count(key(lookup)) == 1:
+            return namesakes[0]
     return None
 
 
-def _lists_stored_in(source: Checkpoint) -> Iterator[tuple[str, list[str]]]:
-    """Yield the kind and the items of each vocabulary and each list of boundaries in a source."""
-    for name, asset in assets_of(source).items():
-        if name.endswith("/vocabulary.txt"):
-            yield _VOCABULARY, asset[...].item().decode(errors="replace").split("\n")
-    for config in mappings_in(configs_in(source)):
-        for kind in (_VOCABULARY, _BOUNDARIES):
-            values = config.get(kind)
-            # Keras wraps an array or a tuple in a config of its own.
-            if isinstance(values, dict) and isinstance(values.get("config"), dict):
-                values = values["config"].get("value")
-            if isinstance(values, list):
-                yield kind, list(map(str, values))
+def _differ(live: _LiveLookup, stored: Lookup) -> bool:
+    """Tell whether the two are known to differ, in a way that giving one the other's contents cannot mend."""
+    if live.is_empty or (live.summary and stored.summary):
+        return not _can_take(live, stored)
+    if live.kind == BOUNDARIES:
+        return stored.items is not None and not np.array_equal(*map(_as_floats, (live.items, stored.items)))
+    if stored.items is not None:
+        # A file with a token on each line cuts those that hold a line break, so both are cut alike.
+        ours, theirs = ("\n".join((each.items or [])[live.special_count :]) for each in (live, stored))
+        return ours.replace("\r\n", "\n") != theirs.replace("\r\n", "\n")
+    if stored.idf_weights and live.idf_weights:
+        return len(stored.idf_weights) != len(live.idf_weights)
+    return False
+
+
+def _can_take(live: _LiveLookup, stored: Lookup) -> bool:
+    """Tell whether a lookup's settings allow it the stored contents, each at its position."""
+    holder, tokens = live.holder, stored.items
+    if not tokens:
+        return True
+    if live.kind == BOUNDARIES:
+        return bool(len(tokens) + 1 == holder.num_bins)
+    if holder.output_mode == "tf_idf" and not stored.idf_weights:
+        return False
+    has_fixed_width = holder.output_mode != "int" and not holder.pad_to_max_tokens
+    if has_fixed_width and holder.get_config()["vocabulary_size"] not in (None, len(tokens)):
+        return False
+    are_texts = holder.vocabulary_dtype == "string"
+    return (
+        tokens[: live.special_count] == live.items
+        and len(tokens) <= (holder.max_tokens or len(tokens))
+        and (are_texts or all(token.removeprefix("-").isdecimal() for token in tokens))
+        and len(set(tokens[live.special_count :])) == len(tokens) - live.special_count
+    )
+
+
+def _lacks_contents(live: _LiveLookup, stored: Lookup | None) -> bool:
+    """Tell whether a stored lookup has something that the live one lacks, and would get in a restore."""
+    if stored is None:
+        return False
+    if live.summary and stored.summary:
+        return any(stored.summary) and live.summary != stored.summary
+    if live.is_empty:
+        return len(stored.items or ()) > live.special_count
+    if not (live.idf_weights and stored.idf_weights):
+        return False
+    ours, theirs = (np.trim_zeros(_as_floats(each.idf_weights), "b") for each in (live, stored))
+    return not np.array_equal(ours, theirs)
+
+
+def _as_floats(values: Any) -> Any:
+    return np.asarray(values, np.float32)
+
+
+def _doubt_about(lookup: _LiveLookup) -> str:
+    """Return the doubt, as in `Converted.doubt`, about a variable that reads a lookup which differs."""
+    if lookup.kind == BOUNDARIES:
+        return f"weights for other bin boundaries than those of {lookup.scope!r}"
+    return f"weights for another vocabulary than that of {lookup.scope!r}"
+
+
+def _describe_unchecked(lookups: Sequence[_LiveLookup], source: Checkpoint) -> str:
+    return (
+        f"{label_of(source)} holds no {_WORDS[lookups[0].kind]} for "
+        f"{abridge([str(lookup.scope) for lookup in lookups])}, so nothing is restored or checked there. The "
+        "model must have what the weights were trained with."
+    )
+
+
+def _is_unchecked(lookup: _LiveLookup, pairing: _Pairing, source: StoredLookups) -> bool:
+    stored = pairing.stored
+    if pairing.differs or (stored and (stored.items or (stored.summary and lookup.summary))):
+        return False
+    return source.may_omit(lookup.was_adapted)
+
+
+class Comparison(NamedTuple):
+    """The result of `compare_lookups`."""
+
+    # How the stored variable does not fit. It completes "The stored variable has ...".
+    doubt: str | None = None
+    # For a source that cannot tell.
+    warning: str | None = None
+
+
+def compare_lookups(feeding: Sequence[Any], stored: Variable, source: StoredLookups) -> Comparison:
+    """Compare the lookup layers that feed one new layer with those that fed a stored variable.
+
+    This is for a model that is still being built. `feeding` is in the order of the layer's inputs. Nothing
+    is restored, so a lookup that lacks the source's contents differs too.
+    """
+    ours = _lookups_in([(layer.name, layer) for layer in feeding])
+    theirs = source.upstream_of(stored) or source.all
+    unchecked = []
+    for lookup in ours:
+        pairing = _pair(lookup, ours, theirs)
+        if pairing.differs or _lacks_contents(lookup, pairing.stored):
+            return Comparison(doubt=_doubt_about(lookup))
+        if _is_unchecked(lookup, pairing, source):
+            unchecked.append(lookup)
+    return Comparison(warning=_describe_unchecked(unchecked, checkpoint_of(stored)) if unchecked else None)
+
+
+# A whole model.
+
+
+class _Reader(NamedTuple):
+    """A layer's variables whose positions stand for the tokens or the bins of a lookup."""
+
+    variables: list[LiveVariable]
+    # The layer's key in the wiring. It is None where code that cannot be looked into connects the two.
+    key: int | None
+
+
+class _ModelLookups:
+    """The lookups of a model, the variables that read them, and their counterparts in the sources."""
+
+    def __init__(self, model: LiveModel, matches: Sequence[Match]) -> None:
+        self.lookups = _lookups_in(model.layers)
+        self.source_of = functools.cache(StoredLookups)
+        self._model = model
+        self._matches = {match.target: match for match in matches}
+        self._layers = {id(layer): layer for _, layer in model.layers}
+        self._variables = {id(variable.first_shard): variable for variable in model.variables}
+        self._wiring = wiring_of(self._layers.values())
+
+    def matches_behind(self, lookup: _LiveLookup) -> Iterator[tuple[_Reader, list[Match]]]:
+        """Yield each reader of a lookup of which something is restored, with the matches of its variables."""
+        for reader in self._readers_of(lookup):
+            if matches := [self._matches[each] for each in reader.variables if each in self._matches]:
+                yield reader, matches
+
+    def pair(self, lookup: _LiveLookup, reader: _Reader, match: Match) -> _Pairing:
+        """Pair a lookup with one of those that the stored variable of a reader was trained with."""
+        source = self.source_of(match.checkpoint)
+        theirs = source.upstream_of(match.stored)
+        if theirs and reader.key is not None:
+            by_key: dict[Any, _LiveLookup] = {id(each.layer): each for each in self.lookups}
+            ours = [by_key[key] for key in self._wiring.upstream_of(reader.key) if key in by_key]
+            if lookup in ours:
+                return _pair(lookup, ours, theirs)
+        # `scope` may lead the part of the model that holds both to another part of the source.
+        parent = (lookup.scope or "").rpartition("/")[0]
+        ending = relative_to(match.wanted.name, parent)
+        stored_name = full_name_of(match.stored)
+        if ending and f"/{stored_name}".endswith(f"/{ending}"):
+            stored_parent = stored_name.removesuffix(ending).rstrip("/")
+            if theirs := _within(stored_parent, source.all):
+                return _pair(lookup, _within(parent, self.lookups), theirs)
+        return _pair(lookup, self.lookups, source.all)
+
+    def _readers_of(self, lookup: _LiveLookup) -> list[_Reader]:
+        """Return the readers, looking first beside the lookup and then beside each layer around it."""
+        layers = dict(self._model.layers)
+        scope = lookup.scope or ""
+        while scope:
+            key = id(layers.get(scope))
+            if readers := self._wired_readers(lookup, key):
+                return readers
+            scope = scope.rpartition("/")[0]
+            if key in self._wiring:
+                continue
+            around = [each for each in self._model.variables if relative_to(each.name, scope)]
+            if likely := self._likely_readers(lookup, around):
+                return [_Reader([variable], None) for variable in likely]
+        return []
+
+    def _wired_readers(self, lookup: _LiveLookup, key: int) -> list[_Reader]:
+        """Follow a layer's output as far as the layers that mix its positions by a matrix."""
+        is_inverted = getattr(lookup.holder, "invert", False)
+        follow = self._wiring.upstream_of if is_inverted else self._wiring.downstream_of
+        readers = []
+        for other in follow(key, self._has_matrix):
+            variables = self._variables_of(other)
+            if self._has_matrix(other) and not is_inverted:
+                matrices = [variable for variable in variables if len(variable.shape) > 1]
+                variables = self._likely_readers(lookup, matrices) or matrices
+            if variables:
+                readers.append(_Reader(variables, id(self._layers[other])))  # type: ignore[index]
+        return readers
+
+    def _likely_readers(self, lookup: _LiveLookup, variables: Sequence[LiveVariable]) -> list[LiveVariable]:
+        """Return the matrices that could read a lookup, where only their layers and shapes can tell."""
+        matrices = [variable for variable in variables if len(variable.shape) > 1]
+        if getattr(lookup.holder, "invert", False):
+            return [matrix for matrix in matrices if lookup.size in matrix.shape]
+        embeddings = [key for key, layer in self._layers.items() if derives_from(layer, "Embedding")]
+        of_embeddings = {variable for key in embeddings for variable in self._variables_of(key)}
+        gives_indices = lookup.holder.output_mode == "int"
+        large_enough = [matrix for matrix in matrices if matrix.shape[-2] >= lookup.size]
+        # Indices go into an Embedding, and the other modes' vectors into any other layer.
+        fitting = [matrix for matrix in large_enough if (matrix in of_embeddings) == gives_indices]
+        return fitting or large_enough
+
+    def _variables_of(self, key: Any) -> list[LiveVariable]:
+        weights = getattr(self._layers.get(key), "weights", ())
+        found = (self._variables.get(id(shards_in(weight)[0])) for weight in weights)
+        return [variable for variable in found if variable]
+
+    def _has_matrix(self, key: Any) -> bool:
+        return any(len(variable.shape) > 1 for variable in self._variables_of(key))
+
+
+def _within(scope: str, lookups: Sequence[Any]) -> list[Any]:
+    return [lookup for lookup in lookups if relative_to(lookup.scope or "", scope) is not None]
+
+
+def _has_lookups(model: LiveModel) -> bool:
+    return any(is_lookup(layer) for _, layer in model.layers)
+
+
+def doubts_about_lookups(
+    model: LiveModel, matches: Sequence[Match], scope: ScopeRule, resize: ResizeRule
+) -> dict[LiveVariable, str]:
+    """Doubt the variables that were trained for another vocabulary or other bins than the model has."""
+    if not _has_lookups(model):
+        return {}
+    known = _ModelLookups(model, matches)
+    resized_to = list(map(new_tokens_of, resize.by_glob.values()))
+    doubts = {}
+    for lookup in known.lookups:
+        for reader, behind in known.matches_behind(lookup):
+            # Once the user has moved one table to these tokens, the others that might read them do not.
+            is_cleared = reader.key is None and lookup.items in resized_to
+            if is_cleared or any(_is_named(match, scope, resize) for match in behind):
+                continue
+            pairing = known.pair(lookup, reader, behind[0])
+            stays_behind = _lacks_contents(lookup, pairing.stored) and _source_for(lookup, scope) is None
+            if pairing.differs or stays_behind:
+                for match in behind:
+                    doubts[match.target] = f"{_doubt_about(lookup)}; {_advice(lookup, match.target)}"
+    return doubts
+
+
+def _advice(lookup: _LiveLookup, variable: LiveVariable) -> str:
+    moving = f"move its rows with resize={{{variable.name!r}: weightsvc.Vocabulary(old, new)}}, "
+    return (
+        f"give that layer the stored {_WORDS[lookup.kind]}, {moving if lookup.kind == VOCABULARY else ''}or "
+        "name the variable in `scope` to take it as it is"
+    )
+
+
+def _is_named(match: Match, scope: ScopeRule, resize: ResizeRule) -> bool:
+    """Tell whether `resize` has a way for a variable, or `scope` has a key for it or for its very layer."""
+    if resize.way_for(match.target.names) is not None:
+        return True
+    name = match.wanted.name
+    key, _ = scope.prefixes_for(name) or ("", "")
+    is_of_layer = key == name.rpartition("/")[0] and not is_keras_model(match.wanted.owner)
+    return bool(key) and (key == name or is_of_layer)
+
+
+def _source_for(lookup: _LiveLookup, scope: ScopeRule) -> Checkpoint | None:
+    """Return the source to which `scope` leads a lookup layer, or None if it leaves that alone."""
+    if not scope.locates_scopes:
+        return scope.sources[0]
+    address = scope.locate(lookup.scope or "")
+    return address.checkpoint if address else None
+
+
+def plan_lookups(plan: Plan) -> OtherState:
+    """Return the contents to give the model's lookups, and warnings about those that cannot be checked."""
+    if not _has_lookups(plan.model):
+        return OtherState()
+    known = _ModelLookups(plan.model, plan.matched)
+    to_assign, notes = [], []
+    unchecked: dict[tuple[Checkpoint, str], list[_LiveLookup]] = {}
+    for lookup in known.lookups:
+        source = _source_for(lookup, plan.scope)
+        behind = list(known.matches_behind(lookup))
+        if any(match.move for _, matches in behind for match in matches):
+            continue
+        if behind:
+            reader, [match, *_] = behind[0]
+            pairing = known.pair(lookup, reader, match)
+            is_named = _is_named(match, plan.scope, plan.options.resize)
+            if not is_named and _is_unchecked(lookup, pairing, known.source_of(match.checkpoint)):
+                unchecked.setdefault((match.checkpoint, lookup.kind), []).append(lookup)
+        elif source is not None:
+            pairing = _pair(lookup, known.lookups, known.source_of(source).all)
+        else:
+            continue
+        is_restored = source is not None and not pairing.differs
+        if is_restored and pairing.stored and _lacks_contents(lookup, pairing.stored):
+            to_assign.append(StateToAssign([], functools.partial(_fill, lookup, pairing.stored, plan.model)))
+            notes.append(f"{lookup.scope!r} got the contents that the source has for that lookup layer.")
+    warnings = [_describe_unchecked(lookups, each) for (each, _), lookups in unchecked.items()]
+    return OtherState(to_assign, warnings, notes)
+
+
+def _fill(live: _LiveLookup, stored: Lookup, model: LiveModel, _arrays: object) -> None:
+    """Give a lookup layer the contents of a stored one."""
+    holder = live.holder
+    if live.summary and stored.summary:
+        holder.summary.assign(stored.summary)
+        holder.finalize_state()
+    elif live.kind == BOUNDARIES:
+        holder.bin_boundaries = stored.items
+    else:
+        _fill_vocabulary(live, stored)
+    forget_traces(model)
+
+
+def _fill_vocabulary(live: _LiveLookup, stored: Lookup) -> None:
+    holder, tokens = live.holder, (stored.items if live.is_empty else live.items) or []
+    if holder.vocabulary_dtype != "string":
+        tokens = list(map(int, tokens))
+    # With `pad_to_max_tokens`, the idf weights are followed by zeros, which the layer adds itself.
+    has_weights = holder.output_mode == "tf_idf"
+    idf_weights = _as_floats(stored.idf_weights)[: len(tokens)] if has_weights else None
+    holder.set_vocabulary(tokens, idf_weights=idf_weights)
