@@ -6,7 +6,7 @@ A mapping of arrays is a source too, but reading one may take a framework. So
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,11 @@ from weightsvc._base.environment import DATABASE_VARIABLE, REGISTRY_VARIABLE, ST
 from weightsvc._base.errors import AccessError, FormatError, NotFoundError, UnauthenticatedError
 from weightsvc._base.names import near_matches
 from weightsvc._checkpoint.checkpoint import Checkpoint, with_sources
-from weightsvc._formats import tensorflow
-from weightsvc._formats.locate import Located, locate
+from weightsvc._formats import archives, tensorflow
+from weightsvc._formats.locate import USUAL_WEIGHTS, Located, locate, locate_unlisted
 from weightsvc._formats.tensorflow.paths import INDEX_SUFFIX
-from weightsvc._formats.unreadable import error_for, failed_download
-from weightsvc._io.files import Folder
+from weightsvc._formats.unreadable import error_for, failed_download, is_page
+from weightsvc._io.files import File, Folder, split_suffix
 from weightsvc._io.local import expand_user, folder_and_name
 from weightsvc._io.remote import folder_on
 from weightsvc._io.urls import host_and_path, scheme_of
@@ -113,7 +113,9 @@ def file_or_ref(source: PathOrUrl) -> Checkpoint | Ref:
     if located := _locate(text):
         # A parent is recorded as the very file, since which is a directory's newest checkpoint changes.
         place = str(located.place) if scheme_of(text) else str(Path(str(located.place)).absolute())
-        return with_sources(located.open(), [place.removesuffix(INDEX_SUFFIX)])
+        checkpoint = located.open()
+        _check_one_save(located)
+        return with_sources(checkpoint, [place.removesuffix(INDEX_SUFFIX)])
     if isinstance(source, str):
         try:
             return parse_ref(text)
@@ -124,10 +126,25 @@ def file_or_ref(source: PathOrUrl) -> Checkpoint | Ref:
 
 
 def _locate(text: str) -> Located | None:
-    if not scheme_of(text):
-        return locate(*folder_and_name(expand_user(text)))
+    if scheme_of(text):
+        return locate_url(text)
+    path = expand_user(text)
+    if located := locate(*folder_and_name(path)):
+        return located
+    for parent in path.parents:
+        folder, name = folder_and_name(parent)
+        if (file := folder.file(name)) and archives.FORMAT.recognises(file):
+            return archives.locate_inside(file, path.relative_to(parent).as_posix())
+    return None
 
-    return locate_url(text)
+
+def _check_one_save(located: Located) -> None:
+    """Raise if a web server's files were replaced while they were fetched one after another."""
+    folder = located.place.folder if isinstance(located.place, File) else located.place
+    files = [file for file in (located.directory or folder).files_found() if not is_page(file)]
+    # If the earlier ones are still the same, then all were on the server at the time of the last.
+    for file in files[:-1]:
+        file.check_unchanged()
 
 
 def no_such_path(text: str, advice: str = "") -> NotFoundError:
@@ -161,27 +178,22 @@ def _as_text(location: object, expected: str) -> str:
     return text
 
 
-# The files that are tried in a directory that cannot be listed.
-_USUAL_NAMES = (
-    "saved_model.pb",
-    "checkpoint",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+# A URL is taken to lead into an archive only after a segment with such a suffix, which saves requests.
+_ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", ".gz")
 
 
 def locate_url(url: str) -> Located:
     """Return the one file or folder behind a URL that a format opens, or raise an error that says why not."""
     host, path = host_and_path(url)
+    if located := _inside_archive(folder_on(host, ()), path):
+        return located
     if not host.can_list and not path[-1]:
         folder = folder_on(host, path[:-1])
         if located := _by_usual_names(folder, ""):
             return located
         raise NotFoundError(
-            f"A web server lists no files, and {folder}/ serves none of {', '.join(_USUAL_NAMES)}. "
-            "Give the URL of a file."
+            f"A web server lists no files, and {folder}/ serves no SavedModel, no TensorFlow checkpoint file "
+            f"and none of {', '.join(USUAL_WEIGHTS)}. Give the URL of a file."
         )
     folder, name = folder_on(host, path[:-1]), path[-1] if path else ""
     try:
@@ -208,6 +220,17 @@ def locate_url(url: str) -> Located:
     raise NotFoundError(f"No file, directory or checkpoint prefix {folder.label_of(name)!r}.{advice}")
 
 
+def _inside_archive(root: Folder, path: Sequence[str]) -> Located | None:
+    """Find the checkpoint at a URL's path if that leads into an archive."""
+    segments = [segment for segment in path if segment]
+    for length in range(1, len(segments)):
+        if split_suffix(segments[length - 1])[1] in _ARCHIVE_SUFFIXES:
+            file = root.file("/".join(segments[:length]))
+            if file and archives.FORMAT.recognises(file):
+                return archives.locate_inside(file, "/".join(segments[length:]))
+    return None
+
+
 def _without_listing(folder: Folder, name: str) -> Located | None:
     """Try a name that is no file as a TensorFlow checkpoint's prefix, and then as a directory."""
     if name and (index := folder.file(name + INDEX_SUFFIX)) and not failed_download(index):
@@ -215,11 +238,9 @@ def _without_listing(folder: Folder, name: str) -> Located | None:
     return _by_usual_names(folder, name)
 
 
-def _by_usual_names(folder: Folder, directory: str) -> Located | None:
-    for name in _USUAL_NAMES:
-        if (file := folder.file(f"{directory}/{name}")) and not failed_download(file):
-            return locate(file.folder, name)
-    return None
+def _by_usual_names(folder: Folder, name: str) -> Located | None:
+    directory = folder.folder(name)
+    return locate_unlisted(directory) if directory else None
 
 
 def _near_match(folder: Folder, name: str) -> str:

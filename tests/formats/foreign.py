@@ -146,12 +146,14 @@ def write_distributed(directory, values, objects=None):
     return written(directory / "sample.distcp", data)
 
 
-def write_orbax(directory, values):
+def write_orbax(directory, values, *, is_ocdbt=True):
     """Write a tree with a shard for each row."""
     tree, root = {}, directory / "sample"
     for key, value in values.items():
         shard = [1, *value.shape[1:]]
         store = {"driver": "ocdbt", "base": f"file://{root}", "path": key.replace("/", ".")}
+        if not is_ocdbt:
+            store = {"driver": "file", "path": str(root / store["path"])}
         spec = {"driver": "zarr", "kvstore": store, "store_data_equal_to_fill_value": True}
         options = {"dtype": value.dtype, "shape": value.shape, "create": True}
         tensorstore.open(spec | {"metadata": {"chunks": shard}}, **options).result().write(value).result()

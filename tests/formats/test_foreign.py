@@ -22,6 +22,7 @@ import weightsvc
 from tests.formats import foreign, native, torch_files
 from tests.formats.damage import files_in, mutate, replaced
 from tests.formats.foreign import WRITERS, written
+from tests.io.sites import act_as_object_stores, serve_site
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import CorruptionError, FormatError, LimitError, MismatchError, NotFoundError, WeightsvcError
 from weightsvc._io import archives as our_gzip
@@ -310,6 +311,22 @@ def test_orbax_passes_over_no_damaged_step_or_item(folder):
         (folder / f"run/2/{item}/_METADATA").unlink()
         with pytest.raises(FormatError, match=f"run/{blamed} is from Orbax, but has no _METADATA"):
             weightsvc.open(folder / "run")
+
+
+@pytest.mark.parametrize("is_ocdbt", [True, False])
+@pytest.mark.parametrize("in_bucket", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_orbax_mixes_no_two_saves(is_ocdbt, in_bucket, tmp_path, monkeypatch):
+    values = {"a": counting(2, 3), "b": counting(2, 3)}
+    tree = foreign.write_orbax(tmp_path / "weights", values, is_ocdbt=is_ocdbt)
+    newer = foreign.write_orbax(tmp_path, {"a": values["a"], "b": values["b"] + 1}, is_ocdbt=is_ocdbt)
+    with serve_site(tmp_path) as site:
+        act_as_object_stores(site, monkeypatch)
+        checkpoint = weightsvc.open("s3://weights/sample" if in_bucket else tree)
+        assert_same(checkpoint["a"][...], values["a"])
+        # The new save has the same metadata, so only the values' own files tell.
+        shutil.copytree(newer, tree, dirs_exist_ok=True, ignore=shutil.ignore_patterns("_METADATA"))
+        with pytest.raises(CorruptionError, match="has changed since it was opened"):
+            checkpoint["b"][1]
 
 
 def test_orbax_by_a_path_that_goes_up(folder):

@@ -171,8 +171,15 @@ def test_a_keras_shard_stands_for_all(tmp_path):
     for shard in (first, *others):
         assert len(weightsvc.open(shard)) == 6
     index.unlink()
-    with pytest.warns(UserWarning, match=r"m.weights.json is missing"):
-        weightsvc.open(first)
+    for shard in (first, *others):
+        with pytest.raises(weightsvc.NotFoundError, match=r"no m\.weights\.json.*rename this one"):
+            weightsvc.open(shard)
+    assert len(weightsvc.open(first.rename(tmp_path / "first.weights.h5"))) == 2
+    # Whole files may be numbered in the same way.
+    for epoch in (0, 1):
+        model.save_weights(tmp_path / f"e_{epoch:05}.weights.h5")
+    for whole in tmp_path.glob("e_*"):
+        assert len(weightsvc.open(whole)) == 6
 
 
 def with_vocabulary(*words):

@@ -108,6 +108,63 @@ def test_a_shard_stands_for_all_and_never_passes_for_the_whole(numbers, has_inde
             weightsvc.open(source)
 
 
+def write_torch(path, *keys):
+    path.write_bytes(torch_files.archive({key: torch_files.tensor(counting(2)) for key in keys}))
+    return path
+
+
+@pytest.mark.parametrize("name", ["pytorch_model-0000{}-of-00002.bin", "net_{}-of-2.pt"])
+def test_pytorchs_shards_are_joined_without_their_index(name, tmp_path):
+    first, second = (write_torch(tmp_path / name.format(number), f"w{number}") for number in (1, 2))
+    for source in (tmp_path, first, second):
+        assert list(weightsvc.open(source)) == ["w1", "w2"]
+    first.unlink()
+    for source in (tmp_path, second):
+        with pytest.raises(NotFoundError, match=f"{first.name} is missing.*rename this one"):
+            weightsvc.open(source)
+
+
+def test_a_numbered_fold_is_no_shard(tmp_path):
+    assert list(weightsvc.open(write_torch(tmp_path / "fold-1-of-5.pt", "w"))) == ["w"]
+
+
+@pytest.mark.parametrize("name", ["flax_model-00001-of-00002.msgpack", "tf_model-00002-of-00002.h5"])
+def test_a_shard_that_cannot_be_joined_is_refused(name, tmp_path):
+    for source in (fill(tmp_path, [name]), tmp_path / name):
+        with pytest.raises(FormatError, match=r"one shard of several.*rename this one"):
+            weightsvc.open(source)
+
+
+def test_a_shard_of_any_name_stands_for_all_that_the_usual_index_lists(tmp_path):
+    for key in "abc":
+        save_file({key: counting(2)}, tmp_path / f"{key}.safetensors")
+    index = {"weight_map": {"a": "a.safetensors", "b": "b.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert list(weightsvc.open(tmp_path / "b.safetensors")) == ["a", "b"]
+    assert list(weightsvc.open(tmp_path / "c.safetensors")) == ["c"]
+
+
+@pytest.mark.parametrize(
+    ("omitted", "config", "is_sound"),
+    [
+        ("lm_head.weight", {"tie_word_embeddings": True}, True),
+        ("lm_head.weight", {}, True),
+        ("lm_head.weight", {"tie_word_embeddings": False}, False),
+        ("norm.weight", {"tie_word_embeddings": True}, False),
+    ],
+)
+def test_an_index_may_list_a_tied_key_that_no_shard_holds(omitted, config, is_sound, tmp_path):
+    shard = write_torch(tmp_path / "pytorch_model-00001-of-00001.bin", "wte.weight")
+    index = {"weight_map": dict.fromkeys(["wte.weight", omitted], shard.name)}
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps(index))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    if is_sound:
+        assert list(weightsvc.open(tmp_path)) == ["wte/weight"]
+    else:
+        with pytest.raises(CorruptionError, match="different saves"):
+            weightsvc.open(tmp_path)
+
+
 def test_a_link_that_moves_to_a_file_of_equal_size_and_age_is_noticed(tmp_path):
     for step in (1, 2):
         save_file({"step": counting(1, start=step)}, tmp_path / str(step))
@@ -219,6 +276,9 @@ REFUSED = [
     "checkpoint-5/model.safetensors final/model.safetensors",
     "step_1.pt step_2.pt best/unet/model.safetensors",
     "eval_step_20/predictions.npz weights/best.pt",
+    "predictions.npz weights/best.pt",
+    "predictions.npz lightning_logs/version_0/checkpoints/last.ckpt",
+    "step_1.pt final/model.pt",
     # These numbers are no steps.
     "lr_epochs10.pt lr_epochs50.pt",
     "fold_1.pt fold_2.pt",
@@ -356,17 +416,41 @@ def test_a_long_run_is_listed_by_its_newest_step(tmp_path):
     assert_lists(fill(tmp_path, ["z.pt", *(f"step_{step}.pt" for step in range(30))]), "step_29.pt z.pt")
 
 
+def write_manager_steps(directory, *names):
+    for name in names:
+        fill(directory, [f"{name}/default/_METADATA"])
+        (directory / name / "_CHECKPOINT_METADATA").write_text("{}")
+    return directory
+
+
 def test_the_folders_of_orbax_are_steps_only_if_they_share_a_prefix(tmp_path):
-    fill(tmp_path, ["run_9/_METADATA", "run_10/_METADATA", "checkpoint_11.orbax-checkpoint-tmp-5/_METADATA"])
-    assert path_in(tmp_path) == "run_10/_METADATA"
+    write_manager_steps(tmp_path, "run_9", "run_10", "checkpoint_11.orbax-checkpoint-tmp-5")
+    assert path_in(tmp_path) == "run_10/default/_METADATA"
     assert_lists(fill(tmp_path, ["best/_METADATA"]), "run_10 best")
     assert_lists(fill(tmp_path, ["teacher_7/_METADATA"]), "run_10 teacher_7 best")
 
 
-def test_an_archive_must_be_unpacked_to_choose(folder, tmp_path):
-    archive = shutil.make_archive(tmp_path / "agent", "zip", fill(folder, ["policy.pth", "optimizer.pth"]))
-    with pytest.raises(FormatError, match=r"'policy\.pth'.*Unpack it, and give the path of one"):
+def test_a_number_that_a_user_gave_an_orbax_tree_is_no_step(tmp_path):
+    assert path_in(fill(tmp_path / "a", ["depth_1/_METADATA"])) == "depth_1/_METADATA"
+    assert_lists(fill(tmp_path / "a", ["depth_2/_METADATA"]), "depth_1 depth_2")
+    assert_lists(write_manager_steps(tmp_path / "b", "seed_1", "seed_2"), "seed_1 seed_2")
+    assert path_in(fill(tmp_path / "c", ["step_1/_METADATA", "step_2/_METADATA"])) == "step_2/_METADATA"
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_a_path_may_lead_into_an_archive(kind, folder, tmp_path):
+    fill(folder, ["policy.pth", "optimizer.pth", "old/model.safetensors", "old/config.json"])
+    archive = shutil.make_archive(tmp_path / "agent", kind, folder)
+    with pytest.raises(FormatError, match=f"Give the path of one, as in {re.escape(archive)}/"):
         weightsvc.open(archive)
+    with serve_site(tmp_path) as site:
+        for source in (archive, archive.replace(str(tmp_path), site.url)):
+            assert path_in(f"{source}/policy.pth") == "policy.pth"
+            assert list(weightsvc.open(f"{source}/old/").files) == ["config.json"]
+            with pytest.raises(NotFoundError, match=r"has no 'new/policy\.pth'.*'policy\.pth'"):
+                weightsvc.open(f"{source}/new/policy.pth")
+    weightsvc.save(weightsvc.open(f"{archive}/policy.pth"), "net")
+    assert weightsvc.connect().versions("net")[0].parents == [f"{archive}/policy.pth"]
 
 
 def test_a_pickle_in_an_archived_folder_does_not_make_it_a_pytorch_file(folder, tmp_path):

@@ -5,10 +5,13 @@ import json
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import AssetFileDef
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import weightsvc
 from tests.cli.commands import run_cli
 from tests.formats import foreign, native, torch_files
+from tests.io.sites import serve_site
 from tests.values import assert_same, counting
 from weightsvc import FormatError, NotFoundError
 from weightsvc._checkpoint.memory import checkpoint_from_values
@@ -88,6 +91,46 @@ def test_weights_that_transformers_will_not_find_get_a_warning(tmp_path):
     version = weightsvc.save(weightsvc.open(foreign.write_flax(tmp_path, VALUES)), "net", files=TAKEN)
     with pytest.warns(UserWarning, match="names and layouts of flax"):
         version.export(f"{tmp_path}/out/")
+
+
+@pytest.mark.parametrize(
+    "absent", [(404, {}, b""), (403, {}, b""), (200, {}, b"<html>")], ids=lambda a: str(a[0])
+)
+def test_a_web_servers_directory_has_its_files(hub_folder, absent):
+    (hub_folder / "tokenizer.json").unlink()
+    (hub_folder / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}, {"path": "../runs"}]')
+    with serve_site(hub_folder.parent) as site:
+        site.rule = lambda request: None if (site.root / request.path[1:]).is_file() else absent
+        version = weightsvc.save(weightsvc.open(f"{site.url}/hub"), "net")
+    assert dict(version.files) == dict(weightsvc.open(hub_folder).files)
+    assert list(version.files) == list(TAKEN)
+
+
+def test_a_vocabulary_that_cannot_be_found_by_name_is_a_loss(hub_folder):
+    for name in ("tokenizer.json", "vocab.txt"):
+        (hub_folder / name).unlink()
+    (hub_folder / "tokenizer_config.json").write_text("{}")
+    with serve_site(hub_folder) as site, pytest.raises(FormatError, match=r"no vocabulary.*partial=True"):
+        weightsvc.save(weightsvc.open(f"{site.url}/"), "net")
+
+
+@pytest.mark.parametrize("in_collection", [False, True])
+def test_a_saved_model_on_a_web_server_has_the_assets_that_its_graph_names(in_collection, tmp_path):
+    saved_model, asset = SavedModel(), AssetFileDef(filename="words")
+    graph = saved_model.meta_graphs.add()
+    if in_collection:
+        graph.collection_def["saved_model_assets"].any_list.value.add().Pack(asset)
+    else:
+        graph.asset_file_def.append(asset)
+    for name in ("assets", "variables"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "saved_model.pb").write_bytes(saved_model.SerializeToString())
+    weightsvc.open(VALUES).export(tmp_path / "variables/variables.index")
+    with serve_site(tmp_path) as site:
+        with pytest.raises(FormatError, match=r"assets/words' .the graph names it.*partial=True"):
+            weightsvc.save(weightsvc.open(f"{site.url}/"), "net")
+        (tmp_path / "assets/words").write_text("abc")
+        assert list(weightsvc.open(f"{site.url}/").files) == ["assets/words", "saved_model.pb"]
 
 
 def test_one_file_has_none(hub_folder):

@@ -47,6 +47,17 @@ for number, (ocdbt, zarr3) in enumerate(itertools.product((True, False), repeat=
     checkpoint = assert_holds(root / f"t{number}", expected)
     assert checkpoint["list/0"].parts == [((row, column), (2, 3)) for row in (0, 2) for column in (0, 3)]
 
+for number, (ocdbt, zarr3) in enumerate(itertools.product((True, False), repeat=2)):
+    checkpointer = ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=ocdbt, use_zarr3=zarr3))
+    checkpointer.save(path := root / f"again{number}", {"grid": grid, "step": 1, "later": ocp.PLACEHOLDER})
+    checkpoint = assert_holds(path, {"grid": grid, "step": 1})
+    checkpointer.save(path, {"grid": grid + 1, "step": 2}, force=True)
+    for name in checkpoint:
+        try:
+            sys.exit(f"{name} was read after a new save: {checkpoint[name][...]}")
+        except weightsvc.CorruptionError as error:
+            assert "has changed" in str(error), error
+
 next(path for path in (root / "t3/list.0").iterdir() if not path.name.startswith(".")).unlink()
 try:
     sys.exit(weightsvc.open(root / "t3").read())

@@ -140,6 +140,28 @@ def act_as_hub(site, patch, cache):
     return branches
 
 
+def sign_for_the_range(site):
+    """Redirect each file as the Hub does, to a URL that serves only the range that was asked for, if one was.
+
+    Return a list that gets the requests which that URL refuses.
+    """
+    inner, refused = site.rule, []
+
+    def rule(request):
+        asked = request.headers.get("range", "any")
+        if request.path.startswith("/api/"):
+            return inner(request)
+        if "range" not in request.query:
+            return 302, {"Location": f"{request.path}?range={asked}"}, b""
+        if request.query["range"] not in ("any", asked):
+            refused.append(request)
+            return 403, {}, b""
+        return inner(request)
+
+    site.rule = rule
+    return refused
+
+
 def act_as_object_stores(site, patch):
     """Serve each top folder as a bucket of S3, Google and Azure, and point their clients at it."""
 

@@ -69,6 +69,26 @@ def test_busy_and_broken_answers_share_one_budget(site):
     assert len(site.requests) == 7
 
 
+@pytest.mark.parametrize(
+    ("status", "quotas", "expected"),
+    [
+        (429, '"resolvers";r=0;t=200', [201]),
+        (429, '"api";r=7;t=90, "pages"; r=0; t=4', [5]),
+        (429, '"api";r=7;t=90', []),
+        (503, '"api";r=0;t=90', []),
+    ],
+)
+def test_a_spent_rate_limit_is_waited_for(site, pauses, status, quotas, expected):
+    answer_in_turn(site, [(status, {"RateLimit": quotas}, b""), WHOLE])
+    assert get(site.url)[0] == 200
+    assert pauses == expected
+
+
+def test_a_rate_limit_of_an_hour_is_not_waited_for(site, pauses):
+    site.rule = lambda request: (429, {"RateLimit": '"api";r=0;t=3600'}, b"busy")
+    assert (get(site.url), pauses) == ((429, b"busy", False), [])
+
+
 def test_a_reader_can_reject_an_answer(site):
     def receive(response):
         if (data := response.read()) != b"whole":

@@ -1,5 +1,6 @@
 """hf:// sources."""
 
+import json
 import os
 import pickle
 import shutil
@@ -20,9 +21,9 @@ from tests.io.samples import (
     write,
     write_layouts,
 )
-from tests.io.sites import COMMIT, act_as_hub, serve_site
+from tests.io.sites import COMMIT, act_as_hub, serve_site, sign_for_the_range
 from tests.servers import free_ports, run_cli
-from weightsvc import AccessError, NotFoundError, UnavailableError
+from weightsvc import AccessError, FormatError, NotFoundError, UnavailableError
 
 NEWER = "2" * 40
 
@@ -108,13 +109,96 @@ def test_offline_there_is_only_the_cache(site, branches, monkeypatch):
     assert not site.requests
 
 
-def test_the_cache_stands_in_for_a_hub_that_is_down(site, branches, monkeypatch):
+def test_while_the_hub_is_down_only_a_commit_is_read_from_the_cache(site, branches, monkeypatch):
     monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{free_ports(1)[0]}")
     with pytest.raises(UnavailableError, match="the Hub cannot be reached"):
         weightsvc.open("hf://owner/net")
     fill_cache(site)
-    with pytest.warns(UserWarning, match="from the Hub's cache, since the Hub cannot be reached"):
-        assert_holds("hf://owner/net")
+    with pytest.raises(UnavailableError, match=f"give hf://owner/net@{COMMIT}, or set HF_HUB_OFFLINE=1"):
+        weightsvc.open("hf://owner/net")
+    with pytest.warns(UserWarning, match="does not tell whether it has all files"):
+        assert_holds(f"hf://owner/net@{COMMIT}")
+    list_in_cache(site, "config.json", "model.safetensors")
+    assert_holds(f"hf://owner/net@{COMMIT}")
+
+
+def list_in_cache(site, *paths):
+    """Record these as all files of the commit, as `snapshot_download` does. Return the snapshot."""
+    cache = site.root / "cache/models--owner--net"
+    (cache / "trees").mkdir(exist_ok=True)
+    files = {path: {"size": 2, "blob_id": NEWER} for path in paths}
+    (cache / f"trees/{COMMIT}.json").write_text(json.dumps({"format_version": 1, "files": files}))
+    return cache / "snapshots" / COMMIT
+
+
+@pytest.mark.parametrize("by_url", [True, False])
+@pytest.mark.parametrize("lacking", ["tokenizer.json", "config.json"])
+def test_an_incomplete_snapshot_is_read_but_not_taken_for_whole(site, branches, monkeypatch, lacking, by_url):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    fill_cache(site)
+    snapshot = list_in_cache(site, "config.json", lacking, "model.safetensors", "tf_model.h5", "README.md")
+    (snapshot / lacking).unlink(missing_ok=True)
+    source = "hf://owner/net" if by_url else snapshot
+    assert_holds(checkpoint := weightsvc.open(source))
+    checkpoint.export(site.root / "weights.npz")
+    for carry in (
+        lambda: weightsvc.save(checkpoint, "net"),
+        lambda: weightsvc.save(checkpoint, "net", files={"notes.txt": b""}),
+        lambda: checkpoint.export(f"{site.root}/out/"),
+    ):
+        with pytest.raises(FormatError, match=f"{lacking}' .the Hub's cache lacks.*partial=True"):
+            carry()
+    assert lacking not in weightsvc.save(checkpoint, "net", partial=True).files
+    assert lacking in weightsvc.save(checkpoint, "net", files={lacking: b"{}"}).files
+    (snapshot / lacking).write_text("{}")
+    assert lacking in weightsvc.save(weightsvc.open(source), "net").files
+
+
+def test_the_one_checkpoint_that_was_fetched_is_still_one_of_several(site, branches):
+    fill_cache(site)
+    snapshot = list_in_cache(site, "config.json", "model.safetensors", "model.fp16.safetensors")
+    (snapshot / "model.safetensors").rename(snapshot / "model.fp16.safetensors")
+    with pytest.raises(FormatError, match=r"several checkpoints.*lacks 'model\.safetensors'"):
+        weightsvc.open(snapshot)
+    (snapshot / "model.fp16.safetensors").unlink()
+    with pytest.raises(NotFoundError, match="hf download"):
+        weightsvc.open(snapshot)
+
+
+def test_a_snapshot_keeps_its_files_where_blobs_are_shared(site, branches):
+    fill_cache(site)
+    snapshot = list_in_cache(site)
+    own, shared = snapshot.parent.parent / "blobs", site.root / "cache/blobs"
+    places = {
+        "config.json": None,
+        "model.safetensors": shared / "aa/1",
+        "tokenizer.json": shared / "bb/2",
+        "vocab.txt": site.root / "private/3",
+    }
+    own.mkdir()
+    for name, place in places.items():
+        (snapshot / name).touch()
+        (snapshot / name).rename(blob := own / name[0])
+        (snapshot / name).symlink_to(f"../../blobs/{blob.name}")
+        if place:
+            place.parent.mkdir(parents=True)
+            blob.symlink_to(os.path.relpath(blob.rename(place), own))
+    assert list(weightsvc.open(snapshot).files) == ["config.json", "tokenizer.json"]
+
+
+def test_no_redirect_is_used_for_another_range_than_it_was_signed_for(site, branches):
+    refused = sign_for_the_range(site)
+    assert_holds("hf://owner/net/model.safetensors")
+    assert not refused
+    assert sum("/resolve/" in request.path and not request.query for request in site.requests) == 1
+
+
+def test_a_rate_limit_on_the_api_is_waited_for(site, branches, monkeypatch):
+    as_hub, pauses = site.rule, []
+    monkeypatch.setattr("time.sleep", pauses.append)
+    site.rule = lambda request: as_hub(request) if pauses else (429, {"RateLimit": '"api";r=0;t=55'}, b"")
+    assert_holds("hf://owner/net")
+    assert pauses == [56]
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,22 @@ def test_a_signature_in_the_environment_is_not_shown(stores, monkeypatch):
     assert "s3cret" not in str(refusal.value)
 
 
+def test_a_key_with_a_doubled_slash_does_not_hide_its_neighbours(stores):
+    as_store = stores.rule
+    odd_key = b"<CommonPrefixes><Prefix>net//</Prefix></CommonPrefixes></ListBucketResult>"
+
+    def rule(request):
+        if request.query.get("prefix") != "net/":
+            return as_store(request)
+        status, headers, body = as_store(request)
+        return status, headers, body.replace(b"</ListBucketResult>", odd_key)
+
+    stores.rule = rule
+    (stores.root / "weights/net/config.json").write_text("{}")
+    assert_holds("s3://weights/net")
+    assert list(weightsvc.open("s3://weights/net").files) == ["config.json"]
+
+
 def test_a_bucket_that_may_not_be_listed(stores):
     write_layouts(stores.root / "weights")
     stores.rule = lambda request: None if (stores.root / request.path[1:]).is_file() else REFUSAL

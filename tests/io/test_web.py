@@ -1,9 +1,11 @@
 """http(s) files as sources."""
 
 import base64
+import email.utils
 import gzip
 import json
 import logging
+import os
 import pickle
 import ssl
 import threading
@@ -23,7 +25,7 @@ from tests.io.samples import (
     write,
     write_layouts,
 )
-from tests.io.sites import serve_site
+from tests.io.sites import serve_site, sign_for_the_range
 from tests.servers import free_ports, run_cli
 from tests.values import counting
 from weightsvc import AccessError, CorruptionError, FormatError, NotFoundError, UnavailableError
@@ -122,10 +124,80 @@ def test_a_file_that_changes_is_an_error(site, url, change):
         checkpoint["encoder/table"][...]
 
 
-def test_a_host_that_tells_no_version_is_warned_of(site, url):
+def serve_with(site, validators):
+    """Have the site send these headers in place of its own ETag and date."""
     site.validators = ()
-    with pytest.warns(UserWarning, match="no ETag or Last-Modified"):
-        assert_holds(url)
+
+    def rule(request):
+        status, headers, body = site.file(request)
+        return status, headers | validators, body
+
+    site.rule = rule
+
+
+@pytest.mark.parametrize(
+    "validators",
+    [{}, {"ETag": 'W/"1"'}, {"Last-Modified": "soon"}, {"Last-Modified": "Fri, 01 Jan 2999 00:00:00 GMT"}],
+    ids=["none", "weak", "no date", "future"],
+)
+def test_a_file_whose_version_cannot_be_told_is_fetched_whole(site, url, validators):
+    serve_with(site, validators)
+    checkpoint = weightsvc.open(url)
+    overwrite(site.root / "model.safetensors")
+    assert_holds(checkpoint)
+    assert len(site.requests) == 2
+
+
+def test_beside_a_weak_etag_the_date_tells_the_version(site, url):
+    serve_with(site, validators := {"ETag": 'W/"1"', "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"})
+    checkpoint = weightsvc.open(url)
+    validators["Last-Modified"] = "Mon, 01 Jan 2024 00:00:01 GMT"
+    with pytest.raises(CorruptionError, match="has changed"):
+        checkpoint.read()
+
+
+def test_a_date_counts_only_once_its_second_is_over(site, url, monkeypatch):
+    path, clock = site.root / "model.safetensors", [1_700_000_000]
+    etag = f'"{clock[0]:x}-{path.stat().st_size:x}"'
+    serve_with(site, {"ETag": etag, "Last-Modified": email.utils.formatdate(clock[0], usegmt=True)})
+
+    def write_again_in_the_same_second(seconds):
+        overwrite(path)
+        clock[0] += seconds
+
+    monkeypatch.setattr("time.time", lambda: clock[0])
+    monkeypatch.setattr("time.sleep", write_again_in_the_same_second)
+    assert_holds(url, {name: value + 1 for name, value in VALUES.items()})
+    assert all("range" in request.headers for request in site.requests)
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+@pytest.mark.parametrize("validators", [(), ("ETag",)])
+@pytest.mark.parametrize("rows", [1, 300])
+def test_shards_of_two_saves_are_not_mixed(site, rows, validators, has_ranges):
+    def save(start):
+        for number, name in enumerate("ab", 1):
+            write(site.root / f"m-{number}-of-2.safetensors", {name: counting(rows, 200, start=start)})
+
+    def save_again_between_the_shards(request):
+        if "m-2" in request.path:
+            save(1)
+
+    site.validators, site.has_ranges = validators, has_ranges
+    save(0)
+    assert_holds(f"{site.url}/m-1-of-2.safetensors", dict.fromkeys("ab", counting(rows, 200, start=0)))
+    site.rule = save_again_between_the_shards
+    with pytest.raises(CorruptionError, match=r"m-1-of-2\.safetensors: the file has changed"):
+        weightsvc.open(f"{site.url}/m-1-of-2.safetensors")
+
+
+def test_a_redirect_that_is_signed_for_one_range_is_replaced_by_one_for_all(site, url):
+    refused = sign_for_the_range(site)
+    table = weightsvc.open(url)["encoder/table"]
+    for row in (100, 200, 299):
+        np.testing.assert_array_equal(table[row], VALUES["encoder/table"][row])
+    assert len(refused) == 1
+    assert sum(not request.query for request in site.requests) == 2
 
 
 def test_other_bytes_than_those_asked_for_are_refused(site, url):
@@ -295,6 +367,8 @@ def test_one_variable_of_400_mb_moves_under_1_mb_from_nginx(tmp_path):
     biases = {f"layer_{n}/bias": counting(500, start=n) for n in range(400)}
     write(path := tmp_path / "model.safetensors", dict(sorted((layers | biases).items())))
     assert path.stat().st_size > 400e6
+    # A file of this very second would be asked for once more.
+    os.utime(path, (0, 0))
     with services.nginx(tmp_path) as (url, stop), weightsvc.open(f"{url}/model.safetensors") as checkpoint:
         assert len(checkpoint) == 800
         np.testing.assert_array_equal(checkpoint["layer_250/bias"], biases["layer_250/bias"])

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from weightsvc._base.errors import FormatError
-from weightsvc._base.names import abridge
+from weightsvc._base.names import VERSION_FILES_SCOPE, abridge, relative_to
 from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
@@ -34,6 +34,12 @@ def unreadable_in(checkpoint: Checkpoint) -> dict[Variable, str]:
     """Return the variants, whether they are listed or hidden, each with why it cannot be read."""
     variables = [*checkpoint.values(), *hidden_variables(checkpoint)]
     return {variable: why for variable in variables if (why := why_unreadable(variable))}
+
+
+def lacking_files(checkpoint: Checkpoint) -> dict[Variable, str]:
+    """Return the variants that stand for files of the model that its source lacks, each with why."""
+    unreadable = unreadable_in(checkpoint)
+    return {file: why for file, why in unreadable.items() if relative_to(file.name, VERSION_FILES_SCOPE)}
 
 
 def leave_out(checkpoint: Checkpoint, losses: Losses, doing: str, *, partial: bool) -> Checkpoint:

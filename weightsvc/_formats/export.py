@@ -10,7 +10,7 @@ from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.attachments import check_paths
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, assets_of, files_of, origin_of
 from weightsvc._checkpoint.dtypes import byte_view
-from weightsvc._checkpoint.partial import Losses, leave_out, unreadable_in
+from weightsvc._checkpoint.partial import Losses, lacking_files, leave_out, unreadable_in, without
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
 from weightsvc._formats.format import Format
@@ -42,6 +42,8 @@ def export(
     if os.fspath(to).endswith("/"):
         return _write_folder(checkpoint, path, on_progress, partial)
     file_format = _format_for(path)
+    # One file has no place for the model's other files, so it does not matter if some of those lack.
+    checkpoint = without(checkpoint, lacking_files(checkpoint))
     fitted, losses = fit(checkpoint, file_format, partial=partial)
     file_format.write(fitted, Output(path), on_progress)
     return losses

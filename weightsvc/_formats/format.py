@@ -21,6 +21,9 @@ class Format:
     Every format is asked about files that are not its own, so it imports slow libraries only when it opens.
     """
 
+    # Whether `open` finds the other shards of a file with a name such as model-00001-of-00002.bin.
+    joins_numbered_shards = False
+
     def recognises(self, file: File) -> bool:
         """Tell by a few of its bytes whether the file is of this format. Damage is for `open` to report."""
         return False

@@ -52,6 +52,8 @@ _MAX_SETTING_LENGTH = 256
 
 
 class _Gguf(Format):
+    joins_numbered_shards = True
+
     def recognises(self, file: File) -> bool:
         return file.peek(0, len(_MAGIC)) == _MAGIC
 

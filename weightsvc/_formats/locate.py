@@ -5,19 +5,21 @@ rules finds:
 
 1. It has the config of transformers, diffusers or PEFT, and weights that this library would load.
 2. It is a SavedModel, or its `checkpoint` file names a TensorFlow checkpoint.
-3. It holds only one checkpoint, in any format.
+3. It holds only one checkpoint, in any format. If folders in it have weights too, that one must be called
+   the model, as model.pt is.
 4. All its checkpoints are numbered steps of one run, and no other folder in it has weights. Then it means
    the newest step.
 
 If a rule finds several, the error lists them: a guess could store the wrong file as a model.
 """
 
+import contextlib
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from weightsvc._base.errors import FormatError, NotFoundError, WeightsvcError
+from weightsvc._base.errors import AccessError, FormatError, NotFoundError, WeightsvcError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.reader import Reader
@@ -31,12 +33,27 @@ from weightsvc._formats.model_folders import (
 )
 from weightsvc._formats.table import ARCHIVES, FORMATS, what_is_read
 from weightsvc._formats.tensorflow import paths as tensorflow_paths
+from weightsvc._formats.unlisted import UnlistedFolder
 from weightsvc._io.files import File, Folder, split_suffix
 
 _MAX_FOLDERS_AROUND = 8
 _NAMES_SHOWN = 20
-# How many entries of a folder beside the steps are looked into for weights.
-_MAX_INNER_FOLDERS = 100
+# How deep a folder is searched for weights, how many of each folder's entries, and how many folders in all.
+_MAX_DEPTH = 4
+_MAX_ENTRIES = 100
+_MAX_FOLDERS = 200
+
+# The weights that are tried in a directory that cannot be listed, if it has no config.
+USUAL_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# As in model.pt, pytorch_model.bin or model.weights.h5.
+_CALLED_MODEL = re.compile(
+    r"((pytorch|tf|flax|diffusion_pytorch|adapter)_)?(model|weights)\..*", re.IGNORECASE
+)
 
 # A number counts as a step only after one of these words, since it could also be a rank, a fold or a seed.
 # It must be a whole number, and not that of a shard as in "-00001-of-00002".
@@ -46,6 +63,8 @@ _STEP_NUMBER = re.compile(
 )
 # Orbax's manager needs no such word: it calls a step's folder NUMBER or PREFIX_NUMBER.
 _ORBAX_STEP = re.compile(r"(.*_)?([0-9]{1,18})")
+# After such a prefix a number is no step, whoever saved the folder.
+_COUNTS_RUNS = re.compile(r"(.*[^a-z])?(seed|fold|trial|rank|member|replica)_", re.IGNORECASE)
 
 
 class Located(NamedTuple):
@@ -108,6 +127,19 @@ def locate_in_archive(folder: Folder) -> Located | None:
     return None
 
 
+def locate_unlisted(folder: Folder) -> Located | None:
+    """Find the checkpoint in a directory that cannot be listed, by the names that libraries give to files."""
+    directory = UnlistedFolder(folder)
+    if located := _declared_in(directory):
+        return located
+    for name in USUAL_WEIGHTS:
+        if (file := directory.file(name)) and not unreadable.failed_download(file):
+            return _from_file(file)._replace(directory=directory)
+    if graph := directory.file("saved_model.pb"):
+        tensorflow_paths.refuse_without_index(directory, graph.name)
+    return None
+
+
 # Files.
 
 
@@ -118,6 +150,8 @@ def _from_file(file: File) -> Located:
     if format_ and format_ is not tensorflow.FORMAT:
         if index := shards.index_of(file):
             return Located(shards.FORMAT, index)
+        if shards.shard_count(file.name) > 1 and not format_.joins_numbered_shards:
+            raise shards.cannot_join(file)
         return Located(format_, format_.main_file(file))
     if tensorflow_paths.is_state_file(file):
         return Located(tensorflow.FORMAT, tensorflow_paths.index_named_by_state(file))
@@ -151,14 +185,8 @@ def _format_by_suffix(name: str) -> Format | None:
 
 def _from_directory(directory: Folder) -> Located | None:
     """Find the checkpoint that a directory means, by the rules at the top. Return None if it holds none."""
-    declared = pretrained_weights(directory) or tensorflow_paths.declared_indexes(directory)
-    if not declared and tensorflow_paths.is_saved_model(directory) and (frozen := _as_a_whole(directory)):
-        return frozen
-    if len(declared) > 1:
-        raise _several_in(directory, declared)
-    if declared:
-        return _from_file(declared[0])._replace(directory=directory)
-
+    if located := _declared_in(directory):
+        return located
     files = _checkpoint_files(directory)
     # A format that takes up a whole directory has one such file, as an unzipped .keras has its weights.
     if len(files) <= 1 and (whole := _as_a_whole(directory)):
@@ -166,8 +194,10 @@ def _from_directory(directory: Folder) -> Located | None:
     candidates: list[File | Folder] = [*files, *_checkpoint_folders(directory)]
     if not candidates:
         return None
-    if candidates != files or len(files) > 1:
-        # A step is about to be chosen, but a folder such as "best" or "final" is as good a candidate.
+    _refuse_partial_copy(directory, candidates)
+    is_the_model = len(candidates) == len(files) == 1 and _is_called_model(files[0].name)
+    if not is_the_model:
+        # A folder such as "best" or "weights" is as good a candidate as a step or a stray file.
         candidates += _other_folders_with_weights(directory, candidates)
     newest = _newest_of_each_run(directory, candidates)
     if len(newest) > 1:
@@ -176,6 +206,34 @@ def _from_directory(directory: Folder) -> Located | None:
     if isinstance(chosen, Folder):
         return _from_step(chosen)
     return _from_file(chosen)._replace(directory=directory)
+
+
+def _declared_in(directory: Folder) -> Located | None:
+    """Find the checkpoint that a config, a graph or a state file in the directory points at."""
+    declared = pretrained_weights(directory) or tensorflow_paths.declared_indexes(directory)
+    if len(declared) > 1:
+        raise _several_in(directory, declared)
+    if declared:
+        return _from_file(declared[0])._replace(directory=directory)
+    return _as_a_whole(directory) if tensorflow_paths.is_saved_model(directory) else None
+
+
+def _is_called_model(name: str) -> bool:
+    """Tell whether a name is one of those that programs give to a finished model, or to its first shard."""
+    if shard := shards.NUMBERED_SHARD.fullmatch(name):
+        name = shard[1] + shard[4]
+    return _CALLED_MODEL.fullmatch(name) is not None and _step_of(name) is None
+
+
+def _refuse_partial_copy(directory: Folder, candidates: list[File | Folder]) -> None:
+    """Raise if a choice among the candidates would pass over weights only because they were not fetched."""
+    absent = [path for path in directory.not_fetched() if _format_by_suffix(path)]
+    names = [_name_in(directory, candidate) for candidate in candidates]
+    if absent and not set(names) <= set(USUAL_WEIGHTS):
+        raise FormatError(
+            f"{directory} holds several checkpoints, but the Hub's cache has {abridge(names)} and lacks "
+            f"{abridge(absent)}. Give the path of one."
+        )
 
 
 def _from_step(step: Folder) -> Located:
@@ -237,9 +295,12 @@ def _format_as_candidate(file: File) -> Format | None:
 
 
 def _several_in(directory: Folder, candidates: Iterable[File | Folder]) -> FormatError:
-    names = abridge([_name_in(directory, candidate) for candidate in candidates], _NAMES_SHOWN)
-    advice = "Unpack it, and give the path of one." if directory.is_archive else "Give the path of one."
-    return FormatError(f"{directory} holds several checkpoints: {names}. {advice}")
+    names = [_name_in(directory, candidate) for candidate in candidates]
+    example = f", as in {directory.label_of(names[0])}" if directory.is_archive else ""
+    return FormatError(
+        f"{directory} holds several checkpoints: {abridge(names, _NAMES_SHOWN)}. "
+        f"Give the path of one{example}."
+    )
 
 
 def _no_weights_in(directory: Folder) -> WeightsvcError:
@@ -249,6 +310,11 @@ def _no_weights_in(directory: Folder) -> WeightsvcError:
         file = directory.file(name) if _format_by_suffix(name) else None
         if file and not is_trainer_state(file):
             return unreadable.error_for(file)
+    if absent := directory.not_fetched():
+        return NotFoundError(
+            f"No weights in {directory}, since the Hub's cache lacks {abridge(absent, _NAMES_SHOWN)}. "
+            "Fetch them with `hf download`."
+        )
     holds = abridge(directory.names(), _NAMES_SHOWN) or "nothing"
     return NotFoundError(f"No weights in the directory {directory}, which holds {holds}. {what_is_read()}")
 
@@ -295,7 +361,7 @@ def _checkpoint_folders(directory: Folder) -> list[Folder]:
     """Return the newest saved step of each run that keeps its steps as folders in the directory."""
     runs: dict[str, list[tuple[tuple[int, ...], str]]] = defaultdict(list)
     for name in _visible_folder_names(directory):
-        if step := _step_of(name) or _orbax_step_of(name):
+        if step := _step_of_folder(directory, name):
             runs[step.run].append((step.numbers, name))
 
     found = []
@@ -316,14 +382,16 @@ def _other_folders_with_weights(directory: Folder, candidates: list[File | Folde
     runs = set()
     for candidate in candidates:
         name = _name_in(directory, candidate)
-        if isinstance(candidate, Folder) and (step := _step_of(name) or _orbax_step_of(name)):
+        if isinstance(candidate, Folder) and (step := _step_of_folder(directory, name)):
             runs.add(step.run)
     found = []
     for name in _visible_folder_names(directory):
-        step = _step_of(name) or _orbax_step_of(name)
+        step = _step_of_folder(directory, name)
         folder = None if step and step.run in runs else directory.folder(name)
-        if folder and not orbax.is_being_saved(name, folder) and _has_weights(folder):
-            found.append(folder)
+        # A folder that may not be read, such as lost+found, holds nothing that the user can mean.
+        with contextlib.suppress(AccessError):
+            if folder and not orbax.is_being_saved(name, folder) and _has_weights(folder):
+                found.append(folder)
     return found
 
 
@@ -331,25 +399,40 @@ def _visible_folder_names(directory: Folder) -> list[str]:
     return [name for name in directory.names() if not name.startswith(".") and not directory.file(name)]
 
 
-def _has_weights(folder: Folder, *, looks_deeper: bool = True) -> bool:
-    """Tell whether a folder, or one directly in it, seems to hold weights.
+def _has_weights(top: Folder) -> bool:
+    """Tell whether a folder, or one not far below it, seems to hold weights.
 
-    This goes by names alone, since the folder may be a data set of any size.
+    This goes by names alone and gives up early, since the folder may be a data set of any size.
     """
-    names = [name for name in folder.names() if not name.startswith(".")]
-    if any(_format_by_suffix(name) or tensorflow_paths.is_index(name) for name in names):
-        return True
-    if tensorflow_paths.is_saved_model(folder) or orbax.FORMAT.recognises_folder(folder):
-        return True
-    if not looks_deeper:
-        return False
-    inner_folders = filter(None, map(folder.folder, names[:_MAX_INNER_FOLDERS]))
-    return any(_has_weights(inner, looks_deeper=False) for inner in inner_folders)
+    waiting = deque([(top, 1)])
+    seen = 1
+    while waiting:
+        folder, depth = waiting.popleft()
+        names = [name for name in folder.names() if not name.startswith(".")]
+        if any(_format_by_suffix(name) or tensorflow_paths.is_index(name) for name in names):
+            return True
+        if tensorflow_paths.is_saved_model(folder) or orbax.FORMAT.recognises_folder(folder):
+            return True
+        for name in names[:_MAX_ENTRIES]:
+            if depth < _MAX_DEPTH and seen < _MAX_FOLDERS and (inner := folder.folder(name)):
+                waiting.append((inner, depth + 1))
+                seen += 1
+    return False
 
 
-def _orbax_step_of(name: str) -> _Step | None:
+def _step_of_folder(directory: Folder, name: str) -> _Step | None:
+    """Return which step a folder is, as `_step_of` does, but also by the names that Orbax's manager gives."""
+    if step := _step_of(name):
+        return step
     match = _ORBAX_STEP.fullmatch(name)
-    return _Step(match[1] or "", (int(match[2]),)) if match else None
+    if match is None:
+        return None
+    prefix = match[1] or ""
+    # A manager keeps each tree in a folder within the step. A bare tree was named by its user, whose number
+    # may count anything, so it is a run of its own.
+    if prefix and (_COUNTS_RUNS.fullmatch(prefix) or orbax.is_bare_tree(directory, name)):
+        return _Step(name, ())
+    return _Step(prefix, (int(match[2]),))
 
 
 def _saved_step(directory: Folder, name: str) -> Folder | None:

@@ -8,7 +8,7 @@ chosen by an allow-list, since a folder may also hold code, logs and secrets.
 import contextlib
 import os
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,13 @@ from weightsvc._checkpoint.attachments import check_paths, folded, path_fault, s
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, files_of
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import with_hidden
+from weightsvc._checkpoint.partial import lacking_files
 from weightsvc._checkpoint.reader import Reader, Request
-from weightsvc._formats import shards
+from weightsvc._formats import shards, unlisted
 from weightsvc._formats.headers import parse_object, read_whole
 from weightsvc._formats.table import FORMATS
 from weightsvc._formats.tensorflow.paths import SAVED_MODEL_GRAPHS
-from weightsvc._formats.tensors import Plain, Tensor, TensorReader
+from weightsvc._formats.tensors import Plain, Tensor, TensorReader, variant
 from weightsvc._io.files import File, Folder
 from weightsvc._io.local import expand_user, folder_and_name
 
@@ -89,6 +90,8 @@ _INNER_FOLDERS = re.compile(r"assets(\.extra)?|additional_chat_templates")
 # A sentence transformer's module, such as 1_Pooling. Without a modules.json, such a name is rather a run's.
 _MODULE_FOLDER = re.compile(r"[0-9]+_\w+")
 
+_NOT_FETCHED = "the Hub's cache lacks this file, which `hf download` fetches"
+
 # The formats in which each kind of folder keeps its weights.
 _SAVED_MODEL_ORIGINS = ("tensorflow", "graphdef")
 _HUGGING_FACE_ORIGINS = ("safetensors", "pytorch", "keras2-h5", "flax", "onnx")
@@ -146,7 +149,7 @@ def _weights_of_model(directory: Folder, config: File) -> File | None:
         return None
     weights = _first_file(directory, _TRANSFORMERS_WEIGHTS)
     if weights and weights.name == "model.safetensors":
-        return _index_that_lists(weights) or weights
+        return _index_that_lists(directory, weights) or weights
     return weights
 
 
@@ -159,10 +162,10 @@ def _has_weights_of_other_names(directory: Folder) -> bool:
     )
 
 
-def _index_that_lists(file: File) -> File | None:
-    """Return an index in the file's folder that has it as one of its shards."""
-    for name in file.folder.names():
-        if name.endswith(".safetensors.index.json") and (index := file.folder.file(name)):
+def _index_that_lists(directory: Folder, file: File) -> File | None:
+    """Return an index in the directory that has the file as one of its shards."""
+    for name in directory.names() or [_TRANSFORMERS_WEIGHTS[1]]:
+        if name.endswith(".safetensors.index.json") and (index := directory.file(name)):
             # An index may be left over from an earlier save, without its shards.
             with contextlib.suppress(WeightsvcError):
                 if file in shards.read_index(index):
@@ -183,24 +186,27 @@ def _first_file(directory: Folder, names: Sequence[str]) -> File | None:
 def with_files_in(directory: Folder, weights: Reader, place: File | Folder) -> Reader:
     """Add the files that belong to the model to the reader of its weights, which lie at `place`.
 
-    The reader comes back as it is unless the directory is a SavedModel or a Hugging Face folder.
+    The reader comes back as it is unless the directory is a SavedModel or a Hugging Face folder. A file that
+    the model needs but that cannot be had becomes a hidden variant, so that a push without it is refused.
     """
     is_saved_model = weights.origin in _SAVED_MODEL_ORIGINS
     if is_saved_model:
-        definition, allowed = _first_file(directory, SAVED_MODEL_GRAPHS), _SAVED_MODEL_FILES
+        definitions, allowed = SAVED_MODEL_GRAPHS, _SAVED_MODEL_FILES
     elif weights.origin in _HUGGING_FACE_ORIGINS:
-        definition, allowed = _first_file(directory, (CONFIG, _ADAPTER_CONFIG)), _HUGGING_FACE_FILES
+        definitions, allowed = (CONFIG, _ADAPTER_CONFIG), _HUGGING_FACE_FILES
     else:
         return weights
-    if definition is None:
+    definition = _first_file(directory, definitions)
+    not_fetched = [path for path in directory.not_fetched() if allowed.fullmatch(path)]
+    main_file = place if isinstance(place, File) else definition
+    if main_file is None or not (definition or set(definitions) & set(not_fetched)):
         return weights
 
-    main_file = place if isinstance(place, File) else definition
     taken: dict[str, File] = {}
     left: list[str] = []
     # Of two paths that differ only in case, a version can hold one.
     taken_without_case: set[str] = set()
-    for path, file in _contents(directory):
+    for path, file in _contents(directory, is_saved_model):
         is_allowed = (
             allowed.fullmatch(path) and not path_fault(path) and folded(path) not in taken_without_case
         )
@@ -211,7 +217,10 @@ def with_files_in(directory: Folder, weights: Reader, place: File | Folder) -> R
         is_variables_folder = is_saved_model and path == "variables/"
         if not (file == main_file or _is_shard_of(main_file, path) or is_variables_folder):
             left.append(path)
-    reader = _WeightsAndFiles(weights, _reader_of(weights.label, taken))
+    lacking = {path: _NOT_FETCHED for path in not_fetched if not re.fullmatch(_README_OR_LICENCE, path)}
+    if not directory.can_list:
+        lacking |= _not_found_by_name(directory, is_saved_model, allowed, taken)
+    reader = _WeightsAndFiles(weights, _reader_of(weights.label, taken, lacking))
     reader.files_left = left
     return reader
 
@@ -228,11 +237,17 @@ def with_files(checkpoint: Checkpoint, given: object) -> Checkpoint:
         else:
             files[path] = _variable_of_local_file(path, content)
     stored = {stored_name(path): content for path, content in files.items()}
+    # A file that the checkpoint lacks stays a loss, unless it is given now.
+    stored = {variable.name: variable for variable in lacking_files(checkpoint)} | stored
     return with_hidden(checkpoint, VERSION_FILES_SCOPE, stored)
 
 
-def _contents(directory: Folder) -> Iterator[tuple[str, File | None]]:
+def _contents(directory: Folder, is_saved_model: bool) -> Iterator[tuple[str, File | None]]:
     """Yield each path with its file. An inner folder that is not listed comes as "NAME/" with None."""
+    if not directory.can_list:
+        paths = unlisted.saved_model_paths if is_saved_model else unlisted.hugging_face_paths
+        yield from ((path, file) for path in sorted(paths(directory)) if (file := directory.file(path)))
+        return
     has_modules = directory.file("modules.json") is not None
     for name in directory.names():
         inner = directory.folder(name)
@@ -243,6 +258,18 @@ def _contents(directory: Folder) -> Iterator[tuple[str, File | None]]:
                 yield f"{name}/{path}", file
         else:
             yield f"{name}/", None
+
+
+def _not_found_by_name(
+    directory: Folder, is_saved_model: bool, allowed: re.Pattern[str], taken: Collection[str]
+) -> dict[str, str]:
+    """Return the files that a model without a listing must have but that were not found, each with why."""
+    if is_saved_model:
+        assets = [path for path in unlisted.asset_paths(directory) if allowed.fullmatch(path)]
+        return {path: "the graph names it, but it is not served" for path in assets if path not in taken}
+    if "tokenizer_config.json" in taken and set(taken).isdisjoint(unlisted.VOCABULARIES):
+        return {"tokenizer.json": "the folder cannot be listed, and has no vocabulary under a usual name"}
+    return {}
 
 
 def _is_shard_of(main_file: File, path: str) -> bool:
@@ -258,14 +285,15 @@ def _variable_of_local_file(path: str, source: object) -> Variable:
     file = folder.open(name)
     if not isinstance(file, File):
         raise NotFoundError(f"No file {os.fspath(source)!r:.200} to save as {path!r}. Give content as bytes.")
-    return files_of(Checkpoint(_reader_of(str(file), {path: file})))[path]
+    return files_of(Checkpoint(_reader_of(str(file), {path: file}, lacking={})))[path]
 
 
-def _reader_of(label: str, files: Mapping[str, File]) -> Reader:
-    """Return a reader that has each file as a hidden vector of bytes."""
+def _reader_of(label: str, files: Mapping[str, File], lacking: Mapping[str, str]) -> Reader:
+    """Return a reader that has each file as a hidden vector of bytes, and each that lacks as a variant."""
     vectors = [
         Tensor(stored_name(path), "uint8", (file.size,), Plain(file, 0)) for path, file in files.items()
     ]
+    vectors += [variant(stored_name(path), (), why) for path, why in lacking.items() if not path_fault(path)]
     return TensorReader(label, "files", tensors=(), storage=None, hidden=vectors)
 
 

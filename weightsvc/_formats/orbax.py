@@ -1,7 +1,8 @@
 """Orbax's checkpoints: a tree of arrays, or a manager's step that holds one such tree for each of its items.
 
 A tree's `_METADATA` is JSON that lists the arrays. Their values are read through TensorStore, which wrote
-them, and each shard of an array becomes a part. locate.py chooses among the steps of a manager.
+them, and each shard of an array becomes a part. TensorStore does not notice a new save in the same place, so
+the files behind each read are checked here. locate.py chooses among the steps of a manager.
 """
 
 import contextlib
@@ -17,9 +18,9 @@ import msgspec
 import numpy as np
 
 from weightsvc._base.environment import missing_extra
-from weightsvc._base.errors import AccessError, FormatError, LimitError, UnavailableError
+from weightsvc._base.errors import AccessError, FormatError, LimitError, NotFoundError, UnavailableError
 from weightsvc._base.limits import MAX_PARTS, MIB
-from weightsvc._base.names import join, name_fault
+from weightsvc._base.names import abridge, join, name_fault
 from weightsvc._checkpoint.boxes import Box, Shape
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.reader import Reader, check_size
@@ -37,9 +38,10 @@ _STEP_METADATA = "_CHECKPOINT_METADATA"
 # The root of OCDBT, the key-value store in which newer releases keep all arrays of a tree.
 _OCDBT_MANIFEST = "manifest.ocdbt"
 _NOT_COMMITTED = re.compile(rb'"commit_timestamp_nsecs":\s*null')
+_CHUNK_PATH = re.compile(r"c?[0-9./]*")
 _HEAD_BYTES = 64 * 1024
-# Leaves that are no arrays: empty containers, and Python's strings, which other formats leave out too.
-_NOT_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple", "string")
+# Leaves that are no arrays: empty containers, placeholders, and Python's strings.
+_NOT_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple", "placeholder", "string")
 # TensorStore decodes a chunk whole, and a push reads one in many slices.
 _CACHE_BYTES = 2560 * MIB
 
@@ -62,11 +64,21 @@ class _Orbax(Format):
         return metadata is not None and b'"tree_metadata"' in metadata.peek(0, _HEAD_BYTES)
 
     def open_folder(self, folder: Folder) -> Reader:
+        if not folder.can_list:
+            raise FormatError(
+                f"{folder} is an Orbax checkpoint, whose files cannot be found without a listing. Serve an "
+                "archive of it, or copy it."
+            )
+        if absent := folder.not_fetched():
+            raise NotFoundError(f"The Hub's cache lacks {abridge(absent)} of {folder}. Run `hf download`.")
         trees = _trees_in(folder)
         tensors: list[Tensor] = []
         for scope, metadata in trees.items():
             with parsing(metadata.folder, "Orbax checkpoint"):
                 tensors += _tensors(scope, metadata)
+        # The trees and their arrays were looked at one after another, and must be of one save.
+        for metadata in trees.values():
+            metadata.check_unchanged()
         storage = (file for metadata in trees.values() for file in metadata.folder.files().values())
         return TensorReader(str(folder), ORIGIN, tensors, storage)
 
@@ -81,6 +93,12 @@ def is_being_saved(name: str, step: Folder) -> bool:
     # In a bucket a step has its final name from the start, and only its metadata tells.
     metadata = step.file(_STEP_METADATA)
     return metadata is not None and _NOT_COMMITTED.search(metadata.peek(0, _HEAD_BYTES)) is not None
+
+
+def is_bare_tree(directory: Folder, name: str) -> bool:
+    """Tell whether the folder of that name is itself a tree, which no manager's step is."""
+    folder = directory.folder(name)
+    return folder is not None and folder.file(_TREE_METADATA) is not None
 
 
 def _trees_in(step: Folder) -> dict[str, File]:
@@ -146,7 +164,7 @@ def _tensors(scope: str, metadata: File) -> Iterator[Tensor]:
     except msgspec.ValidationError as error:
         raise MalformedError(f"{error!s:.200}") from None
     leaves = _array_leaves(tree, folder)
-    store = _Store(folder, tree.use_zarr3, tree.store_array_data_equal_to_fill_value)
+    store = _Store(metadata, tree.use_zarr3, tree.store_array_data_equal_to_fill_value)
     arrays = store.open_all(list(leaves))
 
     pieces = 0
@@ -225,12 +243,15 @@ class _Shard(NamedTuple):
 class _Store:
     """The arrays of one tree, each of which is opened once."""
 
-    def __init__(self, folder: Folder, is_zarr3: bool, has_every_chunk: bool) -> None:
-        self._folder = folder
+    def __init__(self, metadata: File, is_zarr3: bool, has_every_chunk: bool) -> None:
+        self._metadata = metadata
+        self._folder = folder = metadata.folder
         self._url = folder.url()
         self._driver = "zarr3" if is_zarr3 else "zarr"
         self._has_every_chunk = has_every_chunk
-        self._is_ocdbt = folder.file(_OCDBT_MANIFEST) is not None
+        self._manifest = folder.file(_OCDBT_MANIFEST)
+        # Without OCDBT, each array is a folder with a file for each chunk. These are by the chunks' numbers.
+        self._chunk_files: dict[str, dict[tuple[int, ...], File]] = {}
         self._opened: dict[str, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -241,6 +262,10 @@ class _Store:
 
     def open_all(self, names: list[str]) -> list[Any]:
         """Return TensorStore's object for each array. Those not open yet are opened concurrently."""
+        if self._url and not self._manifest:
+            for name in names:
+                if name not in self._chunk_files:
+                    self._chunk_files[name] = _chunk_files(self._folder, name)
         with self._translating_errors():
             futures = {name: self._start_opening(name) for name in names if name not in self._opened}
             self._opened |= {name: future.result() for name, future in futures.items()}
@@ -254,11 +279,32 @@ class _Store:
             else:
                 index.append(positions)
         [array] = self.open_all([name])
-        with self._translating_errors():
-            return np.asarray(array.oindex[tuple(index)].read().result())
+        try:
+            with self._translating_errors():
+                return np.asarray(array.oindex[tuple(index)].read().result())
+        finally:
+            # This also runs after a failed read, since a change is the better explanation.
+            for file in self._files_behind(name, array, selection):
+                file.check_unchanged()
+
+    def _files_behind(self, name: str, array: Any, selection: Selection) -> set[File]:
+        """Return the files of which at least one changes if a selection of an array gets other values."""
+        # A temporary copy was checked as it was made.
+        if not self._url:
+            return set()
+        # OCDBT never changes a file of data, but only its manifest.
+        if self._manifest:
+            return {self._manifest}
+        chunk_shape = array.chunk_layout.write_chunk.shape or array.shape
+        numbers = [
+            range(positions[0] // size, positions[-1] // size + 1)
+            for positions, size in zip(selection, chunk_shape, strict=True)
+        ]
+        # A chunk of zeros may have no file. Then only the tree's metadata can tell of a new save.
+        return {self._chunk_files[name].get(chunk, self._metadata) for chunk in itertools.product(*numbers)}
 
     def _start_opening(self, name: str) -> Any:
-        if self._is_ocdbt:
+        if self._manifest:
             kvstore = {"driver": "ocdbt", "base": self._root, "path": f"{name}/"}
         elif name_fault(name):
             # Here the name becomes a path, which must not lead out of the folder.
@@ -319,3 +365,18 @@ class _Store:
             if status in ("UNAVAILABLE", "ABORTED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED"):
                 raise UnavailableError(f"Cannot read {self._folder}: {message}") from None
             raise MalformedError(message) from None
+
+
+def _chunk_files(tree: Folder, name: str) -> dict[tuple[int, ...], File]:
+    """Return the files of an array by the numbers of their chunks. Zarr calls them "1.0" or "c/1/0"."""
+    array = None if name_fault(name) else tree.folder(name)
+    files = array.files() if array else {}
+    chunks = {
+        tuple(map(int, re.findall(r"[0-9]+", path))): file
+        for path, file in files.items()
+        if _CHUNK_PATH.fullmatch(path)
+    }
+    # Zarr 2 calls the only chunk of a scalar "0".
+    if list(chunks) == [(0,)]:
+        chunks[()] = chunks[0,]
+    return chunks

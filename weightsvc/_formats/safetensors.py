@@ -13,7 +13,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from weightsvc._base.errors import CorruptionError, LimitError, NotFoundError
+from weightsvc._base.errors import CorruptionError, LimitError
 from weightsvc._base.limits import MAX_PARTS, MAX_VARIABLES
 from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault
 from weightsvc._checkpoint.checkpoint import (
@@ -31,11 +31,10 @@ from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader, check_size
 from weightsvc._checkpoint.selection import Selection, select_all, shifted
 from weightsvc._checkpoint.streaming import Progress, Stream, Wanted
-from weightsvc._formats import unreadable
 from weightsvc._formats.format import Format, is_from, variables_to_write
 from weightsvc._formats.headers import parse_object, read_header
 from weightsvc._formats.pytorch.reader import ORIGIN as PYTORCH_ORIGIN
-from weightsvc._formats.shards import NUMBERED_SHARD, check_shard, in_two_shards
+from weightsvc._formats.shards import check_shard, in_two_shards, shards_by_name, shards_of_format
 from weightsvc._formats.tensors import Plain, Tensor, TensorReader, variant
 from weightsvc._io.files import File
 from weightsvc._io.local import Output
@@ -65,18 +64,16 @@ _DTYPES = {code: name for name, code in _DTYPE_CODES.items()}
 
 
 class _Safetensors(Format):
+    joins_numbered_shards = True
+
     def recognises(self, file: File) -> bool:
         return _START.match(file.peek(0, _HEAD_BYTES)) is not None
 
     def main_file(self, file: File) -> File:
-        return _shards_by_name(file)[0]
+        return shards_by_name(file)[0]
 
     def open(self, file: File) -> Reader:
-        shards = _shards_by_name(file)
-        for shard in shards:
-            if not self.recognises(shard):
-                raise unreadable.error_for(shard)
-        return self.open_shards(str(file), {shard: [] for shard in shards})
+        return self.open_shards(str(file), {shard: [] for shard in shards_of_format(self, file)})
 
     def open_shards(self, label: str, shards: Mapping[File, Sequence[str]]) -> Reader:
         tensors: list[Tensor] = []
@@ -112,38 +109,6 @@ class _Safetensors(Format):
 
 
 FORMAT = _Safetensors()
-
-
-def _shards_by_name(file: File) -> list[File]:
-    """Return all shards of the checkpoint that a file is part of, going by their names and not an index."""
-    match = NUMBERED_SHARD.fullmatch(file.name)
-    if match is None:
-        return [file]
-    stem, number, count, suffix = match.groups()
-    if suffix.lower() != ".safetensors" or int(number) > int(count):
-        return [file]
-    width = len(count) if len(number) == len(count) else 1
-
-    def name_of(position: int) -> str:
-        return f"{stem}-{position:0{width}}-of-{count}{suffix}"
-
-    # Most writers count from 1. Those that count from 0 stop either at the count or one short of it.
-    if not file.folder.file(name_of(0)):
-        positions = range(1, int(count) + 1)
-    elif file.folder.file(name_of(int(count))):
-        positions = range(int(count) + 1)
-    else:
-        positions = range(int(count))
-    shards = []
-    for name in map(name_of, positions):
-        shard = file.folder.file(name)
-        if shard is None:
-            raise NotFoundError(
-                f"{file} is one shard of several, and {name} is missing. "
-                "Copy every shard, or rename this one to read it alone."
-            )
-        shards.append(shard)
-    return shards or [file]
 
 
 # Reading.

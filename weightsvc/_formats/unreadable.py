@@ -11,6 +11,7 @@ from weightsvc._io.files import File, split_suffix
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _HEAD_BYTES = 512
+_START_OF_PAGE = rb"(?is)(\xef\xbb\xbf)?\s*<(!--|!doctype html|html|head|body|\?xml)"
 
 # What a failed download leaves in place of any file. Each text follows the file's name.
 _FAILED_DOWNLOADS = (
@@ -20,7 +21,7 @@ _FAILED_DOWNLOADS = (
         "is a Git LFS pointer, not the file that it stands for. Run `git lfs pull` in its repository.",
     ),
     (
-        rb"(?is)(\xef\xbb\xbf)?\s*<(!--|!doctype html|html|head|body|\?xml)",
+        _START_OF_PAGE,
         "is an HTML or XML page, such as a login or error page saved in place of the weights. "
         "Download it again, from the link to the raw file.",
     ),
@@ -58,6 +59,11 @@ _NOT_READ_BY_SUFFIX = {
 }
 # A V1 checkpoint is recognised by its end. This is how one starts.
 _START_OF_TENSORFLOW_V1 = re.compile(rb"(?s)\0\0.{1,5}\n.{1,5}\n")
+
+
+def is_page(file: File) -> bool:
+    """Tell whether a file is HTML or XML, as a web server's answer for a directory or for an error is."""
+    return re.match(_START_OF_PAGE, file.peek(0, _HEAD_BYTES)) is not None
 
 
 def failed_download(file: File) -> str | None:

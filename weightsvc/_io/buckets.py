@@ -27,6 +27,7 @@ from weightsvc._base.errors import (
     UnavailableError,
     WeightsvcError,
 )
+from weightsvc._base.names import name_fault
 from weightsvc._base.threads import ProcessLock
 from weightsvc._io.urls import without_queries
 
@@ -137,7 +138,13 @@ class Bucket:
     def children(self, folder: str) -> dict[str, ObjectVersion | None]:
         """Map the names directly in a folder to their versions, and those of folders to None."""
         with self._client() as client:
-            listing = client.list_with_delimiter(folder or None)
+            try:
+                listing = client.list_with_delimiter(folder or None)
+            except exceptions.InvalidPathError:
+                # One key with a doubled slash, which S3 allows, makes obstore give up the whole listing.
+                if self._settings.scheme != "s3":
+                    raise
+                listing = _list_with_botocore(self._settings, client.config, folder)
         versions: dict[str, ObjectVersion | None] = dict.fromkeys(listing["common_prefixes"])
         versions |= {found["path"]: _version_in(found) for found in listing["objects"]}
         prefix = f"{folder}/" if folder else ""
@@ -227,14 +234,70 @@ def _version_in(metadata: Any) -> ObjectVersion:
     return ObjectVersion(metadata["size"], etag or f"{metadata['last_modified']:%Y%m%d%H%M%S}")
 
 
+def _list_with_botocore(settings: BucketSettings, config: Mapping[str, Any], folder: str) -> dict[str, Any]:
+    """List a folder as an S3Store with that `config` would, but without the keys that obstore cannot name."""
+    try:
+        from botocore import UNSIGNED
+        from botocore.config import Config
+        from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.session import Session
+    except ImportError:
+        raise missing_extra("a folder with a key such as 'a//b' needs botocore", "cloud") from None
+
+    is_unsigned = _is_true(str(config.get("skip_signature") or os.environ.get("AWS_SKIP_SIGNATURE")))
+    root = f"{settings.prefix}/" if settings.prefix else ""
+    prefix = f"{root}{folder}/" if folder else root
+    try:
+        client = Session().create_client(
+            "s3",
+            endpoint_url=config.get("endpoint") or _endpoint_from_environment(_SERVICES["s3"]) or None,
+            region_name=config.get("region") or os.environ.get("AWS_REGION"),
+            config=Config(
+                signature_version=UNSIGNED if is_unsigned else "s3v4", s3={"addressing_style": "path"}
+            ),
+        )
+        with contextlib.closing(client):
+            paginator = client.get_paginator("list_objects_v2")
+            found = paginator.paginate(Bucket=settings.name, Prefix=prefix, Delimiter="/").build_full_result()
+    except (BotoCoreError, ClientError) as error:
+        raise UnavailableError(f"{without_queries(str(error))}.") from None
+
+    def has_name(key: str) -> bool:
+        return name_fault(key.removeprefix(prefix)) is None
+
+    folders = [inner["Prefix"].removesuffix("/") for inner in found.get("CommonPrefixes", ())]
+    objects = [
+        {
+            "path": item["Key"].removeprefix(root),
+            "size": item["Size"],
+            "e_tag": item.get("ETag"),
+            "last_modified": item["LastModified"],
+        }
+        for item in found.get("Contents", ())
+        if has_name(item["Key"])
+    ]
+    return {
+        "common_prefixes": [key.removeprefix(root) for key in folders if has_name(key)],
+        "objects": objects,
+    }
+
+
 # Endpoints and credentials.
 
 # botocore renews credentials well before they have only this long left.
 _CREDENTIALS_LIFETIME = timedelta(minutes=8)
 
 
+def _endpoint_from_environment(service: _Service) -> str:
+    return next(filter(None, map(os.environ.get, service.endpoint_variables)), "")
+
+
+def _is_true(setting: str) -> bool:
+    return setting.lower() in ("1", "true")
+
+
 def _new_store(settings: BucketSettings, service: _Service) -> Any:
-    endpoint = next(filter(None, map(os.environ.get, service.endpoint_variables)), "")
+    endpoint = _endpoint_from_environment(service)
     options: dict[str, Any] = {}
     if settings.scheme == "s3":
         options = _aws_options(has_endpoint=bool(endpoint), may_be_public=settings.may_be_public)
@@ -276,7 +339,7 @@ def _aws_options(*, has_endpoint: bool, may_be_public: bool) -> dict[str, Any]:
             options["region"] = profile["region"]
         if not has_endpoint and (endpoint := _endpoint_in(profile, session.full_config)):
             options["endpoint"] = endpoint
-        if os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true"):
+        if _is_true(os.environ.get("AWS_SKIP_SIGNATURE", "")):
             return options
         if credentials := session.get_credentials():
             # Asking once now makes an expired sign-on fail here, in botocore's own words.

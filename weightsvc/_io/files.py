@@ -31,6 +31,8 @@ class Folder(ABC):
 
     # Whether it was packed as one file, so that all in it belongs together.
     is_archive = False
+    # Whether `names` tells what it holds. If not, files are found only by asking for each name.
+    can_list = True
 
     @abstractmethod
     def names(self) -> list[str]:
@@ -59,6 +61,17 @@ class Folder(ABC):
     def url(self) -> str | None:
         """Return an absolute path or an object store's URL, by which other libraries reach the folder."""
         return None
+
+    def not_fetched(self) -> list[str]:
+        """Return the paths of the files that belong here but are absent, if this is a copy that can tell."""
+        return []
+
+    def files_found(self) -> list["File"]:
+        """Return the files that a web server has given so far, in order. Other places return none.
+
+        A web server sends a file's bytes as soon as the file is found, so each may be from another moment.
+        """
+        return []
 
     def file(self, name: str) -> "File | None":
         """Return the file of that name, or None for anything else. Only a host that fails makes it raise."""
@@ -116,6 +129,11 @@ class File(ABC):
         """
         with self.reading() as file:
             return file.read(min(offset, self.size), max(min(size, self.size - offset), 0)).tobytes()
+
+    def check_unchanged(self) -> None:
+        """Raise CorruptionError if the file is no longer as it was first seen."""
+        with self.reading():
+            pass
 
     def real_folder(self) -> Folder:
         """Return the folder in which the file lies once every link is followed."""

@@ -6,9 +6,12 @@ one whose answer breaks off while it is being read, so `HttpClient.request` does
 
 import contextvars
 import logging
+import math
 import os
 import random
+import re
 import ssl
+import time
 import urllib.request
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -42,12 +45,16 @@ BACKOFF_SECONDS = 0.1
 _MAX_BACKOFF_SECONDS = 2
 # A request is not repeated if the server asks for a longer pause than this.
 MAX_RETRY_AFTER_SECONDS = 60
+# The Hub counts requests in windows of five minutes, and the end of one is worth waiting for.
+_MAX_RATE_LIMIT_SECONDS = 300
 BUSY_STATUSES = frozenset({408, 429, 502, 503, 504})
 
 _CONNECT_SECONDS = 10
 _CONNECTIONS_PER_HOST = 16
 _MAX_DRAINED_BYTES = 64 * 1024
 _BUNDLE_VARIABLE = "REQUESTS_CA_BUNDLE"
+# A quota in a RateLimit header that has no requests left, as in `"api";r=0;t=55`.
+_SPENT_QUOTA = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(?P<seconds>[0-9]{1,9})")
 
 
 class BrokenAnswerError(Exception):
@@ -168,6 +175,25 @@ def retry_after(response: BaseHTTPResponse) -> float:
         return 0
 
 
+def rate_limit_pause(status: int, headers: Mapping[str, str]) -> float:
+    """Return the seconds until a rate limit that refused a request ends, or 0 if none did.
+
+    The Hub tells this in a RateLimit header. A limit that lasts too long to wait for gives infinity.
+    """
+    resets = _SPENT_QUOTA.findall(headers.get("RateLimit", ""))
+    if status != 429 or not resets:
+        return 0
+    seconds = max(map(int, resets))
+    # The header's seconds may be rounded down.
+    return seconds + 1 if seconds <= _MAX_RATE_LIMIT_SECONDS else math.inf
+
+
+def wait_for_rate_limit(seconds: float) -> None:
+    """Sleep, and log why, since the pause may be long enough to look like a hang."""
+    logging.getLogger("weightsvc").warning("The server's rate limit is reached. Waiting %g s.", seconds)
+    time.sleep(seconds)
+
+
 def _release(response: BaseHTTPResponse) -> None:
     """Give the connection back to its pool, closed unless little is left to read on it."""
     unread = response.length_remaining
@@ -193,15 +219,27 @@ class _Retry(urllib3.Retry):
         *args: Any,
         **kwargs: Any,
     ) -> "_Retry":
-        asks_too_much = response is not None and retry_after(response) > MAX_RETRY_AFTER_SECONDS
+        asks_too_much = response is not None and _asks_to_wait_too_long(response)
         policy = self.new(total=0) if asks_too_much or _is_bad_certificate(error) else self
         return super(_Retry, policy).increment(method, url, response, error, *args, **kwargs)
+
+    def sleep(self, response: BaseHTTPResponse | None = None) -> None:
+        if response is not None and (seconds := rate_limit_pause(response.status, response.headers)):
+            wait_for_rate_limit(seconds)
+        else:
+            super().sleep(response)
 
     def get_retry_after(self, response: BaseHTTPResponse) -> float:
         return retry_after(response)
 
     def get_backoff_time(self) -> float:
         return super().get_backoff_time() * self._jitter.uniform(0.8, 1.2)
+
+
+def _asks_to_wait_too_long(response: BaseHTTPResponse) -> bool:
+    if seconds := rate_limit_pause(response.status, response.headers):
+        return math.isinf(seconds)
+    return retry_after(response) > MAX_RETRY_AFTER_SECONDS
 
 
 def _is_bad_certificate(error: Exception | None) -> bool:

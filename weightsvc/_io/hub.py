@@ -2,25 +2,37 @@
 
 huggingface_hub supplies the endpoint and the token, and resolves a revision to a commit with its list of
 files. A file is then read from that library's cache if it is there, and otherwise by ranges, as on any web
-server.
+server. Without the Hub, only the cache is read, and a branch is looked up there only if the user is offline
+on purpose.
 """
 
+import contextlib
 import functools
+import math
 import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 from weightsvc._base.environment import missing_extra
-from weightsvc._base.errors import AccessError, CorruptionError, FormatError, NotFoundError, UnavailableError
+from weightsvc._base.errors import (
+    AccessError,
+    CorruptionError,
+    FormatError,
+    NotFoundError,
+    UnavailableError,
+    WeightsvcError,
+)
 from weightsvc._base.threads import ProcessLock
 from weightsvc._checkpoint.dtypes import Array
+from weightsvc._io import http, hub_cache
 from weightsvc._io.files import File
 from weightsvc._io.local import LocalFolder
-from weightsvc._io.remote import Host, RemoteBytes, Segments, explained
+from weightsvc._io.remote import BLOCK_BYTES, Host, RemoteBytes, Segments, explained
 from weightsvc._io.urls import without_queries
-from weightsvc._io.web import Downloader, find_on_web
+from weightsvc._io.web import Downloader, Link, find_on_web
 
 try:
     import huggingface_hub
@@ -61,6 +73,8 @@ class _Repository(Host):
         self._kind, self._name, self._endpoint = kind, name, constants.ENDPOINT
         self._root = f"hf://{name}" if kind == "model" else f"hf://{kind}s/{name}"
         self._cache = Path(constants.HF_HUB_CACHE, "--".join([f"{kind}s", *name.split("/")]))
+        # The commit's files that the cache lacks, if the Hub cannot be asked for them.
+        self._not_fetched: list[str] = []
         self._commit, files = self._resolve(revision)
         self._files = {tuple(name.split("/")): size for name, size in files.items()}
         headers = functools.partial(build_hf_headers, library_name="weightsvc")
@@ -73,8 +87,8 @@ class _Repository(Host):
         if cached := self._snapshot(self._commit).file(name):
             return _CachedFile(cached)
         url = f"{self._endpoint}/{self._root.removeprefix('hf://')}/resolve/{self._commit}/{quote(name)}"
-        request = functools.partial(_request_file, self._downloader, url, self.label(path))
         size = self._files[path]
+        request = functools.partial(_request_file, Link(self._downloader, url), size)
         return request() if size is None else _ListedFile(size, request)
 
     def names(self, path: Segments) -> list[str]:
@@ -83,6 +97,10 @@ class _Repository(Host):
 
     def label(self, path: Segments) -> str:
         return "/".join([f"{self._root}@{self._commit}", *path])
+
+    def not_fetched(self, path: Segments) -> list[str]:
+        prefix = "".join(f"{segment}/" for segment in path)
+        return [name.removeprefix(prefix) for name in self._not_fetched if name.startswith(prefix)]
 
     def _resolve(self, revision: str) -> tuple[str, dict[str, int | None]]:
         """Return a revision's commit, and its files with their sizes where those are known.
@@ -99,9 +117,21 @@ class _Repository(Host):
         commit = self._cached_commit(revision)
         if commit is None:
             raise UnavailableError(f"{cause}, and the Hub's cache does not have it.")
+        snapshot = self._snapshot(commit)
         if not constants.HF_HUB_OFFLINE:
-            warnings.warn(f"Reading {self._root}@{commit} from the Hub's cache, since {cause}.", stacklevel=2)
-        return commit, dict.fromkeys(self._snapshot(commit).files())
+            if revision != commit:
+                raise UnavailableError(
+                    f"{cause}, so what {revision!r} names now is unknown. To read the commit that the Hub's "
+                    f"cache has for it, give {self._root}@{commit}, or set HF_HUB_OFFLINE=1."
+                )
+            if hub_cache.files_of_commit(snapshot.real_path()) is None:
+                warnings.warn(
+                    f"Reading {self._root}@{commit} from the Hub's cache, since {cause}. The cache does not "
+                    "tell whether it has all files of that commit.",
+                    stacklevel=2,
+                )
+        self._not_fetched = snapshot.not_fetched()
+        return commit, dict.fromkeys(snapshot.files())
 
     def _cached_commit(self, revision: str) -> str | None:
         commit = revision
@@ -117,13 +147,7 @@ class _Repository(Host):
     def _ask_hub(self, revision: str) -> tuple[str, dict[str, int | None]]:
         """Return the commit that a revision names, and the size of each of its files."""
         try:
-            info = huggingface_hub.HfApi(self._endpoint).repo_info(
-                self._name,
-                repo_type=self._kind,
-                revision=revision,
-                files_metadata=True,
-                timeout=constants.HF_HUB_ETAG_TIMEOUT,
-            )
+            info = self._request_info(revision)
         except errors.HFValidationError as error:
             raise FormatError(str(error)) from None
         except errors.RevisionNotFoundError:
@@ -148,12 +172,35 @@ class _Repository(Host):
         files = getattr(info, "siblings", None) or ()
         return str(info.sha), {file.rfilename: file.size for file in files}
 
+    def _request_info(self, revision: str) -> Any:
+        """Return the Hub's description of a revision. huggingface_hub does not wait out a rate limit here."""
+        retries_left = http.RETRIES
+        while True:
+            try:
+                return huggingface_hub.HfApi(self._endpoint).repo_info(
+                    self._name,
+                    repo_type=self._kind,
+                    revision=revision,
+                    files_metadata=True,
+                    timeout=constants.HF_HUB_ETAG_TIMEOUT,
+                )
+            except errors.HfHubHTTPError as error:
+                seconds = http.rate_limit_pause(error.response.status_code, error.response.headers)
+                if not (retries_left and 0 < seconds < math.inf):
+                    raise
+            retries_left -= 1
+            http.wait_for_rate_limit(seconds)
+
     def _snapshot(self, commit: str) -> LocalFolder:
         return LocalFolder(self._cache / "snapshots" / commit)
 
 
-def _request_file(downloader: Downloader, url: str, label: str) -> RemoteBytes:
-    file = find_on_web(downloader, url, label, is_immutable=True)
+def _request_file(link: Link, size: int | None) -> RemoteBytes:
+    if size is None or size > BLOCK_BYTES:
+        # A mirror may refuse HEAD, and any other failure is reported by the request that follows.
+        with contextlib.suppress(WeightsvcError):
+            link.look_ahead()
+    file = find_on_web(link, is_immutable=True)
     if file is None:
         raise NotFoundError("the Hub lists it, but does not serve it.")
     return file

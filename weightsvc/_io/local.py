@@ -21,6 +21,7 @@ from weightsvc._base.errors import CorruptionError, FormatError, from_os_error
 from weightsvc._base.limits import MIB
 from weightsvc._base.names import name_fault
 from weightsvc._checkpoint.dtypes import Array
+from weightsvc._io import hub_cache
 from weightsvc._io.files import File, Folder, OpenFile, describe_read
 
 # macOS refuses to read 2 GiB at once.
@@ -105,6 +106,10 @@ class LocalFolder(Folder):
 
     def url(self) -> str:
         return str(self._path.absolute())
+
+    def not_fetched(self) -> list[str]:
+        expected = hub_cache.files_of_commit(self.real_path()) or []
+        return [path for path in expected if not self.file(path)]
 
     def __str__(self) -> str:
         return str(self._path)

@@ -44,6 +44,11 @@ class RemoteBytes(ABC):
     def fetch(self, offset: int, buffer: Array) -> None:
         """Fill a flat uint8 array from within the file, or raise `file_changed()`."""
 
+    def check_unchanged(self) -> None:
+        """Ask the host again, and raise `file_changed()` if it has another version now."""
+        if self.size:
+            self.fetch(0, np.empty(1, np.uint8))
+
 
 class Host(ABC):
     """A web server, a bucket or a repository, for the length of one `open`."""
@@ -68,6 +73,10 @@ class Host(ABC):
     def url(self, path: Segments) -> str | None:
         """Return the URL by which other libraries can read a folder, if they can."""
         return None
+
+    def not_fetched(self, path: Segments) -> list[str]:
+        """Return the paths in a folder that cannot be found because only a partial copy is at hand."""
+        return []
 
 
 def file_changed() -> CorruptionError:
@@ -111,6 +120,9 @@ class _HostCache:
                 self._names.setdefault(path, sorted(set(self.host.names(path))))
         return self._names[path]
 
+    def paths_found(self) -> list[Segments]:
+        return [path for path, content in self._files.items() if content]
+
 
 class _RemoteFolder(Folder):
     """`file` and `folder` raise if the host fails, since taking a failure for absence could lose a shard."""
@@ -119,6 +131,7 @@ class _RemoteFolder(Folder):
         self._cache = cache
         self._host = cache.host
         self._path = path
+        self.can_list = cache.host.can_list
 
     def names(self) -> list[str]:
         return list(self._cache.names(self._path))
@@ -154,13 +167,22 @@ class _RemoteFolder(Folder):
     def url(self) -> str | None:
         return self._host.url(self._path)
 
+    def not_fetched(self) -> list[str]:
+        return self._host.not_fetched(self._path)
+
+    def files_found(self) -> list[File]:
+        if self.can_list:
+            return []
+        return [file for path in self._cache.paths_found() if (file := self._file_at(path))]
+
     def __str__(self) -> str:
         return self._host.label(self._path)
 
     def _file(self, name: str) -> File | None:
         path = self._path_of(name)
-        if not path:
-            return None
+        return self._file_at(path) if path else None
+
+    def _file_at(self, path: Segments) -> File | None:
         content = self._cache.find(path)
         if content is None:
             return None
@@ -193,6 +215,10 @@ class _RemoteFile(File):
     @contextlib.contextmanager
     def reading(self, variable: str | None = None) -> Iterator[OpenFile]:
         yield _OpenRemoteFile(self._content, self._blocks, describe_read(self, variable))
+
+    def check_unchanged(self) -> None:
+        with explained(f"read {self}"):
+            self._content.check_unchanged()
 
 
 class _OpenRemoteFile(OpenFile):

@@ -1,18 +1,21 @@
 """http(s) URLs: a web server as a Host.
 
-A web server lists nothing, so a file's neighbours are found by their names. A file is read by ranges, or from
-a temporary copy where the server has no ranges. Requests go through a `Downloader`, which `hub` uses too.
+A web server lists nothing, so a file's neighbours are found by their names. A file is read by ranges. It is
+read from a temporary copy where the server has no ranges, or gives no means to tell that two ranges are of
+one version. Requests go through a `Downloader`, which `hub` uses too.
 """
 
 import contextlib
+import email.utils
 import functools
 import hashlib
 import re
 import tempfile
-import warnings
+import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import IO, Any, Generic, NamedTuple, TypeVar
 from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 import urllib3
@@ -80,7 +83,7 @@ class _WebServer(Host):
         self._downloader = Downloader(self._origin, functools.partial(_basic_auth, user), _ADVICE)
 
     def find(self, path: Segments) -> RemoteBytes | None:
-        return find_on_web(self._downloader, self.label(path) + self._query, self.label(path))
+        return find_on_web(Link(self._downloader, self.label(path) + self._query))
 
     def names(self, path: Segments) -> list[str]:
         return []
@@ -105,7 +108,7 @@ def _basic_auth(user: str) -> dict[str, str]:
 
 
 class Downloader:
-    """Sends GET requests, follows redirects, and raises failures as our errors, which quote no secret."""
+    """Sends requests, follows redirects, and raises failures as our errors, which quote no secret."""
 
     def __init__(
         self,
@@ -120,29 +123,43 @@ class Downloader:
         self._advice = advice
         self._client = HttpClient(read_seconds or READ_SECONDS, _BUSY_STATUSES)
 
-    def get(self, url: str, span: range | None, receive: Callable[[BaseHTTPResponse, str], T]) -> T:
+    def get(self, url: str, span: range | None, receive: Callable[[BaseHTTPResponse], T]) -> "_Answer[T]":
         """Ask for the bytes `span` of `url`, or for all, and return what `receive` makes of the answer.
 
-        `receive` gets an answer of status 200, 206 or 416 and the URL that gave it. It is called again
-        if the answer breaks off.
+        `receive` gets an answer of status 200, 206 or 416. It is called again if the answer breaks off.
         """
+        for redirects in range(_MAX_REDIRECTS + 1):
+            try:
+                return _Answer(self._request("GET", url, span, receive), url, redirects)
+            except _RedirectedError as redirect:
+                url = _redirect_target(url, redirect.location)
+        raise UnavailableError(f"it redirects more than {_MAX_REDIRECTS} times.")
 
+    def follow(self, url: str, redirects: int, method: str) -> str:
+        """Return where that many redirects lead if no range is asked for. No file is read."""
+        for _ in range(redirects):
+            try:
+                self._request(method, url, None, lambda response: None)
+                break
+            except _RedirectedError as redirect:
+                url = _redirect_target(url, redirect.location)
+        return url
+
+    def _request(
+        self, method: str, url: str, span: range | None, receive: Callable[[BaseHTTPResponse], T]
+    ) -> T:
         def receive_checked(response: BaseHTTPResponse) -> T:
             if location := response.get_redirect_location():
                 raise _RedirectedError(location)
             self._check_status(response)
-            return receive(response, url)
+            return receive(response)
 
-        for _ in range(_MAX_REDIRECTS + 1):
-            try:
-                return self._client.request("GET", url, receive_checked, self._headers(url, span))
-            except _RedirectedError as redirect:
-                url = _redirect_target(url, redirect.location)
-            except NoAnswerError as error:
-                raise UnavailableError(f"{error}.") from None
-            except UnicodeError:
-                raise UnavailableError(_INVALID_TARGET) from None
-        raise UnavailableError(f"it redirects more than {_MAX_REDIRECTS} times.")
+        try:
+            return self._client.request(method, url, receive_checked, self._headers(url, span))
+        except NoAnswerError as error:
+            raise UnavailableError(f"{error}.") from None
+        except UnicodeError:
+            raise UnavailableError(_INVALID_TARGET) from None
 
     def _headers(self, url: str, span: range | None) -> dict[str, str]:
         headers = {"Accept-Encoding": "identity"}
@@ -163,6 +180,15 @@ class Downloader:
         if response.status in (400, 403):
             raise AccessError(f"{answer}. {self._advice}")
         raise UnavailableError(f"{answer}.")
+
+
+@dataclass
+class _Answer(Generic[T]):
+    """What was made of an answer, the URL that gave it, and how many redirects led there."""
+
+    result: T
+    url: str
+    redirects: int
 
 
 class _RedirectedError(Exception):
@@ -186,40 +212,87 @@ def _redirect_target(url: str, location: str) -> str:
     return target
 
 
+class Link:
+    """A file's URL, and a shortcut to where its redirects lead, which saves a round trip for each range.
+
+    The shortcut's signature may expire, or may cover only the range that was asked for, as the Hub's does.
+    A shortcut that is refused is therefore renewed by asking for no range.
+    """
+
+    def __init__(self, downloader: Downloader, url: str) -> None:
+        self._downloader = downloader
+        self._url = url
+        self._shortcut = url
+        self._redirects = 0
+        self._may_take_shortcuts = True
+        self._lock = ProcessLock()
+
+    def look_ahead(self) -> None:
+        """Find the shortcut before any range is asked for. The server must allow HEAD, as the Hub does."""
+        self._shortcut = self._downloader.follow(self._url, 1, "HEAD")
+        self._redirects = 1
+
+    def get(self, span: range | None, receive: Callable[[BaseHTTPResponse], T]) -> T:
+        """Ask for the bytes `span` of the file, or for all, as `Downloader.get` does."""
+        shortcut = self._shortcut
+        if shortcut != self._url:
+            with contextlib.suppress(AccessError, NotFoundError):
+                return self._downloader.get(shortcut, span, receive).result
+            with contextlib.suppress(AccessError, NotFoundError):
+                return self._downloader.get(self._renew(shortcut), span, receive).result
+            self._may_take_shortcuts = False
+        answer = self._downloader.get(self._url, span, receive)
+        self._redirects = answer.redirects
+        self._shortcut = answer.url if self._may_take_shortcuts else self._url
+        return answer.result
+
+    def get_anew(self, span: range | None, receive: Callable[[BaseHTTPResponse], T]) -> T:
+        """Ask as `get` does, but without the shortcut, since the URL may lead elsewhere by now."""
+        return self._downloader.get(self._url, span, receive).result
+
+    def _renew(self, refused: str) -> str:
+        with self._lock:
+            # Another thread may have renewed it already.
+            if self._shortcut == refused:
+                self._shortcut = self._downloader.follow(self._url, self._redirects, "GET")
+            return self._shortcut
+
+
 # Files.
 
 
-def find_on_web(
-    downloader: Downloader, url: str, label: str, *, is_immutable: bool = False
-) -> RemoteBytes | None:
-    """Return the file at `url`, or None if there is none. An immutable one is not checked for changes.
+def find_on_web(link: Link, *, is_immutable: bool = False) -> RemoteBytes | None:
+    """Return the file that a link leads to, or None if there is none.
 
-    It asks for the first block, and not with HEAD, which a presigned URL does not allow.
+    It asks for the first block, and not with HEAD, which a presigned URL does not allow. An immutable file is
+    not checked for changes.
     """
+    is_just_written = False
 
-    def receive_whole(response: BaseHTTPResponse, final_url: str) -> RemoteBytes:
-        return _DownloadedFile(downloader, url, response)
+    def receive_whole(response: BaseHTTPResponse) -> RemoteBytes:
+        return _DownloadedFile(link, response)
 
-    def receive_first_block(response: BaseHTTPResponse, final_url: str) -> RemoteBytes | None:
+    def receive_first_block(response: BaseHTTPResponse) -> RemoteBytes | None:
+        nonlocal is_just_written
         if response.status == 200:
-            return receive_whole(response, final_url)
+            return receive_whole(response)
         served = _content_range(response)
+        # An empty file has no first block, and the ranges of one that is stored compressed are of no use.
         if served is None or served.span != range(min(BLOCK_BYTES, served.file_size)):
             return None
-        version = None if is_immutable else _version(response)
-        file = _RangedFile(downloader, url, final_url, served.file_size, version)
-        file.first_block = _read_exactly(response, len(served.span))
-        if not (is_immutable or version) and file.size > BLOCK_BYTES:
-            warnings.warn(
-                f"{label} comes with no ETag or Last-Modified, so a change while it is open may go unseen.",
-                stacklevel=2,
-            )
-        return file
+        version = {} if is_immutable else _version_of(response, served.file_size)
+        if served.file_size > BLOCK_BYTES and not (version or is_immutable):
+            is_just_written = response.headers.get("Last-Modified", "never") == response.headers.get("Date")
+            return None
+        return _RangedFile(link, served.file_size, version, _read_exactly(response, len(served.span)))
 
     try:
-        file = downloader.get(url, range(BLOCK_BYTES), receive_first_block)
-        # An empty file has no first block, and the ranges of one that is stored compressed are of no use.
-        return file or downloader.get(url, None, receive_whole)
+        file = link.get(range(BLOCK_BYTES), receive_first_block)
+        if is_just_written:
+            # Once its second is over, the date tells this version from any later one.
+            time.sleep(1)
+            file = link.get_anew(range(BLOCK_BYTES), receive_first_block)
+        return file or link.get_anew(None, receive_whole)
     except NotFoundError:
         return None
 
@@ -238,8 +311,35 @@ def _content_range(response: BaseHTTPResponse) -> _ContentRange | None:
     return _ContentRange(range(int(match["first"]), int(match["last"]) + 1), int(match["size"]))
 
 
-def _version(response: BaseHTTPResponse) -> str | None:
-    return response.headers.get("ETag", "").removeprefix("W/") or response.headers.get("Last-Modified")
+def _version_of(response: BaseHTTPResponse, size: int) -> dict[str, str]:
+    """Return the headers that are sure to differ once the file has other bytes. There may be none.
+
+    A weak ETag may stay as it is, and so may the date if the file is written twice in one second.
+    """
+    etag, date = response.headers.get("ETag", ""), response.headers.get("Last-Modified", "")
+    modified = _seconds_in(date)
+    # nginx makes its ETag of the date and the size, so that says no more than they do.
+    restates_date = modified is not None and etag == f'"{modified:x}-{size:x}"'
+    if etag and not etag.startswith("W/") and not restates_date:
+        return {"ETag": etag}
+    now = _seconds_in(response.headers.get("Date", "")) or int(time.time())
+    if modified is None or modified >= now:
+        return {}
+    return {"ETag": etag.removeprefix("W/"), "Last-Modified": date}
+
+
+def _seconds_in(date: str) -> int | None:
+    """Return a header's date as seconds since 1970, or None if it is no date."""
+    try:
+        return int(email.utils.parsedate_to_datetime(date).timestamp())
+    except (ValueError, OverflowError):
+        return None
+
+
+def _check_version(response: BaseHTTPResponse, version: Mapping[str, str]) -> None:
+    for header, value in version.items():
+        if response.headers.get(header, "").removeprefix("W/") != value:
+            raise file_changed()
 
 
 def _read_exactly(response: BaseHTTPResponse, size: int) -> bytes:
@@ -250,39 +350,43 @@ def _read_exactly(response: BaseHTTPResponse, size: int) -> bytes:
 
 
 class _RangedFile(RemoteBytes):
-    """A file on a server that has ranges. `final_url` is where the redirects from `url` last led."""
+    """A file on a server that has ranges."""
 
-    def __init__(
-        self, downloader: Downloader, url: str, final_url: str, size: int, version: str | None
-    ) -> None:
-        self._downloader = downloader
-        self._url = url
-        self._final_url = final_url
+    def __init__(self, link: Link, size: int, version: Mapping[str, str], first_block: bytes) -> None:
+        self._link = link
         self.size = size
         self._version = version
+        self.first_block = first_block
 
     def fetch(self, offset: int, buffer: Array) -> None:
         span = range(offset, offset + buffer.size)
 
-        def receive(response: BaseHTTPResponse, final_url: str) -> None:
+        def receive(response: BaseHTTPResponse) -> None:
             self._check_answer(response, span)
             for at in range(0, buffer.size, _STEP_BYTES):
                 step = buffer[at : at + _STEP_BYTES]
                 step.data[:] = _read_exactly(response, step.size)
-            self._final_url = final_url
 
-        # Asking where a redirect led saves a round trip, until that URL's signature expires.
-        if self._final_url != self._url:
-            with contextlib.suppress(AccessError, NotFoundError):
-                return self._downloader.get(self._final_url, span, receive)
-        return self._downloader.get(self._url, span, receive)
+        self._link.get(span, receive)
+
+    def check_unchanged(self) -> None:
+        # A file without a version has only one block, which is compared.
+        span = range(1 if self._version else len(self.first_block))
+
+        def receive(response: BaseHTTPResponse) -> None:
+            self._check_answer(response, span)
+            if _read_exactly(response, len(span)) != self.first_block[: len(span)]:
+                raise file_changed()
+
+        self._link.get_anew(span, receive)
 
     def _check_answer(self, response: BaseHTTPResponse, span: range) -> None:
         """Raise unless the answer holds the bytes `span` of the version that was opened."""
         served = _content_range(response)
         is_resized = response.status == 416 or (served is not None and served.file_size != self.size)
-        if is_resized or self._version not in (None, _version(response)):
+        if is_resized:
             raise file_changed()
+        _check_version(response, self._version)
         is_whole_file = response.status == 200 and response.length_remaining == len(span) == self.size
         if not is_whole_file and served != _ContentRange(span, self.size):
             raise UnavailableError(f"the server sent other bytes than {span.start} to {span.stop - 1}.")
@@ -293,13 +397,13 @@ class _DownloadedFile(RemoteBytes):
 
     is_local = True
 
-    def __init__(self, downloader: Downloader, url: str, response: BaseHTTPResponse) -> None:
-        self._downloader = downloader
-        self._url = url
+    def __init__(self, link: Link, response: BaseHTTPResponse) -> None:
+        self._link = link
         self._lock = ProcessLock()
         self._file: IO[bytes] | None
         self._file, self._digest = self._save(response)
         self.size = self._file.tell()
+        self._version = _version_of(response, self.size)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_file": None}
@@ -307,7 +411,7 @@ class _DownloadedFile(RemoteBytes):
     def fetch(self, offset: int, buffer: Array) -> None:
         with self._lock:
             if self._file is None:
-                file, digest = self._downloader.get(self._url, None, lambda response, _: self._save(response))
+                file, digest = self._link.get_anew(None, self._save)
                 if digest != self._digest:
                     raise file_changed()
                 self._file = file
@@ -317,6 +421,19 @@ class _DownloadedFile(RemoteBytes):
                 if count == 0:
                     raise file_changed()
                 offset, buffer = offset + count, buffer[count:]
+
+    def check_unchanged(self) -> None:
+        def receive(response: BaseHTTPResponse) -> None:
+            if self._version:
+                _check_version(response, self._version)
+                return
+            digest = hashlib.sha256()
+            for data in response.stream(_STEP_BYTES):
+                digest.update(data)
+            if digest.digest() != self._digest:
+                raise file_changed()
+
+        self._link.get_anew(None, receive)
 
     def _save(self, response: BaseHTTPResponse) -> tuple[IO[bytes], bytes]:
         """Write an answer to a temporary file that lives as long as `self`. Return it and its digest."""
@@ -341,4 +458,4 @@ def _disk_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise from_os_error(error, "keep a copy in TMPDIR, which a server without ranges needs") from None
+        raise from_os_error(error, "keep a copy in TMPDIR, which this server makes necessary") from None

@@ -4,15 +4,15 @@ Start with reading.py. It has hdf5.py list a file's datasets, and keras2.py or k
 writes the same layouts again. Those modules import h5py, which is slow, so this one imports them on demand.
 """
 
-import warnings
 from collections.abc import Mapping, Sequence
 
+from weightsvc._base.errors import NotFoundError
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.streaming import Progress
 from weightsvc._formats.format import Format
-from weightsvc._formats.shards import is_first_keras_shard
+from weightsvc._formats.shards import KERAS_SHARD
 from weightsvc._formats.unreadable import HDF5_MAGIC
 from weightsvc._io.files import File, split_suffix
 from weightsvc._io.local import Output
@@ -34,12 +34,10 @@ class _Hdf5(Format):
         from weightsvc._formats.keras.reading import open_hdf5
 
         # A shard that has its index is opened through that, and never gets here.
-        if is_first_keras_shard(file.name):
-            stem = file.name.rpartition("_")[0]
-            warnings.warn(
-                f"{file} is named like a first shard, but {stem}.weights.json is missing. "
-                "It may hold only some of the weights.",
-                stacklevel=2,
+        if (match := KERAS_SHARD.fullmatch(file.name)) and _is_shard(file, match[1], int(match[2])):
+            raise NotFoundError(
+                f"{file} is one shard of Keras's weights, but no {match[1]}.weights.json beside it lists "
+                "it. Copy that index and every shard, or rename this one to read it alone."
             )
         return open_hdf5(file)
 
@@ -63,3 +61,15 @@ class _Hdf5(Format):
 
 
 FORMAT = _Hdf5()
+
+
+def _is_shard(file: File, stem: str, number: int) -> bool:
+    """Tell a shard from a whole file that is numbered in the same way, as by its epoch."""
+    from weightsvc._formats.keras.reading import is_later_shard, starts_keras3_model
+
+    if number > 0:
+        return is_later_shard(file)
+    # A first shard looks like a whole file, so only a whole file with the next number shows that it is one.
+    following = file.folder.file(f"{stem}_00001.weights.h5")
+    is_in_series = following is not None and FORMAT.recognises(following) and starts_keras3_model(following)
+    return starts_keras3_model(file) and not is_in_series

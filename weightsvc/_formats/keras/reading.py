@@ -57,6 +57,22 @@ def open_keras3(label: str, shards: Mapping[File, Sequence[str]], bookkeeping: M
     return _reader(label, datasets, keras3.describe(layers, datasets, bookkeeping))
 
 
+def starts_keras3_model(file: File) -> bool:
+    """Tell whether a file has the model's own group, which Keras 3 puts in a whole file or a first shard."""
+    return keras3.VARS in _groups_in(file)
+
+
+def is_later_shard(file: File) -> bool:
+    """Tell whether a file has the groups of some of Keras 3's layers, but not that of their model."""
+    groups = _groups_in(file)
+    return keras3.VARS not in groups and any(group.endswith(f"/{keras3.VARS}") for group in groups)
+
+
+def _groups_in(file: File) -> list[str]:
+    with file.reading() as source, opened(source) as root:
+        return list(scan(root, file).groups)
+
+
 def _reader(label: str, datasets: Mapping[str, Dataset], description: Description) -> Reader:
     tensors = []
     for key, name in description.names.items():

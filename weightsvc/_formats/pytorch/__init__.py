@@ -7,19 +7,33 @@ finds the tensors in that. distributed.py reads checkpoints whose chunks are eac
 
 from collections.abc import Mapping, Sequence
 
+from weightsvc._base.errors import FormatError
+from weightsvc._base.names import abridge
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
 from weightsvc._formats.pytorch import reader
-from weightsvc._formats.shards import check_shard
+from weightsvc._formats.shards import check_shard, shards_by_name, shards_of_format
 from weightsvc._io.files import File, Folder
 
 
 class _PyTorch(Format):
+    joins_numbered_shards = True
+
     def recognises(self, file: File) -> bool:
         return reader.is_from_torch_save(file)
 
+    def main_file(self, file: File) -> File:
+        return shards_by_name(file)[0]
+
     def open(self, file: File) -> Reader:
-        return self.open_shards(str(file), {file: []})
+        files = {shard.name: reader.read_saved(shard) for shard in shards_of_format(self, file)}
+        keys = [key for saved in files.values() for key in saved.contents.tensors]
+        if len(set(keys)) < len(keys):
+            raise FormatError(
+                f"The files that are numbered like {file} repeat each other's keys, so they are several "
+                f"checkpoints: {abridge(list(files))}. Rename one to read it alone."
+            )
+        return reader.reader_of(str(file), list(files.values()))
 
     def recognises_folder(self, folder: Folder) -> bool:
         # An archive that was packed again need not start with the pickle, but has all its files in a folder.
