@@ -267,34 +267,50 @@ def find_on_web(link: Link, *, is_immutable: bool = False) -> RemoteBytes | None
     It asks for the first block, and not with HEAD, which a presigned URL does not allow. An immutable file is
     not checked for changes.
     """
-    is_just_written = False
 
-    def receive_whole(response: BaseHTTPResponse) -> RemoteBytes:
-        return _DownloadedFile(link, response)
-
-    def receive_first_block(response: BaseHTTPResponse) -> RemoteBytes | None:
-        nonlocal is_just_written
+    def receive(response: BaseHTTPResponse) -> RemoteBytes | _NoRanges:
         if response.status == 200:
-            return receive_whole(response)
+            return _DownloadedFile(link, response)
         served = _content_range(response)
         # An empty file has no first block, and the ranges of one that is stored compressed are of no use.
         if served is None or served.span != range(min(BLOCK_BYTES, served.file_size)):
-            return None
+            return _NoRanges()
         version = {} if is_immutable else _version_of(response, served.file_size)
         if served.file_size > BLOCK_BYTES and not (version or is_immutable):
             is_just_written = response.headers.get("Last-Modified", "never") == response.headers.get("Date")
-            return None
+            return _NoRanges(range(served.file_size), is_just_written)
         return _RangedFile(link, served.file_size, version, _read_exactly(response, len(served.span)))
 
     try:
-        file = link.get(range(BLOCK_BYTES), receive_first_block)
-        if is_just_written:
+        found = link.get(range(BLOCK_BYTES), receive)
+        if isinstance(found, _NoRanges) and found.is_just_written:
             # Once its second is over, the date tells this version from any later one.
             time.sleep(1)
-            file = link.get_anew(range(BLOCK_BYTES), receive_first_block)
-        return file or link.get_anew(None, receive_whole)
+            found = link.get_anew(range(BLOCK_BYTES), receive)
+        if isinstance(found, _NoRanges):
+            return _download(link, found.whole)
     except NotFoundError:
         return None
+    return found
+
+
+class _NoRanges(NamedTuple):
+    """What is known of a file that cannot be read by ranges."""
+
+    # All its bytes, if the server does serve ranges and only their version is in doubt.
+    whole: range | None = None
+    is_just_written: bool = False
+
+
+def _download(link: Link, whole: range | None) -> RemoteBytes:
+    """Fetch a file in one answer: as the range `whole` if the server gives that, and else with no range."""
+
+    def receive_range(response: BaseHTTPResponse) -> RemoteBytes | None:
+        return _DownloadedFile(link, response) if _is_whole(response) else None
+
+    if whole and (file := link.get_anew(whole, receive_range)):
+        return file
+    return link.get_anew(None, functools.partial(_DownloadedFile, link))
 
 
 class _ContentRange(NamedTuple):
@@ -309,6 +325,11 @@ def _content_range(response: BaseHTTPResponse) -> _ContentRange | None:
     if response.status != 206 or not match or is_compressed:
         return None
     return _ContentRange(range(int(match["first"]), int(match["last"]) + 1), int(match["size"]))
+
+
+def _is_whole(response: BaseHTTPResponse) -> bool:
+    served = _content_range(response)
+    return response.status == 200 or (served is not None and served.span == range(served.file_size))
 
 
 def _version_of(response: BaseHTTPResponse, size: int) -> dict[str, str]:
@@ -437,7 +458,7 @@ class _DownloadedFile(RemoteBytes):
 
     def _save(self, response: BaseHTTPResponse) -> tuple[IO[bytes], bytes]:
         """Write an answer to a temporary file that lives as long as `self`. Return it and its digest."""
-        if response.status != 200:
+        if not _is_whole(response):
             raise UnavailableError(f"the server answered {response.status} when asked for the whole file.")
         digest = hashlib.sha256()
         with contextlib.ExitStack() as on_failure:
