@@ -47,7 +47,7 @@ def write_frozen(directory, values):
     return written(directory / "sample.pb", graph.as_graph_def().SerializeToString())
 
 
-def write_tflite(directory, values, scaled=(), tables_end=0):
+def write_tflite(directory, values, scaled=(), tables_end=0, padding=b""):
     """Write a model in which the `scaled` keys are quantised. With `tables_end`, the values start there."""
     tensors, buffers, after = [], [lite.BufferT()], b""
     for key, value in values.items():
@@ -57,27 +57,28 @@ def write_tflite(directory, values, scaled=(), tables_end=0):
         tensor.type = getattr(lite.TensorType, value.dtype.name.upper())
         if key in scaled:
             tensor.quantization = lite.QuantizationParametersT()
-            tensor.quantization.scale = [0.5]
+            tensor.quantization.scale = [0.5] * value.shape[-1]
+            tensor.quantization.quantizedDimension = value.ndim - 1
         buffers.append(buffer)
         if tables_end:
             buffer.offset, buffer.size = tables_end + len(after), value.nbytes
             after += value.tobytes()
         else:
-            buffer.data = np.frombuffer(value.tobytes(), np.uint8)
+            buffer.data = np.frombuffer(value.tobytes() + padding, np.uint8)
     model, subgraph, builder = lite.ModelT(), lite.SubGraphT(), flatbuffers.Builder()
     model.buffers, model.subgraphs, subgraph.tensors = buffers, [subgraph], tensors
     builder.Finish(model.Pack(builder), b"TFL3")
     return written(directory / "sample.tflite", builder.Output().ljust(tables_end, b"\0") + after)
 
 
-def write_gguf(directory, values, kinds=None):
+def write_gguf(directory, values, kinds=None, list_key="tokens"):
     """Write a file with two settings. `kinds` gives a key another type number and shape."""
 
     def text(value):
         return struct.pack("<Q", len(value)) + value.encode()
 
     head = struct.pack("<4sIQQ", b"GGUF", 3, len(values), 2) + text("name") + struct.pack("<I", 8) + text("x")
-    head += text("tokens") + struct.pack("<IIQ", 9, 8, 2) + text("a") + text("bc")
+    head += text(list_key) + struct.pack("<IIQ", 9, 8, 2) + text("a") + text("bc")
     data = b""
     for key, value in values.items():
         kind, shape = (kinds or {}).get(key) or ({"float32": 0, "int8": 24}[value.dtype.name], value.shape)
@@ -88,11 +89,13 @@ def write_gguf(directory, values, kinds=None):
 
 def write_flax(directory, values):
     def leaf(value):
+        if not isinstance(value, np.ndarray):
+            return value
         return msgspec.msgpack.Ext(
             1, msgspec.msgpack.encode((value.shape, value.dtype.name, value.tobytes()))
         )
 
-    tree = {"step": 3, **{key: leaf(value) for key, value in values.items()}}
+    tree = {"note": "text", **{key: leaf(value) for key, value in values.items()}}
     return written(directory / "sample.msgpack", msgspec.msgpack.encode(tree))
 
 

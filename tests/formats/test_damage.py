@@ -216,7 +216,9 @@ def test_a_missing_hdf5_filter_is_named(tmp_path):
 def test_one_tensor_that_cannot_be_held_spoils_no_other(kind, tmp_path):
     path, values = tmp_path / f"a.{kind}", {"odd": np.zeros(4, "u1,f4"), "w": np.array([5], "u1")}
     if kind == "safetensors":
-        path.write_bytes(safetensors_with({"odd": tensor([4], 0, 2, "F4"), "w": tensor([1], 2, 3)}, b"..\5"))
+        path.write_bytes(
+            safetensors_with({"odd": tensor([4], 0, 3, "F6_E2M3"), "w": tensor([1], 3, 4)}, b"...\5")
+        )
     elif kind == "npz":
         np.savez(path, **values)
     else:
@@ -226,8 +228,9 @@ def test_one_tensor_that_cannot_be_held_spoils_no_other(kind, tmp_path):
     assert (list(checkpoint), checkpoint["odd"].shape, checkpoint["w"][0]) == (["odd", "w"], (4,), 5)
     with pytest.raises(FormatError, match=r"'odd'.*dtype"):
         checkpoint["odd"][0]
-    with pytest.warns(UserWarning, match="left out: 'odd'"):
-        assert list(weightsvc.save(checkpoint, "a")) == ["w"]
+    with pytest.raises(FormatError, match=r"'odd'.*partial=True"):
+        weightsvc.save(checkpoint, "a")
+    assert list(weightsvc.save(checkpoint, "a", partial=True)) == ["w"]
 
 
 def fuzz(kind, directory, rounds):

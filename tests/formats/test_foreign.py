@@ -161,8 +161,7 @@ def test_onnx_weights_in_constants_and_branches(folder):
     onnx.save(foreign.onnx_model([], nodes), folder / "a")
     assert_holds(weightsvc.open(folder / "a"), {"a/b": counting(2000)})
     onnx.save(foreign.onnx_model([onnx.numpy_helper.from_array(counting(1), "w")], nodes), folder / "a")
-    with pytest.warns(UserWarning, match="left out: '/a.b'"):
-        assert list(weightsvc.open(folder / "a")) == ["w"]
+    assert_holds(weightsvc.open(folder / "a"), {"w": counting(1), "a/b": counting(2000)})
 
 
 def test_external_data_stays_within_the_folder(folder, tmp_path):

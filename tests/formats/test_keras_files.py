@@ -199,6 +199,12 @@ def test_a_vocabulary_counts_in_a_diff_and_is_not_dropped_unnoticed(tmp_path):
     first.export(tmp_path / "m.npz", partial=True)
 
 
+def test_a_folder_gets_the_vocabulary_as_keras_lays_it_out(tmp_path):
+    weightsvc.save(with_vocabulary("a", "b"), "net").export(f"{tmp_path}/out/")
+    assert sorted(keras.saving.load_model(tmp_path / "out").layers[0].get_vocabulary()[-2:]) == ["a", "b"]
+    assert not weightsvc.diff("net:1", tmp_path / "out").changed
+
+
 def test_an_unzipped_model_keeps_its_config_and_vocabulary(tmp_path):
     with_vocabulary("a", "b").save(directory := tmp_path / "unzipped", zipped=False)
     weightsvc.open(directory).export(tmp_path / "m.keras")

@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -87,10 +88,47 @@ def test_files_that_differ_only_in_case_do_not_stop_a_push(hub_folder):
     assert set(weightsvc.save(weightsvc.open(hub_folder), "net").files) == {*TAKEN, "A.spm"}
 
 
-def test_weights_that_transformers_will_not_find_get_a_warning(tmp_path):
-    version = weightsvc.save(weightsvc.open(foreign.write_flax(tmp_path, VALUES)), "net", files=TAKEN)
-    with pytest.warns(UserWarning, match="names and layouts of flax"):
-        version.export(f"{tmp_path}/out/")
+@pytest.mark.parametrize(
+    ("files", "name", "path"),
+    [
+        ({"config.json": {"model_type": "bert"}}, "encoder/w", "model.safetensors"),
+        ({"config.json": {"_diffusers_version": "1"}}, "encoder/w", "diffusion_pytorch_model.safetensors"),
+        (
+            {"config.json": {"model_type": "x", "transformers_weights": "a.safetensors"}},
+            "a/w",
+            "a.safetensors",
+        ),
+        ({"config.json": {}, "adapter_config.json": {}}, "base_model/lora_A", "adapter_model.safetensors"),
+    ],
+)
+def test_the_weights_go_where_their_loader_looks(files, name, path, tmp_path):
+    encoded = {file: json.dumps(config).encode() for file, config in files.items()}
+    weightsvc.save({name: counting(2)}, "net", files=encoded).export(f"{tmp_path}/out/")
+    assert set(contents(tmp_path / "out")) == {*files, path}
+    assert weightsvc.open(tmp_path / "out" / path)[name].key == name.replace("/", ".")
+
+
+def test_flax_weights_go_back_into_msgpack(tmp_path):
+    values = {f"layer/{number}/kernel": counting(number * 20, 3) for number in range(20)}
+    version = weightsvc.save(weightsvc.open(foreign.write_flax(tmp_path, values)), "net", files=TAKEN)
+    version.export(f"{tmp_path}/out/")
+    assert set(contents(tmp_path / "out")) == {*TAKEN, "flax_model.msgpack"}
+    layers = msgspec.msgpack.decode((tmp_path / "out/flax_model.msgpack").read_bytes())["layer"]
+    assert msgspec.msgpack.decode(layers["19"]["kernel"].data) == [
+        [380, 3],
+        "float32",
+        counting(380, 3).tobytes(),
+    ]
+    again = weightsvc.open(tmp_path / "out").read()
+    for name, value in values.items():
+        assert_same(again[name], value)
+
+
+def test_a_folder_that_its_loader_cannot_use_is_refused(folder, tmp_path):
+    for what in (weightsvc.open(foreign.write_onnx(tmp_path, VALUES)), {"dense/kernel": counting(2)}):
+        with pytest.raises(FormatError, match=r"loader of PyTorch's weights.*Write them to a file"):
+            weightsvc.save(what, "net", files=TAKEN).export(f"{folder}/", partial=True)
+        assert not contents(folder)
 
 
 @pytest.mark.parametrize(

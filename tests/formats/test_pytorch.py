@@ -16,6 +16,7 @@ from tests.formats.damage import mutate, zipped
 from tests.formats.torch_files import Call, Stored, archive, legacy, tensor
 from tests.values import assert_same, counting
 from weightsvc import CorruptionError, FormatError, LimitError, WeightsvcError
+from weightsvc._checkpoint.checkpoint import is_quantised
 from weightsvc._formats import runs
 from weightsvc._formats.pytorch import contents, pickles
 
@@ -86,8 +87,42 @@ def test_a_tensor_without_an_array_form_spoils_no_other(opened):
     checkpoint = opened({"sparse": sparse, "w": tensor(KERNEL)})
     with pytest.raises(FormatError, match=r"'sparse'.*it is a sparse tensor"):
         checkpoint["sparse"][...]
-    with pytest.warns(UserWarning, match="left out: 'sparse'"):
-        assert list(weightsvc.save(checkpoint, "net")) == ["w"]
+    with pytest.raises(FormatError, match=r"'sparse'.*partial=True"):
+        weightsvc.save(checkpoint, "net")
+    assert list(weightsvc.save(checkpoint, "net", partial=True)) == ["w"]
+
+
+def test_quantised_and_sparse_tensors_become_their_components(opened):
+    integers = Stored(np.int8([[1, 2, 3]]), "QInt8Storage")
+    per_channel = (Call("torch.per_channel_affine"), [0.5, 1.0, 2.0], [0, 1, 2], 1)
+    layout = Call("torch.serialization._get_layout", ("torch.sparse_coo",))
+    indices = tensor(Stored(np.int64([[0, 4]]), "LongStorage"))
+    saved = {
+        "fc.weight": Call("torch._utils._rebuild_qtensor", (integers, 0, (1, 3), (3, 1), per_channel)),
+        "edges": Call("torch._utils._rebuild_sparse_tensor", (layout, (indices, tensor(counting(2)), (9,)))),
+    }
+    version = weightsvc.save(opened(saved), "net")
+    assert {name: value.tolist() for name, value in version.read().items()} == {
+        "fc/weight/int_repr": [[1, 2, 3]],
+        "fc/weight/scale": [0.5, 1, 2],
+        "fc/weight/zero_point": [0, 1, 2],
+        "fc/weight/axis": 1,
+        "edges/indices": [[0, 4]],
+        "edges/values": [0, 1],
+        "edges/size": [9],
+    }
+    assert is_quantised(version["fc/weight/int_repr"])
+
+
+def test_values_that_are_not_read_stop_a_push(opened):
+    array = Call("numpy._core.multiarray._reconstruct", (), (1, (2,)))
+    marked = Call(
+        "torch._utils._rebuild_parameter_with_state", (tensor(KERNEL), True, {}, {"s": tensor(KERNEL)})
+    )
+    checkpoint = opened({"w": marked, "statistics": {"mean": array}})
+    with pytest.raises(FormatError, match=r"'statistics/mean' \(.*NumPy.*'w/attributes'"):
+        weightsvc.save(checkpoint, "net")
+    assert_same(weightsvc.save(checkpoint, "net", partial=True)["w"][...], KERNEL)
 
 
 def doubled(node, times):

@@ -126,11 +126,13 @@ def test_a_checkpoint_that_was_read_can_be_pickled(kind, tmp_path):
 def test_weights_tied_by_soft_links_are_listed_under_each_name(tmp_path):
     with h5py.File(tmp_path / "tied.h5", "w") as file:
         file["embed/w"] = counting(3)
-        links = {"head/w": "/embed/w", "head/again": "w", "alias": "/embed", "loop": "/loop"}
-        for name, target in links.items():
+        links = {"head/w": "/embed/w", "head/again": "w", "alias": "/embed", "via": "/alias/w", "up": "/"}
+        for name, target in {**links, "loop": "/loop"}.items():
             file[name] = h5py.SoftLink(target)
-    with pytest.warns(UserWarning, match="left out: 'alias', 'loop'"):
-        values = weightsvc.open(tmp_path / "tied.h5").read()
+    checkpoint = weightsvc.open(tmp_path / "tied.h5")
+    with pytest.raises(weightsvc.FormatError, match=r"'loop' \(it is a soft link that leads nowhere\)\."):
+        weightsvc.save(checkpoint, "net")
+    values = weightsvc.save(checkpoint, "net", partial=True).read()
     assert {name: value.tolist() for name, value in values.items()} == {
-        name: [0, 1, 2] for name in ("embed/w", "head/w", "head/again")
+        name: [0, 1, 2] for name in ("embed/w", "head/w", "head/again", "alias/w", "via")
     }

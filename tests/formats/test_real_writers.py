@@ -145,16 +145,82 @@ for is_zip, protocol, _ in itertools.product((True, False), (2, 4, 5), range(5))
         assert (f"torch.{ours.dtype}", ours.shape) == (str(tensor.dtype), tensor.shape), key
         assert ours.tobytes() == raw(tensor), key
 
-odd = {"sparse": torch.eye(3).to_sparse(), "meta": torch.empty(3, device="meta")}
-torch.save({**odd, "w": torch.ones(1)}, path)
+torch.save({"array": np.ones(2), "meta": torch.empty(3, device="meta"), "w": torch.ones(1)}, path)
 checkpoint = weightsvc.open(path)
-assert (list(checkpoint), checkpoint["w"][0]) == (["sparse", "meta", "w"], 1)
+assert (list(checkpoint), checkpoint["w"][0]) == (["array", "meta", "w"], 1)
 for is_zip in (True, False):
     torch.save(model, path, _use_new_zipfile_serialization=is_zip)
     try:
         sys.exit(weightsvc.open(path))
     except weightsvc.FormatError as error:
         assert "state_dict()" in str(error), error
+"""
+TORCH_COMPONENTS = """
+import warnings, safetensors.torch, torch
+
+torch.manual_seed(0)
+warnings.simplefilter("ignore")
+path, dense = root / "model.pt", torch.rand(4, 6) * (torch.rand(4, 6) > 0.5)
+
+
+def components_of(tensor, **options):
+    torch.save({"t": tensor}, path, **options)
+    return weightsvc.save(weightsvc.open(path), "net").scope("t").read()
+
+
+dtypes = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+quantised = [torch.quantize_per_tensor(dense, 0.2, 1, dtype) for dtype in dtypes]
+quantised += [
+    quantised[0][1:, ::2],
+    torch.quantize_per_channel(dense, torch.rand(6) / 9, torch.arange(6), 1, torch.qint8),
+    torch.quantize_per_channel(dense, torch.rand(4) + 0.1, torch.rand(4), 0, torch.quint4x2),
+]
+for tensor, is_zip in itertools.product(quantised, (True, False)):
+    read = components_of(tensor, _use_new_zipfile_serialization=is_zip)
+    shape = (-1, 1) if read.get("axis") == 0 else (1, -1)
+    ours = (read["int_repr"].astype("f8") - read["zero_point"].reshape(shape)) * read["scale"].reshape(shape)
+    if tensor.dtype not in (torch.quint4x2, torch.quint2x4):
+        assert np.allclose(ours, tensor.dequantize(), atol=1e-6), tensor.dtype
+    else:
+        # PyTorch cannot dequantise every packed tensor, so these are compared with what was quantised.
+        top = 15 if tensor.dtype == torch.quint4x2 else 3
+        in_range = read["int_repr"].astype(int) < top
+        is_close = abs(ours - dense.numpy()) <= read["scale"].reshape(shape) * 0.51
+        assert is_close[in_range].all(), tensor.dtype
+
+indices, values, size = components_of(dense.to_sparse()).values()
+assert torch.equal(torch.sparse_coo_tensor(indices, values, tuple(size)).to_dense(), dense)
+for sparse in (dense.to_sparse_csr(), dense.to_sparse_csc(), dense.to_sparse_bsr((2, 3))):
+    *arrays, size = components_of(sparse).values()
+    again = torch.sparse_compressed_tensor(*map(torch.tensor, arrays), tuple(size), layout=sparse.layout)
+    assert torch.equal(again.to_dense(), dense)
+assert components_of(torch.nested.nested_tensor([dense[0], dense[1, :2]]))["sizes"].tolist() == [[6], [2]]
+
+linear = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(6, 4)))
+stored = components_of(linear.state_dict())["0/_packed_params/_packed_params/0/int_repr"]
+assert np.array_equal(stored, linear[0].weight().int_repr())
+
+# Each byte holds two elements of 4 bits, and 0x21 stands for 0.5 and then 1.
+pairs = torch.tensor([[0x21, 0xF4]], dtype=torch.uint8)
+safetensors.torch.save_file({"t": pairs.view(torch.float4_e2m1fn_x2)}, root / "in.safetensors")
+version = weightsvc.save(weightsvc.open(root / "in.safetensors"), "net")
+assert version["t"][...].astype("f4").tolist() == [[0.5, 1, 2, -6]]
+version.export(root / "out.safetensors")
+assert torch.equal(safetensors.torch.load_file(root / "out.safetensors")["t"].view(torch.uint8), pairs)
+"""
+FLAX_FOLDER = """
+import jax.numpy as jnp
+from flax import serialization
+
+tree = {"pooler": {"kernel": counting(70, 300), "bias": jnp.ones(3, "bfloat16")}, "step": 7, "turn": 1j}
+(root / "hub").mkdir()
+(root / "hub/config.json").write_text('{"model_type": "bert"}')
+(root / "hub/flax_model.msgpack").write_bytes(serialization.to_bytes(tree))
+restored, _ = weightsvc.restore_tree({**tree, "step": 0, "turn": 0j}, root / "hub")
+weightsvc.save(weightsvc.open(root / "hub"), "net").export(f"{root}/out/")
+for again in (restored, serialization.from_bytes(tree, (root / "out/flax_model.msgpack").read_bytes())):
+    assert (again["step"], again["turn"]) == (7, 1j)
+    assert all(np.array_equal(again["pooler"][name], value) for name, value in tree["pooler"].items())
 """
 DISTRIBUTED = """
 import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
@@ -211,7 +277,9 @@ for number, name in enumerate(names):
 """
 
 
-@pytest.mark.parametrize("writer", ["JAX", "GGUF", "TORCH_SAVE", "DISTRIBUTED", "TRANSFORMERS"])
+@pytest.mark.parametrize(
+    "writer", ["JAX", "GGUF", "TORCH_SAVE", "TORCH_COMPONENTS", "FLAX_FOLDER", "DISTRIBUTED", "TRANSFORMERS"]
+)
 def test_seeded_checkpoints_read_as_they_were_saved(writer, tmp_path):
     settings = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "GLOO_SOCKET_IFNAME": "lo"}
     command = [sys.executable, "-c", START + globals()[writer], tmp_path]

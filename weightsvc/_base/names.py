@@ -22,7 +22,16 @@ RESERVED_SCOPE = ".weightsvc"
 PROBE_SCOPE = f"{RESERVED_SCOPE}/probe"
 # A variable with this alias means nothing without its scales. A manifest has no field to say so.
 QUANTISED = f"{RESERVED_SCOPE}/quantised"
+# What a file says about a quantised variable, as SCALES_SCOPE/NAME/scale and the like.
 SCALES_SCOPE = f"{RESERVED_SCOPE}/scales"
+# The attributes of HDF5's datasets and groups.
+ATTRIBUTES_SCOPE = f"{RESERVED_SCOPE}/attributes"
+# The settings of a GGUF file that are not metadata, such as its vocabulary.
+GGUF_SCOPE = f"{RESERVED_SCOPE}/gguf"
+# The shapes, axes and single numbers of an ONNX graph.
+CONSTANTS_SCOPE = f"{RESERVED_SCOPE}/constants"
+# Within these scopes, a hidden variable lies under the name of the variable or scope that it describes.
+_DESCRIBING_SCOPES = (SCALES_SCOPE, ATTRIBUTES_SCOPE)
 # A version's files, each as a vector of bytes.
 VERSION_FILES_SCOPE = f"{RESERVED_SCOPE}/files"
 KERAS_SCOPE = f"{RESERVED_SCOPE}/keras"
@@ -78,6 +87,17 @@ def relative_to(name: str, scope: str) -> str | None:
     if not scope:
         return name
     return name[len(scope) + 1 :] if name.startswith(scope + "/") else None
+
+
+def hidden_relative_to(name: str, scope: str) -> str | None:
+    """Return a hidden variable's name as `scope` sees it, or None if it does not belong to that scope.
+
+    A scope keeps the scales and the attributes of its variables, although those lie in the reserved scope.
+    """
+    for describing in _DESCRIBING_SCOPES:
+        if rest := relative_to(name, join(describing, scope)):
+            return join(describing, rest)
+    return relative_to(name, scope)
 
 
 def scopes_of(names: Iterable[str]) -> set[str]:

@@ -41,7 +41,8 @@ class Variable:
     @property
     def name(self) -> str:
         """The scope path, relative to the checkpoint or scope that this variable was taken from."""
-        return naming.relative_to(self._entry.name, self._checkpoint._scope) or self._entry.name
+        relative_to = naming.hidden_relative_to if self._entry.hidden else naming.relative_to
+        return relative_to(self._entry.name, self._checkpoint._scope) or self._entry.name
 
     @property
     def key(self) -> str:
@@ -149,7 +150,8 @@ class Checkpoint(Mapping[str, Variable]):
         names a new folder, which gets the weights and the model's other files.
 
         The file is written whole or not at all. It is an error if a variable cannot be read, or if the format
-        cannot hold a variable, a table or a vocabulary. With `partial`, those are left out.
+        cannot hold a variable, a table or a vocabulary. With `partial`, those are left out. A file that
+        the checkpoint is read from is never replaced.
         """
         # The formats are built on this module, so they can be imported only once it is loaded.
         from weightsvc._formats.export import export
@@ -431,11 +433,18 @@ def hidden_variables(checkpoint: Checkpoint) -> list[Variable]:
 
 def assets_of(checkpoint: Checkpoint) -> dict[str, Variable]:
     """Return by name the hidden variables that hold a Keras model's assets, such as its vocabularies."""
-    return {
-        variable.name: variable
-        for variable in hidden_variables(checkpoint)
-        if naming.relative_to(variable.name, naming.ASSETS_SCOPE)
-    }
+    return hidden_under(checkpoint, naming.ASSETS_SCOPE)
+
+
+def attributes_of(checkpoint: Checkpoint) -> dict[str, Variable]:
+    """Return by name the hidden variables that hold the attributes of an HDF5 file."""
+    return hidden_under(checkpoint, naming.ATTRIBUTES_SCOPE)
+
+
+def hidden_under(checkpoint: Checkpoint, scope: str) -> dict[str, Variable]:
+    """Return the hidden variables that lie under a scope, by their whole names."""
+    hidden = checkpoint._lookup.hidden
+    return {name: Variable(checkpoint, hidden[name]) for name in hidden if naming.relative_to(name, scope)}
 
 
 def files_of(checkpoint: Checkpoint) -> dict[str, Variable]:

@@ -57,9 +57,14 @@ def with_hidden(checkpoint: Checkpoint, scope: str, values: Mapping[str, Any]) -
     kept = list(checkpoint.values())
     kept += [hidden for hidden in hidden_variables(checkpoint) if not relative_to(hidden.name, scope)]
     values_by_entry: dict[Entry, Values] = {standalone_entry(variable): variable for variable in kept}
-    reader = _MemoryReader(
-        label_of(checkpoint), values_by_entry | entries_for(values, hidden=True), origin_of(checkpoint)
-    )
+    return with_entries(checkpoint, values_by_entry | entries_for(values, hidden=True), origin_of(checkpoint))
+
+
+def with_entries(
+    checkpoint: Checkpoint, values_by_entry: Mapping[Entry, Values], origin: str | None
+) -> Checkpoint:
+    """Return a Checkpoint of these entries, which has the label, the metadata and the parents of another."""
+    reader = _MemoryReader(label_of(checkpoint), values_by_entry, origin)
     reader.metadata = checkpoint.metadata
     return with_sources(Checkpoint(reader), sources_of(checkpoint))
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from weightsvc._base.errors import LimitError
 from weightsvc._base.limits import MAX_RANK, MAX_VARIABLE_BYTES, MAX_VARIABLES
-from weightsvc._base.names import relative_to
+from weightsvc._base.names import hidden_relative_to, relative_to
 from weightsvc._base.threads import run_all
 from weightsvc._checkpoint.boxes import Box, Shape
 from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, Array, allocate
@@ -196,13 +196,12 @@ class Lookup:
         self.hidden: dict[str, Entry] = {}
         self._by_key_or_alias: dict[str, Entry | None] | None = None
         for entry in entries:
-            name = relative_to(entry.name, scope)
-            if name is None:
-                continue
             if entry.hidden:
-                self.hidden[name] = entry
+                index, name = self.hidden, hidden_relative_to(entry.name, scope)
             else:
-                self.listed[name] = entry
+                index, name = self.listed, relative_to(entry.name, scope)
+            if name is not None:
+                index[name] = entry
 
     def find(self, name: str) -> Entry | None:
         """Return the entry with this name, key or alias, with or without TensorFlow's suffix ":0"."""

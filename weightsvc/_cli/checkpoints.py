@@ -182,7 +182,8 @@ def pull(
     _print_losses(losses)
     is_folder = file.endswith("/")
     files = count_text(len(selected.files), "file")
-    written = count_text(sum(variable not in losses for variable in selected.values()), "variable")
+    lost = {variable.name for variable in losses}
+    written = count_text(len(selected.keys() - lost), "variable")
     if selected.files and is_folder:
         written += f" and {files}"
     say(f"Wrote {written} of {checkpoint.ref or label_of(checkpoint)} to {file}.")

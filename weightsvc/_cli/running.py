@@ -66,6 +66,7 @@ def run(
 ) -> None:
     """Run a stored model, on the GPU if there is one."""
     from weightsvc import _sources
+    from weightsvc._checkpoint.checkpoint import sources_of, with_sources
     from weightsvc._checkpoint.memory import checkpoint_from_values
 
     with _sources.open(inputs) as input_file, _sources.open(ref) as checkpoint:
@@ -75,7 +76,9 @@ def run(
 
     with progress_bar("Running", in_bytes=False) as on_progress:
         results = predict(model, arrays, batch_size, on_progress)
-    checkpoint_from_values(results).export(output)
+    # An export never replaces its sources.
+    sources = [*sources_of(input_file), *sources_of(checkpoint)]
+    with_sources(checkpoint_from_values(results), sources).export(output)
     written = ", ".join(f"{name} {array.shape}" for name, array in results.items())
     say(f"Wrote {written} to {output}.")
 

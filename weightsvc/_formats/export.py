@@ -1,22 +1,45 @@
-"""Writing a Checkpoint to a path: as the format that its suffix names, or as a model's folder."""
+"""Writing a Checkpoint to a path: as the format that its suffix names, or as a model's folder.
 
+A hidden variable that decides what the model computes must not be lost. A format either has a place for it,
+or it is written as an ordinary variable, or the export is refused unless it is partial.
+"""
+
+import contextlib
+import dataclasses
+import functools
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from weightsvc._base.errors import FormatError
-from weightsvc._checkpoint.attachments import check_paths
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, assets_of, files_of, origin_of
+from weightsvc._base.errors import FormatError, WeightsvcError
+from weightsvc._base.names import GGUF_SCOPE, SCALES_SCOPE
+from weightsvc._checkpoint.attachments import check_paths, folded
+from weightsvc._checkpoint.checkpoint import (
+    Checkpoint,
+    Variable,
+    assets_of,
+    attributes_of,
+    files_of,
+    hidden_under,
+    hidden_variables,
+    label_of,
+    origin_of,
+    sources_of,
+    standalone_entry,
+)
 from weightsvc._checkpoint.dtypes import byte_view
+from weightsvc._checkpoint.memory import with_entries
 from weightsvc._checkpoint.partial import Losses, lacking_files, leave_out, unreadable_in, without
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
+from weightsvc._formats.folder_layout import layout_of
 from weightsvc._formats.format import Format
-from weightsvc._formats.model_folders import CONFIG, path_for_weights
+from weightsvc._formats.locate import locate
 from weightsvc._formats.table import FORMATS, what_is_written
-from weightsvc._io.local import Output, expand_user, new_directory
+from weightsvc._io.files import File
+from weightsvc._io.local import Output, expand_user, folder_and_name, new_directory, noting_files
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -45,25 +68,8 @@ def export(
     # One file has no place for the model's other files, so it does not matter if some of those lack.
     checkpoint = without(checkpoint, lacking_files(checkpoint))
     fitted, losses = fit(checkpoint, file_format, partial=partial)
-    file_format.write(fitted, Output(path), on_progress)
+    file_format.write(fitted, Output(path, functools.partial(_check_is_no_source, checkpoint)), on_progress)
     return losses
-
-
-def fit(checkpoint: Checkpoint, file_format: Format, *, partial: bool) -> tuple[Checkpoint, Losses]:
-    """Return what the format can write of a checkpoint, and the rest, which is refused unless `partial`."""
-    written = set(file_format.hidden_to_write(checkpoint))
-    unwritten = {variable: why for variable, why in _needed_hidden(checkpoint) if variable not in written}
-    losses = {**file_format.cannot_hold(checkpoint), **unwritten, **unreadable_in(checkpoint)}
-    return leave_out(checkpoint, losses, "export", partial=partial), losses
-
-
-def _needed_hidden(checkpoint: Checkpoint) -> Iterator[tuple[Variable, str]]:
-    """Yield the hidden variables that decide what the model computes, each with why a file would lack it.
-
-    A config, an optimizer's state and a probe are not among them.
-    """
-    for variable in assets_of(checkpoint).values():
-        yield variable, "only .keras holds a model's vocabularies"
 
 
 def _format_for(path: "Path") -> Format:
@@ -79,27 +85,135 @@ def _format_for(path: "Path") -> Format:
 def _write_folder(
     checkpoint: Checkpoint, path: "Path", on_progress: Progress | None, partial: bool
 ) -> Losses:
-    files, origin = files_of(checkpoint), origin_of(checkpoint)
+    files = files_of(checkpoint)
     check_paths(files)
-    weights = path_for_weights(origin, files)
+    layout = layout_of(checkpoint)
+    if taken := {folded(name) for name in (layout.path or "", *layout.further_files)} & set(
+        map(folded, files)
+    ):
+        raise FormatError(
+            f"Cannot write {label_of(checkpoint)} as a folder: the model itself needs the path of its file "
+            f"{min(taken)!r}. Nothing was written. Save it again with another path in `files`."
+        )
     losses: Losses = {}
-    if weights:
-        file_format = _format_for(path / weights)
-        checkpoint, losses = fit(checkpoint, file_format, partial=partial)
+    if layout.path:
+        in_files = assets_of(layout.weights).values()
+        checkpoint, losses = fit(layout.weights, layout.format, partial=partial, elsewhere=in_files)
+
     stream = Stream([(variable, select_all(variable.shape)) for variable in files.values()])
     with new_directory(path) as directory:
         for name in files:
-            target = directory / name
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with Output(target).files(target.name) as [file]:
-                file.writelines(byte_view(piece) for _, piece in stream.take())
-        if weights:
-            (directory / weights).parent.mkdir(exist_ok=True)
-            file_format.write(checkpoint, Output(directory / weights), on_progress)
-    # transformers would load such a folder, find none of its names, and keep its random weights.
-    if CONFIG in files and origin in ("flax", "onnx"):
-        warnings.warn(
-            f"The weights in {path} have the names and layouts of {origin}, not those of transformers.",
-            stacklevel=4,
-        )
+            _write_file(directory, name, (byte_view(piece) for _, piece in stream.take()))
+        for name, content in layout.further_files.items():
+            _write_file(directory, name, [content])
+        if layout.path:
+            layout.format.write(checkpoint, _output_in(directory, layout.path), on_progress)
     return losses
+
+
+def _write_file(directory: "Path", name: str, pieces: Iterable[bytes | memoryview]) -> None:
+    output = _output_in(directory, name)
+    with output.files(output.name) as [file]:
+        file.writelines(pieces)
+
+
+def _output_in(directory: "Path", name: str) -> Output:
+    (directory / name).parent.mkdir(parents=True, exist_ok=True)
+    return Output(directory / name)
+
+
+# What a format can hold.
+
+
+def fit(
+    checkpoint: Checkpoint, file_format: Format, *, partial: bool, elsewhere: Collection[Variable] = ()
+) -> tuple[Checkpoint, Losses]:
+    """Return what the format can write of a checkpoint, and the rest, which is refused unless `partial`.
+
+    `elsewhere` are the hidden variables that the caller writes itself.
+    """
+    written = {variable.name for variable in (*file_format.hidden_to_write(checkpoint), *elsewhere)}
+    checkpoint = _with_scales_and_tokens_listed(checkpoint)
+    unwritten = {
+        variable: why for variable, why in _needed_hidden(checkpoint) if variable.name not in written
+    }
+    losses = {**file_format.cannot_hold(checkpoint), **unwritten, **unreadable_in(checkpoint)}
+    return leave_out(checkpoint, losses, "export", partial=partial), losses
+
+
+def _needed_hidden(checkpoint: Checkpoint) -> Iterator[tuple[Variable, str]]:
+    """Yield the hidden variables that decide what the model computes, each with why a file would lack it.
+
+    A config, an optimizer's state and a probe are not among them.
+    """
+    for variable in assets_of(checkpoint).values():
+        yield variable, "only .keras and a folder hold a model's vocabularies"
+    for variable in attributes_of(checkpoint).values():
+        yield variable, "only HDF5 holds attributes"
+    for variable, name in _names_to_list(checkpoint).items():
+        yield variable, f"it would be written as {name!r}, which is taken"
+
+
+def _with_scales_and_tokens_listed(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint with the variables of `_names_to_list` listed, wherever their names are free."""
+    names = {
+        variable: name for variable, name in _names_to_list(checkpoint).items() if name not in checkpoint
+    }
+    if not names:
+        return checkpoint
+    values = {}
+    for variable in (*checkpoint.values(), *hidden_variables(checkpoint)):
+        entry = standalone_entry(variable)
+        if variable in names:
+            entry = dataclasses.replace(entry, name=names[variable], key=names[variable], hidden=False)
+        values[entry] = variable
+    return with_entries(checkpoint, values, origin_of(checkpoint))
+
+
+def _names_to_list(checkpoint: Checkpoint) -> dict[Variable, str]:
+    """Return the hidden variables that a file gets as ordinary ones, each with its name there.
+
+    The scales of NAME become NAME_scale and so on, as in the files of transformers. A GGUF file's tokenizer
+    keeps its keys.
+    """
+    names = {}
+    for name, variable in hidden_under(checkpoint, SCALES_SCOPE).items():
+        quantised, _, leaf = name.removeprefix(f"{SCALES_SCOPE}/").rpartition("/")
+        names[variable] = f"{quantised}_{leaf}"
+    for name, variable in hidden_under(checkpoint, GGUF_SCOPE).items():
+        key = name.removeprefix(f"{GGUF_SCOPE}/")
+        if key.startswith("tokenizer."):
+            names[variable] = key
+    return names
+
+
+# Keeping the source.
+
+
+def _check_is_no_source(checkpoint: Checkpoint, path: "Path") -> None:
+    """Raise FormatError if the existing file at `path` is one that the checkpoint is read from."""
+    for source in sources_of(checkpoint):
+        if any(file.exists() and path.samefile(file) for file in _local_files_of(source)):
+            raise FormatError(
+                f"Cannot write {path}: it is a file of the source, {source}, which would be lost. "
+                "Nothing was written. Choose another path."
+            )
+
+
+def _local_files_of(source: str) -> list["Path"]:
+    """Return the files of this machine that a source consists of. A version and a URL have none.
+
+    Only a format knows its shards and data files, so the source is opened again to see which it asks for.
+    """
+    path = expand_user(source)
+    files: list[Path] = []
+    # What is wrong with the source has been said at its first opening, or will be at the first read.
+    with contextlib.suppress(WeightsvcError), warnings.catch_warnings(action="ignore"):
+        located = locate(*folder_and_name(path)) if path.is_absolute() else None
+        if located is None:
+            return []
+        with noting_files() as files:
+            if isinstance(located.place, File):
+                files.append(expand_user(str(located.place)))
+            located._replace(directory=None).reader().close()
+    return files

@@ -1,21 +1,31 @@
-"""flax's msgpack: nested maps whose leaves are arrays.
+"""flax's msgpack: nested maps whose leaves are arrays or Python's numbers.
 
 It is parsed here because msgpack's libraries would load every array. This parser only notes where each lies.
+It is written only into a model's folder, for a loader that looks for it there.
 """
 
 import re
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from weightsvc._base.errors import FormatError, LimitError
 from weightsvc._base.limits import MAX_HEADER_BYTES, MAX_RANK, MAX_SCOPE_DEPTH
-from weightsvc._base.names import join
+from weightsvc._base.names import join, scopes_of
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of, nbytes_of
+from weightsvc._checkpoint.dtypes import byte_view
+from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader
-from weightsvc._formats.format import Format
+from weightsvc._checkpoint.selection import select_all
+from weightsvc._checkpoint.streaming import Progress, Stream
+from weightsvc._formats.format import Format, variables_to_write
 from weightsvc._formats.headers import Cursor, cursor_in, decode, parsing
-from weightsvc._formats.tensors import Tensor, TensorReader, is_numeric, stored_at, variant
+from weightsvc._formats.tensors import Tensor, TensorReader, in_memory, is_numeric, stored_at, variant
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Joined, Stretch
+from weightsvc._io.local import Output
 
 ORIGIN = "flax"
 _HEAD_BYTES = 64 * 1024
@@ -27,8 +37,11 @@ _START_OF_ARRAY = re.compile(
 )
 # The types of flax's extensions for an array and for a NumPy scalar.
 _ARRAY_EXTENSIONS = (1, 3)
+_COMPLEX_EXTENSION = 2
 # flax saves an array of over 1 GiB as a map with this key, whose "chunks" are flat pieces of the array.
 _CHUNKED = "__msgpack_chunked_array__"
+# An extension's length has 32 bits, and its shape and dtype count towards it.
+_MAX_WRITTEN_BYTES = 2**32 - 1024
 
 # A value's first byte gives its kind. For these bytes, a number or a length follows in this layout.
 _PREFIXED = {
@@ -49,6 +62,9 @@ _IMMEDIATE: dict[int, tuple[str, Any]] = {
     **{0xD4 + power: ("extension", 1 << power) for power in range(5)},
     0xC0: ("scalar", None), 0xC2: ("scalar", False), 0xC3: ("scalar", True),
 }  # fmt: skip
+# Both tables the other way round, for writing. False and True are left out, since they equal 0 and 1.
+_PREFIXED_CODES = {meaning: code for code, meaning in _PREFIXED.items()}
+_IMMEDIATE_CODES = {meaning: code for code, meaning in _IMMEDIATE.items() if type(meaning[1]) is int}
 
 
 class _Flax(Format):
@@ -64,8 +80,33 @@ class _Flax(Format):
                 raise MalformedError("it goes on after its end")
             return TensorReader(str(file), ORIGIN, _tensors(file, tree), [file])
 
+    def cannot_hold(self, checkpoint: Checkpoint) -> Losses:
+        variables = variables_to_write(checkpoint, ORIGIN)
+        maps = scopes_of(variables)
+        losses = {}
+        for key, variable in variables.items():
+            if key in maps:
+                losses[variable] = "it is also a scope, and an array in msgpack cannot hold others"
+            elif nbytes_of(variable) > _MAX_WRITTEN_BYTES:
+                losses[variable] = "an array in msgpack must be smaller than 4 GiB"
+        return losses
+
+    def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
+        pieces = list(_pieces_of(_nested(variables_to_write(checkpoint, ORIGIN))))
+        variables = [piece for piece in pieces if isinstance(piece, Variable)]
+        stream = Stream([(variable, select_all(variable.shape)) for variable in variables], on_progress)
+        with output.files(output.name) as [file]:
+            for piece in pieces:
+                if isinstance(piece, Variable):
+                    file.writelines(byte_view(array) for _, array in stream.take())
+                else:
+                    file.write(piece)
+
 
 FORMAT = _Flax()
+
+
+# Reading.
 
 
 class _Array(NamedTuple):
@@ -112,15 +153,17 @@ def _read_members(cursor: Cursor, count: int, depth: int, *, has_keys: bool) -> 
     return members
 
 
-def _read_extension(cursor: Cursor, size: int, depth: int) -> _Array | None:
-    """Read an extension that holds an array. Pass over any other, and return None for it."""
-    if cursor.number("B") not in _ARRAY_EXTENSIONS:
+def _read_extension(cursor: Cursor, size: int, depth: int) -> _Array | complex | None:
+    """Read an extension that holds an array or a complex number. Pass over any other, and return None."""
+    if cursor.number("B") not in (*_ARRAY_EXTENSIONS, _COMPLEX_EXTENSION):
         cursor.skip(size)
         return None
     end = cursor.position + size
     match _read_value(cursor, depth + 1):
         case {"0": shape, "1": str(dtype), "2": Stretch() as stretch} if cursor.position == end:
             return _Array(shape, dtype, [stretch])
+        case {"0": float(real), "1": float(imaginary)} if cursor.position == end:
+            return complex(real, imaginary)
     raise MalformedError("an array is not a shape, a dtype and bytes")
 
 
@@ -140,7 +183,7 @@ def _as_list(members: Any) -> list[Any]:
 
 
 def _tensors(file: File, tree: Any) -> Iterator[Tensor]:
-    """Yield the arrays of a tree in the file's order, each under the keys that lead to it."""
+    """Yield the arrays and numbers of a tree in the file's order, each under the keys that lead to it."""
     waiting = [("", tree)]
     key_bytes = 0
     while waiting:
@@ -152,6 +195,8 @@ def _tensors(file: File, tree: Any) -> Iterator[Tensor]:
             waiting += [(join(key, name), member) for name, member in reversed(node.items())]
         elif isinstance(node, _Array):
             yield _tensor(file, key, node)
+        elif isinstance(node, int | float | complex):
+            yield in_memory(key, np.array(node))
         elif isinstance(node, str) and node.startswith("PLACEHOLDER://"):
             raise FormatError(
                 f"{file} belongs to an Orbax checkpoint in its old layout, which weightsvc does not read. "
@@ -172,3 +217,47 @@ def _tensor(file: File, key: str, array: _Array) -> Tensor:
         joined = Joined(file.folder, file.name, array.stretches)
         stretch = Stretch(joined, 0, joined.size)
     return Tensor(key, array.dtype, shape, stored_at(stretch, key, array.dtype, shape, is_packed=False))
+
+
+# Writing.
+
+
+def _nested(variables: Mapping[str, Variable]) -> dict[str, Any]:
+    """Return the variables in nested dicts, with a level for each segment of their keys."""
+    tree: dict[str, Any] = {}
+    for key, variable in variables.items():
+        *scopes, leaf = key.split("/", MAX_SCOPE_DEPTH)
+        members = tree
+        for scope in scopes:
+            members = members.setdefault(scope, {})
+        members[leaf] = variable
+    return tree
+
+
+def _pieces_of(tree: Mapping[str, Any]) -> Iterator[bytes | Variable]:
+    """Yield a tree's file piece by piece. A variable stands for the bytes of its values."""
+    yield _head("map", len(tree))
+    for key, member in tree.items():
+        yield _text(key)
+        if not isinstance(member, Variable):
+            yield from _pieces_of(member)
+            continue
+        shape = _head("list", len(member.shape)) + b"".join(_head("scalar", size) for size in member.shape)
+        start = _head("list", 3) + shape + _text(dtype_of(member)) + _head("bytes", nbytes_of(member))
+        yield _head("extension", len(start) + nbytes_of(member)) + bytes(_ARRAY_EXTENSIONS[:1]) + start
+        yield member
+
+
+def _text(text: str) -> bytes:
+    encoded = text.encode()
+    return _head("text", len(encoded)) + encoded
+
+
+def _head(kind: str, number: int) -> bytes:
+    """Return the start of a value of that kind, given its length or, for a scalar, the number itself."""
+    if (kind, number) in _IMMEDIATE_CODES:
+        return bytes([_IMMEDIATE_CODES[kind, number]])
+    for layout in (">B", ">H", ">I", ">Q"):
+        if (kind, layout) in _PREFIXED_CODES and number < 256 ** struct.calcsize(layout):
+            return bytes([_PREFIXED_CODES[kind, layout]]) + struct.pack(layout, number)
+    raise AssertionError(f"msgpack has no {kind} of {number}.")

@@ -1,23 +1,38 @@
 """GGUF, as one file or split into several.
 
 A file is a list of settings, a list of tensors, and then their values. A quantised tensor is read as the
-bytes of its blocks, as the gguf package gives it.
+bytes of its blocks, as the gguf package gives it, and its type is kept beside it as scales are. Short
+settings become metadata. The others, such as the vocabulary, become hidden variables.
 """
 
+import functools
 import math
 import re
 import struct
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError
 from weightsvc._base.limits import MAX_RANK, MAX_VARIABLES
+from weightsvc._base.names import GGUF_SCOPE, SCALES_SCOPE
 from weightsvc._checkpoint.boxes import Shape
-from weightsvc._checkpoint.dtypes import ITEMSIZES
+from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, dtype_name
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
 from weightsvc._formats.headers import Cursor, cursor_in, decode, parsing
 from weightsvc._formats.shards import file_named_by
-from weightsvc._formats.tensors import Tensor, TensorReader, stored_at, variant
+from weightsvc._formats.tensors import (
+    Encoded,
+    Plain,
+    Tensor,
+    TensorReader,
+    decode_prefixed_strings,
+    hidden_name,
+    in_memory,
+    stored_at,
+    variant,
+)
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Stretch
 
@@ -38,6 +53,7 @@ _BLOCKS = {
     11: (256, 110), 12: (256, 144), 13: (256, 176), 14: (256, 210), 15: (256, 292), 16: (256, 66),
     17: (256, 74), 18: (256, 98), 19: (256, 50), 20: (32, 18), 21: (256, 110), 22: (256, 82), 23: (256, 136),
     29: (256, 56), 34: (256, 54), 35: (256, 66), 39: (32, 17), 40: (64, 36), 41: (128, 18),
+    42: (64, 18),
 }  # fmt: skip
 
 # The types of settings, by their numbers.
@@ -46,9 +62,25 @@ _SCALAR_LAYOUTS = {
 }  # fmt: skip
 _TEXT, _ARRAY = 8, 9
 _MAX_ARRAY_DEPTH = 8
+_TEXT_LENGTH_BYTES = 8
 # Only so many short settings become metadata, which has a limit of its own.
 _MAX_SETTINGS = 256
 _MAX_SETTING_LENGTH = 256
+
+
+class _List(NamedTuple):
+    """A setting that is an array, whose elements have not been read."""
+
+    element_type: int
+    length: int
+    elements: Stretch
+
+
+class _Header(NamedTuple):
+    settings: dict[str, Any]
+    tensors: list[Tensor]
+    # The type of each quantised tensor, without which its blocks cannot be decoded.
+    block_types: list[Tensor]
 
 
 class _Gguf(Format):
@@ -63,16 +95,20 @@ class _Gguf(Format):
         return file
 
     def open(self, file: File) -> Reader:
-        settings, tensors = _read_header(file)
+        settings, tensors, block_types = _read_header(file)
         later_files = _later_files(file, settings)
         for number, later in enumerate(later_files, 1):
-            later_settings, later_tensors = _read_header(later)
-            if later_settings.get("split.no") != number:
+            header = _read_header(later)
+            if header.settings.get("split.no") != number:
                 raise CorruptionError(f"{later} is not part {number + 1} of {file}.")
-            tensors += later_tensors
+            tensors += header.tensors
+            block_types += header.block_types
         if len(tensors) != settings.get("split.tensors.count", len(tensors)):
             raise CorruptionError(f"The parts of {file} are from different splits. Copy them again.")
-        return TensorReader(str(file), ORIGIN, tensors, [file, *later_files], _metadata(settings))
+        of_model = {key: value for key, value in settings.items() if not key.startswith("split.")}
+        metadata = _metadata(of_model)
+        hidden = [_hidden_setting(key, value) for key, value in of_model.items() if key not in metadata]
+        return TensorReader(str(file), ORIGIN, tensors, [file, *later_files], metadata, hidden + block_types)
 
 
 FORMAT = _Gguf()
@@ -94,20 +130,34 @@ def _later_files(file: File, settings: dict[str, Any]) -> list[File]:
 
 
 def _metadata(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings that are short, that describe the model, and that JSON can hold."""
+    """Return the settings that are short, and that JSON can hold."""
     metadata = {}
     for key, value in settings.items():
-        is_json = value is not None and (not isinstance(value, float) or math.isfinite(value))
+        is_json = not isinstance(value, _List) and (not isinstance(value, float) or math.isfinite(value))
         is_short = len(key) + len(str(value)) <= _MAX_SETTING_LENGTH
-        if is_json and is_short and not key.startswith("split."):
+        if is_json and is_short:
             metadata[key] = value
         if len(metadata) == _MAX_SETTINGS:
             break
     return metadata
 
 
-def _read_header(file: File) -> tuple[dict[str, Any], list[Tensor]]:
-    """Return the settings and the tensors of one file."""
+def _hidden_setting(key: str, value: Any) -> Tensor:
+    name = hidden_name(GGUF_SCOPE, key)
+    if isinstance(value, str):
+        return in_memory(name, np.array(value.encode(), object))
+    if not isinstance(value, _List):
+        return in_memory(name, np.array(value))
+    if value.element_type == _TEXT:
+        decode_texts = functools.partial(decode_prefixed_strings, _TEXT_LENGTH_BYTES)
+        return Tensor(name, STRING, (value.length,), Encoded(value.elements, decode_texts))
+    if value.element_type not in _SCALAR_LAYOUTS:
+        return variant(name, (value.length,), "it is a list of lists")
+    dtype = dtype_name(np.dtype(_SCALAR_LAYOUTS[value.element_type]))
+    return Tensor(name, dtype, (value.length,), Plain(value.elements.file, value.elements.offset))
+
+
+def _read_header(file: File) -> _Header:
     with parsing(file, "GGUF file"), cursor_in(file) as cursor:
         _check_version(cursor)
         tensor_count = cursor.number("<Q")
@@ -134,7 +184,12 @@ def _read_header(file: File) -> tuple[dict[str, Any], list[Tensor]]:
             _tensor(file, key, shape, type_number, data_start + offset)
             for key, shape, type_number, offset in listed
         ]
-    return settings, tensors
+    block_types = [
+        in_memory(hidden_name(SCALES_SCOPE, key.replace(".", "/"), "ggml_type"), np.array(number, np.int32))
+        for key, _, number, _ in listed
+        if number in _BLOCKS
+    ]
+    return _Header(settings, tensors, block_types)
 
 
 def _check_version(cursor: Cursor) -> None:
@@ -176,7 +231,7 @@ def _read_text(cursor: Cursor) -> str:
 
 
 def _read_setting(cursor: Cursor, type_number: int, depth: int = 0) -> Any:
-    """Read a setting's value. Pass over an array, such as a vocabulary, and return None for it."""
+    """Read a setting's value. Pass over an array, such as a vocabulary, and return where it lies."""
     if type_number in _SCALAR_LAYOUTS:
         return cursor.number(_SCALAR_LAYOUTS[type_number])
     if type_number == _TEXT:
@@ -184,12 +239,13 @@ def _read_setting(cursor: Cursor, type_number: int, depth: int = 0) -> Any:
     if type_number != _ARRAY or depth > _MAX_ARRAY_DEPTH:
         raise MalformedError("a setting has a type that is not known")
     element_type, count = cursor.number("<I"), cursor.number("<Q")
+    start = cursor.position
     if element_type in _SCALAR_LAYOUTS:
         cursor.skip(count * struct.calcsize(_SCALAR_LAYOUTS[element_type]))
-        return None
-    for _ in range(count):
-        if element_type == _TEXT:
+    elif element_type == _TEXT:
+        for _ in range(count):
             cursor.skip(cursor.number("<Q"))
-        else:
+    else:
+        for _ in range(count):
             _read_setting(cursor, element_type, depth + 1)
-    return None
+    return _List(element_type, count, Stretch(cursor.file, start, cursor.position - start))

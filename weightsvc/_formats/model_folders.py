@@ -8,7 +8,7 @@ chosen by an allow-list, since a folder may also hold code, logs and secrets.
 import contextlib
 import os
 import re
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,7 @@ from weightsvc._io.files import File, Folder
 from weightsvc._io.local import expand_user, folder_and_name
 
 CONFIG = "config.json"
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 # Where each library's `from_pretrained` looks for the weights, in its own order. Variants such as
 # model.fp16.safetensors are missing because a library loads those only when it is asked to.
@@ -47,7 +47,7 @@ _DIFFUSERS_WEIGHTS = (
 )
 _PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # Other programs call their configs config.json too. One of transformers or timm has one of these keys.
-_KEYS_OF_MODEL_CONFIGS = {"model_type", "architectures", "architecture", "transformers_version"}
+KEYS_OF_MODEL_CONFIGS = {"model_type", "architectures", "architecture", "transformers_version"}
 # The start of the names under which the Hub's libraries save one model in several formats.
 _HUB_WEIGHTS = re.compile(r"(pytorch_|tf_|flax_)?model[.-]")
 # What transformers' Trainer and accelerate write with `torch.save` beside a model.
@@ -108,7 +108,7 @@ def pretrained_weights(directory: Folder) -> list[File]:
     found = []
     if config := directory.file(CONFIG):
         found.append(_weights_of_model(directory, config))
-    if directory.file(_ADAPTER_CONFIG):
+    if directory.file(ADAPTER_CONFIG):
         found.append(_first_file(directory, _PEFT_WEIGHTS))
     return [file for file in found if file]
 
@@ -117,21 +117,7 @@ def is_trainer_state(file: File) -> bool:
     """Tell whether a file in a Hugging Face folder holds the Trainer's own state, and so not the model."""
     if not TRAINER_STATE.fullmatch(file.name):
         return False
-    return _first_file(file.folder, (CONFIG, _ADAPTER_CONFIG)) is not None
-
-
-def path_for_weights(origin: str | None, files: Container[str]) -> str | None:
-    """Return where to write the weights in a folder with these files, so that its loader finds them.
-
-    Return None for a frozen SavedModel, whose weights are inside its graph.
-    """
-    if any(name in files for name in SAVED_MODEL_GRAPHS):
-        return None if origin == "graphdef" else "variables/variables.index"
-    if CONFIG in files:
-        return "tf_model.h5" if origin == "keras2-h5" else _TRANSFORMERS_WEIGHTS[0]
-    if _ADAPTER_CONFIG in files:
-        return _PEFT_WEIGHTS[0]
-    return _TRANSFORMERS_WEIGHTS[0]
+    return _first_file(file.folder, (CONFIG, ADAPTER_CONFIG)) is not None
 
 
 def _weights_of_model(directory: Folder, config: File) -> File | None:
@@ -145,7 +131,7 @@ def _weights_of_model(directory: Folder, config: File) -> File | None:
     named_in_config = settings.get("transformers_weights")
     if isinstance(named_in_config, str):
         return shards.file_named_by(config, named_in_config, "the weights", follow_links=True)
-    if _KEYS_OF_MODEL_CONFIGS.isdisjoint(settings) and _has_weights_of_other_names(directory):
+    if KEYS_OF_MODEL_CONFIGS.isdisjoint(settings) and _has_weights_of_other_names(directory):
         return None
     weights = _first_file(directory, _TRANSFORMERS_WEIGHTS)
     if weights and weights.name == "model.safetensors":
@@ -193,7 +179,7 @@ def with_files_in(directory: Folder, weights: Reader, place: File | Folder) -> R
     if is_saved_model:
         definitions, allowed = SAVED_MODEL_GRAPHS, _SAVED_MODEL_FILES
     elif weights.origin in _HUGGING_FACE_ORIGINS:
-        definitions, allowed = (CONFIG, _ADAPTER_CONFIG), _HUGGING_FACE_FILES
+        definitions, allowed = (CONFIG, ADAPTER_CONFIG), _HUGGING_FACE_FILES
     else:
         return weights
     definition = _first_file(directory, definitions)

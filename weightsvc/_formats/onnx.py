@@ -1,4 +1,4 @@
-"""ONNX: the initializers of a graph and its subgraphs, or else its Constant nodes.
+"""ONNX: the initializers and the constants of a graph, of its subgraphs and of the model's functions.
 
 A tensor's values are raw bytes, a list of numbers in a field that depends on the dtype, or a range of another
 file beside the model.
@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from weightsvc._base.errors import FormatError, LimitError
+from weightsvc._base.names import CONSTANTS_SCOPE
 from weightsvc._checkpoint.dtypes import DTYPES, ITEMSIZES, STRING, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
-from weightsvc._formats.headers import parsing
+from weightsvc._formats.headers import parsing, read_header
 from weightsvc._formats.protobuf import (
     DELIMITED,
     FIELD_HEAD_BYTES,
@@ -32,10 +33,11 @@ from weightsvc._formats.tensors import (
     Encoded,
     Tensor,
     TensorReader,
+    hidden_name,
+    in_memory,
     stored_at,
     unpack,
     variant,
-    warn_of_weights,
 )
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Stretch
@@ -57,13 +59,21 @@ _LIST_FIELDS = {
 _DEFAULT_LIST_FIELD = (5, "int32")
 
 # The numbers of the fields, with a line for each of ONNX's messages.
-_IR_VERSION, _GRAPH = 1, 7  # ModelProto
+_IR_VERSION, _GRAPH, _FUNCTIONS = 1, 7, 25  # ModelProto
 _NODES, _INITIALIZERS, _SPARSE_INITIALIZERS = 1, 5, 15  # GraphProto
-_INPUTS, _OUTPUTS, _OP, _ATTRIBUTES = 1, 2, 4, 5  # NodeProto
-_TENSOR, _SUBGRAPH, _SUBGRAPHS = 5, 6, 11  # AttributeProto
+_FUNCTION_NAME, _FUNCTION_NODES, _DEFAULT_ATTRIBUTES = 1, 7, 11  # FunctionProto
+_INPUTS, _OUTPUTS, _OP, _ATTRIBUTES, _DOMAIN = 1, 2, 4, 5, 7  # NodeProto
+_ATTRIBUTE_NAME, _TENSOR, _SUBGRAPH, _SUBGRAPHS, _SPARSE_TENSOR, _KIND = 1, 5, 6, 11, 22, 20  # AttributeProto
 _DIMS, _DTYPE, _SEGMENT, _NAME, _RAW, _EXTERNAL_DATA, _IS_EXTERNAL = 1, 2, 3, 8, 9, 13, 14  # TensorProto
-_SPARSE_VALUES, _SPARSE_DIMS = 1, 3  # SparseTensorProto
+_SPARSE_VALUES, _SPARSE_INDICES, _SPARSE_DIMS = 1, 2, 3  # SparseTensorProto
 _KEY, _VALUE = 1, 2  # StringStringEntryProto
+
+# For each kind of attribute that is a list: its dtype, and the number and the type of its field.
+_LIST_ATTRIBUTES = {6: ("float32", 7, "float"), 7: ("int64", 8, "int64"), 8: ("object", 9, "bytes")}
+# The lists among the attributes of these ops are values, such as coefficients, trees and vocabularies.
+_OPS_WITH_LISTS, _DOMAIN_WITH_LISTS = ("Constant", "TfIdfVectorizer"), "ai.onnx.ml"
+# From this many elements on, integers are probably values, and not a shape or a list of axes.
+_MANY_INTEGERS = 1024
 
 # The field _IR_VERSION, with a version that exists or soon may.
 _START = re.compile(rb"\x08[\x02-\x1f]")
@@ -99,7 +109,12 @@ class _Onnx(Format):
         contents = _Contents(file)
         with parsing(file, "ONNX file"), root_message(file) as model:
             contents.add_graph(model.message(_GRAPH))
-        return TensorReader(str(file), ORIGIN, contents.weights(), [file, *contents.external_files.values()])
+            for function in model.messages(_FUNCTIONS):
+                contents.add_function(function)
+        listed, hidden = contents.listed_and_hidden()
+        return TensorReader(
+            str(file), ORIGIN, listed, [file, *contents.external_files.values()], hidden=hidden
+        )
 
 
 FORMAT = _Onnx()
@@ -113,7 +128,10 @@ class _Contents:
         self._file = file
         self._initializers: dict[str, Tensor] = {}
         self._constants: dict[str, Tensor] = {}
+        # The tensors and lists that are attributes of other ops than Constant.
+        self._attributes: dict[str, Tensor] = {}
         self._inputs_of_quantising_ops: set[str] = set()
+        self._sparse_keys: set[str] = set()
 
     def add_graph(self, graph: Message, depth: int = 0) -> None:
         if depth > _MAX_GRAPH_DEPTH:
@@ -121,30 +139,89 @@ class _Contents:
         for message in graph.messages(_INITIALIZERS):
             _add(self._initializers, self._tensor(message.text(_NAME), message))
         for sparse in graph.messages(_SPARSE_INITIALIZERS):
-            key, shape = sparse.message(_SPARSE_VALUES).text(_NAME), sparse.shape(_SPARSE_DIMS)
-            _add(self._initializers, variant(key, shape, "it is a sparse tensor"))
+            for component in self._components(sparse.message(_SPARSE_VALUES).text(_NAME), sparse):
+                _add(self._initializers, component)
         for node in graph.messages(_NODES):
-            op = node.text(_OP)
-            if _QUANTISING_OP.search(op):
-                self._inputs_of_quantising_ops.update(node.texts(_INPUTS))
-            for attribute in node.messages(_ATTRIBUTES):
-                if op == "Constant" and attribute.stretches(_TENSOR):
-                    _add(self._constants, self._tensor(node.text(_OUTPUTS), attribute.message(_TENSOR)))
-                for subgraph in (*attribute.messages(_SUBGRAPH), *attribute.messages(_SUBGRAPHS)):
-                    self.add_graph(subgraph, depth + 1)
+            self._add_node(node, "", depth)
 
-    def weights(self) -> Iterator[Tensor]:
-        """Yield the initializers. If there are none, the exporter kept the weights in Constant nodes."""
-        if self._initializers:
-            warn_of_weights(f"Constant nodes in {self._file}", self._constants.values())
-            weights = self._initializers
-        elif self._constants:
-            weights = self._constants
-        else:
+    def add_function(self, function: Message) -> None:
+        """Add the constants of a function. Its names are its own, so they go under the function's name."""
+        prefix = function.text(_FUNCTION_NAME) + "/"
+        for attribute in function.messages(_DEFAULT_ATTRIBUTES):
+            for tensor in self._tensors_in(
+                prefix + attribute.text(_ATTRIBUTE_NAME), attribute, with_lists=False
+            ):
+                _add(self._attributes, tensor)
+        for node in function.messages(_FUNCTION_NODES):
+            self._add_node(node, prefix, depth=0)
+
+    def listed_and_hidden(self) -> tuple[list[Tensor], list[Tensor]]:
+        """Return the tensors that may be weights, and the constants that are only a part of the graph."""
+        listed = dict(self._initializers)
+        hidden: dict[str, Tensor] = {}
+        for constant in self._constants.values():
+            # Without initializers, the exporter has kept all the weights in Constant nodes.
+            if not self._initializers or self._may_be_weight(constant):
+                _add(listed, constant)
+            else:
+                _add(hidden, constant._replace(key=hidden_name(CONSTANTS_SCOPE, constant.key.strip("/"))))
+        for attribute in self._attributes.values():
+            _add(listed, attribute)
+        if not listed:
             raise FormatError(f"{self._file} is an ONNX file that holds no tensors.")
-        for key, tensor in weights.items():
-            name = key.replace(".", "/").strip("/")
-            yield tensor._replace(name=name, is_quantised=self._is_quantised(tensor))
+        named = [
+            tensor._replace(name=key.replace(".", "/").strip("/"), is_quantised=self._is_quantised(tensor))
+            for key, tensor in listed.items()
+        ]
+        return named, list(hidden.values())
+
+    def _add_node(self, node: Message, prefix: str, depth: int) -> None:
+        op = node.text(_OP)
+        if _QUANTISING_OP.search(op):
+            self._inputs_of_quantising_ops.update(prefix + name for name in node.texts(_INPUTS))
+        with_lists = op in _OPS_WITH_LISTS or node.text(_DOMAIN) == _DOMAIN_WITH_LISTS
+        output = prefix + node.text(_OUTPUTS)
+        for attribute in node.messages(_ATTRIBUTES):
+            if op == "Constant":
+                for tensor in self._tensors_in(output, attribute, with_lists=True):
+                    _add(self._constants, tensor)
+            # The attribute of ConstantOfShape is the one number with which it fills its output.
+            elif op != "ConstantOfShape":
+                key = f"{output}/{attribute.text(_ATTRIBUTE_NAME)}"
+                for tensor in self._tensors_in(key, attribute, with_lists=with_lists):
+                    _add(self._attributes, tensor)
+            for subgraph in (*attribute.messages(_SUBGRAPH), *attribute.messages(_SUBGRAPHS)):
+                self.add_graph(subgraph, depth + 1)
+
+    def _tensors_in(self, key: str, attribute: Message, *, with_lists: bool) -> Iterator[Tensor]:
+        """Yield the tensor that an attribute holds, or the components of a sparse one."""
+        if attribute.stretches(_TENSOR):
+            yield self._tensor(key, attribute.message(_TENSOR))
+        elif attribute.stretches(_SPARSE_TENSOR):
+            yield from self._components(key, attribute.message(_SPARSE_TENSOR))
+        elif with_lists and attribute.number(_KIND) in _LIST_ATTRIBUTES:
+            dtype, field, field_type = _LIST_ATTRIBUTES[attribute.number(_KIND)]
+            serialised = read_header(*attribute.stretch, f"{key!r:.200} in {self._file}")
+            yield in_memory(key, np.array(_parse_list(field, field_type, serialised), dtype))
+
+    def _components(self, key: str, sparse: Message) -> list[Tensor]:
+        """Return what a sparse tensor consists of. Nothing gets its own key, since nothing is the whole."""
+        components = [
+            self._tensor(f"{key}/indices", sparse.message(_SPARSE_INDICES)),
+            self._tensor(f"{key}/values", sparse.message(_SPARSE_VALUES)),
+            in_memory(f"{key}/size", np.array(sparse.shape(_SPARSE_DIMS), np.int64)),
+        ]
+        self._sparse_keys.update(component.key for component in components)
+        return components
+
+    def _may_be_weight(self, constant: Tensor) -> bool:
+        """Tell a constant from the graph's shapes, axes and single numbers, such as an epsilon."""
+        if constant.key in self._inputs_of_quantising_ops or constant.key in self._sparse_keys:
+            return True
+        count = math.prod(constant.shape)
+        if constant.dtype in ("int32", "int64"):
+            return count >= _MANY_INTEGERS
+        return count > 1
 
     def _is_quantised(self, tensor: Tensor) -> bool:
         if tensor.key in self._inputs_of_quantising_ops and "int" in tensor.dtype:
@@ -205,11 +282,9 @@ def _add(tensors: dict[str, Tensor], tensor: Tensor) -> None:
 
 def _decode_list(dtype: str, count: int, data: bytes) -> Array:
     """Return the `count` elements that a serialised tensor lists, as a flat array."""
-    from google.protobuf.message import DecodeError
-
     field, field_type = _LIST_FIELDS.get(dtype, _DEFAULT_LIST_FIELD)
+    values = _parse_list(field, field_type, data)
     try:
-        values = _message_with_list(field, field_type).FromString(data).values
         if dtype == STRING:
             flat = np.array(values, object)
         elif field_type.startswith("fixed"):
@@ -220,11 +295,21 @@ def _decode_list(dtype: str, count: int, data: bytes) -> Array:
         if dtype in PACKED_BITS:
             flat = unpack(flat, PACKED_BITS[dtype])[:count]
         flat = flat.view(DTYPES[dtype])
-    except (DecodeError, ValueError):
+    except ValueError:
         raise MalformedError("its values cannot be parsed") from None
     if flat.size != count:
         raise MalformedError(f"it lists {flat.size} values for {count} elements")
     return flat
+
+
+def _parse_list(field: int, field_type: str, data: bytes) -> Any:
+    """Return the values of a repeated field in a serialised message."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        return _message_with_list(field, field_type).FromString(data).values
+    except DecodeError:
+        raise MalformedError("a list of values cannot be parsed") from None
 
 
 @functools.cache

@@ -3,19 +3,19 @@
 A file is the length of its header, the header as JSON, and then the tensors without gaps. The library's own
 reader is not used, since it has no bfloat16 for NumPy and maps the whole file. Its writer cannot stream.
 
-The format has no place for a variable's parts, for a name that differs from the key, or for metadata other
-than text. Files that weightsvc writes keep those as JSON in one more entry of the metadata, the extension.
+The format has no place for a variable's parts, for a name that differs from the key, for the mark of
+quantised values, or for metadata other than text. Files that weightsvc writes keep those as JSON in one more
+entry of the metadata, the extension.
 """
 
 import json
-import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from weightsvc._base.errors import CorruptionError, LimitError
 from weightsvc._base.limits import MAX_PARTS, MAX_VARIABLES
-from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault
+from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault, whole
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
@@ -23,19 +23,29 @@ from weightsvc._checkpoint.checkpoint import (
     dtype_of,
     full_name_of,
     itemsize_of,
-    nbytes_of,
+    marks_of,
+    read_selections,
     scope_of,
 )
-from weightsvc._checkpoint.dtypes import ITEMSIZES, VARIANT, Array, byte_view
+from weightsvc._checkpoint.dtypes import VARIANT, Array, byte_view
 from weightsvc._checkpoint.partial import Losses
-from weightsvc._checkpoint.reader import Reader, check_size
+from weightsvc._checkpoint.reader import Entry, Reader, Request, check_size
 from weightsvc._checkpoint.selection import Selection, select_all, shifted
 from weightsvc._checkpoint.streaming import Progress, Stream, Wanted
 from weightsvc._formats.format import Format, is_from, variables_to_write
 from weightsvc._formats.headers import parse_object, read_header
 from weightsvc._formats.pytorch.reader import ORIGIN as PYTORCH_ORIGIN
 from weightsvc._formats.shards import check_shard, in_two_shards, shards_by_name, shards_of_format
-from weightsvc._formats.tensors import Plain, Tensor, TensorReader, variant
+from weightsvc._formats.tensors import (
+    PACKED_BITS,
+    Packed,
+    Plain,
+    Tensor,
+    TensorReader,
+    Values,
+    stored_bytes,
+    variant,
+)
 from weightsvc._io.files import File
 from weightsvc._io.local import Output
 
@@ -58,7 +68,7 @@ _DTYPE_CODES = {
     "complex64": "C64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "float8_e8m0fnu": "F8_E8M0",
     "float8_e4m3fnuz": "F8_E4M3FNUZ", "float8_e5m2fnuz": "F8_E5M2FNUZ",
     "int8": "I8", "int16": "I16", "int32": "I32", "int64": "I64",
-    "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64",
+    "uint8": "U8", "uint16": "U16", "uint32": "U32", "uint64": "U64", "float4_e2m1fn": "F4",
 }  # fmt: skip
 _DTYPES = {code: name for name, code in _DTYPE_CODES.items()}
 
@@ -97,6 +107,8 @@ class _Safetensors(Format):
                 losses[variable] = "that key is reserved in safetensors"
             elif dtype_of(variable) not in _DTYPE_CODES:
                 losses[variable] = f"safetensors has no dtype {dtype_of(variable)}"
+            elif dtype_of(variable) in PACKED_BITS and (not variable.shape or variable.shape[-1] % 2):
+                losses[variable] = "its rows do not fill whole bytes"
         return losses
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
@@ -121,7 +133,7 @@ _Span = tuple[int, int, str]
 class _Part(NamedTuple):
     """A box within a tensor that is stored whole."""
 
-    whole: Plain
+    whole: Values
     whole_shape: Shape
     offset: Shape
 
@@ -152,7 +164,7 @@ def _read_header(file: File) -> tuple[dict[str, Tensor], dict[str, Any]]:
             begin, end = _naturals(fields["data_offsets"])
             tensor = _tensor(key, fields, Plain(file, data_start + begin), end - begin, label)
             if extension and tensor.dtype != VARIANT:
-                tensor = _with_name_and_parts(tensor, extension)
+                tensor = _as_extended(tensor, extension)
             tensors[key] = tensor
             spans.append((data_start + begin, data_start + end, key))
     # Any value in the JSON may have another type than the format says.
@@ -186,21 +198,24 @@ def _tensor(key: str, fields: Any, values: Plain, size: int, label: str) -> Tens
     check_size(key, dtype, shape, label)
     if dtype == VARIANT and size >= 0:
         return variant(key, shape, f"its dtype {code!r:.40} has no array form", name)
-    if size != math.prod(shape) * ITEMSIZES[dtype]:
+    if size != stored_bytes(dtype, shape):
         raise CorruptionError(f"{key!r} in {label}, {dtype} of shape {shape}, cannot take {size} bytes.")
+    if dtype in PACKED_BITS:
+        return Tensor(key, dtype, shape, Packed(*values, PACKED_BITS[dtype]), name)
     return Tensor(key, dtype, shape, values, name)
 
 
-def _with_name_and_parts(tensor: Tensor, extension: dict[str, Any]) -> Tensor:
-    """Give a tensor the name and the parts that the extension records for it."""
-    key, dtype, shape, whole, *_ = tensor
-    assert isinstance(whole, Plain)
+def _as_extended(tensor: Tensor, extension: dict[str, Any]) -> Tensor:
+    """Give a tensor the name, the mark and the parts that the extension records for it."""
+    key, _, shape, stored, *_ = tensor
+    assert isinstance(stored, Plain | Packed)
     name = _text(extension["names"].get(key, key))
+    tensor = tensor._replace(name=name, is_quantised=extension.get("quantised", {}).get(key) is True)
     boxes = [Box(_naturals(offset), _naturals(sizes)) for offset, sizes in extension["parts"].get(key, ())]
     # The parts no longer fit if another tool has reshaped the tensor and kept the metadata.
     if not boxes or len(boxes) > MAX_PARTS or tiling_fault(shape, boxes):
-        return Tensor(key, dtype, shape, whole, name)
-    return Tensor(key, dtype, shape, {box: _Part(whole, shape, box.offset) for box in boxes}, name)
+        return tensor
+    return tensor._replace(values={box: _Part(stored, shape, box.offset) for box in boxes})
 
 
 def _text(value: Any) -> str:
@@ -245,13 +260,15 @@ def plan_safetensors(checkpoint: Checkpoint) -> tuple[bytes, list[Wanted]]:
     begin = 0
     for key, variable in variables:
         dtype, parts = dtype_of(variable), boxes_of(variable)
-        end = begin + nbytes_of(variable)
+        end = begin + stored_bytes(dtype, variable.shape)
         header[key] = {"dtype": _DTYPE_CODES[dtype], "shape": variable.shape, "data_offsets": [begin, end]}
         begin = end
         if variable.name != key:
             extension["names"][key] = variable.name
         if len(parts) > 1:
             extension["parts"][key] = parts
+        if marks_of(variable):
+            extension.setdefault("quantised", {})[key] = True
     texts = {key: value for key, value in checkpoint.metadata.items() if isinstance(value, str)}
     header[_METADATA_KEY] = {_FORMAT_KEY: _DEFAULT_FORMAT, **texts, _EXTENSION_KEY: _compact_json(extension)}
 
@@ -261,8 +278,34 @@ def plan_safetensors(checkpoint: Checkpoint) -> tuple[bytes, list[Wanted]]:
         raise LimitError(
             f"The header would have {len(text)} bytes; safetensors allows {_MAX_WRITTEN_HEADER_BYTES}."
         )
-    wanted = [(variable, select_all(variable.shape)) for _, variable in variables]
+    as_stored = [_as_stored(variable) for _, variable in variables]
+    wanted = [(variable, select_all(variable.shape)) for variable in as_stored]
     return len(text).to_bytes(_LENGTH_BYTES, "little") + text, wanted
+
+
+def _as_stored(variable: Variable) -> Variable:
+    """Return the variable itself, or for elements of 4 bits a variable of the bytes that they fill."""
+    if dtype_of(variable) not in PACKED_BITS:
+        return variable
+    return Checkpoint(_PairsReader(variable))[variable.name]
+
+
+class _PairsReader(Reader):
+    """Reads a variable with two neighbours of its last axis in each byte, the first in the lowest bits."""
+
+    def __init__(self, variable: Variable) -> None:
+        shape = (*variable.shape[:-1], variable.shape[-1] // 2)
+        super().__init__(variable.name, [Entry(variable.name, variable.key, "uint8", shape, (whole(shape),))])
+        self._variable = variable
+
+    def read(self, requests: Sequence[Request]) -> list[Array]:
+        wanted = []
+        for _, (*rows, pairs) in requests:
+            # A stream asks only for ranges without gaps.
+            columns = range(2 * pairs[0], 2 * pairs[-1] + 2)
+            wanted.append((self._variable, (*rows, columns)))
+        elements = [array.view("uint8") & 0xF for array in read_selections(wanted)]
+        return [array[..., 0::2] | array[..., 1::2] << 4 for array in elements]
 
 
 def _variables_by_key(checkpoint: Checkpoint) -> dict[str, Variable]:

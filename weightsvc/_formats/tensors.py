@@ -28,12 +28,13 @@ from weightsvc._base.names import (
     QUANTISED,
     RESERVED_SCOPE,
     abridge,
+    join,
     name_fault,
 )
 from weightsvc._checkpoint.boxes import Box, Shape, whole
-from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT, Array, as_bytes
+from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, VARIANT, Array, as_bytes, dtype_name
 from weightsvc._checkpoint.reader import Entry, PartReader, check_size
-from weightsvc._checkpoint.selection import Selection
+from weightsvc._checkpoint.selection import Selection, gather
 from weightsvc._formats.runs import Run, read_plain, read_selection
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Stretch
@@ -117,6 +118,15 @@ class Encoded(NamedTuple):
         read_selection(shape, out.itemsize, selection, out, read_run)
 
 
+class InMemory(NamedTuple):
+    """Elements that were decoded with the file's header."""
+
+    array: Array
+
+    def read(self, name: str, shape: Shape, selection: Selection, out: Array) -> None:
+        out[...] = gather(self.array, selection)
+
+
 def stored_at(stretch: Stretch, key: str, dtype: str, shape: Shape, *, is_packed: bool = True) -> Values:
     """Return the values of a numeric tensor. Raise MalformedError unless they fill the stretch exactly.
 
@@ -134,11 +144,26 @@ def stored_at(stretch: Stretch, key: str, dtype: str, shape: Shape, *, is_packed
     return Packed(file, offset, bits) if bits < 8 else Plain(file, offset)
 
 
+def stored_bytes(dtype: str, shape: Shape) -> int:
+    """Return how many bytes a numeric tensor takes in a file that packs the dtypes in PACKED_BITS."""
+    return _bytes_for(math.prod(shape), PACKED_BITS.get(dtype, 8 * ITEMSIZES[dtype]))
+
+
 def unpack(packed: Array, bits: int) -> Array:
     """Spread bytes that hold elements of so many bits into one byte for each element."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     mask = (1 << bits) - 1
     return ((packed[:, None] >> shifts) & mask).reshape(-1)
+
+
+def decode_prefixed_strings(length_bytes: int, data: bytes) -> Array:
+    """Decode strings that each follow their length, which is little-endian and takes so many bytes."""
+    strings, end = [], 0
+    while end < len(data):
+        start = end + length_bytes
+        end = start + int.from_bytes(data[end:start], "little")
+        strings.append(data[start:end])
+    return np.array(strings, object)
 
 
 def _bytes_for(elements: int, bits: int) -> int:
@@ -165,6 +190,11 @@ class Tensor(NamedTuple):
 def variant(key: str, shape: Shape, why: str, name: str | None = None) -> Tensor:
     """Return a tensor that is listed but cannot be read. `why` is a clause: "it is a sparse tensor"."""
     return Tensor(key, VARIANT, shape, name=name, why_unreadable=why)
+
+
+def in_memory(key: str, array: Array, name: str | None = None) -> Tensor:
+    """Return a tensor whose values are at hand, as numbers or as an object array of bytes."""
+    return Tensor(key, dtype_name(array.dtype), array.shape, InMemory(array), name)
 
 
 def is_numeric(dtype: str) -> bool:
@@ -293,6 +323,14 @@ def escape(name: str) -> str:
     name = "/".join(
         "_" + segment if segment in FORBIDDEN_SEGMENTS else segment for segment in name.split("/")
     )
+    if len(name.encode()) > MAX_NAME_BYTES:
+        return _with_digest(name, of=name)
+    return name
+
+
+def hidden_name(scope: str, path: str, leaf: str = "") -> str:
+    """Return a valid name within one of the reserved scopes, for a path and a leaf that a file gave."""
+    name = join(scope, escape(join(path, leaf)))
     if len(name.encode()) > MAX_NAME_BYTES:
         return _with_digest(name, of=name)
     return name

@@ -4,6 +4,7 @@ The manifest lists groups of weights. A group's values follow each other through
 may start in one file and end in the next. Quantised weights are read as floats, as TensorFlow.js reads them.
 """
 
+import functools
 import math
 import re
 from typing import Literal, NamedTuple
@@ -22,7 +23,7 @@ from weightsvc._formats.format import Format
 from weightsvc._formats.headers import Cursor, cursor_in, parse_json, parsing, read_whole
 from weightsvc._formats.runs import RUN_BYTES, Run, read_selection
 from weightsvc._formats.shards import file_named_by
-from weightsvc._formats.tensors import Encoded, Plain, Tensor, TensorReader, Values
+from weightsvc._formats.tensors import Encoded, Plain, Tensor, TensorReader, Values, decode_prefixed_strings
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Joined, Stretch
 
@@ -129,19 +130,10 @@ def _next_values(cursor: Cursor, weight: _Weight) -> Values:
     if weight.dtype == STRING:
         for _ in range(count):
             cursor.skip(cursor.number("<I"))
-        return Encoded(Stretch(file, start, cursor.position - start), _decode_strings)
+        decode = functools.partial(decode_prefixed_strings, _STRING_LENGTH_BYTES)
+        return Encoded(Stretch(file, start, cursor.position - start), decode)
     cursor.skip(count * ITEMSIZES[weight.dtype])
     return Plain(file, start)
-
-
-def _decode_strings(data: bytes) -> Array:
-    """Decode strings that each follow their length."""
-    strings, end = [], 0
-    while end < len(data):
-        start = end + _STRING_LENGTH_BYTES
-        end = start + int.from_bytes(data[end:start], "little")
-        strings.append(data[start:end])
-    return np.array(strings, object)
 
 
 def _can_dequantise(quantisation: _Quantisation, dtype: str) -> bool:

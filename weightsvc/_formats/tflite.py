@@ -14,12 +14,22 @@ import numpy as np
 
 from weightsvc._base.errors import FormatError
 from weightsvc._base.limits import MAX_RANK
-from weightsvc._base.names import SCALES_SCOPE, name_fault
+from weightsvc._base.names import SCALES_SCOPE
 from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
 from weightsvc._formats.headers import Cursor, cursor_in, decode, parsing
-from weightsvc._formats.tensors import Encoded, Plain, Tensor, TensorReader, stored_at, variant
+from weightsvc._formats.tensors import (
+    Encoded,
+    Plain,
+    Tensor,
+    TensorReader,
+    hidden_name,
+    in_memory,
+    stored_at,
+    stored_bytes,
+    variant,
+)
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Stretch
 
@@ -35,7 +45,7 @@ _SUBGRAPHS, _BUFFERS = 2, 4  # Model
 _TENSORS = 0  # SubGraph
 _SHAPE, _TYPE, _BUFFER, _NAME, _QUANTISATION, _SPARSITY, _EXTERNAL_BUFFER = 0, 1, 2, 3, 4, 6, 10  # Tensor
 _DATA, _OFFSET, _SIZE = 0, 1, 2  # Buffer
-_SCALE, _ZERO_POINT, _DETAILS = 2, 3, 5  # QuantizationParameters
+_SCALE, _ZERO_POINT, _DETAILS, _AXIS = 2, 3, 5, 6  # QuantizationParameters
 
 # The name, the field and the dtype of each vector that is kept beside a quantised tensor.
 _SCALE_VECTORS = (("scale", _SCALE, "float32"), ("zero_point", _ZERO_POINT, "int64"))
@@ -162,7 +172,9 @@ def _tensor(key: str, table: _Table, stretch: Stretch) -> Tensor:
         decode_strings = functools.partial(_decode_strings, math.prod(shape))
         return Tensor(key, dtype, shape, Encoded(stretch, decode_strings, string_bytes=stretch.size))
     is_quantised = _has_scales(table) and ("int" in dtype or "float8" in dtype)
-    return Tensor(key, dtype, shape, stored_at(stretch, key, dtype, shape), is_quantised=is_quantised)
+    # The interpreter accepts a buffer that is longer than its tensor, and some converters pad theirs.
+    used = stretch._replace(size=min(stretch.size, stored_bytes(dtype, shape)))
+    return Tensor(key, dtype, shape, stored_at(used, key, dtype, shape), is_quantised=is_quantised)
 
 
 def _has_scales(table: _Table) -> bool:
@@ -173,14 +185,16 @@ def _has_scales(table: _Table) -> bool:
 
 
 def _scales(key: str, table: _Table) -> Iterator[Tensor]:
-    """Yield the scales and the zero points of a quantised tensor, named as hidden variables."""
+    """Yield the scales, the zero points and the axis of a quantised tensor, named as hidden variables."""
     quantisation = table.table(_QUANTISATION)
     assert quantisation is not None
     for leaf, field, dtype in _SCALE_VECTORS:
-        name = f"{SCALES_SCOPE}/{key}/{leaf}"
         file, offset, size = quantisation.vector(field, ITEMSIZES[dtype])
-        if size and not name_fault(name):
-            yield Tensor(name, dtype, (size // ITEMSIZES[dtype],), Plain(file, offset))
+        if count := size // ITEMSIZES[dtype]:
+            yield Tensor(hidden_name(SCALES_SCOPE, key, leaf), dtype, (count,), Plain(file, offset))
+    if quantisation.vector(_SCALE, 4).size > 4:
+        axis = np.array(quantisation.number(_AXIS, "<i"), np.int64)
+        yield in_memory(hidden_name(SCALES_SCOPE, key, "axis"), axis)
 
 
 def _decode_strings(count: int, data: bytes) -> Array:

@@ -19,6 +19,7 @@ from weightsvc._checkpoint.boxes import Box, tiling_fault
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
+    hidden_variables,
     label_of,
     origin_of,
     read_selections,
@@ -222,7 +223,8 @@ def _save_together(group: ProcessGroup, what: object, publish: Callable[[Checkpo
     def publish_on_rank_0() -> int | None:
         if group.rank != 0:
             return None
-        whole = checkpoint_from_entries(label_of(own), gathered, origin_of(own))
+        hidden = {standalone_entry(variable): variable for variable in hidden_variables(own)}
+        whole = checkpoint_from_entries(label_of(own), {**gathered, **hidden}, origin_of(own))
         return publish(with_sources(whole, sources_of(own)))
 
     return int(group.all_gather(_fail_together(group, publish_on_rank_0))[0])

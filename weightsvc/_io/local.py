@@ -13,7 +13,8 @@ import shutil
 import stat
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, BinaryIO
 
@@ -28,6 +29,8 @@ from weightsvc._io.files import File, Folder, OpenFile, describe_read
 _MAX_READ_BYTES = 1 << 30
 # A ref or a URL that is tried as a path may fail in any of these ways.
 _NO_SUCH_PATH = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.ELOOP})
+
+_files_seen: ContextVar[list[Path] | None] = ContextVar("files_seen", default=None)
 
 
 def can_read_at_once(size: int) -> bool:
@@ -58,6 +61,17 @@ def expand_user(text: str | os.PathLike[str]) -> Path:
 
 def folder_and_name(path: Path) -> tuple[Folder, str]:
     return LocalFolder(path.parent), path.name
+
+
+@contextlib.contextmanager
+def noting_files() -> Iterator[list[Path]]:
+    """Yield a list that gets the path of every file of this machine that is found within the block."""
+    paths: list[Path] = []
+    token = _files_seen.set(paths)
+    try:
+        yield paths
+    finally:
+        _files_seen.reset(token)
 
 
 class LocalFolder(Folder):
@@ -125,6 +139,8 @@ class LocalFile(File):
     def __init__(self, path: Path, status: os.stat_result) -> None:
         super().__init__(LocalFolder(path.parent), path.name, status.st_size)
         self._label, self._absolute, self._status = str(path), path.absolute(), status
+        if (seen := _files_seen.get()) is not None:
+            seen.append(self._absolute)
 
     def __str__(self) -> str:
         return self._label
@@ -180,15 +196,22 @@ class _OpenLocalFile(OpenFile):
 
 
 class Output:
-    """The path to which a format writes. It may add files beside that. `str` gives what messages call it."""
+    """The path to which a format writes. It may add files beside that. `str` gives what messages call it.
 
-    def __init__(self, path: Path) -> None:
+    `check_replaceable` is called with each existing file that would be replaced, and may raise.
+    """
+
+    def __init__(self, path: Path, check_replaceable: Callable[[Path], None] = lambda path: None) -> None:
         self._path, self.name = path, path.name
+        self._check_replaceable = check_replaceable
 
     @contextlib.contextmanager
     def files(self, *names: str) -> Iterator[list[BinaryIO]]:
         """Yield a seekable file for each name. They take those names, in order, once all are written."""
-        with _replacing(*map(self._path.with_name, names)) as partials, contextlib.ExitStack() as stack:
+        paths = [self._path.with_name(name) for name in names]
+        for path in filter(os.path.isfile, paths):
+            self._check_replaceable(path)
+        with _replacing(*paths) as partials, contextlib.ExitStack() as stack:
             yield [stack.enter_context(partial.open("w+b")) for partial in partials]
 
     def scratch(self) -> IO[bytes]:

@@ -230,8 +230,9 @@ def test_extra_state_is_carried_or_named():
     saved = weightsvc.save(original := WithExtra(torch.arange(3.0)), "net")
     weightsvc.restore(module := WithExtra(torch.zeros(3)), saved)
     assert_equal(module, original)
-    with pytest.warns(UserWarning, match="not saved: '_extra_state'"):
-        saved = weightsvc.save(WithExtra("text"), "net")
+    with pytest.raises(FormatError, match=r"'_extra_state' \(it is extra state.*partial=True"):
+        weightsvc.save(WithExtra("text"), "net")
+    saved = weightsvc.save(WithExtra("text"), "net", partial=True)
     with pytest.warns(UserWarning, match="not restored: '_extra_state'"):
         weightsvc.restore(WithExtra("text"), saved)
 

@@ -1,13 +1,14 @@
 """HDF5 files, both plain ones and those in the layouts of Keras 2 and Keras 3, and .keras archives.
 
 Start with reading.py. It has hdf5.py list a file's datasets, and keras2.py or keras3.py name them. writing.py
-writes the same layouts again. Those modules import h5py, which is slow, so this one imports them on demand.
+writes the same layouts again, and attributes.py carries whatever other attributes a file has. Those modules
+import h5py, which is slow, so this one imports them on demand.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from weightsvc._base.errors import NotFoundError
-from weightsvc._checkpoint.checkpoint import Checkpoint
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, attributes_of
 from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.streaming import Progress
@@ -50,6 +51,9 @@ class _Hdf5(Format):
         from weightsvc._formats.keras.writing import cannot_be_datasets
 
         return cannot_be_datasets(checkpoint)
+
+    def hidden_to_write(self, checkpoint: Checkpoint) -> Collection[Variable]:
+        return attributes_of(checkpoint).values()
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
         from weightsvc._formats.keras.writing import write_hdf5, write_keras_shards

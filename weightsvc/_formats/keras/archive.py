@@ -56,7 +56,7 @@ class _KerasArchive(Format):
         return HDF5.cannot_hold(checkpoint)
 
     def hidden_to_write(self, checkpoint: Checkpoint) -> Collection[Variable]:
-        return assets_of(checkpoint).values()
+        return [*assets_of(checkpoint).values(), *HDF5.hidden_to_write(checkpoint)]
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
         from weightsvc._formats.keras.writing import require_keras3, write_keras3

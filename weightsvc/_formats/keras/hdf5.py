@@ -4,19 +4,19 @@ HDF5 can refer to other files, link in circles, and claim values that were never
 walked through h5py's low-level interface, which follows no link by itself, and each dataset is checked.
 """
 
+import bisect
 import contextlib
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import h5py
 import numpy as np
-from h5py import h5d, h5g, h5l, h5o, h5t
+from h5py import h5a, h5d, h5g, h5l, h5o, h5t
 
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError, WeightsvcError
 from weightsvc._base.limits import MAX_SCOPE_DEPTH, MAX_VARIABLES
-from weightsvc._base.names import abridge, join
+from weightsvc._base.names import join, relative_to
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.dtypes import DTYPES, ITEMSIZES, OPAQUE_BFLOAT16, STRING, VARIANT
 from weightsvc._checkpoint.reader import check_size
@@ -28,6 +28,7 @@ _H5PY_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, Overflow
 # Keras gives each variable up to a few groups of its own.
 _MAX_LINKS = 4 * MAX_VARIABLES
 _MAX_LINK_HOPS = 16
+_LEADS_NOWHERE = "it is a soft link that leads nowhere"
 
 
 class Dataset(NamedTuple):
@@ -38,6 +39,7 @@ class Dataset(NamedTuple):
     # Where the values lie in the file just as they would in memory, or None if only HDF5 can decode them.
     offset: int | None = None
     why_unreadable: str | None = None
+    has_attributes: bool = False
 
 
 class Contents(NamedTuple):
@@ -103,10 +105,13 @@ def scan(root: h5py.File, file: File) -> Contents:
             if isinstance(member, h5g.GroupID):
                 waiting.append((path, member))
             elif isinstance(member, h5d.DatasetID):
-                contents.datasets[decode(path)] = _describe(path, member, file)
+                has_attributes = h5a.get_num_attrs(member) > 0
+                contents.datasets[decode(path)] = _describe(path, member, file)._replace(
+                    has_attributes=has_attributes
+                )
         if len(contents.datasets) + len(soft_links) > MAX_VARIABLES:
             raise LimitError(f"{file} holds more than the limit of {MAX_VARIABLES} variables.")
-    _add_soft_links(soft_links, contents.datasets, file)
+    _add_soft_links(soft_links, contents, file)
     check_expansion(file, _total_bytes(contents))
     return contents
 
@@ -124,18 +129,34 @@ def _links_in(group: h5g.GroupID) -> list[tuple[bytes, int]]:
     return links
 
 
-def _add_soft_links(links: dict[str, str], datasets: dict[str, Dataset], file: File) -> None:
-    """List a dataset again under each soft link to it, as for tied weights. Warn of any other soft link."""
-    for path, target in links.items():
-        for _ in range(_MAX_LINK_HOPS):
-            target = links.get(target, target)
-        if target in datasets:
-            datasets[path] = datasets[target]
-    if others := [path for path in links if path not in datasets]:
-        warnings.warn(
-            f"{file} has soft links that lead to no dataset, and are left out: {abridge(others)}.",
-            stacklevel=2,
-        )
+def _add_soft_links(links: dict[str, str], contents: Contents, file: File) -> None:
+    """List a dataset again under each soft link to it or to a group around it, as for tied weights."""
+    targets = {path: _follow(target, links) for path, target in links.items()}
+    datasets = contents.datasets
+    datasets.update({path: datasets[target] for path, target in targets.items() if target in datasets})
+    keys = sorted(datasets)
+    for path, target in targets.items():
+        if target not in contents.groups and path not in datasets:
+            datasets[path] = Dataset(file, path.encode(), VARIANT, (), why_unreadable=_LEADS_NOWHERE)
+        # A link to a group around itself adds nothing but endless names.
+        elif target in contents.groups and not relative_to(path, target):
+            # The digit 0 comes right after the slash, so these are the keys within the group.
+            within = keys[bisect.bisect(keys, f"{target}/") : bisect.bisect_left(keys, f"{target}0")]
+            datasets.update({path + key.removeprefix(target): datasets[key] for key in within})
+        if len(datasets) > MAX_VARIABLES:
+            raise LimitError(f"{file} holds more than the limit of {MAX_VARIABLES} variables.")
+
+
+def _follow(path: str, links: Mapping[str, str]) -> str:
+    """Return where a path leads, if it or any group on its way may be a soft link."""
+    for _ in range(_MAX_LINK_HOPS):
+        segments = path.split("/", MAX_SCOPE_DEPTH)
+        starts = ("/".join(segments[: count + 1]) for count in range(len(segments)))
+        link = next((start for start in starts if start in links), None)
+        if link is None:
+            break
+        path = resolve(links[link], path.removeprefix(link).removeprefix("/"))
+    return path
 
 
 def _total_bytes(contents: Contents) -> int:

@@ -5,6 +5,7 @@ group is the root after `save_weights`, and `model_weights` after `save`.
 """
 
 import json
+import re
 from typing import Any
 
 import h5py
@@ -22,6 +23,8 @@ ORIGIN = "keras2-h5"
 CONFIGS = ("model_config", "training_config")
 # Attributes that say what wrote the file. Keras goes by them to convert old weights.
 PROVENANCE = ("keras_version", "backend")
+# All the attributes that `describe` keeps.
+ATTRIBUTES = re.compile("|".join([*CONFIGS, *PROVENANCE, "(layer|weight)_names[0-9]*"]))
 _MODEL_WEIGHTS = "model_weights"
 _OPTIMIZER_WEIGHTS = "optimizer_weights"
 # The group of the weights that the model owns itself, outside any layer.

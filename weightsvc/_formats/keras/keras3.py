@@ -23,6 +23,8 @@ from weightsvc._formats.keras.hdf5 import Contents, Dataset, Description
 
 ORIGIN = "keras3"
 VARS = "vars"
+# The attributes of groups that the layout keeps.
+ATTRIBUTES = re.compile("name")
 # The attributes in which a model keeps its list of layers.
 _LISTS_OF_LAYERS = ("layers", "_layer_checkpoint_dependencies")
 _OPTIMIZER = "optimizer"

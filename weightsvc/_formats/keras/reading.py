@@ -11,15 +11,16 @@ import numpy as np
 
 from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.boxes import Shape
-from weightsvc._checkpoint.dtypes import STRING, Array
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.headers import decode
 from weightsvc._formats.keras import keras2, keras3
+from weightsvc._formats.keras.attributes import Attribute, as_tensors, read_attributes
 from weightsvc._formats.keras.hdf5 import Dataset, Description, opened, scan
 from weightsvc._formats.runs import Run, read_selection
 from weightsvc._formats.shards import check_shard, in_two_shards
-from weightsvc._formats.tensors import Plain, Tensor, TensorReader, Values
+from weightsvc._formats.tensors import Plain, Tensor, TensorReader, Values, in_memory
 from weightsvc._io.files import File
 
 # The origin of a file in neither of Keras's layouts.
@@ -30,22 +31,26 @@ def open_hdf5(file: File) -> Reader:
     with file.reading() as source, opened(source) as root:
         contents = scan(root, file)
         if keras2.recognises(contents):
-            description = keras2.describe(contents, file)
+            description, of_layout = keras2.describe(contents, file), keras2.ATTRIBUTES
         elif keras3.recognises(contents):
             description = keras3.describe(keras3.layer_names(contents), contents.datasets, bookkeeping={})
+            of_layout = keras3.ATTRIBUTES
         else:
             names = {key: key for key in sorted(contents.datasets)}
-            description = Description(PLAIN_ORIGIN, names, bookkeeping={})
-    return _reader(str(file), contents.datasets, description)
+            description, of_layout = Description(PLAIN_ORIGIN, names, bookkeeping={}), None
+        attributes = read_attributes(root, contents, of_layout, file)
+    return _reader(str(file), contents.datasets, description, attributes)
 
 
 def open_keras3(label: str, shards: Mapping[File, Sequence[str]], bookkeeping: Mapping[str, bytes]) -> Reader:
     """Open files in Keras 3's layout as one checkpoint. `shards` gives the groups that each must hold."""
     layers: dict[str, str | None] = {}
     datasets: dict[str, Dataset] = {}
+    attributes: list[Attribute] = []
     for shard, promised in shards.items():
         with shard.reading() as source, opened(source) as root:
             contents = scan(root, shard)
+            attributes += read_attributes(root, contents, keras3.ATTRIBUTES, shard)
             # A layer's group may be in several shards, and have its name in only one.
             for path, name in keras3.layer_names(contents).items():
                 layers[path] = name or layers.get(path)
@@ -54,7 +59,7 @@ def open_keras3(label: str, shards: Mapping[File, Sequence[str]], bookkeeping: M
             key = min(repeated)
             raise in_two_shards(key, datasets[key].file, shard)
         datasets |= contents.datasets
-    return _reader(label, datasets, keras3.describe(layers, datasets, bookkeeping))
+    return _reader(label, datasets, keras3.describe(layers, datasets, bookkeeping), attributes)
 
 
 def starts_keras3_model(file: File) -> bool:
@@ -73,24 +78,18 @@ def _groups_in(file: File) -> list[str]:
         return list(scan(root, file).groups)
 
 
-def _reader(label: str, datasets: Mapping[str, Dataset], description: Description) -> Reader:
+def _reader(
+    label: str, datasets: Mapping[str, Dataset], description: Description, attributes: Sequence[Attribute]
+) -> Reader:
     tensors = []
     for key, name in description.names.items():
-        file, path, dtype, shape, offset, why_unreadable = datasets[key]
+        file, path, dtype, shape, offset, why_unreadable, _ = datasets[key]
         # h5py serves one thread at a time, so values that need no decoding are read without it.
         values: Values = _ThroughH5py(file, path) if offset is None else Plain(file, offset)
         tensors.append(Tensor(key, dtype, shape, values, name, why_unreadable=why_unreadable))
-    hidden = [Tensor(name, STRING, (), _Text(text)) for name, text in description.bookkeeping.items()]
+    hidden = [in_memory(name, np.array(text, object)) for name, text in description.bookkeeping.items()]
+    hidden += as_tensors(attributes, description.names)
     return TensorReader(label, description.origin, tensors, storage=None, hidden=hidden)
-
-
-class _Text(NamedTuple):
-    """The value of a string scalar that is already in memory."""
-
-    text: bytes
-
-    def read(self, name: str, shape: Shape, selection: Selection, out: Array) -> None:
-        out[()] = self.text
 
 
 class _ThroughH5py(NamedTuple):

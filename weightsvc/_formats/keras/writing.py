@@ -4,8 +4,9 @@ The datasets get their original keys back. The groups and attributes around them
 reading kept as a hidden variable. A checkpoint that did not come from Keras gets plain datasets.
 """
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import h5py
@@ -28,11 +29,9 @@ from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
 from weightsvc._formats.format import is_added_dtype, is_from, strings_of, variables_to_write
 from weightsvc._formats.keras import keras2, keras3
+from weightsvc._formats.keras.attributes import ATTRIBUTE_BYTES, has_large_attribute, write_attributes
 from weightsvc._formats.keras.reading import PLAIN_ORIGIN
 from weightsvc._io.local import Output
-
-# HDF5 allows an attribute 64 KiB, so Keras 2 spreads a long list of names over several.
-_ATTRIBUTE_BYTES = 60_000
 
 
 def cannot_be_datasets(checkpoint: Checkpoint) -> Losses:
@@ -59,8 +58,8 @@ def write_hdf5(checkpoint: Checkpoint, output: Output, on_progress: Progress | N
         elif is_from(checkpoint, keras3.ORIGIN):
             write_keras3(checkpoint, file, on_progress)
         else:
-            with _new_hdf5(file) as root:
-                _write_datasets(root, variables_to_write(checkpoint, PLAIN_ORIGIN), on_progress)
+            with _new_hdf5(file, checkpoint, variables_to_write(checkpoint, PLAIN_ORIGIN), on_progress):
+                pass
 
 
 def layout_of(checkpoint: Checkpoint) -> Any:
@@ -68,9 +67,17 @@ def layout_of(checkpoint: Checkpoint) -> Any:
     return json.loads(checkpoint[KERAS_LAYOUT][...].item())
 
 
-def _new_hdf5(file: IO[bytes]) -> h5py.File:
+@contextlib.contextmanager
+def _new_hdf5(
+    file: IO[bytes], checkpoint: Checkpoint, datasets: Mapping[str, Variable], on_progress: Progress | None
+) -> Iterator[h5py.File]:
+    """Write the datasets and the checkpoint's attributes, and yield the file for a layout to add to."""
+    versions = ("v108", "latest") if has_large_attribute(checkpoint) else None
     # It writes through Python's file object and not to a path, so that a full disk is an ordinary OSError.
-    return h5py.File(file, "w")
+    with h5py.File(file, "w", libver=versions) as root:
+        _write_datasets(root, datasets, on_progress)
+        write_attributes(root, checkpoint, datasets)
+        yield root
 
 
 def _write_datasets(root: h5py.File, variables: Mapping[str, Variable], on_progress: Progress | None) -> None:
@@ -108,8 +115,7 @@ def require_keras3(checkpoint: Checkpoint, output: Output) -> None:
 
 
 def write_keras3(checkpoint: Checkpoint, file: IO[bytes], on_progress: Progress | None) -> None:
-    with _new_hdf5(file) as root:
-        _write_datasets(root, keras3_variables(checkpoint), on_progress)
+    with _new_hdf5(file, checkpoint, keras3_variables(checkpoint), on_progress) as root:
         for path, name in layout_of(checkpoint)["layers"].items():
             group = root.require_group(join(path, keras3.VARS))
             if name is not None:
@@ -144,8 +150,7 @@ def keras3_variables(checkpoint: Checkpoint) -> dict[str, Variable]:
 
 
 def _write_keras2(checkpoint: Checkpoint, file: IO[bytes], on_progress: Progress | None) -> None:
-    with _new_hdf5(file) as root:
-        _write_datasets(root, variables_to_write(checkpoint, keras2.ORIGIN), on_progress)
+    with _new_hdf5(file, checkpoint, variables_to_write(checkpoint, keras2.ORIGIN), on_progress) as root:
         layout = layout_of(checkpoint)
         weights_root = root.require_group("/" + layout["root"])
         _write_names(weights_root, "layer_names", layout["layer_names"])
@@ -160,10 +165,11 @@ def _write_keras2(checkpoint: Checkpoint, file: IO[bytes], on_progress: Progress
 
 
 def _write_names(group: h5py.Group, attribute: str, names: list[str]) -> None:
+    """Write a list of names. Keras 2 spreads a long one over several attributes."""
     encoded = np.array([name.encode() for name in names], bytes)
-    if encoded.nbytes <= _ATTRIBUTE_BYTES:
+    if encoded.nbytes <= ATTRIBUTE_BYTES:
         group.attrs[attribute] = encoded
         return
-    step = max(_ATTRIBUTE_BYTES // encoded.itemsize, 1)
+    step = max(ATTRIBUTE_BYTES // encoded.itemsize, 1)
     for number, start in enumerate(range(0, len(encoded), step)):
         group.attrs[f"{attribute}{number}"] = encoded[start : start + step]

@@ -1,8 +1,9 @@
 """PyTorch's files, read without PyTorch: what `torch.save` writes, and torch.distributed.checkpoint.
 
 Such a file is a pickle, and beside it the storages: the raw buffers of which tensors are views. Start with
-reader.py, which finds both. pickles.py turns the pickle into inert data without running it, and contents.py
-finds the tensors in that. distributed.py reads checkpoints whose chunks are each such a file.
+reader.py, which finds both. pickles.py turns the pickle into inert data without running it, contents.py
+finds the tensors in that, and calls.py reads each. distributed.py reads checkpoints whose chunks are each
+such a file.
 """
 
 from collections.abc import Mapping, Sequence

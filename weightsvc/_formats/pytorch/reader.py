@@ -19,10 +19,20 @@ from weightsvc._checkpoint.dtypes import ITEMSIZES, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.headers import parsing, read_whole
-from weightsvc._formats.pytorch.contents import Contents, PickledTensor, contents_of
+from weightsvc._formats.pytorch.calls import PickledTensor
+from weightsvc._formats.pytorch.contents import Contents, contents_of
 from weightsvc._formats.pytorch.pickles import PickledObject, read_pickle
 from weightsvc._formats.runs import read_strided
-from weightsvc._formats.tensors import Tensor, TensorReader
+from weightsvc._formats.tensors import (
+    PACKED_BITS,
+    Packed,
+    Tensor,
+    TensorReader,
+    Values,
+    escape,
+    in_memory,
+    variant,
+)
 from weightsvc._io.archives import open_zip
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Folder, Stretch
@@ -123,7 +133,15 @@ def reader_of(label: str, files: Sequence[Saved]) -> Reader:
         raise FormatError(f"{label} is a PyTorch file that holds no tensors.")
     warn_of_objects(label, [name for saved in files for name in saved.contents.other_classes])
     storage = (stretch for saved in files for stretch in saved.storages.values())
-    return TensorReader(label, ORIGIN, tensors, storage)
+    # These are hidden, since the tensors themselves are whole, and so can be restored.
+    attributes = [
+        variant(
+            escape(f"{key}/attributes".replace(".", "/")), (), "a tensor's attributes hold further values"
+        )
+        for saved in files
+        for key in saved.contents.with_attributes
+    ]
+    return TensorReader(label, ORIGIN, tensors, storage, hidden=attributes)
 
 
 def warn_of_objects(label: str, class_names: list[str]) -> None:
@@ -134,16 +152,32 @@ def warn_of_objects(label: str, class_names: list[str]) -> None:
 
 
 def tensors_of(saved: Saved) -> Iterator[Tensor]:
-    """Yield each tensor of the pickle, joined with the place of its storage."""
+    """Yield each tensor of the pickle, or each of its components, joined with the place of its storage."""
     for key, pickled in saved.contents.tensors.items():
-        view = None
-        if storage := pickled.storage:
-            stretch = saved.storages.get(storage.key)
-            if stretch is None or stretch.size < storage.size:
-                raise CorruptionError(f"{saved.label} lacks values of {key!r:.200}. Copy it again.")
-            view = View(stretch.file, stretch.offset + storage.start, pickled)
-        name = key.replace(".", "/")
-        yield Tensor(key, pickled.dtype, pickled.shape, view, name, why_unreadable=pickled.why_unreadable)
+        if isinstance(pickled, PickledTensor):
+            yield _tensor(saved, key, pickled)
+        else:
+            for leaf, component in pickled.items():
+                yield _tensor(saved, f"{key}.{leaf}", component)
+
+
+def _tensor(saved: Saved, key: str, pickled: PickledTensor | Array) -> Tensor:
+    name = key.replace(".", "/")
+    if not isinstance(pickled, PickledTensor):
+        return in_memory(key, pickled, name)
+    values: Values | None = None
+    if storage := pickled.storage:
+        stretch = saved.storages.get(storage.key)
+        if stretch is None or stretch.size < storage.size:
+            raise CorruptionError(f"{saved.label} lacks values of {key!r:.200}. Copy it again.")
+        start = stretch.offset + storage.start
+        if pickled.dtype in PACKED_BITS:
+            values = Packed(stretch.file, start, PACKED_BITS[pickled.dtype])
+        else:
+            values = View(stretch.file, start, pickled)
+    return Tensor(
+        key, pickled.dtype, pickled.shape, values, name, pickled.is_quantised, pickled.why_unreadable
+    )
 
 
 class View(NamedTuple):

@@ -373,7 +373,8 @@ def _h5_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: Any, 
     refuse_code(configs, label_of(checkpoint), custom_objects)
     with tempfile.TemporaryDirectory(prefix="weightsvc-") as directory:
         path = Path(directory, "model.h5")
-        checkpoint.export(path)
+        # What a file cannot get back, such as an attribute that is a reference, Keras does not read.
+        checkpoint.export(path, partial=True)
         return tf_keras.models.load_model(str(path), custom_objects, compile=compile)
 
 

@@ -1,6 +1,5 @@
 """The framework of torch.nn.Module, and of mappings of tensors."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
@@ -10,7 +9,8 @@ from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.derived import with_slashes
-from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.dtypes import VARIANT, Array
+from weightsvc._checkpoint.reader import Entry
 from weightsvc._formats.pytorch.reader import ORIGIN
 from weightsvc._frameworks.torch.assigning import assign
 from weightsvc._frameworks.torch.modules import LiveModule, state_of, walk_module
@@ -123,11 +123,6 @@ class Torch(Framework):
 
     def extras(self, what: Any, model: LiveModel) -> Extras:
         module = cast(LiveModule, model)
-        if module.non_tensor_keys:
-            warnings.warn(
-                f"Extra state that is no tensor is not saved: {abridge(module.non_tensor_keys)}.",
-                stacklevel=7,
-            )
         if module.unbuilt:
             raise MismatchError(
                 f"Cannot save {model.label}: {abridge(list(model.unbuilt))} are lazy, and have no values "
@@ -135,7 +130,12 @@ class Torch(Framework):
             )
         keys = {variable: module.keys[variable.name] for variable in model.variables}
         aliases = {variable: tuple(variable.names[1:]) for variable in model.variables}
-        return Extras(keys, ORIGIN, aliases)
+        why = "it is extra state that is no tensor"
+        extra_state = [
+            Entry(with_slashes(key), key, VARIANT, (), (), hidden=True, why_unreadable=why)
+            for key in module.non_tensor_keys
+        ]
+        return Extras(keys, ORIGIN, aliases, hidden=dict.fromkeys(extra_state, ()))
 
 
 FRAMEWORK = Torch()

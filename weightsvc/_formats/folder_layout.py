@@ -1,0 +1,149 @@
+"""Laying out a folder that is written, so that the loader which its files belong to can use it.
+
+model_folders.py knows the same layouts from the other side, for reading.
+"""
+
+import contextlib
+import dataclasses
+from typing import Any, NamedTuple
+
+from weightsvc._base.errors import CorruptionError, FormatError, LimitError
+from weightsvc._base.names import MODEL_CONFIG
+from weightsvc._checkpoint.attachments import path_fault
+from weightsvc._checkpoint.checkpoint import (
+    Checkpoint,
+    assets_of,
+    files_of,
+    hidden_variables,
+    label_of,
+    origin_of,
+    standalone_entry,
+)
+from weightsvc._checkpoint.memory import with_entries
+from weightsvc._formats import flax, keras, safetensors, tensorflow
+from weightsvc._formats.format import Format
+from weightsvc._formats.headers import parse_object
+from weightsvc._formats.keras.archive import files_beside_weights
+from weightsvc._formats.model_folders import ADAPTER_CONFIG, CONFIG, KEYS_OF_MODEL_CONFIGS
+from weightsvc._formats.tensorflow.paths import SAVED_MODEL_GRAPHS
+
+_DEFAULT_WEIGHTS = "model.safetensors"
+# Weights from these formats have names and layouts in which a model of PyTorch finds none of its own.
+_FOREIGN_ORIGINS = (
+    "onnx",
+    "gguf",
+    "tflite",
+    "tfjs",
+    "tensorflow",
+    "graphdef",
+    "keras3",
+    "keras2-h5",
+    "flax",
+    "orbax",
+)
+# The start of the names in an adapter of PEFT.
+_ADAPTER_NAMES = ("base_model/", "base_model.", "prompt_embeddings")
+
+
+class Layout(NamedTuple):
+    """What a folder gets beside the files of its version."""
+
+    # The variables, under the keys that the loader looks for.
+    weights: Checkpoint
+    # Their path, or None for a frozen SavedModel, whose weights are inside its graph.
+    path: str | None
+    format: Format
+    # The content of further files, by their paths.
+    further_files: dict[str, bytes]
+
+
+def layout_of(checkpoint: Checkpoint) -> Layout:
+    """Return the layout of a checkpoint's folder. Raise FormatError if its loader could not use any."""
+    files = files_of(checkpoint)
+    vocabularies = {}
+    if assets_of(checkpoint):
+        of_keras = dict(files_beside_weights(checkpoint))
+        # A whole model of Keras 3 is written as `model.save(folder, zipped=False)` writes it.
+        if origin_of(checkpoint) == "keras3" and MODEL_CONFIG in checkpoint and not of_keras.keys() & files:
+            return Layout(checkpoint, "model.weights.h5", keras.FORMAT, of_keras)
+        vocabularies = {path: content for path, content in of_keras.items() if path.startswith("assets/")}
+    if any(name in files for name in SAVED_MODEL_GRAPHS):
+        path = None if origin_of(checkpoint) == "graphdef" else "variables/variables.index"
+        return Layout(checkpoint, path, tensorflow.FORMAT, vocabularies)
+    return Layout(*_for_hugging_face(checkpoint), vocabularies)
+
+
+def _for_hugging_face(checkpoint: Checkpoint) -> tuple[Checkpoint, str, Format]:
+    """Return the weights, their path and their format, as `from_pretrained` expects them."""
+    files, origin, config = files_of(checkpoint), origin_of(checkpoint), _config_in(checkpoint)
+    is_diffusers = "_diffusers_version" in config
+    if CONFIG in files and origin == "keras2-h5":
+        return checkpoint, "tf_model.h5", keras.FORMAT
+    if CONFIG in files and origin == flax.ORIGIN:
+        return (
+            checkpoint,
+            "diffusion_flax_model.msgpack" if is_diffusers else "flax_model.msgpack",
+            flax.FORMAT,
+        )
+
+    if ADAPTER_CONFIG in files and (CONFIG not in files or _is_adapter(checkpoint)):
+        path = "adapter_model.safetensors"
+    elif is_diffusers:
+        path = "diffusion_pytorch_model.safetensors"
+    elif not KEYS_OF_MODEL_CONFIGS.isdisjoint(config):
+        path = _path_named_in(config, checkpoint)
+    else:
+        return checkpoint, _DEFAULT_WEIGHTS, safetensors.FORMAT
+    _check_is_for_pytorch(checkpoint)
+    return _with_dotted_keys(checkpoint), path, safetensors.FORMAT
+
+
+def _config_in(checkpoint: Checkpoint) -> dict[str, Any]:
+    content = checkpoint.files.get(CONFIG, b"{}")
+    # Another program's config.json need not be valid JSON.
+    with contextlib.suppress(CorruptionError, LimitError):
+        return parse_object(content, CONFIG)
+    return {}
+
+
+def _is_adapter(checkpoint: Checkpoint) -> bool:
+    return all(name.startswith(_ADAPTER_NAMES) for name in checkpoint)
+
+
+def _path_named_in(config: dict[str, Any], checkpoint: Checkpoint) -> str:
+    """Return the file from which transformers loads the weights, which its config may choose."""
+    path = config.get("transformers_weights")
+    if not isinstance(path, str) or path == _DEFAULT_WEIGHTS:
+        return _DEFAULT_WEIGHTS
+    if path_fault(path) or not path.endswith(".safetensors"):
+        raise FormatError(
+            f"Cannot write {label_of(checkpoint)} as a folder: its {CONFIG} sets `transformers_weights` to "
+            f"{path!r:.200}, which cannot name one file of safetensors. Nothing was written. Save it again "
+            "with a config in `files` that lacks that setting."
+        )
+    return path
+
+
+def _check_is_for_pytorch(checkpoint: Checkpoint) -> None:
+    """Raise if the weights are another framework's. `from_pretrained` would keep its random ones instead."""
+    origin = origin_of(checkpoint)
+    if origin in _FOREIGN_ORIGINS:
+        framework = origin
+    elif origin is None and any(name.endswith("/kernel") for name in checkpoint):
+        framework = "Keras or flax"
+    else:
+        return
+    raise FormatError(
+        f"Cannot write {label_of(checkpoint)} as a folder: its config is for a loader of PyTorch's weights, "
+        f"but they have the names and layouts of {framework}. Nothing was written. Write them to a file, "
+        "such as weights.safetensors, and read the other files from `Checkpoint.files`."
+    )
+
+
+def _with_dotted_keys(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the checkpoint with PyTorch's dots in the keys that join their scopes with slashes."""
+    values = {standalone_entry(variable): variable for variable in hidden_variables(checkpoint)}
+    for variable in checkpoint.values():
+        key = variable.key if "." in variable.key else variable.key.replace("/", ".")
+        values[dataclasses.replace(standalone_entry(variable), key=key)] = variable
+    return with_entries(checkpoint, values, safetensors.ORIGIN)
