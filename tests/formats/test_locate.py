@@ -113,7 +113,9 @@ def write_torch(path, *keys):
     return path
 
 
-@pytest.mark.parametrize("name", ["pytorch_model-0000{}-of-00002.bin", "net_{}-of-2.pt"])
+@pytest.mark.parametrize(
+    "name", ["pytorch_model-0000{}-of-00002.bin", "net_{}-of-2.pt", "my-run-0000{}-of-00002.fp16.bin"]
+)
 def test_pytorchs_shards_are_joined_without_their_index(name, tmp_path):
     first, second = (write_torch(tmp_path / name.format(number), f"w{number}") for number in (1, 2))
     for source in (tmp_path, first, second):

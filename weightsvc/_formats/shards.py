@@ -20,8 +20,8 @@ from weightsvc._io import hub_cache
 from weightsvc._io.files import File, Folder, split_suffix
 
 # As in model-00001-of-00002.safetensors. The groups are the stem, the number, the count and the suffix.
-NUMBERED_SHARD = re.compile(r"(.+)[-_]([0-9]{1,6})-of-([0-9]{1,6})(\.[a-z][a-z0-9]*)", re.IGNORECASE)
-# After such a stem, as in fold-1-of-5.pt, the numbers count whole checkpoints.
+NUMBERED_SHARD = re.compile(r"(.+)[-_]([0-9]{1,6})-of-([0-9]{1,6})((?:\.[a-z][a-z0-9]*)+)", re.IGNORECASE)
+# After such a stem, as in fold-1-of-5.pt, the numbers count whole checkpoints unless they have five digits.
 _STEM_OF_SERIES = re.compile(r"(.*[^a-z])?(epoch|step|iter|iteration|fold|seed|trial|run)", re.IGNORECASE)
 # As in model_00000.weights.h5. The groups are the stem and the number.
 KERAS_SHARD = re.compile(r"(.+)_([0-9]{5})\.weights\.h5", re.IGNORECASE)
@@ -122,7 +122,9 @@ def is_first_keras_shard(name: str) -> bool:
 def shard_count(name: str) -> int:
     """Return how many shards a name such as model-00001-of-00002.bin tells of, or 0 for any other name."""
     match = NUMBERED_SHARD.fullmatch(name)
-    if match is None or int(match[2]) > int(match[3]) or _STEM_OF_SERIES.fullmatch(match[1]):
+    if match is None or int(match[2]) > int(match[3]):
+        return 0
+    if len(match[3]) < 5 and _STEM_OF_SERIES.fullmatch(match[1]):
         return 0
     return int(match[3])
 
