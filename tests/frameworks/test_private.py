@@ -45,6 +45,16 @@ def excluding(library):
     return optimizer
 
 
+def with_state(library):
+    optimizer = library.optimizers.Adam()
+    optimizer.build(built(library.layers.Dense(2)).weights)
+    return optimizer
+
+
+def random_generator():
+    return built(tf_keras.layers.Dropout(0.5, force_generator=True))._random_generator
+
+
 def sharded():
     return pkgutil.resolve_name("tensorflow.python.distribute.sharded_variable:ShardedVariable")(
         [tf.Variable([0])]
@@ -66,6 +76,18 @@ OBJECTS_WITH = {
     "_embeddings": lambda: [built(keras.layers.Embedding(2, 2))],
     "_kernel": lambda: [built(keras.layers.Dense(2))],
     "_create_all_weights": lambda: [tf_keras.optimizers.legacy.Adam()],
+    "_compiled_trainable_state": lambda: [model_of(tf_keras)],
+    "_hypers_created": lambda: [tf_keras.optimizers.legacy.Adam()],
+    "_built": lambda: [with_state(tf_keras)],
+    "_index_dict": lambda: [with_state(tf_keras)],
+    "_trainable_variables_indices": lambda: [with_state(keras)],
+    "_var_key": lambda: [with_state(keras), with_state(tf_keras)],
+    "_loss_scale": lambda: [tf_keras.mixed_precision.LossScaleOptimizer(tf_keras.optimizers.Adam())],
+    "_random_generator": lambda: [tf_keras.layers.Dropout(0.5)],
+    "_generator": lambda: [random_generator()],
+    "_maybe_init": lambda: [random_generator()],
+    "_rng_type": lambda: [random_generator()],
+    "_seed": lambda: [random_generator()],
     "_exclude_from_weight_decay": lambda: [excluding(keras), excluding(tf_keras)],
     "_exclude_from_weight_decay_pattern": lambda: [excluding(keras)],
     "_exclude_from_weight_decay_names": lambda: [excluding(tf_keras)],
@@ -75,7 +97,7 @@ OBJECTS_WITH = {
     "_non_trainable_weights": lambda: [model_of(tf_keras)],
     "_flatten_modules": lambda: [model_of(tf_keras)],
     "_nested_inputs": lambda: [model_of(tf_keras)],
-    "_trackable_children": lambda: [tf.Module()],
+    "_trackable_children": lambda: [tf.Module(), tf_keras.optimizers.legacy.Adam()],
     "_checkpoint_dependencies": lambda: [tf.train.Checkpoint(v=tf.Variable(0))],
     "_attr_scope": lambda: [tf.Graph()],
     "_name": lambda: [tf.Module()],

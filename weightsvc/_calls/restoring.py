@@ -28,7 +28,7 @@ def restore(
     cast: bool = False,
     dry_run: bool = False,
     resize: Mapping[str, Resize] | None = None,
-    optimizer: bool = False,
+    optimizer: bool | None = None,
     since: _sources.Source | None = None,
 ) -> Report:
     """Assign stored values to the variables of a built model: all of them, or none.
@@ -52,7 +52,9 @@ def restore(
         dry_run: Check and report, but assign nothing. Only the stored copies of tied weights are read.
         resize: Maps globs of the model's names to "overlap", which copies the leading box that both shapes
             share, or to a Vocabulary. What has no source keeps the model's value.
-        optimizer: Also restore the state of a compiled Keras model's optimizer.
+        optimizer: Whether to restore the state of a compiled Keras model's optimizer too. By default it is
+            restored along with a whole model, if it is built and the state fits. True builds it, and raises
+            if the state does not fit.
         since: The version that the model is believed to hold. Only what differs from it is read. The result
             is the same either way, since the model's values are checked.
 
@@ -96,7 +98,7 @@ def restore_tree(
     cast: bool = False,
     dry_run: bool = False,
     resize: Mapping[str, Resize] | None = None,
-    optimizer: bool = False,
+    optimizer: bool | None = None,
     since: _sources.Source | None = None,
 ) -> tuple[Any, Report]:
     """Return a JAX pytree like `tree` that holds the stored values, and the report. `tree` stays as it is.

@@ -48,6 +48,8 @@ class StateToAssign(NamedTuple):
     stored: Sequence[Variable]
     # Takes an array for each of `stored`.
     assign: Callable[[list[Array]], object]
+    # The live variable for each of `stored`, if they exist already. With `since`, their values save reading.
+    present: Sequence[Any] = ()
 
 
 class OtherState(NamedTuple):

@@ -35,7 +35,7 @@ class Options(NamedTuple):
 
     resize: ResizeRule
     cast: bool
-    optimizer: bool
+    optimizer: bool | None
 
 
 class Mismatch(NamedTuple):

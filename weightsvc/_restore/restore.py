@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from weightsvc._base.errors import MismatchError
-from weightsvc._checkpoint.boxes import Box
-from weightsvc._checkpoint.checkpoint import Checkpoint, read_whole
+from weightsvc._checkpoint.boxes import Box, whole
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of, read_whole
 from weightsvc._checkpoint.derived import evaluate
 from weightsvc._checkpoint.dtypes import Array, allocate
 from weightsvc._checkpoint.expressions import Expression, Stored
@@ -36,7 +36,7 @@ def restore_into(
     cast: bool = False,
     dry_run: bool = False,
     resize: Mapping[str, Resize] | None = None,
-    optimizer: bool = False,
+    optimizer: bool | None = False,
     since: Checkpoint | None = None,
 ) -> tuple[Any, Report]:
     """Return the object that holds the values, and the report. `weightsvc.restore` explains the arguments."""
@@ -80,13 +80,29 @@ def _execute(
 ) -> Any:
     """Read everything, and then assign it, so that a read that fails leaves the model as it was."""
     values = _read_variables(plan, framework, since)
-    other_arrays = iter(read_whole(stored for state in other_state for stored in state.stored))
+    other_arrays = [_read_state(state, framework, since) for state in other_state]
 
     what = framework.hand_over(what, plan.model, values)
     _note_sources(plan, framework)
-    for state in other_state:
-        state.assign([next(other_arrays) for _ in state.stored])
+    for state, arrays in zip(other_state, other_arrays, strict=True):
+        state.assign(arrays)
     return what
+
+
+def _read_state(state: StateToAssign, framework: Framework, since: Checkpoint | None) -> list[Array]:
+    """Return an array for each of `state.stored`."""
+    copies: dict[Variable, PresentValues] = {}
+    if since is not None:
+        for stored, live in zip(state.stored, state.present, strict=False):
+            # A single number is read as quickly as it is compared.
+            if stored.shape and has_digests(stored):
+                with contextlib.suppress(NoValuesError):
+                    values = _copy_of(framework.read(live), dtype_of(stored))
+                    copies[stored] = PresentValues(stored, whole(stored.shape), values)
+    if since is not None and copies:
+        bring_up_to_date(list(copies.values()), since)
+    read = iter(read_whole(stored for stored in state.stored if stored not in copies))
+    return [copies[stored].values if stored in copies else next(read) for stored in state.stored]
 
 
 def _read_variables(plan: Plan, framework: Framework, since: Checkpoint | None) -> Assignments:

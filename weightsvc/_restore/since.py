@@ -22,6 +22,7 @@ from weightsvc._checkpoint.checkpoint import (
     checkpoint_of,
     chunks_of,
     dtype_of,
+    hidden_variables,
     read_selections,
     reader_of,
     whole_of,
@@ -73,7 +74,8 @@ def bring_up_to_date(copies: Sequence[PresentValues], since: Checkpoint) -> None
 def _digests_in(since: Checkpoint) -> set[bytes]:
     # The version only saves reading, so it is no error if it has been deleted meanwhile.
     with contextlib.suppress(WeightsvcError):
-        return {digest for variable in whole_of(since).values() for _, digest in chunks_of(variable) or ()}
+        variables = [*whole_of(since).values(), *hidden_variables(whole_of(since))]
+        return {digest for variable in variables for _, digest in chunks_of(variable) or ()}
     return set()
 
 

@@ -160,11 +160,23 @@ def test_a_model_is_saved_as_it_is_during_fit():
 @on_jax
 @pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
 def test_float64_is_not_narrowed_without_a_word():
+    import jax
+
     wide = {"dense/kernel": np.full((2, 2), 0.1), "dense/bias": np.zeros(2)}
     with pytest.raises(MismatchError, match="float64 in the source, float32 in the model"):
         weightsvc.restore(model := dense(dtype="float64"), wide)
-    with pytest.warns(UserWarning, match="rounded to float32"):
-        weightsvc.load_model(weightsvc.save(model, "net"))
+    # What was saved in 32 bits loses nothing.
+    weightsvc.load_model(weightsvc.save(model, "net"))
+
+    with jax.enable_x64(True):
+        weightsvc.restore(model := dense(dtype="float64"), wide)
+        saved = weightsvc.save(model, "net")
+        assert value_of(weightsvc.load_model(saved).weights[0])[0, 0] == 0.1
+        other = dense(dtype="float64")
+    with pytest.raises(MismatchError, match="JAX_ENABLE_X64"):
+        weightsvc.load_model(saved)
+    weightsvc.restore(other, saved)
+    assert_same(value_of(other.weights[0]), wide["dense/kernel"])
 
 
 @on_torch

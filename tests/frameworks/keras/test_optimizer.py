@@ -1,6 +1,7 @@
-"""`optimizer=True`, and what else a run needs to go on as if it had never stopped."""
+"""How `restore` brings back an optimizer, and what else a run needs to go on as if it had never stopped."""
 
 import dataclasses
+import re
 import threading
 
 import keras
@@ -12,8 +13,11 @@ import tf_keras
 import weightsvc
 from tests.frameworks.keras.generated import WRITERS, Written
 from weightsvc import FormatError, MismatchError
+from weightsvc._base.names import join
 from weightsvc._checkpoint.checkpoint import hidden_variables, origin_of, standalone_entry
 from weightsvc._checkpoint.memory import checkpoint_from_entries
+from weightsvc._frameworks.keras import private as keras_private
+from weightsvc._restore import since
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning"),
@@ -38,6 +42,11 @@ def trained(model, steps=2):
 def assert_same_next_steps(model, other):
     for ours, theirs in zip(trained(model).get_weights(), trained(other).get_weights(), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def assert_close_next_steps(model, other):
+    for ours, theirs in zip(trained(model).get_weights(), trained(other).get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=2e-5)
 
 
 def beside_the_model(model, folder):
@@ -74,6 +83,147 @@ def test_training_goes_on_from_every_writer(kind, writer, tmp_path):
     assert int(fresh.optimizer.iterations) == 0
     assert "optimizer state" not in str(weightsvc.restore(fresh, pushed, written.scope, optimizer=True))
     assert_same_next_steps(fresh, model)
+
+
+def step_of(model):
+    return int(model.optimizer.iterations.numpy())
+
+
+def with_built_optimizer(library=keras, optimizer=None, frozen=(), **options):
+    """Return a model whose optimizer has made one step, with the layers at `frozen` left out."""
+    model = compiled(library, optimizer, **options)
+    for place in frozen:
+        model.layers[place].trainable = False
+    model.compile(model.optimizer, "mse", run_eagerly=True)
+    return trained(model, 1)
+
+
+def assert_left(model, path, scope=None, reason="", **options):
+    before = state_of(model.optimizer)
+    report = weightsvc.restore(model, path, scope, **options)
+    assert re.search(f"optimizer state was left: .*{reason}", str(report))
+    assert state_of(model.optimizer) == before
+
+
+def slow_unless(is_quick, *values):
+    return pytest.param(*values, marks=() if is_quick else pytest.mark.slow)
+
+
+EACH_KIND_AND_WRITER = [
+    slow_unless(writer in (".weights.h5", "save"), kind, writer)
+    for kind in OPTIMIZERS
+    for writer in SAVERS
+    if (kind, writer) not in WITHOUT_STATE
+]
+
+
+@pytest.mark.parametrize(("kind", "writer"), EACH_KIND_AND_WRITER)
+def test_a_built_optimizer_is_restored_with_the_whole_model(kind, writer, tmp_path):
+    library, optimizer = OPTIMIZERS[kind]
+    model, other = trained(compiled(library, optimizer(0.1))), with_built_optimizer(library, optimizer(0.1))
+    path, _, scope = SAVERS[writer](model, tmp_path)
+    assert_left(other, path, scope, "optimizer=False", optimizer=False)
+    assert_left(other, path, {"first": join(scope or "", "first")}, "only a part", strict=False)
+    assert "optimizer was restored" in str(weightsvc.restore(other, path, scope, dry_run=True))
+    assert step_of(other) == 1
+    weightsvc.restore(other, path, scope)
+    assert_same_next_steps(other, model)
+
+
+# These files hold nothing but shapes, so Keras's own loader goes by those too.
+WITHOUT_CLASS = {("tf_keras", ".weights.h5")}
+
+
+@pytest.mark.parametrize(("kind", "writer"), EACH_KIND_AND_WRITER)
+def test_another_optimizer_with_equal_shapes_is_left(kind, writer, tmp_path):
+    if (kind, writer) in WITHOUT_CLASS:
+        return
+    library, optimizer = OPTIMIZERS[kind]
+    path, _, scope = SAVERS[writer](trained(compiled(library, optimizer(0.1))), tmp_path)
+    stock = tf_keras.optimizers.legacy if kind == "legacy" else library.optimizers
+    assert_left(with_built_optimizer(library, stock.Adamax(0.1)), path, scope, "Adamax")
+
+
+@pytest.mark.parametrize(("kind", "writer"), EACH_KIND_AND_WRITER)
+def test_the_state_of_other_layers_with_equal_shapes_is_left(kind, writer, tmp_path):
+    library, optimizer = OPTIMIZERS[kind]
+    model = with_built_optimizer(library, optimizer(0.1), frozen=[0])
+    path, _, scope = SAVERS[writer](trained(model), tmp_path)
+    if writer != ".weights.h5":
+        assert_left(with_built_optimizer(library, optimizer(0.1), frozen=[1]), path, scope)
+    weightsvc.restore(alike := with_built_optimizer(library, optimizer(0.1), frozen=[0]), path, scope)
+    assert_same_next_steps(alike, model)
+
+
+@pytest.mark.parametrize("writer", [".keras", ".weights.h5", ".h5", "save"])
+def test_state_in_another_order_is_left(writer, tmp_path):
+    path = SAVERS[writer](trained(compiled()), tmp_path).path
+    assert_left(with_built_optimizer(order=("second", "first")), path, reason="order")
+    assert_left(with_built_optimizer(), path, {"first": "second", "second": "first"}, "order")
+    renamed = with_built_optimizer(order=("a", "b"))
+    weightsvc.restore(renamed, path, {"a": "first", "b": "second"})
+    assert step_of(renamed) == 2
+
+
+@pytest.mark.parametrize("writer", [".keras", "checkpoint"])
+def test_other_slots_of_the_same_class_are_left(writer, tmp_path):
+    model = trained(compiled(optimizer=keras.optimizers.RMSprop(centered=True)))
+    other = with_built_optimizer(optimizer=keras.optimizers.RMSprop(momentum=0.9))
+    assert_left(other, SAVERS[writer](model, tmp_path).path)
+
+
+@pytest.mark.parametrize(
+    ("older", "newer"), [("legacy", "keras"), ("legacy", "tf_keras"), ("tf_keras", "keras")]
+)
+def test_an_optimizer_goes_on_from_an_older_generation(older, newer, tmp_path):
+    # Without biases, all slots have one shape, so only their order tells them apart.
+    model, other = (
+        with_built_optimizer(library, optimizer(0.1), use_bias=False)
+        for library, optimizer in (OPTIMIZERS[older], OPTIMIZERS[newer])
+    )
+    path = SAVERS[".h5"](trained(model), tmp_path).path
+    weightsvc.restore(other, path)
+    assert_close_next_steps(other, model)
+    assert_left(model, weightsvc.save(other, "net"))
+
+
+def test_state_is_left_where_a_recipe_may_have_changed_the_weights(tmp_path):
+    trained(compiled()).save(tmp_path / "m.keras")
+    other = with_built_optimizer()
+    weightsvc.restore(other, weightsvc.Recipe([{"to": "**", "from": "**"}]).apply(tmp_path / "m.keras"))
+    assert step_of(other) == 1
+
+
+def test_a_hot_swap_reads_only_the_state_that_changed(monkeypatch):
+    model, served = with_built_optimizer(), with_built_optimizer()
+    first = weightsvc.save(model, "net")
+    weightsvc.restore(served, first)
+    slot = model.optimizer.variables[2]
+    slot.assign(slot + 1)
+    second = weightsvc.save(model, "net")
+    read = []
+
+    def read_selections(wanted):
+        read.extend(stored.key for stored, _ in wanted)
+        return original(wanted)
+
+    original = since.read_selections
+    monkeypatch.setattr(since, "read_selections", read_selections)
+    weightsvc.restore(served, second, since=first)
+    assert read == ["optimizer/vars/2"]
+    assert state_of(served.optimizer) == state_of(model.optimizer)
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_an_optimizer_is_built_in_the_scope_of_its_strategy(kind):
+    library, optimizer = OPTIMIZERS[kind]
+    model = trained(compiled(library, optimizer(0.1)))
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        mirrored = compiled(library, optimizer(0.1))
+    weightsvc.restore(mirrored, weightsvc.save(model, "net"), optimizer=True)
+    assert state_of(mirrored.optimizer) == state_of(model.optimizer)
+    slot = keras_private.variables_of_optimizer(mirrored.optimizer)[-1]
+    assert isinstance(slot.value if library is keras else slot, tf.distribute.DistributedValues)
 
 
 def uncompiled():
@@ -117,40 +267,6 @@ def test_the_loss_scale_goes_on():
 def test_a_legacy_optimizer_loads():
     model = trained(compiled(tf_keras, tf_keras.optimizers.legacy.Adam(0.1)))
     assert_same_next_steps(weightsvc.load_model(weightsvc.save(model, "net")), model)
-
-
-def excluding():
-    optimizer = keras.optimizers.AdamW()
-    optimizer.exclude_from_weight_decay(var_names=["bias"])
-    return trained(compiled(optimizer=optimizer))
-
-
-def frozen_later():
-    model = trained(compiled())
-    model.layers[0].trainable = False
-    return model
-
-
-def seeded():
-    model = tf_keras.Sequential([compiled(tf_keras), tf_keras.layers.Dropout(0.5, seed=1)])
-    model.compile("adam", "mse", run_eagerly=True)
-    return trained(model)
-
-
-@pytest.mark.parametrize(
-    ("build", "message"),
-    [
-        (excluding, "exclude_from_weight_decay"),
-        (frozen_later, "frozen or thawed"),
-        (seeded, "seeded dropout"),
-    ],
-)
-@pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer")
-def test_what_cannot_resume_is_named(build, message):
-    saved = weightsvc.save(build(), "net")
-    with pytest.warns(UserWarning, match=message):
-        weightsvc.load_model(saved)
-    weightsvc.load_model(saved, compile=False)
 
 
 def with_adapter():

@@ -14,7 +14,7 @@ from weightsvc._frameworks.keras.conventions import KerasConventions, warnings_a
 from weightsvc._frameworks.keras.kinds import is_keras_layer
 from weightsvc._frameworks.keras.layers import refresh_normalizations, walk_layers
 from weightsvc._frameworks.keras.lookups import lookups_to_save, plan_lookups
-from weightsvc._frameworks.keras.optimizer import has_optimizer_state, plan_optimizer
+from weightsvc._frameworks.keras.optimizer import plan_optimizer, plan_optimizer_if_it_fits
 from weightsvc._frameworks.keras.probe import record_batch, replay
 from weightsvc._frameworks.keras.state import keras_state
 from weightsvc._frameworks.keras.variables import aliases_in, present_value, walk_collection
@@ -54,7 +54,7 @@ class Keras(Framework):
         backend = backend_of(what)
         # All arrays are converted before any is assigned. Shards may share one, since TensorFlow and JAX
         # copy before they write, and PyTorch copies now.
-        tensors = [(shard, backend.to_tensor(array)) for shard, array in values]
+        tensors = [(shard, backend.to_value(array)) for shard, array in values]
         for shard, tensor in tensors:
             backend.assign(shard, tensor)
         refresh_normalizations(model, [shard for shard, _ in values])
@@ -66,10 +66,8 @@ class Keras(Framework):
         return Conventions(model, layouts)
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
-        notes = []
-        if not plan.options.optimizer and any(map(has_optimizer_state, plan.scope.sources)):
-            notes.append("The source's optimizer state was left; optimizer=True restores it.")
-        return OtherState(warnings=warnings_about(plan), notes=notes).joined(plan_lookups(plan))
+        state = OtherState(warnings=warnings_about(plan)).joined(plan_lookups(plan))
+        return state.joined(plan_optimizer_if_it_fits(what, plan))
 
     def plan_optimizer(self, what: Any, plan: Plan) -> StateToAssign:
         return plan_optimizer(what, plan)

@@ -36,6 +36,21 @@ def adapt_to_keras3(config: Any) -> None:
                 item[key] = "weightsvc>keras2_hard_sigmoid"
 
 
+def adapt_training_to_keras3(config: dict[str, Any]) -> None:
+    """Change the arguments of `compile` in place, so that Keras 3 trains as Keras 2 did.
+
+    Raises NotImplementedError if no arguments would make it do so.
+    """
+    # Keras 3 takes None for these, and then fails in the first step.
+    if config.get("steps_per_execution", 1) is None:
+        del config["steps_per_execution"]
+    for item in mappings_in([config.get("optimizer"), config.get("optimizer_config")]):
+        if item.get("name", "") is None:
+            del item["name"]
+        if item.pop("decay", 0):
+            raise NotImplementedError("its optimizers have no `decay`. With compile=False none is needed.")
+
+
 def _makes_masks(config: Any) -> bool:
     return any(item.get("mask_zero") or item.get("class_name") == "Masking" for item in mappings_in(config))
 

@@ -18,7 +18,6 @@ import importlib.util
 import json
 import math
 import tempfile
-import warnings
 from collections.abc import Iterator, Sequence, Sized
 from contextvars import ContextVar
 from pathlib import Path
@@ -28,8 +27,6 @@ import keras
 
 from weightsvc._base.errors import FormatError, MismatchError, UnavailableError, WeightsvcError, from_os_error
 from weightsvc._base.names import (
-    FILES_SCOPE,
-    KERAS_LAYOUT,
     MODEL_CONFIG,
     SAVED_MODEL_METADATA,
     TF_KERAS_CONFIG,
@@ -38,7 +35,14 @@ from weightsvc._base.names import (
     relative_to,
 )
 from weightsvc._checkpoint import derived
-from weightsvc._checkpoint.checkpoint import Checkpoint, hidden_variables, label_of, read_whole
+from weightsvc._checkpoint.checkpoint import (
+    Checkpoint,
+    dtype_of,
+    hidden_variables,
+    label_of,
+    read_whole,
+    variables_by_key,
+)
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.expressions import Stored
 from weightsvc._checkpoint.memory import checkpoint_from_values
@@ -49,15 +53,27 @@ from weightsvc._formats.keras.keras3 import state_tree_of
 from weightsvc._formats.keras.writing import keras3_variables, layout_of
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras import state
-from weightsvc._frameworks.keras.backends import backend_of
-from weightsvc._frameworks.keras.configs import TRAINING_CONFIG, configs_in, json_in, mappings_in
+from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow
+from weightsvc._frameworks.keras.configs import (
+    TRAINING_CONFIG,
+    configs_in,
+    json_in,
+    mappings_in,
+    writer_version_of,
+)
 from weightsvc._frameworks.keras.framework import FRAMEWORK
-from weightsvc._frameworks.keras.keras2_config import adapt_to_keras3, refuse_code
+from weightsvc._frameworks.keras.keras2_config import adapt_to_keras3, adapt_training_to_keras3, refuse_code
 from weightsvc._frameworks.keras.kinds import is_convolution
 from weightsvc._frameworks.keras.layers import walk_layers
 from weightsvc._frameworks.keras.matchers.by_state_path import layers_along
 from weightsvc._frameworks.keras.old_layouts import is_from_theano, mirrored
-from weightsvc._frameworks.keras.optimizer import has_optimizer_state
+from weightsvc._frameworks.keras.resuming import (
+    cannot_resume,
+    require_all_was_kept,
+    resume_optimizer,
+    resume_tf_keras_layers,
+)
+from weightsvc._frameworks.keras.saved_optimizer import NUMBERED_KEY
 from weightsvc._frameworks.keras.variables import live_dtype
 from weightsvc._frameworks.values import value_of
 from weightsvc._restore.restore import restore_into
@@ -79,6 +95,8 @@ def load_keras_model(checkpoint: Checkpoint, custom_objects: dict[str, Any], com
     is_saved_model = SAVED_MODEL_METADATA in checkpoint
     advice = f" {_SAVED_MODEL_ADVICE}" if is_saved_model else ""
     _require_config(checkpoint, advice)
+    if compile:
+        require_all_was_kept(checkpoint)
     token = is_loading.set(True)
     try:
         model = _rebuild(checkpoint, custom_objects, compile)
@@ -102,7 +120,7 @@ def load_keras_model(checkpoint: Checkpoint, custom_objects: dict[str, Any], com
         raise from_os_error(error, f"unpack {label} in {tempfile.gettempdir()}") from error
     finally:
         is_loading.reset(token)
-    _warn_of_what_is_lost(model, checkpoint, compile)
+    _refuse_narrowed_weights(model, checkpoint)
     return model
 
 
@@ -142,12 +160,9 @@ def _rebuild(checkpoint: Checkpoint, custom_objects: dict[str, Any], compile: bo
 
 
 def _is_older_than_keras3(checkpoint: Checkpoint, is_h5: bool) -> bool:
-    if is_h5:
-        # Only the oldest releases did not write their version.
-        version = json_in(checkpoint, KERAS_LAYOUT).get("keras_version", "1.")
-    else:
-        version = json_in(checkpoint, f"{FILES_SCOPE}/metadata.json").get("keras_version", "")
-    return str(version).startswith(("1.", "2."))
+    version = writer_version_of(checkpoint)
+    # Only the oldest releases did not write their version into an .h5 file.
+    return version.startswith(("1.", "2.")) or (is_h5 and not version)
 
 
 def _import_tf_keras(checkpoint: Checkpoint, reason: str) -> Any:
@@ -179,16 +194,23 @@ def _mirror_kernels(model: Any) -> None:
             variable.first_shard.assign(derived.value_of(mirrored(Stored(kernel))))
 
 
-def _warn_of_what_is_lost(model: Any, checkpoint: Checkpoint, compile: bool) -> None:
-    """Warn of precision that the back end lacks, and of training state that `save` could not store."""
-    if isinstance(model, keras.Layer):
-        float64_weights = [weight for weight in model.weights if weight.dtype == "float64"]
-        narrowed = [weight.path for weight in float64_weights if live_dtype(weight) == "float32"]
-        if narrowed:
-            warnings.warn(f"{abridge(narrowed)} are rounded to float32. Set JAX_ENABLE_X64=1.", stacklevel=5)
-    not_kept = json_in(checkpoint, state.NOT_KEPT)
-    if compile and not_kept:
-        warnings.warn(f"Training will not go on exactly as before: {'; '.join(not_kept)}.", stacklevel=5)
+def _refuse_narrowed_weights(model: Any, checkpoint: Checkpoint) -> None:
+    """Raise if JAX has kept only 32 bits of stored floats, or of stored integers that need more."""
+    if is_on_tensorflow(model) or keras.backend.backend() != "jax":
+        return
+    narrow_types = {weight.dtype: live_dtype(weight) for weight in model.weights}
+    narrowed = []
+    for name, stored in checkpoint.items():
+        narrow = narrow_types.get(dtype_of(stored), dtype_of(stored))
+        if narrow == dtype_of(stored):
+            continue
+        if stored.dtype.kind not in "iu" or (stored[...].astype(narrow) != stored[...]).any():
+            narrowed.append(name)
+    if narrowed:
+        raise MismatchError(
+            f"In {label_of(checkpoint)}, {abridge(narrowed)} have 64 bits, of which JAX would keep 32. Set "
+            "JAX_ENABLE_X64=1, or build the model and call weightsvc.restore with cast=True."
+        )
 
 
 # Rebuilding in Keras 3.
@@ -197,14 +219,24 @@ def _warn_of_what_is_lost(model: Any, checkpoint: Checkpoint, compile: bool) -> 
 def _archive_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any, compile: bool) -> Any:
     """Rebuild from a .keras file, or from a version that `save` took from Keras 3 in the same layout."""
     _add_loss_scaling(config, checkpoint)
-    model = keras_private.rebuild(config, custom_objects, compile)
+    model = keras_private.rebuild(config, custom_objects)
+    if compile and config.get("compile_config"):
+        arguments, is_older = config["compile_config"], _is_older_than_keras3(checkpoint, is_h5=False)
+        if is_older:
+            adapt_training_to_keras3(arguments)
+        # If Keras 3 scaled the loss, the arguments say so by now.
+        keras_private.compile_from_config(model, arguments, custom_objects, auto_scale_loss=is_older)
     saved = _read_saved_state(checkpoint, with_optimizer=compile)
-    _build_loss_scale_optimizer(model, saved)
+    if compile:
+        resume_optimizer(model, checkpoint)
+        # Keras's loader comes to the optimizer too, and is to leave it as it is now.
+        variables = keras_private.variables_of_optimizer(getattr(model, "optimizer", None))
+        saved.values.setdefault("optimizer", {}).update({str(n): each for n, each in enumerate(variables)})
     with _unpacked_assets(checkpoint) as assets:
         keras_private.load_state(model, saved, str(assets))
 
     # The rest is what `save` stores beyond that which Keras's own loader knows.
-    _separate_lora_adapters(model, checkpoint)
+    _separate_lora_adapters(model, checkpoint, compile)
     seeds = _hidden_values_under(state.SEEDS_SCOPE, checkpoint)
     if seeds:
         _assign_all(state.seeds_of(model), seeds, "seed generators")
@@ -215,10 +247,14 @@ def _archive_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any,
 
 
 def _read_saved_state(checkpoint: Checkpoint, with_optimizer: bool) -> keras_private.SavedState:
-    """Return the checkpoint's values as Keras's loader expects to find them in a file."""
+    """Return the checkpoint's values as Keras's loader expects to find them in a file.
+
+    Those that the optimizer lists are never among them, since `resume_optimizer` reads them.
+    """
     variables = {}
     for key, variable in keras3_variables(checkpoint).items():
-        if "/vars/" in f"/{key}" and (with_optimizer or not key.startswith("optimizer/")):
+        is_left_out = NUMBERED_KEY.fullmatch(key) if with_optimizer else key.startswith("optimizer/")
+        if "/vars/" in f"/{key}" and not is_left_out:
             variables[key] = variable
     saved = keras_private.SavedState(layout_of(checkpoint)["layers"])
     for key, value in zip(variables, read_whole(variables.values()), strict=True):
@@ -247,16 +283,7 @@ def _add_loss_scaling(config: dict[str, Any], checkpoint: Checkpoint) -> None:
     }
 
 
-def _build_loss_scale_optimizer(model: Any, saved: keras_private.SavedState) -> None:
-    """Build a LossScaleOptimizer that had been trained with. Keras builds only the optimizer within it."""
-    optimizer = getattr(model, "optimizer", None)
-    # An optimizer that was never built has just its step and its learning rate.
-    was_built = len(saved.get("optimizer/inner_optimizer")) > 2
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer) and was_built:
-        keras_private.build_optimizer(optimizer, model.trainable_variables)
-
-
-def _separate_lora_adapters(model: Any, checkpoint: Checkpoint) -> None:
+def _separate_lora_adapters(model: Any, checkpoint: Checkpoint, compile: bool) -> None:
     """Give each LoRA layer its own kernel and adapter back, which `save` stores apart.
 
     Keras's loader has given the layer the two merged, and has zeroed the adapter.
@@ -268,14 +295,24 @@ def _separate_lora_adapters(model: Any, checkpoint: Checkpoint) -> None:
     if not any(getattr(layer, "lora_enabled", False) for layer in layers):
         return
     if len(checkpoint) == len(variables):
-        stored = list(checkpoint.values())
-    elif all(variable.name in checkpoint for variable in variables):
-        # A file that such a version was exported to has another order, and the merged kernels too.
-        stored = [checkpoint[variable.name] for variable in variables]
+        stored = dict(zip(variables, checkpoint.values(), strict=True))
     else:
-        warnings.warn(f"The LoRA adapters of {label_of(checkpoint)} are merged in.", stacklevel=7)
-        return
-    _assign_all([variable.first_shard for variable in variables], read_whole(stored), "weights")
+        # In a file that such a version was exported to, the kernels and adapters have their names as keys.
+        by_key = variables_by_key(checkpoint)
+        names = _names_when_saved([variable.name for variable in variables], model, checkpoint)
+        stored = {each: by_key[name] for each, name in zip(variables, names, strict=True) if name in by_key}
+    if all(each in stored for each in variables if each.name.rpartition("/")[2].startswith("lora_")):
+        _assign_all([variable.first_shard for variable in stored], read_whole(stored.values()), "weights")
+    elif compile:
+        raise cannot_resume(checkpoint, "its LoRA adapters are merged into the kernels")
+
+
+def _names_when_saved(names: Sequence[str], model: Any, checkpoint: Checkpoint) -> list[str]:
+    """Return the names that variables had in the saved model, whose nameless layers had other numbers."""
+    saved_layers = layout_of(checkpoint)["layers"]
+    layers = keras_private.save_state(model, None).names
+    renamed = {name: saved_layers.get(path) for path, name in layers.items()}
+    return ["/".join(renamed.get(segment) or segment for segment in name.split("/")) for name in names]
 
 
 def _h5_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any, compile: bool) -> Any:
@@ -298,12 +335,10 @@ def _h5_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any, comp
     _assign_all(keras_private.own_weights_of(model), own_values, "weights of its own")
 
     if compile and TRAINING_CONFIG in checkpoint:
-        keras_private.compile_from_h5(model, checkpoint[TRAINING_CONFIG][...].item().decode(), custom_objects)
-        optimizer_values = values_in("optimizer_weights")
-        if optimizer_values:
-            model.optimizer.build(model.trainable_variables)
-            with _fresh_optimizer_on(ValueError):
-                model.optimizer.set_weights(optimizer_values)
+        training_config = json_in(checkpoint, TRAINING_CONFIG)
+        adapt_training_to_keras3(training_config)
+        keras_private.compile_from_h5(model, json.dumps(training_config), custom_objects)
+        resume_optimizer(model, checkpoint)
     return model
 
 
@@ -312,10 +347,7 @@ def _h5_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any, comp
 
 def _version_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: Any, compile: bool) -> Any:
     """Rebuild from a version that `save` took from tf-keras."""
-    config = json_in(checkpoint, TF_KERAS_CONFIG)
-    config["compile_config"] = config.get("compile_config") if compile else None
-    refuse_code(config, label_of(checkpoint), custom_objects)
-    model = tf_keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True)
+    model = _from_tf_keras_config(tf_keras, checkpoint, TF_KERAS_CONFIG, custom_objects, compile)
     with _unpacked_assets(checkpoint) as assets:
         for number, layer in enumerate(state.lookup_layers(model)):
             layer.load_assets(str(assets / str(number)))
@@ -327,25 +359,20 @@ def _version_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: 
     restore_into(FRAMEWORK, model, checkpoint, stored_names.get)
 
     if compile:
-        values = _hidden_values_under(f"{state.STATE_SCOPE}/optimizer", checkpoint)
-        # An optimizer that was never built has just its step.
-        if len(values) > 1:
-            keras_private.build_optimizer(model.optimizer, model.trainable_variables)
-            what = "optimizer variables (compile=False leaves them out)"
-            _assign_all(state.variables_of_optimizer(model.optimizer), values, what)
+        resume_optimizer(model, checkpoint)
+        resume_tf_keras_layers(model, checkpoint)
     return model
 
 
 def _archive_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: Any, compile: bool) -> Any:
-    config = _config_for_tf_keras(checkpoint, MODEL_CONFIG, custom_objects, compile)
-    model = tf_keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True)
+    model = _from_tf_keras_config(tf_keras, checkpoint, MODEL_CONFIG, custom_objects, compile)
     tree = state_tree_of(checkpoint)
     if tree:
         with _unpacked_assets(checkpoint) as assets:
             for layer, path, _ in layers_along(model, tree, ""):
                 if (assets / path).is_dir() and hasattr(layer, "load_assets"):
                     layer.load_assets(str(assets / path))
-    _restore_with_optimizer(model, checkpoint)
+    _restore_with_optimizer(model, checkpoint, compile)
     return model
 
 
@@ -361,7 +388,7 @@ def _saved_model_in_tf_keras(
         raise MismatchError(f"the vocabulary of {abridge(adapted)} is only in its graph")
     if config.get("training_config"):
         keras_private.compile_tf_keras(model, json.dumps(config["training_config"]), custom_objects)
-    _restore_with_optimizer(model, checkpoint)
+    _restore_with_optimizer(model, checkpoint, compile=bool(config.get("training_config")))
     return model
 
 
@@ -375,7 +402,24 @@ def _h5_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: Any, 
         path = Path(directory, "model.h5")
         # What a file cannot get back, such as an attribute that is a reference, Keras does not read.
         checkpoint.export(path, partial=True)
-        return tf_keras.models.load_model(str(path), custom_objects, compile=compile)
+        model = tf_keras.models.load_model(str(path), custom_objects, compile=False)
+    # That loader would start the optimizer afresh if its state did not fit.
+    if compile and TRAINING_CONFIG in checkpoint:
+        keras_private.compile_tf_keras(model, json.dumps(configs[-1]), custom_objects)
+        resume_optimizer(model, checkpoint)
+    return model
+
+
+def _from_tf_keras_config(
+    tf_keras: Any, checkpoint: Checkpoint, name: str, custom_objects: Any, compile: bool
+) -> Any:
+    """Build and compile the model whose config is the hidden variable `name`, but not its optimizer."""
+    config = _config_for_tf_keras(checkpoint, name, custom_objects, compile)
+    compile_config = config.pop("compile_config", None)
+    model = tf_keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True)
+    if compile_config:
+        keras_private.compile_from_config(model, compile_config, custom_objects)
+    return model
 
 
 def _config_for_tf_keras(checkpoint: Checkpoint, name: str, custom_objects: Any, compile: bool) -> Any:
@@ -387,13 +431,12 @@ def _config_for_tf_keras(checkpoint: Checkpoint, name: str, custom_objects: Any,
     return config
 
 
-def _restore_with_optimizer(model: Any, checkpoint: Checkpoint) -> None:
+def _restore_with_optimizer(model: Any, checkpoint: Checkpoint, compile: bool) -> None:
     if not model.weights:
         return
-    restore_into(FRAMEWORK, model, checkpoint, None)
-    if model.optimizer is not None and has_optimizer_state(checkpoint):
-        with _fresh_optimizer_on(MismatchError):
-            restore_into(FRAMEWORK, model, checkpoint, None, optimizer=True)
+    _, report = restore_into(FRAMEWORK, model, checkpoint, None)
+    if compile:
+        resume_optimizer(model, checkpoint, report.restored)
 
 
 # What both libraries need.
@@ -429,17 +472,6 @@ def _assign_all(variables: Sequence[Any], values: Sequence[Array], what: str) ->
 def _require_equal_counts(rebuilt: Sized, saved: Sized, what: str) -> None:
     if len(rebuilt) != len(saved):
         raise MismatchError(f"The rebuilt model has {len(rebuilt)} {what}, but {len(saved)} were saved.")
-
-
-@contextlib.contextmanager
-def _fresh_optimizer_on(misfit: type[Exception]) -> Iterator[None]:
-    """Turn an error that says that the optimizer's stored state does not fit into a warning."""
-    try:
-        yield
-    except misfit as error:
-        warnings.warn(
-            f"The optimizer starts afresh, since its stored state does not fit: {error}", stacklevel=3
-        )
 
 
 # Loading on JAX or PyTorch, where our classes that are written in TensorFlow cannot be imported.

@@ -3,12 +3,14 @@
 A release of either may move any of them. tests/frameworks/test_private.py then says which one it was.
 """
 
+import contextlib
 import copy
+import importlib
 import itertools
 import json
 import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -22,6 +24,7 @@ from keras.src.trainers import data_adapters
 from keras.src.utils import tracking
 
 from weightsvc._base.names import join
+from weightsvc._frameworks.keras.kinds import is_keras_model, is_variable
 
 # Layers and their variables.
 
@@ -42,6 +45,22 @@ def own_weights_of(layer: Any) -> list[Any]:
     if isinstance(layer, keras.Layer):
         return [*layer._trainable_variables, *layer._non_trainable_variables]
     return [*layer._trainable_weights, *layer._non_trainable_weights]
+
+
+def ever_trainable_weights_of(layer: Any) -> list[Any]:
+    """Return what a layer's `trainable_variables` would be if nothing in it were frozen."""
+    below = [weight for child in sublayers_of(layer) for weight in ever_trainable_weights_of(child)]
+    if isinstance(layer, keras.Layer):
+        weights = [*layer._trainable_variables, *below]
+    elif is_keras_model(layer):
+        weights = [*below, *layer._trainable_weights]
+    else:
+        weights = [*layer._trainable_weights, *below]
+    # A layer may also train what it holds in other ways, such as in a tf.Module.
+    listed = layer.trainable_variables if layer.built else []
+    if set(map(id, weights)) <= set(map(id, listed)):
+        return list(listed)
+    return list({id(weight): weight for weight in (*weights, *listed)}.values())
 
 
 def numbered_weights_of(layer: Any) -> dict[str, Any]:
@@ -75,6 +94,37 @@ def seed_states_of(layer: Any) -> list[Any]:
     return [generator.state for generator in getattr(layer, "_seed_generators", ())]
 
 
+def trainable_when_compiled(model: Any) -> MutableMapping[Any, bool]:
+    """Return whether each layer of a tf-keras model was trainable at `compile`, which `fit` goes by."""
+    flags: MutableMapping[Any, bool] = getattr(model, "_compiled_trainable_state", {})
+    return flags
+
+
+def random_state_of(layer: Any) -> Any:
+    """Return the state of a random layer of tf-keras: a generator's variable, the next seed, or None."""
+    random = layer._random_generator
+    generator = getattr(random, "_generator", None)
+    return random._seed if generator is None else generator.state
+
+
+def set_random_state(layer: Any, value: Any) -> None:
+    """Give a random layer of tf-keras the value of what `random_state_of` returned."""
+    random = layer._random_generator
+    if value.shape:
+        random._rng_type = random.RNG_STATEFUL
+        random._maybe_init()
+        random._generator.reset(value)
+    else:
+        random._seed = int(value)
+
+
+def has_seeded_ops(layer: Any) -> bool:
+    """Return whether a random layer of tf-keras has given seeds to ops, which then keep their own state."""
+    random = layer._random_generator
+    has_drawn = random._seed != getattr(layer, "seed", None)
+    return bool(has_drawn and random._rng_type == random.RNG_LEGACY_STATEFUL)
+
+
 def declared_shape_of(variable: Any) -> tuple[int, ...] | None:
     """Return the shape of a Keras 3 variable that is still being made, if it has one by now."""
     return getattr(variable, "_shape", None)
@@ -94,21 +144,63 @@ def sync_state(model: Any) -> None:
 # Optimizers.
 
 
+def is_legacy(optimizer: Any) -> bool:
+    """Return whether it is one of tf-keras's legacy optimizers, which make each slot when they need it."""
+    return hasattr(optimizer, "get_slot_names")
+
+
+def optimizers_in(optimizer: Any) -> list[Any]:
+    """Return an optimizer and those within it, which it scales the loss for or hands some weights to."""
+    inner = [optimizer.inner_optimizer] if hasattr(optimizer, "inner_optimizer") else []
+    inner += getattr(optimizer, "optimizers", ())
+    return [optimizer, *(each for child in inner for each in optimizers_in(child))]
+
+
+def variables_of_optimizer(optimizer: Any) -> list[Any]:
+    """Return an optimizer's variables. There are none for None, or for an optimizer's mere name."""
+    variables = getattr(optimizer, "variables", [])
+    # In Keras 2's older optimizers it is a method.
+    return list(variables() if callable(variables) else variables)
+
+
+def named_variables_of(optimizer: Any) -> dict[str, Any]:
+    """Return the variables that an optimizer holds in attributes, as a TensorFlow checkpoint names them.
+
+    Some are not among its `variables`: Nadam's product, and in tf-keras the learning rate and the loss scale.
+    """
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if is_legacy(inner):
+        held = dict(inner._trackable_children())
+    else:
+        held = dict(vars(inner))
+    if getattr(optimizer, "dynamic", False):
+        held["loss_scale/current_loss_scale"] = optimizer._loss_scale.current_loss_scale
+        held["loss_scale/good_steps"] = optimizer.dynamic_counter
+    return {name: value for name, value in held.items() if is_variable(value)}
+
+
+def is_built(optimizer: Any) -> bool:
+    """Return whether an optimizer has made its state."""
+    if isinstance(optimizer, keras.Optimizer):
+        return bool(optimizer.built)
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if is_legacy(inner):
+        return bool(inner._hypers_created and inner.variables())
+    return bool(getattr(inner, "_built", False))
+
+
 def build_optimizer(optimizer: Any, variables: list[Any]) -> None:
     """Make an optimizer create its state for these variables, unless it has done so already."""
-    if isinstance(optimizer, keras.Optimizer):
-        if not optimizer.built:
-            optimizer.build(variables)
-    elif hasattr(optimizer, "get_slot_names"):
-        # It is one of tf-keras's legacy optimizers.
+    if is_legacy(optimizer):
         optimizer._create_all_weights(variables)
-    else:
-        getattr(optimizer, "inner_optimizer", optimizer).build(variables)
+    elif not is_built(optimizer):
+        optimizer.build(variables)
 
 
 def built_copy_of(optimizer: Any, variables: list[Any]) -> Any:
     """Return an optimizer like this one that is built for the variables, and leave this one as it is."""
-    if getattr(optimizer, "built", False):
+    # A legacy optimizer can have its step, and still lack its slots.
+    if is_built(optimizer) and (not is_legacy(optimizer) or optimizer.get_slot_names()):
         return optimizer
     duplicate = _copy_of_optimizer(optimizer)
     build_optimizer(duplicate, variables)
@@ -160,18 +252,47 @@ def _may_change_in_building(value: Any) -> bool:
     return is_ordinary and not is_of_back_end and not is_variable_or_layer
 
 
-def has_decay_exclusions(optimizer: Any) -> bool:
-    """Return whether `exclude_from_weight_decay` was called."""
-    return bool(
-        getattr(optimizer, "_exclude_from_weight_decay", None)
-        or getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
-        or getattr(optimizer, "_exclude_from_weight_decay_names", None)
-    )
+def excluded_from_decay(optimizer: Any, weights: list[Any]) -> list[Any]:
+    """Return those of the weights that `exclude_from_weight_decay` was given, as variables or by name."""
+    if not hasattr(optimizer, "_exclude_from_weight_decay"):
+        return []
+    if isinstance(optimizer, keras.Optimizer):
+        pattern = optimizer._exclude_from_weight_decay_pattern
+        patterns = [pattern] if pattern else []
+    else:
+        patterns = optimizer._exclude_from_weight_decay_names
+    keys = set(optimizer._exclude_from_weight_decay)
+    return [
+        weight
+        for weight in weights
+        if optimizer._var_key(weight) in keys or any(re.search(each, weight.name) for each in patterns)
+    ]
 
 
-def trained_variables_of(optimizer: Any) -> list[Any]:
-    """Return the variables that a Keras 3 optimizer was built for."""
-    return list(optimizer._trainable_variables)
+def trained_weights_of(optimizer: Any, weights: list[Any]) -> list[Any]:
+    """Return those of the weights that an optimizer was built for, in the order of its state."""
+    if not is_built(optimizer):
+        return []
+    if isinstance(optimizer, keras.Optimizer):
+        places = optimizer._trainable_variables_indices
+    else:
+        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        if is_legacy(optimizer):
+            return _weights_with_slots(optimizer, weights)
+        places = optimizer._index_dict
+    trained = [weight for weight in weights if optimizer._var_key(weight) in places]
+    return sorted(trained, key=lambda weight: places[optimizer._var_key(weight)])
+
+
+def _weights_with_slots(optimizer: Any, weights: list[Any]) -> list[Any]:
+    """Return the weights for which a legacy optimizer has made slots, in the order in which it did."""
+    places = {id(variable): place for place, variable in enumerate(optimizer.variables())}
+    trained = {}
+    for kind in optimizer.get_slot_names()[:1]:
+        for weight in weights:
+            with contextlib.suppress(KeyError):
+                trained[places[id(optimizer.get_slot(weight, kind))]] = weight
+    return [trained[place] for place in sorted(trained)]
 
 
 # Running a model.
@@ -321,9 +442,29 @@ def config_of(model: Any) -> str:
     return str(saving_lib._serialize_model_as_json(model)[0])
 
 
-def rebuild(config: Mapping[str, Any], custom_objects: Mapping[str, Any], compile: bool) -> Any:
-    """Rebuild a model in safe mode from the config that a .keras file holds."""
-    return saving_lib._model_from_config(json.dumps(config), custom_objects, compile, safe_mode=True)
+def rebuild(config: Mapping[str, Any], custom_objects: Mapping[str, Any]) -> Any:
+    """Rebuild a model in safe mode from the config that a .keras file holds, without compiling it."""
+    return saving_lib._model_from_config(json.dumps(config), custom_objects, compile=False, safe_mode=True)
+
+
+def compile_from_config(model: Any, config: Any, custom_objects: Mapping[str, Any], **options: Any) -> None:
+    """Compile a model in safe mode from its `compile_config`.
+
+    Unless the model's class has its own way to do so, `compile` also gets the options, and the optimizer is
+    left unbuilt.
+    """
+    if isinstance(model, keras.Layer):
+        library, serialization = keras, serialization_lib
+    else:
+        library = importlib.import_module("tf_keras")
+        serialization = importlib.import_module("tf_keras.src.saving.serialization_lib")
+    kind = type(model)
+    is_as_stock = kind.compile is library.Model.compile
+    with library.saving.custom_object_scope(dict(custom_objects)), serialization.SafeModeScope(True):
+        if is_as_stock and kind.compile_from_config is library.Model.compile_from_config:
+            model.compile(**library.saving.deserialize_keras_object(config), **options)
+        else:
+            model.compile_from_config(config)
 
 
 def rebuild_from_h5(config: str, custom_objects: Mapping[str, Any]) -> Any:
@@ -339,11 +480,12 @@ def compile_from_h5(model: Any, training_config: str, custom_objects: Mapping[st
 
 
 def compile_tf_keras(model: Any, training_config: str, custom_objects: Mapping[str, Any]) -> None:
-    """Compile a model of tf-keras from the training config that a SavedModel holds."""
+    """Compile a model of tf-keras from the training config that a SavedModel or an .h5 file holds."""
     from tf_keras.src.saving.legacy import saving_utils as tf_keras_saving_utils
 
     config = json_utils.decode(training_config)
-    model.compile(**tf_keras_saving_utils.compile_args_from_training_config(config, custom_objects))
+    arguments = tf_keras_saving_utils.compile_args_from_training_config(config, custom_objects)
+    model.compile(**arguments, from_serialized=True)
 
 
 def _with_registered(custom_objects: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,12 +21,15 @@ from weightsvc._base.names import (
     KERAS_SCOPE,
     MODEL_CONFIG,
     TF_KERAS_CONFIG,
+    abridge,
 )
 from weightsvc._checkpoint.memory import entries_for
 from weightsvc._formats.keras import keras3
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.kinds import derives_from, is_variable
 from weightsvc._frameworks.keras.layers import layers_under, untracked_variables
+from weightsvc._frameworks.keras.optimizer import generation_of
+from weightsvc._frameworks.keras.saved_optimizer import RECORD, STATE_SCOPE, UNLISTED_SCOPE
 from weightsvc._frameworks.keras.variables import present_value
 from weightsvc._restore.framework import Extras
 from weightsvc._restore.model import LiveModel
@@ -34,20 +37,22 @@ from weightsvc._restore.model import LiveModel
 # The error with which the model failed to give a config, if it did.
 WHY_NO_CONFIG = f"{KERAS_SCOPE}/why_no_config"
 SEEDS_SCOPE = f"{KERAS_SCOPE}/seeds"
-STATE_SCOPE = f"{KERAS_SCOPE}/state"
 # The names of the back end's own variables, for which Keras's loader has no place.
 UNTRACKED = f"{KERAS_SCOPE}/untracked"
-# What `load_model` cannot bring back, and so warns of.
+# For each layer of a tf-keras model, if any was frozen or thawed after `compile`.
+TRAINABLE_WHEN_COMPILED = f"{KERAS_SCOPE}/trainable_when_compiled"
+# What `load_model` cannot bring back, and so refuses unless it is told not to compile.
 NOT_KEPT = f"{KERAS_SCOPE}/not_kept"
 
 
 def keras_state(root: Any, model: LiveModel) -> Extras:
     """Return all that `save` stores of a model or a layer beside the values of its variables."""
     if not isinstance(root, keras.Layer):
-        return Extras(hidden=entries_for(dict(_tf_keras_state(root)) | _not_kept(root), hidden=True))
+        values = dict(_tf_keras_state(root)) | dict(_optimizer_extras(root, model))
+        return Extras(hidden=entries_for(values, hidden=True))
     with tempfile.TemporaryDirectory() as directory:
         written = keras_private.save_state(root, directory)
-        hidden_values: dict[str, Any] = dict(_assets_in(directory)) | _not_kept(root)
+        hidden_values: dict[str, Any] = dict(_assets_in(directory)) | dict(_optimizer_extras(root, model))
     hidden_values[f"{FILES_SCOPE}/metadata.json"] = json.dumps({"keras_version": keras.__version__})
     hidden_values[KERAS_LAYOUT] = keras3.encode_layout(written.names)
     for number, seed in enumerate(seeds_of(root)):
@@ -92,50 +97,79 @@ def lookup_layers(root: Any) -> list[Any]:
     return [layer for _, layer in layers_under(root) if derives_from(layer, "IndexLookup")]
 
 
-def variables_of_optimizer(optimizer: Any) -> list[Any]:
-    """Return an optimizer's variables. There are none for None, or for an optimizer's mere name."""
-    variables = getattr(optimizer, "variables", [])
-    # In Keras 2's older optimizers it is a method.
-    return list(variables() if callable(variables) else variables)
+def random_layers(root: Any) -> list[Any]:
+    """Return the dropout layers, noise layers and the like of a tf-keras model."""
+    return [layer for _, layer in layers_under(root) if derives_from(layer, "BaseRandomLayer")]
 
 
-def _not_kept(root: Any) -> dict[str, str]:
-    """Return the hidden variable that lists what training needs to resume but cannot be stored, if any."""
+def _optimizer_extras(root: Any, model: LiveModel) -> Iterator[tuple[str, Any]]:
+    """Yield as hidden variables what neither an optimizer's config nor its list of variables holds."""
     optimizer = getattr(root, "optimizer", None)
-    if optimizer is None or isinstance(optimizer, str):
-        return {}
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    lost = []
-    if keras_private.has_decay_exclusions(optimizer):
-        lost.append(
-            "no config holds exclude_from_weight_decay, so compile with a new optimizer, and restore with "
-            "optimizer=True"
-        )
-    if isinstance(root, keras.Layer):
-        trained = keras_private.trained_variables_of(optimizer)
-        if trained and set(map(id, trained)) != set(map(id, root.trainable_variables)):
-            lost.append(
-                "layers were frozen or thawed after the optimizer was built, so its state does not fit"
-            )
-    elif any(_is_seeded(layer) for _, layer in layers_under(root)):
-        lost.append(
-            "tf-keras keeps no state of its seeded dropout and noise layers, whose sequences start again"
-        )
-    return {NOT_KEPT: json.dumps(lost)} if lost else {}
+    if not hasattr(optimizer, "apply_gradients"):
+        return
+    listed = set(map(id, keras_private.variables_of_optimizer(optimizer)))
+    for name, variable in keras_private.named_variables_of(optimizer).items():
+        if id(variable) not in listed:
+            yield f"{UNLISTED_SCOPE}/{name}", present_value(variable)
+
+    names = {id(shard): variable.name for variable in model.variables for shard in variable.shards.values()}
+    weights = [weight for weight in keras_private.ever_trainable_weights_of(root) if id(weight) in names]
+
+    def names_of(some: list[Any]) -> list[str]:
+        return list(dict.fromkeys(names[id(weight)] for weight in some))
+
+    record = {
+        "class": type(getattr(optimizer, "inner_optimizer", optimizer)).__name__,
+        "generation": generation_of(optimizer).name,
+        "trained": names_of(keras_private.trained_weights_of(optimizer, weights)),
+        "excluded_from_decay": [
+            names_of(keras_private.excluded_from_decay(each, weights))
+            for each in keras_private.optimizers_in(optimizer)
+        ],
+    }
+    yield RECORD, json.dumps(record)
 
 
-def _is_seeded(layer: Any) -> bool:
-    return derives_from(layer, "BaseRandomLayer") and getattr(layer, "seed", None) is not None
+def _tf_keras_config(root: Any) -> str:
+    serialize = sys.modules["tf_keras"].saving.serialize_keras_object
+    config = serialize(root)
+    arguments = config.get("compile_config") or {}
+    # The config has what `compile` was given, which may be a name, and lacks the loss scale that it adds.
+    if "optimizer" in arguments and hasattr(root.optimizer, "inner_optimizer"):
+        arguments["optimizer"] = serialize(root.optimizer)
+    return json.dumps(config)
+
+
+def _tf_keras_seeds(root: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the state of each random layer, and a note on those whose state lies within a graph."""
+    layers = random_layers(root)
+    for number, layer in enumerate(layers):
+        seed = keras_private.random_state_of(layer)
+        if seed is not None:
+            yield f"{SEEDS_SCOPE}/{number}", present_value(seed) if is_variable(seed) else seed
+    has_trained_as_graph = getattr(root, "train_function", None) is not None and not root.run_eagerly
+    seeded = [layer.name for layer in layers if keras_private.has_seeded_ops(layer)]
+    if has_trained_as_graph and seeded:
+        reason = (
+            f"the seeded random numbers of {abridge(seeded)} would start again, since tf-keras keeps their "
+            "state only after tf_keras.backend.experimental.enable_tf_random_generator()"
+        )
+        yield NOT_KEPT, json.dumps([reason])
 
 
 def _tf_keras_state(root: Any) -> Iterator[tuple[str, Any]]:
     """Yield the hidden variables of a tf-keras model. Its optimizer's and its vocabularies are numbered."""
     try:
-        yield TF_KERAS_CONFIG, json.dumps(sys.modules["tf_keras"].saving.serialize_keras_object(root))
+        yield TF_KERAS_CONFIG, _tf_keras_config(root)
     except (NotImplementedError, TypeError, ValueError) as error:
         yield WHY_NO_CONFIG, str(error)
-    for number, variable in enumerate(variables_of_optimizer(getattr(root, "optimizer", None))):
+    for number, variable in enumerate(keras_private.variables_of_optimizer(getattr(root, "optimizer", None))):
         yield f"{STATE_SCOPE}/optimizer/{number}", present_value(variable)
+    yield from _tf_keras_seeds(root)
+    layers = [layer for _, layer in layers_under(root)]
+    flags = [keras_private.trainable_when_compiled(root).get(layer, layer.trainable) for layer in layers]
+    if getattr(root, "optimizer", None) and flags != [layer.trainable for layer in layers]:
+        yield TRAINABLE_WHEN_COMPILED, json.dumps(flags)
     with tempfile.TemporaryDirectory() as directory:
         for number, layer in enumerate(lookup_layers(root)):
             folder = Path(directory, str(number))

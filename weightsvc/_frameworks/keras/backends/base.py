@@ -27,6 +27,10 @@ class Backend(ABC):
     def to_tensor(self, array: Array) -> Any:
         """Return a tensor with the array's values. It may share memory, so the caller must not change it."""
 
+    def to_value(self, array: Array) -> Any:
+        """Return the tensor to assign to a variable that holds the array's dtype."""
+        return self.to_tensor(array)
+
     @abstractmethod
     def is_eager(self, values: Any) -> bool:
         """Return whether this structure of tensors has values now, and is not merely being traced."""

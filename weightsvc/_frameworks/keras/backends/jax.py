@@ -4,16 +4,25 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+import jax.experimental
 import keras
 
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras.backends.base import Backend, Run
+
+# Before JAX 0.8 it was experimental.
+_enable_x64: Any = getattr(jax, "enable_x64", None) or vars(jax.experimental)["enable_x64"]
 
 
 class OnJax(Backend):
     def to_tensor(self, array: Array) -> Any:
         # JAX has no tensors of strings, so Keras keeps those as arrays.
         return array if array.dtype == object else jax.device_put(array)
+
+    def to_value(self, array: Array) -> Any:
+        # A variable may have been made with 64 bits in a block that has ended since.
+        with _enable_x64(True):
+            return self.to_tensor(array)
 
     def is_eager(self, values: Any) -> bool:
         return not any(isinstance(item, jax.core.Tracer) for item in self.flatten(values))

@@ -1,0 +1,118 @@
+"""The part of `load_model` that lets training go on: it gives the optimizer and the seeds their state back.
+
+What cannot be brought back is refused. `compile=False` then still gives the model with its weights.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from weightsvc._base.errors import MismatchError
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, label_of, read_whole
+from weightsvc._frameworks.keras import private as keras_private
+from weightsvc._frameworks.keras import state
+from weightsvc._frameworks.keras.configs import json_in
+from weightsvc._frameworks.keras.layers import layers_under, walk_layers
+from weightsvc._frameworks.keras.optimizer import MisfitError, generation_of, plan_state
+from weightsvc._frameworks.keras.saved_optimizer import RECORD, SavedOptimizer, saved_optimizer_in
+
+
+def cannot_resume(checkpoint: Checkpoint, reason: str) -> MismatchError:
+    return MismatchError(
+        f"Training cannot go on from {label_of(checkpoint)} as it was: {reason}. With compile=False you get "
+        "the model and its weights. Once you have compiled it, `restore` with optimizer=True restores an "
+        "optimizer that fits."
+    )
+
+
+def require_all_was_kept(checkpoint: Checkpoint) -> None:
+    """Raise if `save` has noted something that training needs and that it could not store."""
+    # Older versions also note frozen layers, for which the optimizer's state is tried all the same.
+    lost = [reason for reason in json_in(checkpoint, state.NOT_KEPT) if "frozen or thawed" not in reason]
+    if lost:
+        raise cannot_resume(checkpoint, "; ".join(lost))
+
+
+def resume_optimizer(model: Any, checkpoint: Checkpoint, names: Mapping[str, str] | None = None) -> None:
+    """Give the optimizer of a model that was just rebuilt and compiled its exclusions and its state.
+
+    Args:
+        names: The stored name of each of the model's variables. Only a TensorFlow checkpoint needs them.
+    """
+    optimizer = getattr(model, "optimizer", None)
+    saved = saved_optimizer_in(checkpoint, "", generation_of(optimizer))
+    if not (saved.listed or saved.named):
+        return
+    weights = _weights_by_stored(model, checkpoint, names)
+    stored_weights = {id(weight): stored for stored, weight in weights.items()}
+    _exclude_from_weight_decay(optimizer, checkpoint, weights)
+
+    misfits = []
+    for trained in _weights_it_may_have_trained(model, saved, weights):
+        try:
+            planned = plan_state(model, trained, saved, stored_weights)
+        except MisfitError as misfit:
+            misfits.append(misfit)
+        else:
+            planned.assign(read_whole(planned.stored))
+            return
+    if saved.has_trained():
+        raise cannot_resume(checkpoint, f"the optimizer's state does not fit, since {misfits[0]}")
+
+
+def _weights_by_stored(
+    model: Any, checkpoint: Checkpoint, names: Mapping[str, str] | None
+) -> dict[Variable, Any]:
+    """Return the weight that each stored variable has become, where that is known."""
+    if not model.weights:
+        return {}
+    variables = walk_layers(model).variables
+    if names:
+        return {checkpoint[names[each.name]]: each.first_shard for each in variables if each.name in names}
+    # `save` lists the variables in the model's order. Their names may have other numbers in each build.
+    if RECORD in checkpoint and len(checkpoint) == len(variables):
+        return {stored: each.first_shard for stored, each in zip(checkpoint.values(), variables, strict=True)}
+    return {}
+
+
+def _exclude_from_weight_decay(
+    optimizer: Any, checkpoint: Checkpoint, weights: Mapping[Variable, Any]
+) -> None:
+    excluded = json_in(checkpoint, RECORD).get("excluded_from_decay", [])
+    if optimizer is None or not any(excluded):
+        return
+    optimizers = keras_private.optimizers_in(optimizer)
+    if not weights or len(optimizers) != len(excluded):
+        raise cannot_resume(checkpoint, "its exclusions from weight decay do not fit the rebuilt model")
+    for each, names in zip(optimizers, excluded, strict=True):
+        wanted = [weights[checkpoint[name]] for name in names]
+        present = keras_private.excluded_from_decay(each, list(weights.values()))
+        if set(map(id, wanted)) == set(map(id, present)):
+            continue
+        if keras_private.is_built(each):
+            raise cannot_resume(
+                checkpoint,
+                "the model's own `compile_from_config` builds the optimizer without its exclusions from "
+                "weight decay",
+            )
+        each.exclude_from_weight_decay(var_list=wanted)
+
+
+def _weights_it_may_have_trained(
+    model: Any, saved: SavedOptimizer, weights: Mapping[Variable, Any]
+) -> Iterator[list[Any]]:
+    if saved.trained and all(stored in weights for stored in saved.trained):
+        yield [weights[stored] for stored in saved.trained]
+        return
+    yield list(model.trainable_variables)
+    # Layers may have been frozen after the optimizer was built.
+    yield keras_private.ever_trainable_weights_of(model)
+
+
+def resume_tf_keras_layers(model: Any, checkpoint: Checkpoint) -> None:
+    """Let the random layers of a tf-keras model go on where they were, and the same layers be trained."""
+    if flags := json_in(checkpoint, state.TRAINABLE_WHEN_COMPILED):
+        layers = [layer for _, layer in layers_under(model)]
+        keras_private.trainable_when_compiled(model).update(zip(layers, flags, strict=True))
+    for number, layer in enumerate(state.random_layers(model)):
+        if stored := checkpoint.get(f"{state.SEEDS_SCOPE}/{number}"):
+            keras_private.set_random_state(layer, stored[...])
