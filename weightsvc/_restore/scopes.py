@@ -186,6 +186,11 @@ def without_number(name: str) -> str:
     return _NUMBER.sub("", name)
 
 
+def number_of(name: str) -> int:
+    """Return the number that `without_number` removes, or 0 if there is none."""
+    match = _NUMBER.search(name)
+    return int(match[1]) if match else 0
+
+
 def _by_number(scope: str) -> tuple[int, str]:
-    match = _NUMBER.search(scope)
-    return int(match[1]) if match else -1, scope
+    return number_of(scope), scope

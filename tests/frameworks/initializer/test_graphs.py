@@ -13,7 +13,7 @@ from tests.frameworks.watched import Watched
 from tests.values import counting
 from weightsvc import Checkpoint, restore_initializer
 from weightsvc._checkpoint.memory import checkpoint_from_values as source_of
-from weightsvc._frameworks.initializer import opened_sources
+from weightsvc._frameworks.initializer import series
 
 v1 = tf.compat.v1
 
@@ -61,7 +61,7 @@ def test_a_source_is_released_with_its_graph():
     weightsvc.save({"w": counting(2)}, "released").close()
     with tf.Graph().as_default() as graph:
         v1.get_variable("w", (2,), initializer=restore_initializer("released:1"))
-    [opened] = [weakref.ref(each.checkpoint) for each in opened_sources._by_model_part[id(graph)].values()]
+    [opened] = [weakref.ref(each.opened.checkpoint) for each in series._by_model_part[id(graph)].values()]
     del graph
     gc.collect()
     assert opened() is None

@@ -105,9 +105,9 @@ def test_a_failure_does_not_spoil_the_models_that_are_built_after_it():
     assert_weights(model, values)
 
 
-def test_an_lstms_bias_is_refused_since_it_is_asked_for_in_pieces(library):
+def test_an_lstms_bias_is_refused_if_it_is_asked_for_in_pieces(library):
     source = source_of({"lstm/lstm_cell/bias": np.zeros(8, np.float32)})
-    with pytest.raises(MismatchError, match=r"piece of shape \(2,\).*weightsvc.restore"):
+    with pytest.raises(MismatchError, match=r"piece of shape \(2,\).*unit_forget_bias=False"):
         library.layers.LSTM(2, name="lstm", bias_initializer=restore_initializer(source))(
             library.Input((2, 3))
         )

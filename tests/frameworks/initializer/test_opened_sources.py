@@ -1,5 +1,7 @@
 """The initializers of one model read one version, a later model the newer, and reads come in batches."""
 
+import time
+
 import keras
 import numpy as np
 import pytest
@@ -8,9 +10,8 @@ import tensorflow as tf
 import weightsvc
 from tests.frameworks.watched import Watched
 from tests.values import counting
-from weightsvc import Checkpoint, CorruptionError, restore_initializer
+from weightsvc import Checkpoint, CorruptionError, MismatchError, NotFoundError, restore_initializer
 from weightsvc._checkpoint.memory import checkpoint_from_values as source_of
-from weightsvc._frameworks.initializer import opened_sources
 
 
 def values(number):
@@ -60,13 +61,101 @@ def test_a_model_keeps_its_version_while_later_ones_are_built(ref):
     assert (versions_in(first), versions_in(later)) == ([1, 1], [2])
 
 
-def test_loose_variables_are_one_model_until_one_repeats_or_they_pause(ref, monkeypatch):
+def test_loose_variables_are_one_model_until_one_is_made_again(ref):
     assert variable("a", ref) == 1
     weightsvc.save(values(2), ref)
     assert [variable(name, ref) for name in "bab"] == [1, 2, 2]
-    weightsvc.save(values(3), ref)
-    monkeypatch.setattr(opened_sources, "IDLE_SECONDS", 0)
-    assert variable("c", ref) == 3
+
+
+@pytest.fixture
+def tag():
+    """The ref of a tag in the embedded registry that is at `values(1)`."""
+    weightsvc.save(values(1), "base:prod")
+    return "base:prod"
+
+
+def built(layer):
+    layer.build((None, 2))
+    return layer
+
+
+def functional(*layers):
+    x = inputs = keras.Input((2,))
+    for layer in layers:
+        x = layer(x)
+    return keras.Model(inputs, x)
+
+
+def test_no_pause_failure_or_other_model_ends_a_series(tag, monkeypatch, tmp_path):
+    assert variable("a", tag) == 1
+    weightsvc.save(values(2), tag)
+    clock = time.monotonic
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + 86_400)
+    with pytest.raises(NotFoundError):
+        variable("typo", tag)
+    assert versions_in(keras.Sequential([keras.Input((2,)), dense("a", tag)])) == [2]
+    monkeypatch.chdir(tmp_path)
+    assert variable("b", tag) == 1
+
+
+def test_a_variable_that_only_the_newer_version_has_is_not_mixed_in(tag):
+    assert variable("a", tag) == 1
+    weightsvc.save(values(2) | {"new/kernel": values(2)["a/kernel"]}, tag)
+    with pytest.raises(MismatchError, match=r"source has changed.*is not in that version.*`filename`"):
+        variable("new", tag)
+    assert variable("b", tag) == 1
+    # The model is built again, as the error says.
+    assert [variable(name, tag) for name in ("new", "a")] == [2, 2]
+
+
+def test_a_twin_of_another_name_is_refused_only_if_the_tag_has_moved(tag):
+    layers = [built(dense("a", tag)), built(dense("twin", tag, "a"))]
+    weightsvc.save(values(2), tag)
+    with pytest.raises(MismatchError, match="asks a second time"):
+        built(dense("triplet", tag, "a"))
+    assert [versions_in(layer) for layer in layers] == [[1], [1]]
+
+
+def test_a_loose_layer_that_is_made_again_under_another_number_starts_a_new_model(tag):
+    first = built(dense(None, tag, "a"))
+    weightsvc.save(values(2), tag)
+    assert (versions_in(first), versions_in(built(dense(None, tag, "a")))) == ([1], [2])
+
+
+def test_a_later_functional_model_with_other_layers_sees_the_new_version(tag):
+    first = functional(dense("a", tag))
+    weightsvc.save(values(2), tag)
+    assert (versions_in(first), versions_in(functional(dense("b", tag)))) == ([1], [2])
+
+
+def test_a_model_continues_with_the_version_of_layers_that_were_built_before_it(tag):
+    early = built(dense("a", tag))
+    weightsvc.save(values(2), tag)
+    assert versions_in(keras.Sequential([keras.Input((2,)), dense("b", tag), early])) == [1, 1]
+
+
+def test_a_loose_layer_with_layers_in_it_continues_the_series(tag):
+    first = built(dense("a", tag))
+    weightsvc.save(values(2), tag)
+    wrapper = keras.layers.TimeDistributed(dense("inner", tag, "b"))
+    wrapper(np.ones((1, 1, 2)))
+    assert versions_in(first) + versions_in(wrapper) == [1, 1]
+
+
+def test_a_layer_on_top_of_parts_from_two_versions_is_refused(tag):
+    old = functional(dense("a", tag))
+    weightsvc.save(values(2), tag)
+    new = functional(dense("b", tag))
+    with pytest.raises(MismatchError, match=r"two versions, base:[12] and base:[12]"):
+        functional(old, new, dense("c", tag))
+
+
+def test_a_later_model_with_other_layers_reads_a_rewritten_file(tmp_path):
+    path = tmp_path / "base.npz"
+    source_of(values(1)).export(path)
+    first = functional(dense("a", path))
+    source_of(values(2)).export(path)
+    assert (versions_in(first), versions_in(functional(dense("b", path)))) == ([1], [2])
 
 
 def test_a_rewritten_file_is_read_by_a_later_model_and_never_mixed_in(tmp_path):

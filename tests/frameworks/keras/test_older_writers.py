@@ -79,8 +79,8 @@ def test_theano_kernels_are_mirrored_back(tmp_path):
 
     weightsvc.restore(model := build(), path)
     np.testing.assert_array_equal(model.weights[0], weightsvc.open(path)["conv/kernel"][...][::-1])
-    with pytest.warns(UserWarning, match="from Theano"):
-        build(kernel_initializer=weightsvc.restore_initializer(path))
+    initialized = build(kernel_initializer=weightsvc.restore_initializer(path))
+    np.testing.assert_array_equal(initialized.weights[0], model.weights[0])
 
 
 def mixed(library):

@@ -84,7 +84,8 @@ def describe(
         path = _parent(group)
         if path in layers and _last_segment(group) == VARS:
             scope = known.scope_of(path)
-            weight_names = _weight_names(known.class_of(path), weights, known.config_of(path))
+            dtypes = {number: dataset.dtype for number, dataset in weights.items()}
+            weight_names = names_of_weights(known.class_of(path), dtypes, known.config_of(path))
         else:
             scope, weight_names = group, {}
         for number in weights:
@@ -100,20 +101,20 @@ def encode_layout(layers: Mapping[str, str | None]) -> bytes:
 # What the numbers of a layer's weights stand for.
 
 
-def _weight_names(layer_class: str | None, weights: Mapping[str, Dataset], config: Any) -> dict[str, str]:
+def names_of_weights(layer_class: str | None, dtypes: Mapping[str, str], config: Any) -> dict[str, str]:
     """Map the numbers of a layer's weights to their names, as far as its class makes those certain."""
-    numbers = [str(number) for number in range(len(weights))]
-    if layer_class is None or list(weights) != numbers:
+    numbers = [str(number) for number in range(len(dtypes))]
+    if layer_class is None or list(dtypes) != numbers:
         return {}
     if layer_class in _CLASSES_WITH_GAMMA_AND_BETA:
-        return dict(zip(numbers, _normalization_weights(layer_class, len(weights), config), strict=False))
+        return dict(zip(numbers, _normalization_weights(layer_class, len(dtypes), config), strict=False))
     # A quantised layer has other weights, in an order of its own.
-    if "float" not in weights["0"].dtype:
+    if "float" not in dtypes["0"]:
         return {}
     for pattern, names in _WEIGHT_NAMES.items():
         if re.fullmatch(pattern, layer_class):
-            lacks_only_bias = names[len(weights) :] == ("bias",)
-            if len(weights) == len(names) or lacks_only_bias:
+            lacks_only_bias = names[len(dtypes) :] == ("bias",)
+            if len(dtypes) == len(names) or lacks_only_bias:
                 return dict(zip(numbers, names, strict=False))
     return {}
 

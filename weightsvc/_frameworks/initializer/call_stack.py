@@ -20,7 +20,7 @@ from weightsvc._base.names import relative_to
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._frameworks.keras import kinds
 from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._frameworks.keras.load_model import is_loading
+from weightsvc._frameworks.keras.load_model import current_load
 from weightsvc._frameworks.tensorflow import private as tf_private
 
 
@@ -38,10 +38,12 @@ class CallStack:
 
     # The layers and modules whose methods are running, from the innermost out.
     owners: list[Any] = field(default_factory=list)
-    # The positional arguments of the outermost owner, if it is being called.
-    arguments: Any = None
+    # The arguments of each owner that is being called, by the owner's id.
+    arguments: dict[int, Any] = field(default_factory=dict)
     # Whether the innermost owner is in its `add_weight`.
     in_add_weight: bool = False
+    # Whether a tf.Variable is being assigned, or a layer is in its `set_weights`.
+    in_assignment: bool = False
     # Whether `weightsvc.load_model` or one of Keras's loaders is rebuilding a saved model.
     in_loader: bool = False
     # Keras's own list of the variables whose initialization it has put off, while it works through them.
@@ -58,9 +60,17 @@ class CallStack:
         return self.owners[0] if self.owners else None
 
     @property
-    def is_making_weight(self) -> bool:
-        """Whether the value is known to be for a weight of a Keras layer."""
-        return self.in_add_weight or self.keras_variable is not None
+    def is_making_loaded_weight(self) -> bool:
+        """Whether the value is known to be for a weight that a loader of the model would assign."""
+        if self.in_add_weight or self.keras_variable is not None:
+            return True
+        if self.tf_variable_keywords is None and not self.in_assignment:
+            return False
+        # Keras 3 does not save a layer's tf.Variables. tf-keras does, and so does `weightsvc.save`.
+        load = current_load.get()
+        if load is not None and load.assigns_tf_variables:
+            return bool(self.owners)
+        return any(map(kinds.is_tf_keras_layer, self.owners))
 
     @property
     def may_lack_outer_scopes(self) -> bool:
@@ -76,9 +86,10 @@ class CallStack:
             return _made_by_tf_variable(self.tf_variable_keywords)
         return NewVariable(tf.get_current_name_scope(), None)
 
-    def symbolic_arguments(self) -> list[Any]:
-        """Return the symbolic tensors on which the outermost layer is called, as in a functional model."""
-        return [item for item in tf.nest.flatten(self.arguments) if keras_private.is_symbolic(item)]
+    def symbolic_inputs(self, owners: list[Any]) -> list[Any]:
+        """Return the symbolic tensors on which some of the owners are called, as in a functional model."""
+        arguments = tf.nest.flatten([self.arguments.get(id(owner)) for owner in owners])
+        return [item for item in arguments if keras_private.is_symbolic(item)]
 
 
 def _made_by_keras(variable: Any) -> NewVariable:
@@ -105,19 +116,6 @@ def _made_by_tf_variable(keywords: dict[str, Any]) -> NewVariable:
     return NewVariable(scope, name, tuple(shape) if shape.is_fully_defined() else None)
 
 
-def layers_behind(tensors: list[Any]) -> list[Any]:
-    """Return all the layers from which symbolic tensors were computed, back to the model's inputs."""
-    layers: dict[int, Any] = {}
-    waiting = list(tensors)
-    while waiting:
-        tensor = waiting.pop()
-        layer = keras_private.maker_of(tensor)
-        if id(layer) not in layers:
-            layers[id(layer)] = layer
-            waiting += keras_private.inputs_behind(tensor)
-    return list(layers.values())
-
-
 # What a function on the call stack does, or None if it says nothing about the variable.
 _Role = Literal["method", "get_variable", "tf.Variable", "deferred initialization", "loader"] | None
 
@@ -129,7 +127,7 @@ _THIS_PACKAGE = f"{Path(__file__).parent}{os.sep}"
 
 
 def read_call_stack() -> CallStack:
-    stack = CallStack(in_loader=is_loading.get())
+    stack = CallStack(in_loader=current_load.get() is not None)
     frame = inspect.currentframe()
     while frame is not None:
         role, _ = _roles.get(id(frame.f_code)) or _remember_role(frame.f_code)
@@ -140,6 +138,8 @@ def read_call_stack() -> CallStack:
             if isinstance(instance, keras.Variable):
                 if stack.keras_variable is None:
                     stack.keras_variable = instance
+            elif isinstance(instance, tf.Variable):
+                stack.in_assignment |= frame.f_code.co_name == "assign"
             elif isinstance(instance, keras.Layer | tf.Module):
                 _add_owner(stack, instance, frame)
             elif isinstance(instance, keras.callbacks.Callback):
@@ -165,7 +165,11 @@ def _add_owner(stack: CallStack, owner: Any, frame: FrameType) -> None:
     method = frame.f_code.co_name
     if method == "add_weight" and len(stack.owners) == 1:
         stack.in_add_weight = True
-    stack.arguments = frame.f_locals.get("args") if method == "__call__" else None
+    if method == "set_weights":
+        stack.in_assignment = True
+    if method == "__call__":
+        # The outermost call is the user's, and so wins.
+        stack.arguments[id(owner)] = keras_private.arguments_of_call(frame)
 
 
 def _remember_role(code: CodeType) -> tuple[_Role, CodeType]:

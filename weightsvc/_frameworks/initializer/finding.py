@@ -1,28 +1,31 @@
-"""Finding the stored variable that an initializer is to read, and checking that it fits.
+"""Finding the stored variable that an initializer is to read.
 
 `candidate_names` lists what the new variable may be called in the source, and `find` picks among those names.
-An initializer sees one variable at a time, so it cannot do all that `restore` does. The checks at the end
-raise or warn where that could give a wrong model.
+Where a file has no such name, or converts a layout, the code of `restore` does the work.
 """
 
-import warnings
-import weakref
-from collections.abc import Callable
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.names import abridge, join, relative_to
 from weightsvc._checkpoint.boxes import Shape
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of, label_of
-from weightsvc._frameworks.initializer.call_stack import CallStack, layers_behind
+from weightsvc._checkpoint.checkpoint import Variable, dtype_of, scope_of
+from weightsvc._checkpoint.expressions import Stored
+from weightsvc._formats.keras.keras3 import StateTree, names_of_weights
+from weightsvc._frameworks.initializer.call_stack import CallStack
+from weightsvc._frameworks.initializer.layers_around import LayersAround
 from weightsvc._frameworks.initializer.opened_sources import OpenedSource
 from weightsvc._frameworks.keras import kinds
-from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._frameworks.keras.kinds import derives_from, is_convolution
-from weightsvc._frameworks.keras.lookups import compare_lookups
-from weightsvc._frameworks.keras.stored_lookups import StoredLookups
+from weightsvc._frameworks.keras.matchers.by_spelling import by_place_in_layer, usual_leaf
+from weightsvc._frameworks.keras.matchers.by_state_path import layers_along
 from weightsvc._frameworks.tensorflow import private as tf_private
-from weightsvc._restore.resize import Resize
+from weightsvc._restore.layouts import Converted
+from weightsvc._restore.matching import Wanted
+from weightsvc._restore.model import LiveVariable
+from weightsvc._restore.scopes import Address, number_of, without_number
 
 InitializerScope = str | Callable[[str], str] | None
 
@@ -99,154 +102,219 @@ def _translate(scopes: list[str], function: Callable[[str], str]) -> list[str]:
     return translated
 
 
-def find(checkpoint: Checkpoint, candidates: CandidateNames, shape: Shape) -> Variable:
-    """Return the stored variable that the names mean. Where several exist, the shape decides.
+class Sought(NamedTuple):
+    """All that is known of a new variable, by which it is found in any version of the source."""
 
-    Raises a NotFoundError if there is none, and a MismatchError if several have that shape.
+    candidates: CandidateNames
+    # The last segment of its own name, and its whole shape.
+    leaf: str
+    shape: Shape
+    around: LayersAround
+    # Whether its place in the source follows from its place in the model, since `scope` is None.
+    has_own_scope: bool
+
+
+class Finding(NamedTuple):
+    stored: Variable
+    # The stored variable in the layout of the layer that is being built.
+    value: Converted
+    # Whether it was found by its layer's place in the model, in a file that has no names of layers.
+    is_by_place: bool
+    # The automatic names of the layers that the source has under other numbers.
+    renumbered: Collection[str]
+
+
+def find(opened: OpenedSource, sought: Sought) -> Finding:
+    """Return the stored variable that is meant, and how the new variable's value is made of it.
+
+    Raises a NotFoundError if there is none, and a MismatchError if there are several or one in doubt.
     """
-    names = candidates.names
-    if len(names) == 1 and not (candidates.may_be_nested or candidates.fallbacks):
-        return checkpoint[names[0]]
-    if candidates.may_be_nested:
-        names = names + _names_ending_in(names[0], checkpoint)
-    # Two names may be aliases of one variable.
-    present = list(dict.fromkeys(checkpoint[name] for name in names if name in checkpoint))
-    fitting = [stored for stored in present if stored.shape == shape]
-    if len(fitting) > 1:
-        raise MismatchError(
-            f"The name {names[0]!r} is ambiguous in {label_of(checkpoint)}: it may mean "
-            f"{abridge([stored.name for stored in fitting])}. "
-            "Pass `scope` as a string, or use weightsvc.restore."
-        )
-    if fitting:
-        return fitting[0]
-    if present:
-        return present[0]
-    for name in candidates.fallbacks:
-        if name in checkpoint:
-            return checkpoint[name]
-    # This raises the checkpoint's own error, which suggests similar names.
-    return checkpoint[candidates.names[-1]]
+    by_place = _by_place_in_model(opened, sought)
+    stored_names = _stored_names_of_layers(opened, sought)
+    if stored_names:
+        names = [
+            "/".join(stored_names.get(segment, segment) for segment in name.split("/"))
+            for name in sought.candidates.names
+        ]
+        sought = sought._replace(candidates=CandidateNames(names, [], may_be_nested=False))
+    stored = by_place or _by_name(opened, sought) or _by_other_spelling(opened, sought)
+    if stored is None:
+        # This raises the checkpoint's own error, which suggests similar names.
+        stored = opened.checkpoint[sought.candidates.names[-1]]
+    value = Converted(Stored(stored))
+    if sought.around.chain:
+        try:
+            value = opened.conventions.converted(_wanted(opened, sought, stored.name), stored)
+        except MismatchError as error:
+            value = value._replace(doubt=f"a layout that cannot be converted: {error}")
+    return Finding(stored, value, by_place is not None, stored_names)
 
 
-# Each checkpoint's names by their last two components, so that no variable needs a search through all names.
-_names_by_ending: weakref.WeakKeyDictionary[Checkpoint, dict[str, list[str]]] = weakref.WeakKeyDictionary()
+def _wanted(opened: OpenedSource, sought: Sought, stored_name: str) -> Wanted:
+    """Describe a new variable of a Keras layer as the matchers of `restore` expect it."""
+    scope, owner = sought.around.scopes[-1]
+    name = join(scope, sought.leaf)
+    variable = LiveVariable([name], sought.shape, "", {}, {name: owner})
+    return Wanted(variable, name, Address(opened.checkpoint, stored_name))
 
 
-def _names_ending_in(name: str, checkpoint: Checkpoint) -> list[str]:
-    """Return the stored names that are `name` under further scopes. A bare "kernel" would match too much."""
-    if "/" not in name:
-        return []
-    if checkpoint not in _names_by_ending:
-        index: dict[str, list[str]] = {}
-        for stored_name in checkpoint:
-            index.setdefault(_ending_of(stored_name), []).append(stored_name)
-        _names_by_ending[checkpoint] = index
-    similar = _names_by_ending[checkpoint].get(_ending_of(name), [])
-    return [stored_name for stored_name in similar if stored_name.endswith(f"/{name}")]
+def _stored_names_of_layers(opened: OpenedSource, sought: Sought) -> dict[str, str]:
+    """Map the automatic names in the variable's path to the source's, if all of a class are shifted alike."""
+    around = sought.around
+    numbered = list(filter(kinds.has_automatic_name, around.chain[1:]))
+    if not (numbered and sought.has_own_scope and around.has_whole_model) or opened.in_unnamed_layers:
+        return {}
+    stored_names = {}
+    for layer in numbered:
+        kind = without_number(layer.name)
+        theirs = sorted((name for name in opened.segments if without_number(name) == kind), key=number_of)
+        ours = sorted((name for name in around.names if without_number(name) == kind), key=number_of)
+        if layer.name in ours and ours != theirs and differ_by_one_amount(ours, theirs):
+            stored_names[layer.name] = theirs[ours.index(layer.name)]
+    return stored_names
 
 
-def _ending_of(name: str) -> str:
-    return "/".join(name.rsplit("/", 2)[-2:])
+def differ_by_one_amount(ours: list[str], theirs: list[str]) -> bool:
+    amounts = {number_of(our) - number_of(their) for our, their in zip(ours, theirs, strict=False)}
+    return len(ours) == len(theirs) and len(amounts) == 1
 
 
-def check_fit(
-    stored: Variable, opened: OpenedSource, stack: CallStack, shape: Shape, dtype: Any, resize: Resize | None
-) -> None:
-    """Raise a MismatchError unless the stored variable has the dtype, and has or can be given the shape."""
-    fault = _shape_fault(stored, stack, shape, resize) or _dtype_fault(stored, dtype)
-    if fault:
-        raise MismatchError(f"Cannot initialize a variable from {stored.name!r} in {opened.label}: {fault}")
-
-
-def _shape_fault(stored: Variable, stack: CallStack, shape: Shape, resize: Resize | None) -> str | None:
-    if stored.shape == shape:
+def _by_place_in_model(opened: OpenedSource, sought: Sought) -> Variable | None:
+    """Find a weight in a file that only numbers its layers, if the model is known to have the same layers."""
+    chain, tree = sought.around.chain, opened.state_tree
+    if not (opened.in_unnamed_layers and sought.has_own_scope and chain and kinds.is_keras_model(chain[0])):
         return None
-    if stack.new_variable().shape not in (None, shape):
-        return (
-            f"its layer asks for a piece of shape {shape} without saying which, as LSTM does for its bias. "
-            "Build the model and call weightsvc.restore."
-        )
-    if resize is None:
-        return (
-            f"the stored shape is {stored.shape}, but {shape} was asked for. Pass `resize`, change the "
-            "variable's shape, or name another stored one with `scope` and `var_name`."
-        )
+    start = tree.path_of(scope_of(opened.checkpoint)) if tree else None
+    if tree is None or start is None:
+        return None
+    paths = {id(each.layer): each.path for each in layers_along(chain[0], tree, start)}
+    if any(id(layer) not in paths for layer in chain):
+        return None
+    for model in filter(kinds.is_keras_model, chain):
+        stored_classes = [each.rpartition("/")[2] for each in tree.children_of(paths[id(model)])]
+        ours = Counter(map(kinds.class_word, model.layers))
+        theirs = Counter(map(without_number, stored_classes))
+        if set(ours - theirs).union(theirs - ours) - {"input_layer", "optimizer"}:
+            return None
+    return _weight_at(paths[id(chain[-1])], tree, sought)
+
+
+def _weight_at(path: str, tree: StateTree, sought: Sought) -> Variable | None:
+    """Find the new variable among the weights of the layer that a Keras 3 file stores under `path`."""
+    owner = sought.around.chain[-1]
+    leaf = usual_leaf(sought.candidates.names[0].rpartition("/")[2], owner)
+    weights = tree.weights_at(path)
+    # A file does not always tell the class of a layer that lies within another, but the live layer does.
+    leaves = {}
+    if weights and kinds.is_stock(owner):
+        dtypes = {number: dtype_of(weights[number]) for number in sorted(weights)}
+        leaves = names_of_weights(kinds.class_word(owner), dtypes, None)
+    for number, stored in weights.items():
+        stored_leaf = stored.name.rpartition("/")[2]
+        if stored_leaf.isdigit():
+            stored_leaf = leaves.get(number, stored_leaf)
+        if usual_leaf(stored_leaf, owner) == leaf:
+            return stored
     return None
 
 
-def _dtype_fault(stored: Variable, dtype: Any) -> str | None:
-    if dtype is None or dtype.name == dtype_of(stored):
-        return None
-    return (
-        f"the stored dtype is {dtype_of(stored)}, but {dtype.name} was asked for. "
-        f"Make the variable {dtype_of(stored)}, or convert with weightsvc.restore(..., cast=True)."
+def _by_name(opened: OpenedSource, sought: Sought) -> Variable | None:
+    """Find the variable that one of the names means. Where several exist, the shape decides."""
+    checkpoint, (names, fallbacks, may_be_nested) = opened.checkpoint, sought.candidates
+    # Two names may be aliases of one variable.
+    named = list(dict.fromkeys(checkpoint[name] for name in names if name in checkpoint))
+    nested = []
+    if may_be_nested:
+        nested = [stored for stored in opened.ending_in(names[0]) if stored not in named]
+    of_other_layers = [stored for stored in named if _is_in_sibling(stored, sought)]
+    of_other_layers += [stored for stored in nested if _is_in_other_model(stored, opened, sought)]
+    present = [stored for stored in (*named, *nested) if stored not in of_other_layers]
+
+    fitting = [stored for stored in present if stored.shape == sought.shape]
+    # A layer that has changed its shape must not fall back on a namesake deeper in the source.
+    if len(fitting) == 1 and fitting[0] in nested and present[0] in named:
+        fitting = [present[0], *fitting]
+    if len(fitting) > 1 or (len(present) > 1 and not fitting):
+        raise MismatchError(
+            f"The name {names[0]!r} is ambiguous in {opened.label}: it may mean "
+            f"{abridge([stored.name for stored in fitting or present])}. {_HOW_TO_NAME}"
+        )
+    if present:
+        stored = (fitting or present)[0]
+        if stored in nested and not _has_given_name(sought):
+            raise _not_this_layer(names[0], [stored], opened)
+        return stored
+    if of_other_layers:
+        raise _not_this_layer(names[0], of_other_layers, opened)
+    return next((checkpoint[name] for name in fallbacks if name in checkpoint), None)
+
+
+_HOW_TO_NAME = "Pass `scope` as a string, or build the model and call weightsvc.restore."
+
+
+def _not_this_layer(name: str, namesakes: list[Variable], opened: OpenedSource) -> MismatchError:
+    return MismatchError(
+        f"{opened.label} has no {name!r}. It has {abridge([stored.name for stored in namesakes])}, but that "
+        f"may be another layer of the same name, in another part of the model. {_HOW_TO_NAME}"
     )
 
 
-def refuse_lora_adapter(stored: Variable, opened: OpenedSource) -> None:
-    """Raise a MismatchError if the source holds a trained LoRA adapter beside the variable."""
-    layer, _, leaf = stored.name.rpartition("/")
-    adapter = opened.checkpoint.get(join(layer, f"lora_{leaf}_b"))
-    if adapter is not None and adapter[...].any():
-        raise MismatchError(
-            f"{stored.name!r} in {opened.label} was trained with a LoRA adapter, which an initializer would "
-            f"drop. Call enable_lora and weightsvc.restore, or pass var_name={leaf!r} for the base alone."
-        )
+def _scopes_above(stored: Variable, layer: Any) -> list[str]:
+    """Return the segments of a stored name that precede a layer's name, or none if it lacks that."""
+    segments = stored.name.split("/")[:-1]
+    return segments[: segments.index(layer.name)] if layer.name in segments else []
 
 
-def warn_if_layers_are_unnamed(stored: Variable, opened: OpenedSource) -> None:
-    if stored in opened.in_unnamed_layers:
-        _warn_once(
-            opened,
-            f"{opened.label} holds no names of layers: 'dense_1' there means the second Dense, and an "
-            "initializer cannot know which its layer will be. Use weightsvc.restore, or pass `scope` as a "
-            "string.",
-        )
+def _is_in_sibling(stored: Variable, sought: Sought) -> bool:
+    """Tell whether a stored variable lies within a layer that the model has beside the new variable's."""
+    if not (sought.has_own_scope and sought.around.chain) or stored.name in sought.candidates.names:
+        return False
+    top = sought.around.top
+    above = _scopes_above(stored, top)
+    return bool(above) and any(sibling.name == above[-1] for sibling in sought.around.siblings_of(top))
 
 
-def warn_of_theano_kernel(stored: Variable, opened: OpenedSource, stack: CallStack) -> None:
-    if len(stored.shape) > 2 and is_convolution(stack.owner) and opened.is_from_theano:
-        _warn_once(
-            opened,
-            f"{opened.label} is from Theano, whose kernels are mirrored. "
-            "weightsvc.restore mirrors them back.",
-        )
+def _is_in_other_model(stored: Variable, opened: OpenedSource, sought: Sought) -> bool:
+    """Tell whether the layers around the new variable show that they do not lie where `stored` does."""
+    around = sought.around
+    above = _scopes_above(stored, around.top) if around.chain else []
+    if not above:
+        return False
+    if around.top is not around.chain[0]:
+        return without_number(above[-1]) != without_number(around.chain[0].name)
+    siblings = [sibling.name for sibling in around.siblings_of(around.top)]
+    return any(name in opened.segments and "/".join([*above, name]) not in opened.scopes for name in siblings)
 
 
-def warn_of_other_vocabularies(
-    stored: Variable, opened: OpenedSource, stack: CallStack, resize: Resize | None
-) -> None:
-    """Warn if a lookup layer near the new variable has a vocabulary or bins that the source does not hold."""
-    if resize is not None or not opened.may_hold_lookups:
-        return
-    unchecked = [layer for layer in _lookups_near(stack) if id(layer) not in opened.checked_lookups]
-    opened.checked_lookups.update(id(layer) for layer in unchecked)
-    doubt, warning = compare_lookups(unchecked, stored, StoredLookups(opened.checkpoint))
-    if doubt:
-        warning = f"{stored.name!r} in {opened.label} has {doubt}."
-    if warning:
-        _warn_once(opened, warning)
+def _has_given_name(sought: Sought) -> bool:
+    """Tell whether a person has named one of the layers, so that an equal name is no mere coincidence."""
+    return not sought.around.chain or not all(map(kinds.has_automatic_name, sought.around.chain[:2]))
 
 
-def _lookups_near(stack: CallStack) -> list[Any]:
-    """Return the lookup layers that feed the layer being built, or that are in the same model.
-
-    There are none unless that layer is an Embedding or a Dense, since only those read a lookup's output.
-    """
-    if not derives_from(stack.owner, "Embedding", "Dense"):
-        return []
-    nearby = layers_behind(stack.symbolic_arguments())
-    for owner in stack.owners:
-        if kinds.is_keras_layer(owner):
-            nearby += keras_private.sublayers_of(owner)
-    for layer in list(nearby):
-        if derives_from(layer, "TextVectorization"):
-            nearby += keras_private.sublayers_of(layer)
-    return [layer for layer in nearby if derives_from(layer, "IndexLookup", "Discretization")]
+def _by_other_spelling(opened: OpenedSource, sought: Sought) -> Variable | None:
+    """Find a weight of a Keras layer under the name that another release of Keras gave it."""
+    if not sought.around.chain:
+        return None
+    layers = dict(sought.around.scopes)
+    for name in sought.candidates.names:
+        if stored := by_place_in_layer(_wanted(opened, sought, name), layers, opened.by_scope_name):
+            return stored
+        if stored := _by_place_in_stock_layer(name, opened, sought):
+            return stored
+    return None
 
 
-def _warn_once(opened: OpenedSource, message: str) -> None:
-    if message not in opened.warnings_given:
-        opened.warnings_given.add(message)
-        warnings.warn(message, stacklevel=3)
+def _by_place_in_stock_layer(name: str, opened: OpenedSource, sought: Sought) -> Variable | None:
+    """Find a weight by the attributes that lead to it within one of Keras's own layers, such as attention."""
+    tree, chain = opened.state_tree, sought.around.chain
+    within = list(itertools.dropwhile(lambda layer: not kinds.is_stock(layer), chain))
+    scope, *inner = name.rsplit("/", len(within))
+    if tree is None or len(within) < 2 or inner[:-1] != [layer.name for layer in within[1:]]:
+        return None
+    start = tree.path_of(join(scope_of(opened.checkpoint), scope))
+    if start is None:
+        return None
+    for stored_layer in layers_along(within[0], tree, start):
+        if stored_layer.layer is chain[-1]:
+            return _weight_at(stored_layer.path, tree, sought)
+    return None

@@ -4,10 +4,8 @@ Stored Keras files name this module and the class `RestoreInitializer`, so neith
 """
 
 import dataclasses
-import math
 import os
 import secrets
-import warnings
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,13 +16,18 @@ import tensorflow as tf
 import wrapt
 
 from weightsvc._base.errors import FormatError, WeightsvcError
+from weightsvc._base.names import join
 from weightsvc._checkpoint.checkpoint import Checkpoint, scope_of
 from weightsvc._frameworks.capture import capture
-from weightsvc._frameworks.initializer import finding, opened_sources, reading
+from weightsvc._frameworks.initializer import checks, finding, reading
 from weightsvc._frameworks.initializer.call_stack import CallStack, read_call_stack
-from weightsvc._frameworks.initializer.finding import CandidateNames, InitializerScope
+from weightsvc._frameworks.initializer.finding import Finding, InitializerScope, Sought
+from weightsvc._frameworks.initializer.layers_around import LayersAround
 from weightsvc._frameworks.initializer.opened_sources import OpenedSource
 from weightsvc._frameworks.initializer.reading import Shard
+from weightsvc._frameworks.initializer.series import Request, Series, joining_series, note_taken
+from weightsvc._frameworks.initializer.unread import UnreadTensor
+from weightsvc._frameworks.initializer.vocabularies import check_lookups
 from weightsvc._io.urls import scheme_of
 from weightsvc._registry.refs import is_ref_url, parse_ref
 from weightsvc._restore.model import note_source
@@ -118,21 +121,16 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
     def _value_while_loading(self, stack: CallStack, shard: Shard, dtype: Any) -> Any:
         """Return a value for a saved model that is being loaded, which must work with the source gone.
 
-        The loader goes on to assign every weight, so nothing is read for those. Any other tensor may yet
-        become a weight, so a source that cannot be read is only a warning.
+        Nothing is read for a weight that the loader goes on to assign. Any other tensor may yet become such
+        a weight, so a source that cannot be read is an error only once the tensor is used in another way.
         """
         placeholder_dtype = dtype or tf.float32
-        if stack.is_making_weight:
+        if stack.is_making_loaded_weight:
             return tf.zeros(shard.box.shape, placeholder_dtype)
         try:
             return self._stored_value(stack, shard, dtype)
         except WeightsvcError as error:
-            if not placeholder_dtype.is_floating:
-                raise
-            warnings.warn(
-                f"A restore_initializer gives NaN, unless the loader assigns it: {error}", stacklevel=2
-            )
-            return tf.fill(shard.box.shape, tf.constant(math.nan, placeholder_dtype))
+            return UnreadTensor(shard.box.shape, placeholder_dtype, error)
 
     def _stored_value(self, stack: CallStack, shard: Shard, dtype: Any) -> Any:
         if self._source is None:
@@ -143,46 +141,49 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
         candidates = finding.candidate_names(self._var_name, self._scope, stack)
         if self._resize is None and reading.is_left_to_tensorflow(self._source):
             return reading.restore_op(self._source, candidates.names[-1], shard, dtype or tf.float32)
-        try:
-            return self._open_and_read(candidates, stack, shard, dtype)
-        except WeightsvcError:
-            opened_sources.forget(self._source)
-            raise
 
-    def _open_and_read(self, candidates: CandidateNames, stack: CallStack, shard: Shard, dtype: Any) -> Any:
-        opened = opened_sources.open_for_model(
-            self._source, stack, lambda earlier: self._may_continue(earlier, candidates, shard)
+        variable, around = stack.new_variable(), LayersAround(stack)
+        leaf = variable.name or candidates.names[0].rpartition("/")[2]
+        sought = Sought(candidates, leaf, shard.full_shape, around, has_own_scope=self._scope is None)
+        request = Request(
+            join(variable.scope, leaf),
+            shard.box.offset,
+            candidates.names[0],
+            lambda opened: self._fitting_name(opened, sought),
         )
-        stored = finding.find(opened.checkpoint, candidates, shard.full_shape)
-
-        finding.check_fit(stored, opened, stack, shard.full_shape, dtype, self._resize)
-        if self._var_name is None:
-            finding.refuse_lora_adapter(stored, opened)
-        if not isinstance(self._scope, str):
-            finding.warn_if_layers_are_unnamed(stored, opened)
-        finding.warn_of_theano_kernel(stored, opened, stack)
-        finding.warn_of_other_vocabularies(stored, opened, stack, self._resize)
-
-        opened.requested_names.add(stored.name)
+        with joining_series(self._source, stack, request) as series:
+            opened = series.opened
+            found = finding.find(opened, sought)
+            checks.refuse_piece(found, variable, sought)
+            self._check(found, series, sought, dtype)
+            if self._resize is None:
+                value = reading.value(found.value.expression, opened, shard)
+            else:
+                value = reading.resized_value(found.value.expression, opened, shard, self._resize, self._fill)
+        note_taken(series, request, found.stored.name)
         _note_as_parent(opened.checkpoint, stack)
-        if self._resize is not None:
-            return reading.resized_value(stored, opened, shard, self._resize, self._fill)
-        return reading.value(stored, opened, shard)
+        return value
 
-    def _may_continue(self, earlier: OpenedSource, candidates: CandidateNames, shard: Shard) -> bool:
-        """Return whether this variable can be the next one of the model for which `earlier` was opened.
-
-        It cannot if it is absent there or has another shape. Nor can it if it has been asked for already,
-        since a second request means that a second model is being built.
-        """
+    def _fitting_name(self, opened: OpenedSource, sought: Sought) -> str | None:
+        """Return the name of the stored variable, or None if this version has none with a shape that fits."""
         try:
-            stored = finding.find(earlier.checkpoint, candidates, shard.full_shape)
+            found = finding.find(opened, sought)
         except WeightsvcError:
-            return False
-        if stored.shape != shard.full_shape and self._resize is None:
-            return False
-        is_later_shard = any(shard.box.offset)
-        return is_later_shard or stored.name not in earlier.requested_names
+            return None
+        is_fitting = found.value.expression.shape == sought.shape or self._resize is not None
+        return found.stored.name if is_fitting else None
+
+    def _check(self, found: Finding, series: Series, sought: Sought, dtype: Any) -> None:
+        """Raise unless what was found is right for the variable. An argument that names it ends a doubt."""
+        opened = series.opened
+        if not isinstance(self._scope, str):
+            checks.refuse_unnamed_layer(found, opened)
+            checks.refuse_shifted_numbers(found, series, sought.around)
+        checks.check_fit(found, opened, sought.shape, dtype, self._resize)
+        if self._var_name is None:
+            checks.refuse_part_of_weight(found.stored, opened)
+        if self._resize is None and not isinstance(self._scope, str):
+            check_lookups(found.stored, opened, sought)
 
     def get_config(self) -> dict[str, Any]:
         filename = _filename_for_config(self._source)

@@ -1,53 +1,34 @@
-"""Opening a source once for all the initializers of a model.
-
-A tag may move, or a directory may get a newer checkpoint, while a model is being built. If each initializer
-opened the source for itself, the model could mix two versions. So an opened source is attached to the graph,
-layers and modules that use it, and lives as long as they do. A model that is built later opens it anew.
-
-Where the call stack shows no whole model, a variable continues with the source that was opened last, unless
-something suggests that a new model has begun. docs/restoring.md states this rule for users.
-"""
+"""One opened version of an initializer's source, and what is worked out about it only once."""
 
 import contextlib
-import os
-import threading
-import time
 import weakref
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import keras
-import tensorflow as tf
-from cachetools import LRUCache
-
 from weightsvc import _sources
-from weightsvc._base.errors import WeightsvcError
-from weightsvc._base.limits import MIB
-from weightsvc._base.names import MODEL_CONFIG, TF_KERAS_CONFIG
-from weightsvc._checkpoint.boxes import Box
+from weightsvc._base.errors import CorruptionError, NotFoundError
+from weightsvc._base.names import scopes_of
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
-    assets_of,
+    aliases_of,
     label_of,
     nbytes_of,
-    read_selections,
-    read_whole,
     scope_of,
-    whole_of,
+    sources_of,
 )
-from weightsvc._checkpoint.dtypes import Array
-from weightsvc._checkpoint.selection import select_box
-from weightsvc._formats.keras.keras3 import state_tree_of
-from weightsvc._formats.tensorflow.object_graph import OBJECT_GRAPH_KEY
-from weightsvc._frameworks.initializer.call_stack import CallStack, layers_behind
-from weightsvc._frameworks.keras.old_layouts import is_from_theano
+from weightsvc._formats.keras.keras3 import StateTree, state_tree_of
+from weightsvc._formats.tensorflow.paths import INDEX_SUFFIX
+from weightsvc._frameworks.initializer.read_ahead import ReadAhead
+from weightsvc._frameworks.keras.conventions import KerasConventions
+from weightsvc._frameworks.keras.matchers.by_spelling import variables_by_scope_name
+from weightsvc._frameworks.keras.stored_lookups import StoredLookups
 from weightsvc._io.urls import scheme_of
-
-# Variables that belong to no known model count as one model until this long passes between two of them.
-IDLE_SECONDS = 60
+from weightsvc._restore.layouts import LayoutRule
+from weightsvc._restore.model import LiveModel
 
 
 class OpenedSource:
@@ -64,201 +45,106 @@ class OpenedSource:
         self.checkpoint = _sources.open(source)
         self.label = label_of(self.checkpoint)
         self.reader = ReadAhead(self.checkpoint)
-        self.last_used = time.monotonic()
-        # The names of the stored variables that initializers have asked for.
-        self.requested_names: set[str] = set()
-        # Each warning is given once for a model, and each lookup layer, by its id, is checked once.
+        self.identity = source if isinstance(source, Checkpoint) else _identity_of(self.checkpoint)
+        # The layers whose automatic numbers were found to fit, by their ids.
+        self.checked_numbers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.lookups = StoredLookups(self.checkpoint)
+        # Each warning is given once for a model.
         self.warnings_given: set[str] = set()
-        self.checked_lookups: set[int] = set()
+
+    def is_same_version_as(self, newer: "OpenedSource") -> bool:
+        """Tell whether the source was still at this version when it was opened again as `newer`."""
+        if self.identity != newer.identity:
+            return False
+        if self.checkpoint.digest is not None or isinstance(self.identity, Checkpoint):
+            return True
+        # A file on a server or within a folder shows that it was rewritten only when it is read.
+        smallest = min(filter(nbytes_of, self.checkpoint.values()), key=nbytes_of, default=None)
+        try:
+            if smallest is not None:
+                smallest[(0,) * len(smallest.shape)]
+        except (CorruptionError, NotFoundError):
+            return False
+        return True
+
+    def ending_in(self, name: str) -> list[Variable]:
+        """Return the variables called `name` under further scopes. A bare "kernel" would match too much."""
+        similar = self._names_by_ending.get(_ending_of(name), []) if "/" in name else []
+        return [self.checkpoint[each] for each in similar if each.endswith(f"/{name}")]
+
+    @cached_property
+    def _names_by_ending(self) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name in self.checkpoint:
+            names[_ending_of(name)].append(name)
+        return names
+
+    @cached_property
+    def scopes(self) -> set[str]:
+        return set(scopes_of(self.checkpoint))
+
+    @cached_property
+    def segments(self) -> set[str]:
+        """The last segment of each scope, which for a Keras model are the names of its layers."""
+        return {scope.rpartition("/")[2] for scope in self.scopes}
+
+    @cached_property
+    def by_scope_name(self) -> dict[str, list[Variable]]:
+        return variables_by_scope_name(self.checkpoint)
+
+    @cached_property
+    def children_by_name(self) -> dict[str, set[str]]:
+        """The last segments of the scopes that lie directly within each scope."""
+        return _children_of(self.scopes)
+
+    @cached_property
+    def children_by_alias(self) -> dict[str, set[str]]:
+        """The same for the names that the variables were made with."""
+        aliases = [alias for stored in self.checkpoint.values() for alias in aliases_of(stored)]
+        return _children_of(scopes_of(aliases))
+
+    @cached_property
+    def state_tree(self) -> StateTree | None:
+        return state_tree_of(self.checkpoint)
 
     @cached_property
     def in_unnamed_layers(self) -> set[Variable]:
         """The variables of the layers that the file only numbers, as "dense_1" for the second Dense."""
-        tree = state_tree_of(self.checkpoint)
+        tree = self.state_tree
         if not tree:
             return set()
         start = tree.path_of(scope_of(self.checkpoint))
         return set() if start is None else tree.nameless_below(start)
 
     @cached_property
-    def is_from_theano(self) -> bool:
-        return is_from_theano(self.checkpoint)
-
-    @cached_property
-    def may_hold_lookups(self) -> bool:
-        """Whether it may come from a model with a vocabulary or with bin boundaries.
-
-        This cheap test saves most models a search for their lookup layers at every variable.
-        """
-        whole = whole_of(self.checkpoint)
-        for name in (MODEL_CONFIG, TF_KERAS_CONFIG):
-            config = whole[name][...].item() if name in whole else b""
-            if b'"vocabulary' in config or b'"bin_boundaries' in config:
-                return True
-        return bool(assets_of(whole)) or OBJECT_GRAPH_KEY in whole
+    def conventions(self) -> KerasConventions:
+        """The conversions of `restore`. They need only a variable's own layer, so the model is empty."""
+        model = LiveModel("the model that is being built", [])
+        return KerasConventions(None, model, LayoutRule(None, model))
 
 
-_lock = threading.RLock()
-# The sources of each graph, layer and module, by its id. An entry goes when that object does.
-_by_model_part: dict[int, dict[Hashable, OpenedSource]] = {}
-# How each source was opened last, outside any TensorFlow 1 graph.
-_most_recent: LRUCache[Hashable, OpenedSource] = LRUCache(8)
+def _children_of(scopes: Iterable[str]) -> dict[str, set[str]]:
+    children = defaultdict(set)
+    for scope in scopes:
+        parent, _, child = scope.rpartition("/")
+        children[parent].add(child)
+    return children
 
 
-def open_for_model(
-    source: Checkpoint | str | Path, stack: CallStack, may_continue: Callable[[OpenedSource], bool]
-) -> OpenedSource:
-    """Return the source as it was opened for the model that is being built, and open it if it was not.
-
-    Args:
-        may_continue: Says whether the new variable can belong to the model for which the source was opened
-            last. It is asked only if the call stack does not settle that.
-    """
-    key = _key_of(source)
-    parts, is_whole_model = _model_parts(stack)
-    with _lock:
-        opened = _attached_to(parts, key)
-        # A Checkpoint is one version already, so even a new model has nothing to gain by opening it anew.
-        if opened is None and (not is_whole_model or isinstance(source, Checkpoint)):
-            recent = _most_recent.get(key)
-            if recent and time.monotonic() - recent.last_used < IDLE_SECONDS and may_continue(recent):
-                opened = recent
-        if opened is None:
-            opened = OpenedSource(source)
-        opened.last_used = time.monotonic()
-        _attach(parts, key, opened)
-        # A graph's source is released with the graph, so nothing else may hold it.
-        if not (parts and isinstance(parts[0], tf.Graph)):
-            _most_recent[key] = opened
-        return opened
+def _ending_of(name: str) -> str:
+    return "/".join(name.rsplit("/", 2)[-2:])
 
 
-def forget(source: Checkpoint | str | Path) -> None:
-    """Make the next variable that belongs to no known model open the source anew, as after a failure."""
-    with _lock:
-        _most_recent.pop(_key_of(source), None)
-
-
-def _key_of(source: Checkpoint | str | Path) -> Hashable:
-    """Return what identifies a source. A path depends on the directory, and a ref on the default registry."""
-    return source, os.getcwd(), _sources.default_location()  # noqa: PTH109
-
-
-def _model_parts(stack: CallStack) -> tuple[list[Any], bool]:
-    """Return the known parts of the new variable's model, and whether they are a whole model.
-
-    The parts are a graph, or layers and modules. Those that more variables share come first.
-    """
-    if not tf.compat.v1.executing_eagerly_outside_functions():
-        # A variable that is made inside a function belongs to the graph around that function.
-        with tf.init_scope():
-            return [tf.compat.v1.get_default_graph()], True
-    if not stack.owners:
-        return [], False
-    symbolic = stack.symbolic_arguments()
-    if symbolic:
-        # A functional model does not exist yet, but its layers hang on the same inputs.
-        inputs = [layer for layer in layers_behind(symbolic) if type(layer).__name__ == "InputLayer"]
-        return [*inputs, *stack.owners], False
-    is_whole_model = len(stack.owners) > 1 or isinstance(stack.owner, keras.Model)
-    return stack.owners[::-1], is_whole_model
-
-
-def _attached_to(parts: list[Any], key: Hashable) -> OpenedSource | None:
-    for part in parts:
-        opened = _by_model_part.get(id(part), {}).get(key)
-        if opened is not None:
-            return opened
-    return None
-
-
-def _attach(parts: list[Any], key: Hashable, opened: OpenedSource) -> None:
-    for part in parts:
-        if id(part) not in _by_model_part:
-            _by_model_part[id(part)] = {}
-            weakref.finalize(part, _by_model_part.pop, id(part), None)
-        _by_model_part[id(part)][key] = opened
-
-
-# What has been read but not asked for stays within a tenth of what has been asked for, plus this much.
-_FREE_READ_AHEAD_BYTES = 512 * 1024
-_MAX_READ_AHEAD_BYTES = 64 * MIB
-# A model that takes only a few variables reads only those.
-_READS_BEFORE_READING_AHEAD = 4
-
-
-class ReadAhead:
-    """Reads a variable together with those that follow it in the checkpoint.
-
-    Initializers ask for one variable at a time, mostly in the stored order, and one read of many small
-    variables is far cheaper than many reads. The batches grow with the number of variables asked for so far.
-    """
-
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._lock = threading.Lock()
-        self._requests = 0
-        self._requested_bytes = 0
-        # No variable is read ahead twice, or after it has been asked for.
-        self._already_read: set[Variable] = set()
-        # The values that have been read ahead and not yet asked for.
-        self._waiting: dict[Variable, Array] = {}
-        self._waiting_bytes = 0
-
-    def read(self, stored: Variable, box: Box) -> Array:
-        """Return one box of a variable. Only whole variables are read ahead."""
-        if box.shape == stored.shape:
-            with self._lock:
-                array = self._from_batch(stored)
-            if array is not None:
-                return array
-        return read_selections([(stored, select_box(box))])[0]
-
-    def _from_batch(self, stored: Variable) -> Array | None:
-        """Return the value from an earlier batch or from a new one, or None if it must be read alone."""
-        size = nbytes_of(stored)
-        if not size:
-            return None
-        self._requests += 1
-        self._requested_bytes += size
-        if stored not in self._already_read:
-            self._already_read.add(stored)
-            if self._requests > _READS_BEFORE_READING_AHEAD:
-                self._read_batch([stored, *self._following(stored)])
-        array = self._waiting.pop(stored, None)
-        if array is not None:
-            self._waiting_bytes -= array.nbytes
-        return array
-
-    def _read_batch(self, batch: list[Variable]) -> None:
-        self._already_read.update(batch)
-        # After a failure each variable is read alone, so that damage matters only to one that is asked for.
-        with contextlib.suppress(WeightsvcError):
-            arrays = read_whole(batch)
-            self._waiting.update(zip(batch, arrays, strict=True))
-            self._waiting_bytes += sum(array.nbytes for array in arrays)
-
-    def _following(self, stored: Variable) -> list[Variable]:
-        """Return the unread variables that directly follow `stored`, as many as the limits allow."""
-        if stored not in self._positions:
-            return []
-        start = self._positions[stored] + 1
-        count = self._requests - len(self._waiting)
-        allowed_bytes = min(_FREE_READ_AHEAD_BYTES + self._requested_bytes // 10, _MAX_READ_AHEAD_BYTES)
-        spare_bytes = allowed_bytes - self._waiting_bytes
-        following = []
-        for position in range(start, min(start + count, len(self._variables))):
-            variable = self._variables[position]
-            spare_bytes -= nbytes_of(variable)
-            if variable in self._already_read or spare_bytes < 0:
-                break
-            following.append(variable)
-        return following
-
-    @cached_property
-    def _variables(self) -> list[Variable]:
-        return [variable for variable in self._checkpoint.values() if nbytes_of(variable)]
-
-    @cached_property
-    def _positions(self) -> dict[Variable, int]:
-        return {variable: position for position, variable in enumerate(self._variables)}
+def _identity_of(checkpoint: Checkpoint) -> Hashable:
+    """Return a registry's digest of the version, or else its files with the time of their last change."""
+    if checkpoint.digest is not None:
+        return checkpoint.digest
+    identity: list[object] = []
+    for source in sources_of(checkpoint):
+        identity.append(source)
+        # A TensorFlow checkpoint is recorded by its prefix, which is no file.
+        for path in (source, source + INDEX_SUFFIX):
+            with contextlib.suppress(OSError):
+                status = Path(path).stat()
+                identity.append((status.st_ino, status.st_size, status.st_mtime_ns))
+    return tuple(identity)

@@ -17,8 +17,10 @@ import tensorflow as tf
 
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._checkpoint.boxes import Box, Shape, whole
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of, read_selections
+from weightsvc._checkpoint.checkpoint import Checkpoint
+from weightsvc._checkpoint.derived import evaluate
 from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.expressions import Expression, Stored
 from weightsvc._checkpoint.selection import Selection, select_box
 from weightsvc._formats.table import FORMATS
 from weightsvc._formats.tensorflow.dtypes import SLICEABLE_DTYPES
@@ -74,25 +76,33 @@ def _lies_in(box: Box, shape: Shape) -> bool:
     return all(start + size <= end for start, size, end in zip(box.offset, box.shape, shape, strict=True))
 
 
-def value(stored: Variable, opened: OpenedSource, shard: Shard) -> Any:
-    """Return a tensor with one shard of a stored variable."""
+def value(expression: Expression, opened: OpenedSource, shard: Shard) -> Any:
+    """Return a tensor with one shard of a stored variable, or of what is made of one."""
     if tf.executing_eagerly():
-        return to_tensor(opened.reader.read(stored, shard.box))
+        return to_tensor(_read_now(expression, opened, shard.box))
     if tf.compat.v1.executing_eagerly_outside_functions():
         # A tf.function is being traced. It captures an eager tensor, but would embed a constant.
         with tf.init_scope():
-            return to_tensor(opened.reader.read(stored, shard.box))
+            return to_tensor(_read_now(expression, opened, shard.box))
 
-    dtype = tf.as_dtype(dtype_of(stored))
-    needs_slicing = not shard.is_whole or len(stored.parts) != 1
-    if opened.tensorflow_prefix is not None and (stored.dtype.name in SLICEABLE_DTYPES or not needs_slicing):
-        return restore_op(str(opened.tensorflow_prefix), stored.key, shard, dtype)
+    stored = next(expression.variables())
+    dtype = tf.as_dtype(expression.dtype)
+    if opened.tensorflow_prefix is not None and isinstance(expression, Stored):
+        needs_slicing = not shard.is_whole or len(stored.parts) != 1
+        if stored.dtype.name in SLICEABLE_DTYPES or not needs_slicing:
+            return restore_op(str(opened.tensorflow_prefix), stored.key, shard, dtype)
     # The name is an input only because TensorFlow would place an op without inputs beside its variable.
-    return _python_op(lambda _name: _read(stored, select_box(shard.box)), stored.name, shard, dtype)
+    return _python_op(lambda _name: _read(expression, select_box(shard.box)), stored.name, shard, dtype)
 
 
-def _read(stored: Variable, selection: Selection) -> Array:
-    return read_selections([(stored, selection)])[0]
+def _read_now(expression: Expression, opened: OpenedSource, box: Box) -> Array:
+    if isinstance(expression, Stored):
+        return opened.reader.read(expression.variable, box)
+    return _read(expression, select_box(box))
+
+
+def _read(expression: Expression, selection: Selection) -> Array:
+    return evaluate([(expression, selection)])[0]
 
 
 def restore_op(prefix: Any, key: str, shard: Shard, dtype: Any) -> Any:
@@ -174,19 +184,20 @@ def checked_fill(resize: Resize | None, fill: Any) -> Any:
     return initializer() if inspect.isclass(initializer) else initializer
 
 
-def resized_value(stored: Variable, opened: OpenedSource, shard: Shard, resize: Resize, fill: Any) -> Any:
+def resized_value(stored: Expression, opened: OpenedSource, shard: Shard, resize: Resize, fill: Any) -> Any:
     """Return a tensor with one shard of a resized variable: the values of `fill`, under the stored ones."""
     move = move_for(resize, stored.shape, shard.full_shape)
     if isinstance(move, str):
+        name = next(stored.variables()).name
         raise MismatchError(
-            f"Cannot initialize a variable of shape {shard.full_shape} from {stored.name!r} in "
+            f"Cannot initialize a variable of shape {shard.full_shape} from {name!r} in "
             f"{opened.label}, of shape {stored.shape}: {move}."
         )
 
     def with_stored_values(fresh: Array) -> Array:
         return move.filled(shard.box, fresh, lambda selection: _read(stored, selection))
 
-    dtype = tf.as_dtype(dtype_of(stored))
+    dtype = tf.as_dtype(stored.dtype)
     if not tf.compat.v1.executing_eagerly_outside_functions():
         return _python_op(with_stored_values, _fresh_values(fill, shard, dtype), shard, dtype)
     with tf.init_scope():

@@ -29,6 +29,11 @@ def is_keras_model(what: object) -> bool:
     return isinstance(what, keras.Model) or (is_tf_keras_layer(what) and hasattr(what, "fit"))
 
 
+def is_model_class(kind: type) -> bool:
+    """Tell whether a class is one of Keras models. This is safe for the type of any object, even a proxy."""
+    return issubclass(kind, keras.Model) or _is_subclass(kind, "tf_keras", "Model")
+
+
 def is_stock(what: object) -> bool:
     """Tell whether it is one of Keras's own layers, so that Keras has named all that lies within it."""
     return _is_of_keras(type(what)) and is_keras_layer(what) and not is_keras_model(what)
@@ -56,6 +61,11 @@ def is_lookup(layer: object) -> bool:
 def class_word(what: object) -> str:
     """Return the class as Keras spells it in automatic names and in its files' paths, such as "conv2d"."""
     return snake_case(type(what).__name__)
+
+
+def has_automatic_name(layer: Any) -> bool:
+    """Tell whether a layer's name is one that Keras makes up, such as "dense_3"."""
+    return re.fullmatch(rf"{re.escape(class_word(layer))}(_\d+)?", layer.name) is not None
 
 
 # The next three ask `__class__`, as `isinstance` does, since `type` would not see through a proxy.

@@ -16,12 +16,11 @@ import contextlib
 import importlib
 import importlib.util
 import json
-import math
 import tempfile
 from collections.abc import Iterator, Sequence, Sized
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -78,8 +77,18 @@ from weightsvc._frameworks.keras.variables import live_dtype
 from weightsvc._frameworks.values import value_of
 from weightsvc._restore.restore import restore_into
 
-# True while a model is being rebuilt. It tells an initializer that every weight is about to be assigned.
-is_loading: ContextVar[bool] = ContextVar("is_loading", default=False)
+
+class Load(NamedTuple):
+    """What the loading of a model and the `restore_initializer`s in that model tell each other."""
+
+    # Whether the source also has values for the tf.Variables in Keras 3 layers.
+    assigns_tf_variables: bool
+    # An error for each tensor that an initializer could not read, and that has not become a weight.
+    errors: list[WeightsvcError]
+
+
+# It is set while a model is being rebuilt, which tells an initializer that every weight will be assigned.
+current_load: ContextVar[Load | None] = ContextVar("current_load", default=None)
 
 # What Keras raises for a config that it cannot build.
 _CONFIG_ERRORS = (TypeError, ValueError, ImportError, LookupError, AttributeError, NotImplementedError)
@@ -97,9 +106,11 @@ def load_keras_model(checkpoint: Checkpoint, custom_objects: dict[str, Any], com
     _require_config(checkpoint, advice)
     if compile:
         require_all_was_kept(checkpoint)
-    token = is_loading.set(True)
+    load = Load(assigns_tf_variables=state.UNTRACKED in checkpoint, errors=[])
+    token = current_load.set(load)
     try:
-        model = _rebuild(checkpoint, custom_objects, compile)
+        with _raising_errors_of(load):
+            model = _rebuild(checkpoint, custom_objects, compile)
         if is_from_theano(checkpoint):
             _mirror_kernels(model)
     except MismatchError as error:
@@ -119,9 +130,22 @@ def load_keras_model(checkpoint: Checkpoint, custom_objects: dict[str, Any], com
     except OSError as error:
         raise from_os_error(error, f"unpack {label} in {tempfile.gettempdir()}") from error
     finally:
-        is_loading.reset(token)
+        current_load.reset(token)
     _refuse_narrowed_weights(model, checkpoint)
     return model
+
+
+@contextlib.contextmanager
+def _raising_errors_of(load: Load) -> Iterator[None]:
+    """Raise an initializer's error when the block ends, also in place of Keras's own wrapping of it."""
+    try:
+        yield
+    except Exception as error:
+        if load.errors:
+            raise load.errors[0] from error
+        raise
+    if load.errors:
+        raise load.errors[0]
 
 
 def _require_config(checkpoint: Checkpoint, advice: str) -> None:
@@ -484,9 +508,9 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
         self._config = config
 
     def __call__(self, shape: Any, dtype: Any = None) -> Any:
-        if not is_loading.get():
+        if current_load.get() is None or not keras_private.is_making_variable():
             raise UnavailableError("restore_initializer needs KERAS_BACKEND=tensorflow. Use `restore`.")
-        return keras.ops.full(shape, math.nan if keras.backend.is_float_dtype(dtype) else 0, dtype)
+        return keras.ops.zeros(shape, dtype)
 
     def get_config(self) -> dict[str, Any]:
         return dict(self._config)

@@ -230,14 +230,17 @@ class Comparison(NamedTuple):
     warning: str | None = None
 
 
-def compare_lookups(feeding: Sequence[Any], stored: Variable, source: StoredLookups) -> Comparison:
+def compare_lookups(
+    feeding: Sequence[Any], stored: Variable, source: StoredLookups, *, are_inverted: bool = False
+) -> Comparison:
     """Compare the lookup layers that feed one new layer with those that fed a stored variable.
 
     This is for a model that is still being built. `feeding` is in the order of the layer's inputs. Nothing
-    is restored, so a lookup that lacks the source's contents differs too.
+    is restored, so a lookup that lacks the source's contents differs too. Inverted lookups do not feed
+    the layer but read its output, so they are compared with all of the source's.
     """
     ours = _lookups_in([(layer.name, layer) for layer in feeding])
-    theirs = source.upstream_of(stored) or source.all
+    theirs = source.all if are_inverted else source.upstream_of(stored) or source.all
     unchecked = []
     for lookup in ours:
         pairing = _pair(lookup, ours, theirs)

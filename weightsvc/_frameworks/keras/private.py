@@ -336,6 +336,11 @@ def inputs_behind(tensor: Any) -> list[Any]:
     ]
 
 
+def layers_after(layer: Any) -> list[Any]:
+    """Return the layers and operations that were called on a layer's symbolic outputs."""
+    return [getattr(node, "operation", None) or node.layer for node in layer._outbound_nodes]
+
+
 def arguments_behind(tensor: Any) -> tuple[Any, dict[str, Any]]:
     """Return the arguments and the keywords of the call that gave a symbolic tensor of Keras 3."""
     layer, node, _ = tensor._keras_history
@@ -422,6 +427,17 @@ def may_get_validation_metrics(callback: Any) -> bool:
 
 def _is_of_keras(module_name: str | None) -> bool:
     return (module_name or "").startswith(("keras.", "tf_keras."))
+
+
+def is_making_variable() -> bool:
+    """Return whether the caller runs inside a method of a Keras 3 variable, as its initializer does."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(isinstance(frame.f_locals.get("self"), keras.Variable) for frame in frames)
+
+
+def arguments_of_call(frame: FrameType) -> list[Any]:
+    """Return the arguments in a frame of a layer's `__call__`. tf-keras has moved the first to `inputs`."""
+    return [frame.f_locals.get(name) for name in ("inputs", "args", "kwargs")]
 
 
 def is_deferred_initialization(file: str, function: str) -> bool:

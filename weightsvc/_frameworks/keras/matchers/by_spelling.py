@@ -60,14 +60,14 @@ class _PlaceInLayer(NamedTuple):
 def by_keras_spelling(model: LiveModel, search: Search) -> Answer:
     """Match weights by another spelling of their names, unless two layers would get the same one."""
     layers = dict(model.layers)
-    index_of = functools.cache(_variables_by_scope_name)
+    index_of = functools.cache(variables_by_scope_name)
     candidates: dict[Wanted, Variable] = {}
     for wanted in search.wanted:
         checkpoint, stored_name = wanted.address
         stored = (
             checkpoint.get(stored_name)
             or _by_own_name(wanted)
-            or _by_place_in_layer(wanted, layers, index_of(checkpoint))
+            or by_place_in_layer(wanted, layers, index_of(checkpoint))
         )
         if stored:
             candidates[wanted] = stored
@@ -105,7 +105,7 @@ def _by_own_name(wanted: Wanted) -> Variable | None:
     return stored
 
 
-def _variables_by_scope_name(checkpoint: Checkpoint) -> dict[str, list[Variable]]:
+def variables_by_scope_name(checkpoint: Checkpoint) -> dict[str, list[Variable]]:
     """Map the last segment of every scope to the variables that lie under a scope so called."""
     index = defaultdict(list)
     for stored in variables_by_key(checkpoint, hidden=False).values():
@@ -114,7 +114,7 @@ def _variables_by_scope_name(checkpoint: Checkpoint) -> dict[str, list[Variable]
     return index
 
 
-def _by_place_in_layer(
+def by_place_in_layer(
     wanted: Wanted, layers: Mapping[str, Any], index: Mapping[str, list[Variable]]
 ) -> Variable | None:
     """Find the one stored weight that lies in a layer of the same name, and has the same place in that."""

@@ -1,0 +1,133 @@
+"""Refusing a stored variable that was found, but that would give the model wrong values.
+
+An initializer sees one variable at a time, so it must refuse some of what `restore` can work out.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from weightsvc._base.errors import MismatchError
+from weightsvc._base.names import join
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.checkpoint import Variable, aliases_of, is_quantised
+from weightsvc._frameworks.initializer.call_stack import NewVariable
+from weightsvc._frameworks.initializer.finding import Finding, Sought
+from weightsvc._frameworks.initializer.layers_around import LayersAround, layers_in
+from weightsvc._frameworks.initializer.opened_sources import OpenedSource
+from weightsvc._frameworks.initializer.series import Series
+from weightsvc._frameworks.keras import kinds
+from weightsvc._restore.resize import Resize
+from weightsvc._restore.scopes import number_of, without_number
+
+
+def refuse_piece(found: Finding, variable: NewVariable, sought: Sought) -> None:
+    """Raise a MismatchError if a layer asks for a piece of a variable, to put it together itself."""
+    shape, around = sought.shape, sought.around
+    if variable.shape in (None, shape) or found.value.expression.shape == shape:
+        return
+    advice = "Build the model and call weightsvc.restore."
+    if around.chain and getattr(around.chain[-1], "unit_forget_bias", False):
+        advice = (
+            "Keras would set the forget gate's piece to ones. Pass unit_forget_bias=False to the layer, "
+            "which changes nothing else, or build the model and call weightsvc.restore."
+        )
+    raise MismatchError(
+        f"Cannot initialize a variable of shape {variable.shape}: its layer asks for a piece of shape "
+        f"{shape} without saying which. {advice}"
+    )
+
+
+def check_fit(found: Finding, opened: OpenedSource, shape: Shape, dtype: Any, resize: Resize | None) -> None:
+    """Raise a MismatchError unless the stored variable has the dtype, and has or can be given the shape."""
+    stored, (value, _, doubt) = found.stored, found.value
+    if doubt:
+        fault = f"it has {doubt}. Build the model and call weightsvc.restore."
+    elif value.shape != shape and resize is None:
+        fault = (
+            f"the stored shape is {value.shape}, but {shape} was asked for. Pass `resize`, change the "
+            "variable's shape, or name another stored one with `scope` and `var_name`."
+        )
+    elif dtype is not None and dtype.name != value.dtype:
+        advice = f"Make the variable {value.dtype}, or convert with weightsvc.restore(..., cast=True)."
+        if is_quantised(stored):
+            advice = "It is quantised, and no cast applies its scales."
+        fault = f"the stored dtype is {value.dtype}, but {dtype.name} was asked for. {advice}"
+    else:
+        return
+    raise MismatchError(f"Cannot initialize a variable from {stored.name!r} in {opened.label}: {fault}")
+
+
+def refuse_part_of_weight(stored: Variable, opened: OpenedSource) -> None:
+    """Raise a MismatchError if the variable is the weight only together with scales or a LoRA adapter."""
+    layer, _, leaf = stored.name.rpartition("/")
+    if is_quantised(stored):
+        raise MismatchError(
+            f"{stored.name!r} in {opened.label} is quantised, and an initializer would drop its scales. "
+            f"Build the model and call weightsvc.restore, or pass var_name={leaf!r} for the values as stored."
+        )
+    adapter = opened.checkpoint.get(join(layer, f"lora_{leaf}_b"))
+    if adapter is not None and adapter[...].any():
+        raise MismatchError(
+            f"{stored.name!r} in {opened.label} was trained with a LoRA adapter, which an initializer would "
+            f"drop. Call enable_lora and weightsvc.restore, or pass var_name={leaf!r} for the base alone."
+        )
+
+
+def refuse_unnamed_layer(found: Finding, opened: OpenedSource) -> None:
+    """Raise a MismatchError if the variable was found by what only looks like its layer's name."""
+    if found.stored in opened.in_unnamed_layers and not found.is_by_place:
+        raise MismatchError(
+            f"{opened.label} holds no names of layers: 'dense_1' there means the second Dense. The model is "
+            f"not known to have the same layers, so {found.stored.name!r} may be another layer's. Pass "
+            "`scope` as a string, or build the model and call weightsvc.restore."
+        )
+
+
+def refuse_shifted_numbers(found: Finding, series: Series, around: LayersAround) -> None:
+    """Raise a MismatchError if a layer's automatic number means another place in the source.
+
+    For example, `dense_1` is the first Dense of a model that was built after one other Dense, but the second
+    of a source that also has `dense`.
+    """
+    stored, opened = found.stored, series.opened
+    for layer in filter(kinds.has_automatic_name, around.chain):
+        if found.is_by_place or layer.name in found.renumbered:
+            continue
+        theirs = _stored_place_of(layer.name, stored, opened)
+        if theirs is None or opened.checked_numbers.get(id(layer)) is layer:
+            continue
+        siblings = around.siblings_of(layer)
+        if _place_among(siblings, layer) != theirs:
+            # Another branch of a functional model is not connected to this one yet.
+            siblings += filter(kinds.is_keras_layer, series.unfinished_parts())
+        # The names that variables were made with may leave out the models around their layers.
+        within = (each for sibling in siblings for each in layers_in(sibling))
+        ours = _place_among(siblings, layer)
+        if theirs != ours and theirs != _place_among(within, layer):
+            kind = type(layer).__name__
+            raise MismatchError(
+                f"Keras's automatic numbers may be shifted: {layer.name!r} comes after {theirs} other {kind} "
+                f"layers in {opened.label}, but after {ours} in this model, so {stored.name!r} may be "
+                "another layer's. Pass `scope` as a string, or give the layers names."
+            )
+        opened.checked_numbers[id(layer)] = layer
+
+
+def _stored_place_of(layer: str, stored: Variable, opened: OpenedSource) -> int | None:
+    """Count the stored siblings that have a lower number than the layer so called, if `stored` lies in it."""
+    for name in (stored.name, *aliases_of(stored)):
+        segments = name.split("/")[:-1]
+        if layer in segments:
+            children = opened.children_by_name if name == stored.name else opened.children_by_alias
+            return _count_before(layer, children["/".join(segments[: segments.index(layer)])])
+    return None
+
+
+def _place_among(others: Iterable[Any], layer: Any) -> int:
+    return _count_before(layer.name, {other.name for other in others})
+
+
+def _count_before(name: str, others: set[str]) -> int:
+    """Count the other names that are this one with a lower number."""
+    kind, number = without_number(name), number_of(name)
+    return sum(without_number(other) == kind and number_of(other) < number for other in others)
