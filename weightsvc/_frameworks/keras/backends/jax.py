@@ -10,8 +10,8 @@ import keras
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras.backends.base import Backend, Run
 
-# Before JAX 0.8 it was experimental.
-_enable_x64: Any = getattr(jax, "enable_x64", None) or vars(jax.experimental)["enable_x64"]
+# In older releases of JAX it is experimental.
+_enable_x64: Any = vars(jax if hasattr(jax, "enable_x64") else jax.experimental)["enable_x64"]
 
 
 class OnJax(Backend):
