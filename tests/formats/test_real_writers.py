@@ -22,7 +22,7 @@ def assert_holds(source, expected):
         value = np.asarray(value)
         rows = tuple(slice(dice.randrange(2), None, dice.choice([1, 2])) for _ in value.shape)
         assert_same(checkpoint[name][...], value)
-        assert_same(checkpoint[name][rows], value[rows])
+        assert_same(checkpoint[name][rows], value[*rows, ...])
     return checkpoint
 """
 JAX = """
@@ -44,6 +44,7 @@ for number, (ocdbt, zarr3) in enumerate(itertools.product((True, False), repeat=
     ocp.Checkpointer(handler).save(root / f"t{number}", tree)
     expected = {f"p/{key}": value for key, value in arrays.items()}
     expected |= {"list/0": grid, "list/1": counting(3), "step": 7, "a.b": counting()}
+    expected["text"] = np.array(b"x", object)
     checkpoint = assert_holds(root / f"t{number}", expected)
     assert checkpoint["list/0"].parts == [((row, column), (2, 3)) for row in (0, 2) for column in (0, 3)]
 
@@ -57,6 +58,12 @@ for number, (ocdbt, zarr3) in enumerate(itertools.product((True, False), repeat=
             sys.exit(f"{name} was read after a new save: {checkpoint[name][...]}")
         except weightsvc.CorruptionError as error:
             assert "has changed" in str(error), error
+
+with_texts = {"w": grid, "run": {"name": "caf\\xe9", "a/b": ""}}
+ocp.PyTreeCheckpointer().save(root / "texts", with_texts)
+template = {"w": jax.numpy.zeros_like(grid), "run": {"name": "?", "a/b": "?"}}
+pushed = weightsvc.save(weightsvc.open(root / "texts"), "texts")
+assert weightsvc.restore_tree(template, pushed)[0]["run"] == with_texts["run"]
 
 next(path for path in (root / "t3/list.0").iterdir() if not path.name.startswith(".")).unlink()
 try:

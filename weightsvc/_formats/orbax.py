@@ -27,7 +27,7 @@ from weightsvc._checkpoint.reader import Reader, check_size
 from weightsvc._checkpoint.selection import Selection, shifted
 from weightsvc._formats.format import Format
 from weightsvc._formats.headers import parse_object, parsing, read_whole
-from weightsvc._formats.tensors import Tensor, TensorReader, Values, is_numeric, variant
+from weightsvc._formats.tensors import Tensor, TensorReader, Values, in_memory, is_numeric, variant
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Folder
 from weightsvc._io.local import temporary_copy
@@ -40,8 +40,10 @@ _OCDBT_MANIFEST = "manifest.ocdbt"
 _NOT_COMMITTED = re.compile(rb'"commit_timestamp_nsecs":\s*null')
 _CHUNK_PATH = re.compile(r"c?[0-9./]*")
 _HEAD_BYTES = 64 * 1024
-# Leaves that are no arrays: empty containers, placeholders, and Python's strings.
-_NOT_ARRAYS = ("None", "Dict", "List", "Tuple", "NamedTuple", "placeholder", "string")
+# Leaves that hold nothing: empty containers and placeholders.
+_EMPTY_LEAVES = ("None", "Dict", "List", "Tuple", "NamedTuple", "placeholder")
+# The JSON file that holds those leaves of a tree that are Python's strings.
+_STRINGS = "_strings.json"
 # TensorStore decodes a chunk whole, and a push reads one in many slices.
 _CACHE_BYTES = 2560 * MIB
 
@@ -163,7 +165,10 @@ def _tensors(scope: str, metadata: File) -> Iterator[Tensor]:
         tree = msgspec.convert(parse_object(read_whole(metadata), str(metadata)), _Tree)
     except msgspec.ValidationError as error:
         raise MalformedError(f"{error!s:.200}") from None
-    leaves = _array_leaves(tree, folder)
+    leaves = _stored_leaves(tree, folder)
+    strings = {name: path for name, (path, value) in leaves.items() if value.value_type == "string"}
+    yield from _strings(scope, strings, folder)
+    leaves = {name: leaf for name, leaf in leaves.items() if name not in strings}
     store = _Store(metadata, tree.use_zarr3, tree.store_array_data_equal_to_fill_value)
     arrays = store.open_all(list(leaves))
 
@@ -189,13 +194,29 @@ def _tensors(scope: str, metadata: File) -> Iterator[Tensor]:
         yield Tensor(key, dtype, shape, parts)
 
 
-def _array_leaves(tree: _Tree, folder: Folder) -> dict[str, tuple[str, _Value]]:
-    """Map the name under which each array is stored to its path in the tree and its description."""
+def _strings(scope: str, paths: dict[str, str], folder: Folder) -> Iterator[Tensor]:
+    """Yield the leaves that are strings. `paths` maps the name under which each is stored to its path."""
+    if not paths:
+        return
+    file = folder.file(_STRINGS)
+    texts = {} if file is None else parse_object(read_whole(file), str(file))
+    for stored_name, path in paths.items():
+        # Orbax writes each text at a JSON pointer, so a slash in its name leads one level down.
+        text: Any = texts
+        for key in stored_name.split("/"):
+            text = text.get(key) if isinstance(text, dict) else None
+        if not isinstance(text, str):
+            raise MalformedError(f"it has no text for {path!r:.200} in {_STRINGS}")
+        yield in_memory(join(scope, path), np.array(text.encode(), object))
+
+
+def _stored_leaves(tree: _Tree, folder: Folder) -> dict[str, tuple[str, _Value]]:
+    """Map the name under which each leaf is stored to its path in the tree and its description."""
     leaves = {}
     for leaf in tree.tree_metadata.values():
         keys = [str(key.key) for key in leaf.key_metadata]
         path, value = "/".join(keys), leaf.value_metadata
-        if value.value_type in _NOT_ARRAYS:
+        if value.value_type in _EMPTY_LEAVES:
             continue
         if value.skip_deserialize:
             raise FormatError(
