@@ -11,6 +11,7 @@ import pytest
 import tf_keras
 
 import weightsvc
+from tests.cli.commands import run_cli
 from tests.frameworks.models import assert_weights, randomised
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
@@ -203,6 +204,30 @@ def test_a_folder_gets_the_vocabulary_as_keras_lays_it_out(tmp_path):
     weightsvc.save(with_vocabulary("a", "b"), "net").export(f"{tmp_path}/out/")
     assert sorted(keras.saving.load_model(tmp_path / "out").layers[0].get_vocabulary()[-2:]) == ["a", "b"]
     assert not weightsvc.diff("net:1", tmp_path / "out").changed
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_a_scope_or_a_file_does_not_drop_a_vocabulary_unnoticed(library, tmp_path):
+    words, table = library.layers.StringLookup(name="words"), library.layers.Embedding(4, 2, name="table")
+    words.adapt(["cat"])
+    text, head = library.Sequential([words, table], name="text"), library.layers.Dense(1, name="head")
+    version = weightsvc.save(library.Sequential([library.Input((1,), dtype="string"), text, head]), "net")
+    with pytest.raises(weightsvc.FormatError, match=r"vocabularies.*partial=True"):
+        version.export(tmp_path / "m.h5")
+    with pytest.raises(weightsvc.FormatError, match=r"vocabularies.*partial=True"):
+        weightsvc.save(version.scope("text"), "text")
+    assert list(weightsvc.save(version.scope("text"), "text", partial=True)) == ["table/embeddings"]
+    assert len(weightsvc.save(version.scope("head"), "head")) == 2
+    version.export(f"{tmp_path}/out/")
+    assert any(b"cat" in path.read_bytes() for path in tmp_path.glob("out/assets/**/*.*"))
+
+
+def test_run_replaces_neither_its_input_nor_its_model(tmp_path):
+    keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]).save(model := tmp_path / "m.keras")
+    np.savez(inputs := tmp_path / "x.npz", np.ones((1, 2), "float32"))
+    (tmp_path / "link.npz").symlink_to(model)
+    for output in (inputs, tmp_path / "link.npz"):
+        assert "a file of the source" in run_cli("run", model, inputs, "-o", output, status=1).stderr
 
 
 def test_an_unzipped_model_keeps_its_config_and_vocabulary(tmp_path):

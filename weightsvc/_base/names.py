@@ -38,6 +38,8 @@ KERAS_SCOPE = f"{RESERVED_SCOPE}/keras"
 # The other members of a .keras archive. Its assets, such as vocabularies, decide what the model computes.
 FILES_SCOPE = f"{KERAS_SCOPE}/files"
 ASSETS_SCOPE = f"{FILES_SCOPE}/assets"
+# JSON in which `save` lists a model's lookup layers, with their vocabularies and bin boundaries.
+LOOKUPS = f"{KERAS_SCOPE}/lookups"
 # The JSON from which Keras rebuilds a model.
 MODEL_CONFIG = f"{KERAS_SCOPE}/model_config"
 TF_KERAS_CONFIG = f"{KERAS_SCOPE}/tf_keras_config"

@@ -19,7 +19,7 @@ Start with checkpoint.py to use a Checkpoint, and with reader.py to produce one.
     attachments.py                      the rules for a version's files and metadata
     memory.py                           a Checkpoint of arrays that are already in memory
     expressions.py, derived.py          a Checkpoint whose variables are computed from another's
-    partial.py                          leaving out what a push or an export cannot carry
+    partial.py, vocabularies.py         leaving out what a push or an export cannot carry
     streaming.py                        reading any amount of data in bounded memory
     diff.py, renames.py, statistics.py  comparing two Checkpoints, and summarising one Variable
 """

@@ -23,6 +23,7 @@ from weightsvc._checkpoint.checkpoint import (
 )
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.reader import Entry, Reader, Request
+from weightsvc._checkpoint.vocabularies import vocabularies_within
 
 # Variables that cannot be carried, each with the reason as a clause, such as "it is a sparse tensor".
 Losses = Mapping[Variable, str]
@@ -31,9 +32,15 @@ _REASONS_SHOWN = 5
 
 
 def unreadable_in(checkpoint: Checkpoint) -> dict[Variable, str]:
-    """Return the variants, whether they are listed or hidden, each with why it cannot be read."""
+    """Return what no copy of the checkpoint can hold, each with the reason.
+
+    That is the variants, listed or hidden. Of a scope it is also its vocabularies.
+    """
     variables = [*checkpoint.values(), *hidden_variables(checkpoint)]
-    return {variable: why for variable in variables if (why := why_unreadable(variable))}
+    losses = {variable: why for variable in variables if (why := why_unreadable(variable))}
+    if scope_of(checkpoint):
+        losses |= dict.fromkeys(vocabularies_within(checkpoint), "a scope has no place for vocabularies")
+    return losses
 
 
 def lacking_files(checkpoint: Checkpoint) -> dict[Variable, str]:

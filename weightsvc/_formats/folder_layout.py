@@ -8,8 +8,8 @@ import dataclasses
 from typing import Any, NamedTuple
 
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError
-from weightsvc._base.names import MODEL_CONFIG
-from weightsvc._checkpoint.attachments import path_fault
+from weightsvc._base.names import FILES_SCOPE, MODEL_CONFIG
+from weightsvc._checkpoint.attachments import check_paths, path_fault
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     assets_of,
@@ -60,17 +60,29 @@ class Layout(NamedTuple):
 def layout_of(checkpoint: Checkpoint) -> Layout:
     """Return the layout of a checkpoint's folder. Raise FormatError if its loader could not use any."""
     files = files_of(checkpoint)
-    vocabularies = {}
-    if assets_of(checkpoint):
-        of_keras = dict(files_beside_weights(checkpoint))
-        # A whole model of Keras 3 is written as `model.save(folder, zipped=False)` writes it.
-        if origin_of(checkpoint) == "keras3" and MODEL_CONFIG in checkpoint and not of_keras.keys() & files:
-            return Layout(checkpoint, "model.weights.h5", keras.FORMAT, of_keras)
-        vocabularies = {path: content for path, content in of_keras.items() if path.startswith("assets/")}
+    vocabularies = _vocabulary_files(checkpoint)
     if any(name in files for name in SAVED_MODEL_GRAPHS):
         path = None if origin_of(checkpoint) == "graphdef" else "variables/variables.index"
         return Layout(checkpoint, path, tensorflow.FORMAT, vocabularies)
+    if (
+        vocabularies
+        and origin_of(checkpoint) == "keras3"
+        and MODEL_CONFIG in checkpoint
+        and CONFIG not in files
+    ):
+        # This is what `model.save(folder, zipped=False)` writes.
+        return Layout(checkpoint, "model.weights.h5", keras.FORMAT, dict(files_beside_weights(checkpoint)))
     return Layout(*_for_hugging_face(checkpoint), vocabularies)
+
+
+def _vocabulary_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """Return the content of each of a Keras model's vocabularies, by its path in a folder."""
+    files = {
+        each.name.removeprefix(f"{FILES_SCOPE}/"): each[...].item() for each in assets_of(checkpoint).values()
+    }
+    # The names may come from a server.
+    check_paths(files)
+    return files
 
 
 def _for_hugging_face(checkpoint: Checkpoint) -> tuple[Checkpoint, str, Format]:
@@ -80,11 +92,8 @@ def _for_hugging_face(checkpoint: Checkpoint) -> tuple[Checkpoint, str, Format]:
     if CONFIG in files and origin == "keras2-h5":
         return checkpoint, "tf_model.h5", keras.FORMAT
     if CONFIG in files and origin == flax.ORIGIN:
-        return (
-            checkpoint,
-            "diffusion_flax_model.msgpack" if is_diffusers else "flax_model.msgpack",
-            flax.FORMAT,
-        )
+        path = "diffusion_flax_model.msgpack" if is_diffusers else "flax_model.msgpack"
+        return checkpoint, path, flax.FORMAT
 
     if ADAPTER_CONFIG in files and (CONFIG not in files or _is_adapter(checkpoint)):
         path = "adapter_model.safetensors"

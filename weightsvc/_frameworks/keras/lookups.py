@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weightsvc._base.names import abridge, relative_to
+from weightsvc._base.names import LOOKUPS, abridge, relative_to
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, checkpoint_of, full_name_of, label_of
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.kinds import class_word, derives_from, is_keras_model, is_lookup, shards_in
 from weightsvc._frameworks.keras.layers import forget_traces
 from weightsvc._frameworks.keras.stored_lookups import (
     BOUNDARIES,
-    LOOKUPS,
     VOCABULARY,
     Lookup,
     StoredLookups,

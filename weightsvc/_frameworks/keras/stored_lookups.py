@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from weightsvc._base.names import ASSETS_SCOPE, KERAS_SCOPE, relative_to
+from weightsvc._base.names import ASSETS_SCOPE, LOOKUPS, relative_to
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
@@ -33,9 +33,6 @@ from weightsvc._formats.keras.keras3 import state_tree_of
 from weightsvc._formats.tensorflow.object_graph import ATTRIBUTES, OBJECT_GRAPH_KEY
 from weightsvc._frameworks.keras.configs import configs_in, json_in
 from weightsvc._frameworks.keras.wiring import Wiring, entries_under, wiring_in
-
-# The hidden variable in which `save` lists a model's lookups, as JSON.
-LOOKUPS = f"{KERAS_SCOPE}/lookups"
 
 # The two kinds of lookup, by their keys in a layer's config.
 VOCABULARY = "vocabulary"
