@@ -64,9 +64,53 @@ def test_tokens_come_in_any_sequence(new):
     np.testing.assert_array_equal(resized(OLD, (2, 2), Vocabulary(range(3), new))[0], OLD[:0:-1])
 
 
-def test_tokens_that_differ_only_by_trailing_spaces_are_named():
-    with pytest.warns(UserWarning, match="'cat ' and the new 'cat' differ only"):
-        Vocabulary(["dog", "cat "], ["cat", "dog"])
+def moved_by(old, new, folder):
+    """Return the old row that each new token gets. A text stands for a file that holds it."""
+    sides = []
+    for name, side in (("old.txt", old), ("new.txt", new)):
+        if isinstance(side, str):
+            (folder / name).write_text(side, "utf-8")
+        sides.append(folder / name if isinstance(side, str) else side)
+    live = {"v": tf.Variable([-1, -1, -1])}
+    weightsvc.restore(live, {"v": np.arange(3, dtype="int32")}, resize={"v": Vocabulary(*sides)})
+    return live["v"].numpy().tolist()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rows"),
+    [
+        ("a \nb\t\n c\n", ["c", "b", "a"], [2, 1, 0]),
+        (["a", "b", "\u00e9"], "e\u0301\nb \nd \n", [2, 1, -1]),
+        ("a\t0\nb\t-3.1\nc\t-1e-05\n", "a\t0\nc\t-2\nb\t-4.25\n", [0, 2, 1]),
+        ("a\t3\nb\t2\n\t\t1\n", ["\t", "a", "b"], [2, 0, 1]),
+        ("a\t0\nb\t1\nc\t2\n", "0\tc\n1\tb\n2\td\n", [2, 1, -1]),
+        ("\n \na\n", [" ", "\t", ""], [1, -1, 0]),
+        ("a\na \nb \n", ["a ", "a", "b"], [1, 0, -1]),
+        (["a", "a ", "b "], ["a ", "a", "b"], [1, 0, -1]),
+        ("class 1\nclass 2\nclass 3\n", "class 3\nclass 4\nclass 1\n", [2, -1, 0]),
+        ("route 66\nb 52\nu 2\n", ["u 2", "b 52", "mi 5"], [2, 1, -1]),
+    ],
+)
+def test_tokens_are_found_however_a_file_sets_them_out(old, new, rows, tmp_path):
+    assert moved_by(old, new, tmp_path) == rows
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (["dog", "cat ", "eel"], ["cat", "dog", "eel"], "'cat ' and the new 'cat' differ only"),
+        (["a\n", "b\n", "c"], ["a", "b", "c"], "differ only by white space"),
+        ("a 9\nb 7\nc 1\n", "b 8\na 5\nc 1\n", r"old\.txt ends in a number"),
+        (["a", "b", "c"], "b,8\na,5\nc,1\n", r"new\.txt ends in a number"),
+        ("a\t2\nb\t0\nc\t1\n", ["a", "b", "c"], "look like positions"),
+        ("token\tcount\na\t7\nb\t5\n", ["a", "b", "c"], "has columns"),
+        ('[\n"a", "b", "c"\n]', ["a", "b", "c"], "is JSON"),
+        ('"a"\n"b"\n"c"\n', ["a", "b", "c"], "no token in common"),
+    ],
+)
+def test_tokens_whose_rows_would_be_lost_unseen_are_refused(old, new, message, tmp_path):
+    with pytest.raises(FormatError, match=message):
+        moved_by(old, new, tmp_path)
 
 
 def test_bad_vocabularies_are_named(tmp_path):

@@ -17,6 +17,7 @@ Start with checkpoint.py to use a Checkpoint, and with reader.py to produce one.
 
     boxes.py, selection.py, dtypes.py   shapes, positions and element types, in which all else is written
     attachments.py                      the rules for a version's files and metadata
+    quantised.py                        which variables mean nothing without their scales
     memory.py                           a Checkpoint of arrays that are already in memory
     expressions.py, derived.py          a Checkpoint whose variables are computed from another's
     partial.py, vocabularies.py         leaving out what a push or an export cannot carry

@@ -22,11 +22,9 @@ from weightsvc._base.errors import FormatError, NotFoundError, UnavailableError
 from weightsvc._checkpoint.attachments import no_such_file
 from weightsvc._checkpoint.boxes import Box, Shape
 from weightsvc._checkpoint.dtypes import DTYPES, VARIANT, Array
+from weightsvc._checkpoint.quantised import may_be_quantised
 from weightsvc._checkpoint.reader import Entry, Lookup, Reader, Request
 from weightsvc._checkpoint.selection import Selection, apply_finish, resolve_index, select_all
-
-# Added to a quantised variable's name, these give the name of its scales in the files of transformers.
-_SUFFIXES_OF_SCALES = ("_scale", "_scale_inv", "/absmax")
 
 
 class Variable:
@@ -326,16 +324,12 @@ def chunks_of(variable: Variable) -> Iterable[tuple[Box, bytes]] | None:
 def is_quantised(variable: Variable) -> bool:
     """Return whether the variable's values have a meaning only together with scales.
 
-    Some formats mark such variables. In the others, they have one byte for each value, and scales that are
-    named after them.
+    Some formats mark such variables. For the others, quantised.py goes by what lies beside them.
     """
     entry = variable._entry
     if naming.QUANTISED in entry.aliases:
         return True
-    if entry.itemsize != 1 or entry.dtype == "bool":
-        return False
-    names = variable._checkpoint._reader.lookup.listed
-    return any(entry.name + suffix in names for suffix in _SUFFIXES_OF_SCALES)
+    return may_be_quantised(entry) and entry.name in variable._checkpoint._reader.quantised_names
 
 
 def marks_of(variable: Variable) -> tuple[str, ...]:

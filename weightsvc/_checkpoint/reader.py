@@ -21,6 +21,7 @@ from weightsvc._base.names import hidden_relative_to, relative_to
 from weightsvc._base.threads import run_all
 from weightsvc._checkpoint.boxes import Box, Shape
 from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, Array, allocate
+from weightsvc._checkpoint.quantised import quantised_among
 from weightsvc._checkpoint.selection import Overlap, Selection, overlap, shape_of, size_of
 
 # The size of a string is unknown until it is read, so reads are batched as if each had this many bytes.
@@ -160,6 +161,11 @@ class Reader(ABC):
     def lookup(self) -> "Lookup":
         """The index of all entries."""
         return Lookup(self.entries)
+
+    @cached_property
+    def quantised_names(self) -> set[str]:
+        """The names of the listed variables whose scales lie beside them."""
+        return quantised_among(list(self.lookup.listed.values()))
 
 
 class PartReader(Reader):

@@ -7,7 +7,7 @@ A restore is a plan and then its execution. restore.py joins the steps, and is t
 3. An ordered list of matchers finds the stored variable for each name (matching.py).
 4. The planner compares shapes and dtypes, and lists what is missing or left over (plan.py). `layouts`
    and `cast` become expressions, as in a recipe (layouts.py), and `resize` says which elements go where
-   (resize.py). Planning changes nothing, and nothing changes a plan.
+   (resize.py, tokens.py). Planning changes nothing, and nothing changes a plan.
 5. A plan that does not fit is refused. Otherwise all values are read, and only then assigned. Either
    way, report.py puts the plan into words.
 

@@ -147,6 +147,15 @@ class Conventions:
         return None
 
 
+def is_named(match: Match, scope: ScopeRule, resize: ResizeRule) -> bool:
+    """Tell whether `resize` has a way for a variable, or `scope` has a key for it or for its very layer."""
+    if resize.way_for(match.target.names) is not None:
+        return True
+    name = match.wanted.name
+    key, _ = scope.prefixes_for(name) or ("", "")
+    return bool(key) and key in (name, name.rpartition("/")[0])
+
+
 def by_name(search: Search) -> Answer:
     """Match each name to the stored variable at its address."""
     return find_each(search, lambda wanted: search.find(wanted.address))

@@ -214,7 +214,10 @@ def _fit_dtype(match: Match, conventions: Conventions, may_cast: bool) -> tuple[
         return match, None
     difference = f"dtype {expression.dtype} in the source, {needed} in the model"
     if any(map(is_quantised, expression.variables())):
-        return match, f"{difference} (it is quantised, and no cast applies its scales)"
+        return (
+            match,
+            f"{difference} (it is quantised, and no cast applies its scales: pass scaled values as a source)",
+        )
     if not can_cast(expression.dtype, needed):
         return match, difference
     if not may_cast:

@@ -1,13 +1,16 @@
 """`layouts="torch"` for Keras's stock layers."""
 
 import ast
+import warnings
 
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 import tf_keras
 
 import weightsvc
+from tests.frameworks.crossed import crossed
 from tests.frameworks.models import assert_weights
 from tests.values import counting
 from weightsvc import MismatchError
@@ -99,9 +102,94 @@ def test_an_order_that_is_certain_is_not_refused(before):
     assert list(restore_fc(added(*before(), fc())).reordered) == ["fc/kernel"]
 
 
-def restore_fc(model):
+def subclassed(library, between):
+    class Net(library.Model):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = library.layers.Conv2D(3, 1), library.layers.Conv2D(channels, 1)
+            self.flatten, self.pool = library.layers.Flatten(), library.layers.GlobalAveragePooling2D()
+            self.hidden, self.fc = library.layers.Dense(24), fc(library)
+
+        def call(self, x):
+            hidden = self.hidden(tf.zeros((1, 2)))
+            return self.fc(between(self, self.second(self.first(x)))) + tf.reduce_sum(hidden)
+
+    channels = 24 if "pool" in between.__name__ else 4
+    # Keras warns of the layers that `between` does not call.
+    with warnings.catch_warnings(action="ignore"):
+        (model := Net())(np.zeros((1, 2, 3, 1), "float32"))
+    return model
+
+
+def by_layer(net, x):
+    return net.flatten(x)
+
+
+def by_reshape(_, x):
+    return tf.nn.relu(tf.reshape(x, (-1, 24)))
+
+
+def after_shrinking(_, x):
+    return tf.reshape(tf.nn.max_pool2d(tf.tile(x, (1, 1, 2, 1)), (1, 2), (1, 2), "VALID"), (-1, 24))
+
+
+def by_eager_code(_, x):
+    return tf.constant(np.asarray(x).reshape(-1, 24))
+
+
+def pooled_by_layer(net, x):
+    return tf.nn.relu(net.pool(x))
+
+
+def pooled_by_mean(_, x):
+    return tf.reduce_mean(x, (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("between", "library"), crossed([by_layer, by_reshape, after_shrinking], [keras, tf_keras])
+)
+def test_a_flatten_is_found_in_a_subclassed_model(between, library):
+    with pytest.raises(MismatchError, match=r"a Flatten makes uncertain.*'c': 4"):
+        restore_fc(subclassed(library, between))
+
+
+def test_a_model_that_cannot_be_traced_is_judged_by_its_sizes():
+    with pytest.raises(MismatchError, match=r"a Flatten makes uncertain.*'c': 'CHANNELS'"):
+        restore_fc(subclassed(keras, by_eager_code))
+
+
+@pytest.mark.parametrize(
+    ("between", "library"), crossed([pooled_by_layer, pooled_by_mean], [keras, tf_keras])
+)
+def test_a_subclassed_model_that_pools_is_not_refused(between, library):
+    assert list(restore_fc(subclassed(library, between), strict=False).reordered) == ["fc/kernel"]
+
+
+def test_the_advice_covers_a_reshape_into_a_map_and_what_lies_between():
+    model = model_of(
+        (2,),
+        layers.Dense(12, name="up"),
+        layers.Reshape((2, 2, 3)),
+        layers.Conv2D(4, 1, use_bias=False, name="conv"),
+        layers.Flatten(),
+        layers.LayerNormalization(center=False, epsilon=1e-5, name="norm"),
+        fc(),
+    )
+    shapes = {"up/weight": (12, 2), "up/bias": (12,), "conv/weight": (4, 3, 1, 1), "norm/weight": (16,)}
+    stored = {name: np.cos(counting(*shape)) for name, shape in (shapes | {"fc/weight": (5, 16)}).items()}
+    with pytest.raises(MismatchError, match="a Flatten makes uncertain") as raised:
+        weightsvc.restore(model, stored, layouts="torch")
+    advised = ast.literal_eval(str(raised.value).partition("layouts=")[2].splitlines()[0])
+    weightsvc.restore(model, stored, layouts=advised)
+    up, bias, conv, scale, last = stored.values()
+    flat = (conv[:, :, 0, 0] @ (up @ [1, 2] + bias).reshape(3, 4)).ravel()
+    expected = last @ ((flat - flat.mean()) / np.sqrt(flat.var() + 1e-5) * scale)
+    np.testing.assert_allclose(model(np.float32([[1, 2]]))[0], expected, atol=1e-4)
+
+
+def restore_fc(model, **options):
     source = source_of({"weight": counting(5, 24)})
-    return weightsvc.restore(model, source, lambda name: "weight" if "fc/" in name else None, layouts="torch")
+    return weightsvc.restore(model, source, lambda name: "weight" if "fc/" in name else None, layouts="torch", **options)
 
 
 def recurrent_values(scope, gates, suffix="_l0", start=0):

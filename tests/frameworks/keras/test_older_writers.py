@@ -83,6 +83,28 @@ def test_theano_kernels_are_mirrored_back(tmp_path):
     np.testing.assert_array_equal(initialized.weights[0], model.weights[0])
 
 
+def test_a_kernel_of_keras_1_is_refused_until_its_back_end_is_known(tmp_path):
+    def restored(name, window=2, backend=None, **options):
+        path = write_h5(tmp_path / "old.h5", "conv", {name: (window, 3, 4)}, backend=backend or "")
+        if backend is None:
+            with h5py.File(path, "a") as file:
+                del file.attrs["backend"]
+        model = stack(keras, keras.layers.Conv1D(4, window, use_bias=False, name="conv"))
+        with weightsvc.open(path) as source:
+            weightsvc.restore(model, source, **options)
+            return model.get_weights()[0], source[f"conv/{name}"][...]
+
+    with pytest.raises(MismatchError, match=r"whether Theano mirrored it.*layouts="):
+        restored("conv_W")
+    np.testing.assert_array_equal(*restored("conv_W", layouts={"conv/kernel": "... -> ..."}))
+    np.testing.assert_array_equal(*restored("conv_W", scope={"conv": "conv"}))
+    np.testing.assert_array_equal(*restored("conv_W", backend="tensorflow"))
+    np.testing.assert_array_equal(*restored("conv_W", window=1))
+    np.testing.assert_array_equal(*restored("conv_W:0"))
+    ours, stored = restored("conv_W", backend="theano")
+    np.testing.assert_array_equal(ours, stored[::-1])
+
+
 def mixed(library):
     layers, x = library.layers, library.Input((5, 3))
     y = layers.DepthwiseConv1D(2, name="depthwise")(x)

@@ -34,6 +34,19 @@ def test_restored_statistics_reach_a_module_and_a_predict_that_has_run(library):
         np.testing.assert_allclose(fresh.model.predict(X, verbose=0), trained.model(X), rtol=1e-5)
 
 
+@pytest.mark.parametrize("library", [keras, pytest.param(tf_keras, marks=pytest.mark.slow)])
+def test_statistics_that_are_restored_as_mere_variables_reach_their_layer(library):
+    def build(data):
+        return library.Sequential([library.Input((3,)), adapted(library.layers.Normalization(), data)])
+
+    trained, fresh = build(X * 5 + 3), build(X)
+    fresh.predict_on_batch(X)
+    names = ("a", "b", "c")
+    source = dict(zip(names, trained.get_weights(), strict=True))
+    weightsvc.restore(dict(zip(names, fresh.weights, strict=True)), source)
+    np.testing.assert_allclose(fresh.predict_on_batch(X), trained(X), rtol=1e-5)
+
+
 class Mixed(keras.Model):
     def __init__(self, **options):
         super().__init__(**options)

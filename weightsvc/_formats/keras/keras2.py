@@ -63,7 +63,8 @@ def describe(contents: Contents, file: File) -> Description:
 
     # Keras loads by position, so the order of the layers and of their weights must be kept.
     layout = {"root": root, "layer_names": layers, "weight_names": weight_names}
-    layout |= {name: decode(text) for name, text in _texts(contents.groups[root], PROVENANCE).items()}
+    for group in ("", root):
+        layout |= {name: decode(text) for name, text in _texts(contents.groups[group], PROVENANCE).items()}
     configs = {join(KERAS_SCOPE, name): text for name, text in _texts(contents.groups[""], CONFIGS).items()}
     return Description(ORIGIN, names, {**configs, KERAS_LAYOUT: json.dumps(layout).encode()})
 

@@ -4,6 +4,7 @@
 - Restoring: conventions.py lists the matchers, which lie in matchers/ and from_torch.py. old_layouts.py sees
   to older files. optimizer.py restores the state that saved_optimizer.py reads. lookups.py compares
   vocabularies, which stored_lookups.py reads, and wiring.py tells which variables they bear on.
+  flattening.py finds where PyTorch's order of features differs.
 - Saving and loading: state.py, save_version.py, load_model.py, resuming.py, configs.py and keras2_config.py.
 - Running: predict.py and event_batches.py for `weightsvc run`, and probe.py for `verify`.
 

@@ -50,7 +50,7 @@ class KerasConventions(Conventions):
 
     def converted(self, wanted: Wanted, stored: Variable) -> Converted:
         if self.layouts.is_from_torch(wanted.name):
-            return from_torch.converted(wanted, stored, self.model)
+            return from_torch.converted(wanted, stored)
         source = wanted.address.checkpoint
         if len(stored.shape) > 2 and is_convolution(wanted.owner) and self._is_from_theano(source):
             return Converted(old_layouts.mirrored(Stored(stored)), "mirrored, from Theano")
@@ -60,8 +60,10 @@ class KerasConventions(Conventions):
         self, matches: Sequence[Match], scope: ScopeRule, resize: ResizeRule
     ) -> Mapping[LiveVariable, str]:
         doubts = doubts_about_lookups(self.model, matches, scope, resize)
+        doubts |= old_layouts.doubts_about_mirroring(matches, scope, resize, self.layouts)
         if self.layouts.has_any_from_torch:
             doubts |= from_torch.doubts_about_square_kernels(matches, self.layouts)
+            doubts |= from_torch.doubts_about_flat_features(self._root, self.model, matches, self.layouts)
         return doubts
 
     def is_single_layer(self, owner: object) -> bool:
@@ -99,15 +101,6 @@ def warnings_about(plan: Plan) -> list[str]:
         return []
     scope = plan.scope
     warnings = []
-    from_keras_1 = [
-        match.target.name
-        for match in plan.matched
-        if match.stored.name.endswith("_W") and len(match.stored.shape) > 2
-    ]
-    if from_keras_1:
-        warnings.append(
-            f"{abridge(from_keras_1)} come from Keras 1, which does not say whether Theano has mirrored them."
-        )
     for source in scope.sources:
         if scope.locates_scopes and (shifted := list(_shifted_layers(plan, source))):
             fitting = scope.renumbered(plan.model)

@@ -6,7 +6,7 @@ None of this is proved, so where a shape would fit in two ways, the match gets a
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from weightsvc._base.errors import MismatchError
@@ -15,8 +15,8 @@ from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, whole_of
 from weightsvc._checkpoint.derived import with_slashes
 from weightsvc._checkpoint.expressions import Blocks, Expression, Rearrange, Reduce, Stack, Stored
-from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._frameworks.keras.kinds import derives_from, is_keras_model
+from weightsvc._frameworks.keras.flattening import Flat, flat_features_in
+from weightsvc._frameworks.keras.kinds import derives_from
 from weightsvc._restore.layouts import TORCH, Converted, LayoutRule, Pattern
 from weightsvc._restore.matching import Answer, Match, Search, Wanted, find_each
 from weightsvc._restore.model import LiveModel, LiveVariable
@@ -80,7 +80,7 @@ def torch_address(wanted: Wanted) -> Address:
     return wanted.address._replace(name=join(stored_layer, leaf))
 
 
-def converted(wanted: Wanted, stored: Variable, model: LiveModel) -> Converted:
+def converted(wanted: Wanted, stored: Variable) -> Converted:
     """Return one of PyTorch's tensors in the layout of a Keras weight."""
     value = Stored(stored)
     if derives_from(wanted.owner, "PReLU"):
@@ -90,10 +90,6 @@ def converted(wanted: Wanted, stored: Variable, model: LiveModel) -> Converted:
         return Converted(value)
     if not derives_from(wanted.owner, "Dense"):
         return pattern.applied_to(value)
-    if channels := _flattened_channels(wanted.owner, model.layers):
-        advised = {wanted.name: ("o (c n) -> (n c) o", {"c": channels}), "*": TORCH}
-        doubt = f"an order that a Flatten makes uncertain; after a convolution, pass layouts={advised}"
-        return pattern.applied_to(value)._replace(doubt=doubt)
     window = stored.shape[2:]
     if set(window) == {1}:
         # A convolution of 1 x 1 does what a Dense does.
@@ -128,44 +124,40 @@ def _slopes_of_prelu(slopes: Expression, shape: Shape) -> Converted:
     return Converted(slopes)
 
 
-def _flattened_channels(dense: Any, layers: Iterable[tuple[str, Any]]) -> int | None:
-    """Return the channels of the feature map that is flattened to feed a Dense, or None if there is none.
-
-    PyTorch flattens with the channels first and Keras with them last, and the shapes fit either way. This
-    follows the Dense's inputs back, into and out of nested models, as far as a layer that mixes features.
-    """
-    graphs = [layer for _, layer in layers if is_keras_model(layer) and getattr(layer, "inputs", None)]
-    waiting = keras_private.symbolic_inputs_of(dense)
-    # Keeping what was seen prevents its id from being used again.
-    seen = {}
-    while waiting:
-        tensor = waiting.pop()
-        if len(tensor.shape) != 2 or id(tensor) in seen:
-            continue
-        seen[id(tensor)] = tensor
-        layer = keras_private.maker_of(tensor)
-        if derives_from(layer, "InputLayer"):
-            for graph in graphs:
-                if any(keras_private.maker_of(each) is layer for each in graph.inputs):
-                    waiting += keras_private.symbolic_inputs_of(graph)
-        elif any(layer is graph for graph in graphs):
-            waiting += layer.outputs
-        elif not any(len(weight.shape) > 1 for weight in getattr(layer, "weights", ())):
-            inputs = keras_private.inputs_behind(tensor)
-            for before in inputs:
-                if _is_flattened(before, tensor):
-                    has_channels_first = getattr(layer, "data_format", None) == "channels_first"
-                    return int(before.shape[1 if has_channels_first else -1])
-            waiting += inputs
-    return None
+def doubts_about_flat_features(
+    root: Any, model: LiveModel, matches: Sequence[Match], layouts: LayoutRule
+) -> dict[LiveVariable, str]:
+    """Doubt the weights that follow the order of a flattened feature map, unless they have a pattern."""
+    unsettled = [
+        match
+        for match in matches
+        if layouts.is_from_torch(match.wanted.name) and layouts.pattern_for(match.wanted.name) is None
+    ]
+    flat_by_layer = flat_features_in(root, model) if unsettled else {}
+    doubted = []
+    advised: dict[str, object] = {}
+    for match in unsettled:
+        flat = flat_by_layer.get(id(match.wanted.owner))
+        # One slope of a PReLU serves every position alike.
+        if flat and math.prod(match.stored.shape) > 1 and (pattern := _pattern_for_flat(match.wanted, flat)):
+            doubted.append(match)
+            advised[match.wanted.name] = pattern, {"c": flat.channels or "CHANNELS"}
+    advised["*"] = TORCH
+    return {
+        match.target: (
+            "an order that a Flatten makes uncertain; if both models have the same order, give it the "
+            f"pattern {match.value.layout or '... -> ...'!r}, and beside a convolution, pass layouts={advised}"
+        )
+        for match in doubted
+    }
 
 
-def _is_flattened(before: Any, after: Any) -> bool:
-    # After a Permute, the order is the one that the model's author chose.
-    if derives_from(keras_private.maker_of(before), "Permute"):
-        return False
-    sizes = [size for size in before.shape[1:] if size != 1]
-    return len(sizes) > 1 and None not in sizes and math.prod(sizes) == after.shape[1]
+def _pattern_for_flat(wanted: Wanted, flat: Flat) -> str | None:
+    """Return the pattern that puts the channels last, or None for a weight that does not follow the map."""
+    if _kernel_pattern(wanted):
+        return "(c n) i -> i (n c)" if flat.is_output else "o (c n) -> (n c) o"
+    is_per_feature = flat.is_output or not derives_from(wanted.owner, "Dense")
+    return "(c n) -> (n c)" if is_per_feature and len(wanted.variable.shape) == 1 else None
 
 
 def doubts_about_square_kernels(matches: Sequence[Match], layouts: LayoutRule) -> dict[LiveVariable, str]:

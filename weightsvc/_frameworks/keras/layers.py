@@ -1,5 +1,8 @@
 """Walking a model of Keras 3 or tf-keras, and naming its variables by the chain of their layers' names."""
 
+import gc
+import re
+import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,6 +18,8 @@ from weightsvc._frameworks.keras.variables import NamedVariable, identity_of, jo
 from weightsvc._frameworks.values import is_instance
 from weightsvc._restore.model import LiveModel
 
+# The name of a Normalization's mean or variance, in Keras 3 and in tf-keras.
+_STATISTIC = re.compile(r"(.*/)?(mean|variance)(:0)?")
 _HOW_TO_BUILD = "Call it once on an input, or give it a keras.Input, so that its variables exist."
 
 
@@ -62,22 +67,38 @@ def refresh_normalizations(model: LiveModel, assigned: Iterable[Any]) -> None:
 
     They compute with copies of their weights, and so do the functions that a model has traced.
     """
-    assigned_ids = set(map(id, assigned))
+    statistics = {id(each) for each in assigned if _STATISTIC.fullmatch(str(getattr(each, "name", "")))}
+    if not statistics:
+        return
+    # A variable does not know its layer, so for variables that came alone, all live layers are searched.
+    layers = [layer for _, layer in model.layers] or _all_live_layers()
     stale = [
         layer
-        for _, layer in model.layers
-        if derives_from(layer, "Normalization") and assigned_ids.intersection(map(id, layer.weights))
+        for layer in layers
+        if derives_from(layer, "Normalization") and statistics.intersection(map(id, layer.weights))
     ]
-    if not stale:
-        return
     for layer in stale:
         layer.finalize_state()
-    forget_traces(model)
+    stale_ids = set(map(id, stale))
+    forget_traces(
+        layer
+        for layer in layers
+        if is_keras_model(layer) and any(id(inner) in stale_ids for _, inner in layers_under(layer))
+    )
 
 
-def forget_traces(model: LiveModel) -> None:
-    """Make the models trace their functions again, since those keep the constants that layers had."""
-    for _, layer in model.layers:
+def _all_live_layers() -> list[Any]:
+    """Return the built layers of this process."""
+    tf_keras = sys.modules.get("tf_keras")
+    bases = (keras.Layer, tf_keras.layers.Layer) if tf_keras else (keras.Layer,)
+    # Unlike `isinstance`, this runs no code of the objects, some of which are proxies.
+    layers = [each for each in gc.get_objects() if issubclass(type(each), bases)]
+    return [layer for layer in layers if getattr(layer, "built", False)]
+
+
+def forget_traces(layers: Iterable[Any]) -> None:
+    """Make the models among some layers trace their functions again, which keep old constants."""
+    for layer in layers:
         if is_keras_model(layer):
             layer.train_function = layer.test_function = layer.predict_function = None
 

@@ -65,7 +65,7 @@ from weightsvc._frameworks.keras.keras2_config import adapt_to_keras3, adapt_tra
 from weightsvc._frameworks.keras.kinds import is_convolution
 from weightsvc._frameworks.keras.layers import walk_layers
 from weightsvc._frameworks.keras.matchers.by_state_path import layers_along
-from weightsvc._frameworks.keras.old_layouts import is_from_theano, mirrored
+from weightsvc._frameworks.keras.old_layouts import MAYBE_MIRRORED, is_from_theano, may_be_mirrored, mirrored
 from weightsvc._frameworks.keras.resuming import (
     cannot_resume,
     require_all_was_kept,
@@ -104,6 +104,8 @@ def load_keras_model(checkpoint: Checkpoint, custom_objects: dict[str, Any], com
     is_saved_model = SAVED_MODEL_METADATA in checkpoint
     advice = f" {_SAVED_MODEL_ADVICE}" if is_saved_model else ""
     _require_config(checkpoint, advice)
+    if doubted := [name for name, stored in checkpoint.items() if may_be_mirrored(stored)]:
+        raise MismatchError(f"Cannot load {label}: {doubted[0]!r} has {MAYBE_MIRRORED}.")
     if compile:
         require_all_was_kept(checkpoint)
     load = Load(assigns_tf_variables=state.UNTRACKED in checkpoint, errors=[])

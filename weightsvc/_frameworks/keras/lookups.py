@@ -15,7 +15,7 @@ import numpy as np
 from weightsvc._base.names import LOOKUPS, abridge, relative_to
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, checkpoint_of, full_name_of, label_of
 from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._frameworks.keras.kinds import class_word, derives_from, is_keras_model, is_lookup, shards_in
+from weightsvc._frameworks.keras.kinds import class_word, derives_from, is_lookup, shards_in
 from weightsvc._frameworks.keras.layers import forget_traces
 from weightsvc._frameworks.keras.stored_lookups import (
     BOUNDARIES,
@@ -26,7 +26,7 @@ from weightsvc._frameworks.keras.stored_lookups import (
 )
 from weightsvc._frameworks.keras.wiring import wiring_of
 from weightsvc._restore.framework import OtherState, StateToAssign
-from weightsvc._restore.matching import Match
+from weightsvc._restore.matching import Match, is_named
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
 from weightsvc._restore.resize import ResizeRule, new_tokens_of
@@ -371,7 +371,7 @@ def doubts_about_lookups(
         for reader, behind in known.matches_behind(lookup):
             # Once the user has moved one table to these tokens, the others that might read them do not.
             is_cleared = reader.key is None and lookup.items in resized_to
-            if is_cleared or any(_is_named(match, scope, resize) for match in behind):
+            if is_cleared or any(is_named(match, scope, resize) for match in behind):
                 continue
             pairing = known.pair(lookup, reader, behind[0])
             stays_behind = _lacks_contents(lookup, pairing.stored) and _source_for(lookup, scope) is None
@@ -387,16 +387,6 @@ def _advice(lookup: _LiveLookup, variable: LiveVariable) -> str:
         f"give that layer the stored {_WORDS[lookup.kind]}, {moving if lookup.kind == VOCABULARY else ''}or "
         "name the variable in `scope` to take it as it is"
     )
-
-
-def _is_named(match: Match, scope: ScopeRule, resize: ResizeRule) -> bool:
-    """Tell whether `resize` has a way for a variable, or `scope` has a key for it or for its very layer."""
-    if resize.way_for(match.target.names) is not None:
-        return True
-    name = match.wanted.name
-    key, _ = scope.prefixes_for(name) or ("", "")
-    is_of_layer = key == name.rpartition("/")[0] and not is_keras_model(match.wanted.owner)
-    return bool(key) and (key == name or is_of_layer)
 
 
 def _source_for(lookup: _LiveLookup, scope: ScopeRule) -> Checkpoint | None:
@@ -422,8 +412,8 @@ def plan_lookups(plan: Plan) -> OtherState:
         if behind:
             reader, [match, *_] = behind[0]
             pairing = known.pair(lookup, reader, match)
-            is_named = _is_named(match, plan.scope, plan.options.resize)
-            if not is_named and _is_unchecked(lookup, pairing, known.source_of(match.checkpoint)):
+            is_settled = is_named(match, plan.scope, plan.options.resize)
+            if not is_settled and _is_unchecked(lookup, pairing, known.source_of(match.checkpoint)):
                 unchecked.setdefault((match.checkpoint, lookup.kind), []).append(lookup)
         elif source is not None:
             pairing = _pair(lookup, known.lookups, known.source_of(source).all)
@@ -447,7 +437,7 @@ def _fill(live: _LiveLookup, stored: Lookup, model: LiveModel, _arrays: object) 
         holder.bin_boundaries = stored.items
     else:
         _fill_vocabulary(live, stored)
-    forget_traces(model)
+    forget_traces(layer for _, layer in model.layers)
 
 
 def _fill_vocabulary(live: _LiveLookup, stored: Lookup) -> None:

@@ -2,25 +2,63 @@
 
 import json
 import re
+from collections.abc import Sequence
 
 from weightsvc._base.names import KERAS_LAYOUT, join
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, whole_of
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, checkpoint_of, whole_of
 from weightsvc._checkpoint.expressions import Blocks, Expression, Rearrange, Reduce, Stored
 from weightsvc._frameworks.keras.kinds import derives_from, is_convolution
-from weightsvc._restore.layouts import Converted
-from weightsvc._restore.matching import Wanted
+from weightsvc._restore.layouts import Converted, LayoutRule
+from weightsvc._restore.matching import Match, Wanted, is_named
+from weightsvc._restore.model import LiveVariable
+from weightsvc._restore.resize import ResizeRule
+from weightsvc._restore.scopes import ScopeRule
 
 _GATES = {"LSTMCell": 4, "GRUCell": 3}
 _PYTORCH_RNN_WEIGHT = re.compile(r"weight_(ih|hh)(_l\d+)?")
 _KERAS1_RNN_WEIGHT = re.compile(r".+_U(_[icfozrh])?")
+_KERAS1_KERNEL = re.compile(r"(_W|/param_0)\Z")
+# The doubt about a variable that `may_be_mirrored`, and how to settle it for a whole file.
+MAYBE_MIRRORED = (
+    "a kernel of Keras 1, whose file does not say whether Theano mirrored it; say so in the file, with "
+    "h5py.File(path, 'a').attrs['backend'] = 'theano' or 'tensorflow'"
+)
 # The end of a weight's name: its last segment, and before that the scope of a recurrent cell, if any.
 _CELL_AND_LEAF = re.compile(r"(/\w*cell(_\d+)?)?/[^/]*\Z")
 
 
 def is_from_theano(checkpoint: Checkpoint) -> bool:
     """Tell whether Keras wrote the file on Theano, whose convolutions have mirrored kernels."""
+    return _backend_of(checkpoint) == "theano"
+
+
+def _backend_of(checkpoint: Checkpoint) -> str | None:
     layout = whole_of(checkpoint).get(KERAS_LAYOUT)
-    return layout is not None and json.loads(layout[...].item()).get("backend") == "theano"
+    return None if layout is None else json.loads(layout[...].item()).get("backend")
+
+
+def may_be_mirrored(stored: Variable) -> bool:
+    """Tell whether it is a convolution's kernel from Keras 1, in a file that does not show its back end.
+
+    Only TensorFlow's names end in ":0", and mirroring does not change a window of one position.
+    """
+    has_window = any(size > 1 for size in stored.shape[:-2])
+    is_from_keras_1 = bool(_KERAS1_KERNEL.search(stored.key))
+    return has_window and is_from_keras_1 and _backend_of(checkpoint_of(stored)) is None
+
+
+def doubts_about_mirroring(
+    matches: Sequence[Match], scope: ScopeRule, resize: ResizeRule, layouts: LayoutRule
+) -> dict[LiveVariable, str]:
+    """Doubt the kernels that Theano may have mirrored, unless an argument names them."""
+    doubts = {}
+    for match in matches:
+        if not (may_be_mirrored(match.stored) and is_convolution(match.wanted.owner)):
+            continue
+        if not (is_named(match, scope, resize) or layouts.pattern_for(match.wanted.name)):
+            as_it_is = {match.wanted.name: "... -> ..."}
+            doubts[match.target] = f"{MAYBE_MIRRORED}, or take it as it is with layouts={as_it_is}"
+    return doubts
 
 
 def mirrored(kernel: Expression) -> Expression:

@@ -10,13 +10,14 @@ import itertools
 import json
 import re
 import traceback
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import keras
 import numpy as np
+from keras.src import backend
 from keras.src.backend.common import global_state, masking
 from keras.src.legacy.saving import json_utils, saving_options, saving_utils
 from keras.src.saving import saving_lib, serialization_lib
@@ -306,6 +307,11 @@ def set_mask(tensor: Any, mask: Any) -> None:
     masking.set_keras_mask(tensor, mask)
 
 
+def run_without_values(function: Callable[[Any], object], inputs: Any) -> None:
+    """Trace a function of a nest of KerasTensors on the back end, which changes no variable."""
+    backend.compute_output_spec(function, inputs)
+
+
 def batches_in(data: Any) -> tuple[Iterator[Any], int | None]:
     """Return the batches of a dataset or a generator as `predict` reads them, and their number if known."""
     if isinstance(data, Iterator):
@@ -357,12 +363,6 @@ def outputs_beside(tensor: Any) -> list[Any]:
 def output_number_of(tensor: Any) -> int:
     """Return the place of a symbolic tensor among the flat outputs of its call."""
     return int(tensor._keras_history[2])
-
-
-def symbolic_inputs_of(layer: Any) -> list[Any]:
-    """Return the symbolic inputs of all the calls of a layer, flat."""
-    inputs = keras.tree.flatten([node.input_tensors for node in layer._inbound_nodes])
-    return [item for item in inputs if is_symbolic(item)]
 
 
 def nested_inputs_of(model: Any) -> Any:

@@ -279,22 +279,23 @@ def calls_replaced(root: Any, make_call: CallMaker) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for scope, layer in first_scopes.values():
             if layer is not root:
-                stack.enter_context(_with_call(layer, make_call(scope, layer)))
+                stack.enter_context(with_method(layer, "call", make_call(scope, layer)))
         yield
 
 
 @contextlib.contextmanager
-def _with_call(layer: Any, call: Callable[..., Any]) -> Iterator[None]:
+def with_method(layer: Any, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, give one layer or operation another method of that name."""
     # The instance's dict is written directly, since Keras's __setattr__ tracks what it is given.
     attributes = vars(layer)
-    previous = attributes.get("call")
-    attributes["call"] = call
+    previous = attributes.get(name)
+    attributes[name] = method
     try:
         yield
     finally:
-        del attributes["call"]
+        del attributes[name]
         if previous is not None:
-            attributes["call"] = previous
+            attributes[name] = previous
 
 
 def arrays_in(structure: Any) -> list[Array]:
