@@ -189,7 +189,9 @@ def test_the_advice_covers_a_reshape_into_a_map_and_what_lies_between():
 
 def restore_fc(model, **options):
     source = source_of({"weight": counting(5, 24)})
-    return weightsvc.restore(model, source, lambda name: "weight" if "fc/" in name else None, layouts="torch", **options)
+    return weightsvc.restore(
+        model, source, lambda name: "weight" if "fc/" in name else None, layouts="torch", **options
+    )
 
 
 def recurrent_values(scope, gates, suffix="_l0", start=0):

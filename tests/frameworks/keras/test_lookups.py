@@ -32,9 +32,8 @@ def by_count(tokens):
 
 
 def stacked(library, first, dtype="string"):
-    layers = library.layers
-    table = layers.Embedding(9, 2, name="table")
-    return library.Sequential([library.Input((1,), dtype=dtype), first, table, layers.Dense(9, name="head")])
+    rest = [library.layers.Embedding(9, 2, name="table"), library.layers.Dense(9, name="head")]
+    return library.Sequential([library.Input((1,), dtype=dtype), first, *rest], name="net")
 
 
 def text(library, tokens):
@@ -115,10 +114,21 @@ def test_other_contents_are_refused(build, library, writer, tmp_path):
         (bins, tf_keras, "h5"),
         (strings, tf_keras, "saved_model"),
         (adapted_bins, keras, "keras"),
+        (text, tf_keras, "saved_model"),
+        (integers, tf_keras, "saved_model"),
+        (text, keras, "saved_model"),
     ],
 )
-def test_the_config_of_any_file_is_compared(build, library, writer, tmp_path):
+def test_any_file_that_holds_the_contents_is_compared(build, library, writer, tmp_path):
     assert_only_the_same_is_restored(build, library, writer, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("build", "inputs"), [(text, WORDS), (adapted_bins, NUMBERS)])
+def test_a_saved_model_fills_an_empty_lookup(build, inputs, tmp_path):
+    source = stored(trained := build(tf_keras, PETS), "saved_model", tmp_path)
+    weightsvc.restore(empty := build(tf_keras, None), source)
+    np.testing.assert_array_equal(empty(inputs), trained(inputs))
 
 
 def test_a_doubt_is_about_the_table_alone_and_is_settled_by_naming_it():

@@ -146,7 +146,8 @@ def doubts_about_flat_features(
     return {
         match.target: (
             "an order that a Flatten makes uncertain; if both models have the same order, give it the "
-            f"pattern {match.value.layout or '... -> ...'!r}, and beside a convolution, pass layouts={advised}"
+            f"pattern {match.value.layout or '... -> ...'!r}, and beside a convolution, pass "
+            f"layouts={advised}"
         )
         for match in doubted
     }

@@ -19,6 +19,7 @@ from weightsvc._frameworks.keras.kinds import class_word, derives_from, is_looku
 from weightsvc._frameworks.keras.layers import forget_traces
 from weightsvc._frameworks.keras.stored_lookups import (
     BOUNDARIES,
+    SPECIAL,
     VOCABULARY,
     Lookup,
     StoredLookups,
@@ -115,7 +116,7 @@ def _pair(lookup: _LiveLookup, ours: Sequence[_LiveLookup], theirs: Sequence[Loo
         named = {other: namesake for other in ours if (namesake := _namesake(other, ours, theirs))}
         ours = [each for each in ours if each not in named]
         theirs = [each for each in theirs if each not in named.values()]
-        if len(ours) == len(theirs):
+        if len(ours) == len(theirs) and _have_an_order(theirs):
             stored = theirs[ours.index(lookup)]
     if stored is not None:
         return _Pairing(stored, _differ(lookup, stored))
@@ -129,6 +130,10 @@ def _pair(lookup: _LiveLookup, ours: Sequence[_LiveLookup], theirs: Sequence[Loo
             return _Pairing(equal)
         unclaimed.remove(equal)
     return _Pairing(differs=bool(unclaimed) and all(each.items for each in unclaimed))
+
+
+def _have_an_order(lookups: Sequence[Lookup]) -> bool:
+    return len(lookups) == 1 or all(lookup.scope is not None for lookup in lookups)
 
 
 def _namesake(lookup: _LiveLookup, ours: Sequence[Lookup], theirs: Sequence[Lookup]) -> Lookup | None:
@@ -171,12 +176,13 @@ def _can_take(live: _LiveLookup, stored: Lookup) -> bool:
     has_fixed_width = holder.output_mode != "int" and not holder.pad_to_max_tokens
     if has_fixed_width and holder.get_config()["vocabulary_size"] not in (None, len(tokens)):
         return False
+    special, others = tokens[: live.special_count], tokens[live.special_count :]
     are_texts = holder.vocabulary_dtype == "string"
     return (
-        tokens[: live.special_count] == live.items
+        special in (live.items, [SPECIAL] * live.special_count)
         and len(tokens) <= (holder.max_tokens or len(tokens))
-        and (are_texts or all(token.removeprefix("-").isdecimal() for token in tokens))
-        and len(set(tokens[live.special_count :])) == len(tokens) - live.special_count
+        and (are_texts or all(token.removeprefix("-").isdecimal() for token in others))
+        and len(set(others) - {SPECIAL}) == len(others)
     )
 
 
@@ -208,15 +214,23 @@ def _doubt_about(lookup: _LiveLookup) -> str:
 def _describe_unchecked(lookups: Sequence[_LiveLookup], source: Checkpoint) -> str:
     return (
         f"{label_of(source)} holds no {_WORDS[lookups[0].kind]} for "
-        f"{abridge([str(lookup.scope) for lookup in lookups])}, so nothing is restored or checked there. The "
+        f"{abridge([str(lookup.scope) for lookup in lookups])}, or not all that is needed to check it. The "
         "model must have what the weights were trained with."
     )
 
 
 def _is_unchecked(lookup: _LiveLookup, pairing: _Pairing, source: StoredLookups) -> bool:
+    """Tell whether the source lacks something of a lookup, and may have been written from a model with it."""
     stored = pairing.stored
-    if pairing.differs or (stored and (stored.items or (stored.summary and lookup.summary))):
+    if pairing.differs:
         return False
+    if stored is not None:
+        has_items = bool(stored.items or (stored.summary and lookup.summary))
+        has_idf_weights = bool(stored.idf_weights) or lookup.holder.output_mode != "tf_idf"
+        # Finding a vocabulary among several whose layers are not known does not show that it is in its place.
+        is_placed = stored.scope is not None or len(source.all) == 1
+        if has_items and has_idf_weights and is_placed:
+            return False
     return source.may_omit(lookup.was_adapted)
 
 
@@ -441,7 +455,9 @@ def _fill(live: _LiveLookup, stored: Lookup, model: LiveModel, _arrays: object) 
 
 
 def _fill_vocabulary(live: _LiveLookup, stored: Lookup) -> None:
-    holder, tokens = live.holder, (stored.items if live.is_empty else live.items) or []
+    holder, tokens = live.holder, list(live.items or ())
+    if live.is_empty:
+        tokens += (stored.items or [])[live.special_count :]
     if holder.vocabulary_dtype != "string":
         tokens = list(map(int, tokens))
     # With `pad_to_max_tokens`, the idf weights are followed by zeros, which the layer adds itself.

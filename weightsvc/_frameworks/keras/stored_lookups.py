@@ -13,6 +13,7 @@ import dataclasses
 import functools
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +39,10 @@ from weightsvc._frameworks.keras.wiring import Wiring, entries_under, wiring_in
 VOCABULARY = "vocabulary"
 BOUNDARIES = "bin_boundaries"
 
+# It stands for the mask and the unknown token where a source has their positions, but not their text.
+SPECIAL = "\0"
+# A table whose positions start beyond this is no vocabulary.
+_MOST_SPECIAL = 2**20
 # The attribute in which a TextVectorization holds the layer that does its lookup.
 _INNER_LAYER = "/_lookup_layer"
 
@@ -47,6 +52,7 @@ class Lookup:
     """A lookup layer of a model or of a source. What is None is not known."""
 
     kind: str
+    # Without one, not even its place among the others is known.
     scope: str | None = None
     # The attribute in which its parent holds it.
     attribute: str | None = None
@@ -78,6 +84,7 @@ class StoredLookups:
             if lookup := _lookup_in_config(scope, entry):
                 by_scope[scope] = lookup
         unplaced = _add_assets(by_scope, self._source)
+        unplaced += _add_tables(by_scope, self._source)
         _add_variables(by_scope, self._source)
         return [*by_scope.values(), *unplaced]
 
@@ -157,7 +164,7 @@ def _add_assets(by_scope: dict[str, Lookup], source: Checkpoint) -> list[Lookup]
         if leaf == "vocabulary.txt":
             text = asset[...].item().decode(errors="replace")
             vocabularies[path.removesuffix(_INNER_LAYER)] = re.split(r"\r?\n", text)
-    paths = sorted(vocabularies, key=lambda path: (len(path), path))
+    paths = sorted(vocabularies, key=_in_order)
 
     if tree := state_tree_of(source):
         for path in paths:
@@ -171,24 +178,55 @@ def _add_assets(by_scope: dict[str, Lookup], source: Checkpoint) -> list[Lookup]
         if path.isdigit() and int(path) < len(listed):
             listed[int(path)].items = vocabularies[path]
         else:
-            unplaced.append(Lookup(VOCABULARY, items=vocabularies[path]))
+            unplaced.append(Lookup(VOCABULARY, path, items=vocabularies[path]))
+    return unplaced
+
+
+def _add_tables(by_scope: dict[str, Lookup], source: Checkpoint) -> list[Lookup]:
+    """Add the vocabularies in a SavedModel's graph to their layers, and return those of no known layer."""
+    listed = [lookup for lookup in by_scope.values() if lookup.kind == VOCABULARY]
+    is_needed = not by_scope or any(lookup.items is None for lookup in listed)
+    # A live model that has a vocabulary has imported TensorFlow.
+    if not (is_needed and "saved_model.pb" in source.files and "tensorflow" in sys.modules):
+        return []
+    from weightsvc._frameworks.keras.graph_tables import tables_in
+
+    unplaced = []
+    for layer, start, tokens in tables_in(source.files):
+        items = None if tokens is None or not 0 <= start <= _MOST_SPECIAL else [SPECIAL] * start + tokens
+        namesakes = [lookup for lookup in listed if (lookup.scope or "").rpartition("/")[2] == layer]
+        if len(namesakes) == 1:
+            namesakes[0].items = namesakes[0].items or items
+        elif not listed:
+            unplaced.append(Lookup(VOCABULARY, layer, items=items))
     return unplaced
 
 
 def _add_variables(by_scope: dict[str, Lookup], source: Checkpoint) -> None:
     """Add the idf weights and the summaries that the source holds as variables."""
-    for path, scope, leaf, stored in _variables_by_layer(source):
+    for path, scope, leaf, stored in sorted(_variables_by_layer(source), key=lambda each: _in_order(each[0])):
         is_listed = scope in by_scope and by_scope[scope].kind == BOUNDARIES
         is_summary = leaf == "summary" or (leaf == "0" and (is_listed or "discretization" in path))
         if leaf == "idf_weights" and len(stored.shape) == 1:
             lookup = _lookup_at(scope, VOCABULARY, by_scope)
             lookup.idf_weights = stored[...].tolist()
         elif is_summary and len(stored.shape) == 2 and stored.shape[0] == 2:
-            lookup = _lookup_at(scope, BOUNDARIES, by_scope)
+            # A SavedModel's config lists by name the layers that its variables' paths only number.
+            waiting = [each for each in by_scope.values() if _awaits_summary(each) and not is_listed]
+            lookup = waiting[0] if waiting else _lookup_at(scope, BOUNDARIES, by_scope)
             lookup.summary = stored[...].tolist()
         else:
             continue
         lookup.attribute = _attribute_in(path)
+
+
+def _awaits_summary(lookup: Lookup) -> bool:
+    return lookup.kind == BOUNDARIES and lookup.items is None and lookup.summary is None
+
+
+def _in_order(path: str) -> list[str]:
+    """Return a sort key that puts the ninth layer before the tenth."""
+    return [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", path)]
 
 
 def _variables_by_layer(source: Checkpoint) -> Iterator[tuple[str, str, str, Variable]]:
