@@ -179,7 +179,7 @@ class _Trace:
                     self._made_by.setdefault(id(tensor), number)
 
     def flat_features(self) -> dict[int, Flat]:
-        found = {}
+        found: dict[int, Flat] = {}
         for call in self._calls:
             if call.inputs and derives_from(call.layer, "Dense"):
                 found |= self._after_flattening(call)
@@ -242,7 +242,7 @@ class _Trace:
         for other in earlier:
             if _size_of(other) == _size_of(tensor):
                 return [other]
-            if other is last_map and is_vector:
+            if is_vector and id(other) == id(last_map):
                 if tensor.shape[-1] == other.shape[-1]:
                     # The map was pooled to its channels.
                     return []
