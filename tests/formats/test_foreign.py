@@ -190,11 +190,33 @@ def test_every_kind_of_constant_in_a_frozen_graph(folder):
     assert_holds(weightsvc.open(written(folder / "a", graph.as_graph_def().SerializeToString())), expected)
 
 
-def test_weights_inside_a_function_get_a_warning(folder):
+def test_constants_inside_functions_are_read_and_pushed(folder):
+    functions = [
+        tf.function(lambda start=start: tf.constant(counting(20, start=start), name="w"), autograph=False)
+        for start in (0, 5)
+    ]
     with tf.Graph().as_default() as graph:
-        tf.function(lambda: tf.constant(counting(2000), name="w"), autograph=False)()
-    with pytest.warns(UserWarning, match="inside functions.*left out: 'w'"):
-        weightsvc.open(written(folder / "a", graph.as_graph_def().SerializeToString()))
+        for function in functions:
+            function()
+    expected = {
+        f"{function.signature.name}/w": tf.make_ndarray(function.node_def[0].attr["value"].tensor)
+        for function in graph.as_graph_def().library.function
+    }
+    assert len(expected) == 2
+    checkpoint = weightsvc.open(written(folder / "a", graph.as_graph_def().SerializeToString()))
+    assert_holds(weightsvc.save(checkpoint, "net"), expected)
+
+
+def test_a_graph_that_is_frozen_only_in_part_is_pushed_only_in_part(folder):
+    with tf.Graph().as_default() as graph:
+        tf.constant(counting(4), name="kernel")
+        tf.Variable(tf.random.normal([3, 2]), name="head")
+    checkpoint = weightsvc.open(written(folder / "a", graph.as_graph_def().SerializeToString()))
+    assert checkpoint["head"].shape == (3, 2)
+    with pytest.raises(FormatError, match=r"'head' \(it is a variable.*partial=True"):
+        weightsvc.save(checkpoint, "net")
+    version = weightsvc.save(checkpoint, "net", partial=True)
+    assert ("kernel" in version, "head" in version) == (True, False)
 
 
 def test_graphs_that_are_not_frozen_or_that_explode(folder):

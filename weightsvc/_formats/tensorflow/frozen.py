@@ -1,37 +1,28 @@
 """A frozen GraphDef, alone or as a SavedModel without variables. Its weights are its Const nodes.
 
-A constant's values are either raw bytes, or a list in a field that depends on the dtype. A list that is too
-short has its last value repeated.
+Those inside one of its functions are named under that function. A constant's values are either raw bytes, or
+a list in a field that depends on the dtype. A list that is too short has its last value repeated.
 """
 
 import functools
 import itertools
 import math
 import re
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from weightsvc._base.errors import FormatError
 from weightsvc._base.limits import MAX_RANK
-from weightsvc._base.names import abridge
+from weightsvc._base.names import abridge, join
+from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.dtypes import DTYPES, ITEMSIZES, STRING, VARIANT, Array
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
 from weightsvc._formats.headers import parsing
 from weightsvc._formats.protobuf import Message, root_message
 from weightsvc._formats.tensorflow.dtypes import DTYPES_BY_NUMBER, LIST_FIELDS, QUANTISED_NUMBERS
-from weightsvc._formats.tensors import (
-    Encoded,
-    Plain,
-    Tensor,
-    TensorReader,
-    stored_at,
-    variant,
-    warn_of_weights,
-)
+from weightsvc._formats.tensors import Encoded, Plain, Tensor, TensorReader, stored_at, variant
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Folder, Stretch
 
@@ -49,10 +40,11 @@ _META_GRAPHS = 2  # SavedModel
 _GRAPH = 2  # MetaGraphDef
 _NODES, _LIBRARY = 1, 2  # GraphDef
 _FUNCTIONS = 1  # FunctionDefLibrary
-_FUNCTION_NODES = 3  # FunctionDef
+_SIGNATURE, _FUNCTION_NODES = 1, 3  # FunctionDef
+_FUNCTION_NAME = 1  # OpDef
 _NAME, _OP, _ATTRIBUTES = 1, 2, 5  # NodeDef
 _KEY, _VALUE = 1, 2  # An entry of a map
-_TENSOR = 8  # AttrValue
+_SHAPE_VALUE, _TENSOR = 7, 8  # AttrValue
 _DTYPE, _SHAPE, _CONTENT, _FLOATS, _DOUBLES, _STRINGS = 1, 2, 4, 5, 6, 8  # TensorProto
 _DIMENSIONS = 2  # TensorShapeProto
 _SIZE = 1  # TensorShapeProto.Dim
@@ -71,13 +63,12 @@ class _Frozen(Format):
         with parsing(file, "GraphDef"), root_message(file) as graph:
             constants, variables = _read_graph(graph)
         if variables and not _has_weights(constants):
+            names = abridge([variable.key for variable in variables])
             raise FormatError(
-                f"{file} is a graph that is not frozen: the values of {abridge(variables)} lie in a "
-                "checkpoint. Give the path of that."
+                f"{file} is a graph that is not frozen: the values of {names} lie in a checkpoint. Give the "
+                "path of that."
             )
-        if variables:
-            warnings.warn(f"{file} lacks the values of its variables {abridge(variables)}.", stacklevel=2)
-        return TensorReader(str(file), ORIGIN, constants, [file])
+        return TensorReader(str(file), ORIGIN, [*constants, *variables], [file])
 
     def recognises_folder(self, folder: Folder) -> bool:
         file = folder.file(_SAVED_MODEL)
@@ -116,31 +107,33 @@ def _has_weights(constants: list[Tensor]) -> bool:
     return False
 
 
-def _read_graph(graph: Message) -> tuple[list[Tensor], list[str]]:
-    """Return a graph's constants and the names of its variables. Warn of weights inside its functions."""
+def _read_graph(graph: Message) -> tuple[list[Tensor], list[Tensor]]:
+    """Return a graph's constants, also those inside its functions, and its variables as variants."""
     constants, variables = [], []
     for node in graph.messages(_NODES):
         op = node.text(_OP)
         if op == "Const":
             constants.append(_constant(node))
         elif op in _VARIABLE_OPS:
-            variables.append(node.text(_NAME))
-    warn_of_weights(f"Constants inside functions in {graph.stretch.file}", _constants_in_functions(graph))
+            variables.append(_variable(node))
+    for function in graph.message(_LIBRARY).messages(_FUNCTIONS):
+        scope = function.message(_SIGNATURE).text(_FUNCTION_NAME)
+        for node in function.messages(_FUNCTION_NODES):
+            if node.text(_OP) == "Const":
+                constants.append(_constant(node, scope))
     return constants, variables
 
 
-def _constants_in_functions(graph: Message) -> Iterator[Tensor]:
-    for function in graph.message(_LIBRARY).messages(_FUNCTIONS):
-        for node in function.messages(_FUNCTION_NODES):
-            if node.text(_OP) == "Const":
-                yield _constant(node)
+def _variable(node: Message) -> Tensor:
+    sizes = _sizes_in(_attribute_of(node, "shape").message(_SHAPE_VALUE))
+    # A size that the graph leaves open is negative.
+    shape = tuple(max(size, 0) for size in sizes)
+    return variant(node.text(_NAME), shape, "it is a variable, whose value lies in a checkpoint")
 
 
-def _constant(node: Message) -> Tensor:
-    key, tensor = node.text(_NAME), _value_of(node)
-    # One axis beyond the limit is kept, so that the limit is what gets reported.
-    dimensions = itertools.islice(tensor.message(_SHAPE).messages(_DIMENSIONS), MAX_RANK + 1)
-    shape = tuple(dimension.number(_SIZE) for dimension in dimensions)
+def _constant(node: Message, scope: str = "") -> Tensor:
+    key, tensor = join(scope, node.text(_NAME)), _attribute_of(node, "value").message(_TENSOR)
+    shape = _sizes_in(tensor.message(_SHAPE))
     dtype_number = tensor.number(_DTYPE)
     dtype = DTYPES_BY_NUMBER.get(dtype_number, VARIANT)
     if dtype == VARIANT:
@@ -159,12 +152,18 @@ def _constant(node: Message) -> Tensor:
     return Tensor(key, dtype, shape, values, is_quantised=dtype_number in QUANTISED_NUMBERS)
 
 
-def _value_of(node: Message) -> Message:
-    """Return the TensorProto of a Const node."""
+def _attribute_of(node: Message, name: str) -> Message:
+    """Return the AttrValue that a node has under this name."""
     for attribute in node.messages(_ATTRIBUTES):
-        if attribute.text(_KEY) == "value":
-            return attribute.message(_VALUE).message(_TENSOR)
-    raise MalformedError(f"the constant {node.text(_NAME)!r:.200} has no value")
+        if attribute.text(_KEY) == name:
+            return attribute.message(_VALUE)
+    raise MalformedError(f"the node {node.text(_NAME)!r:.200} has no {name}")
+
+
+def _sizes_in(shape: Message) -> Shape:
+    # One axis beyond the limit is kept, so that the limit is what gets reported.
+    dimensions = itertools.islice(shape.messages(_DIMENSIONS), MAX_RANK + 1)
+    return tuple(dimension.number(_SIZE) for dimension in dimensions)
 
 
 def _raw_bytes(tensor: Message, dtype: str, count: int) -> Stretch | None:
