@@ -91,17 +91,23 @@ def test_object_checkpoints_with_irregular_slices_in_several_files(tmp_path):
     assert checkpoint["own"][...] == 2
 
 
-def test_a_variant_is_listed_refused_and_left_out_only_of_a_partial_push(tmp_path):
+def test_a_variant_is_listed_and_is_carried_only_to_a_version_and_to_tensorflow(tmp_path):
     root = tf.train.Checkpoint(w=tf.Variable(1.0), position=iter(tf.data.Dataset.range(3)))
     checkpoint = weightsvc.open(root.write(tmp_path / "model"))
     [variant] = set(checkpoint) - {"w"}
     with pytest.raises(weightsvc.FormatError, match="variant tensor"):
         checkpoint[variant][...]
-    with pytest.raises(weightsvc.FormatError, match="variant tensor"):
-        checkpoint.export(tmp_path / "out.npz")
     with pytest.raises(weightsvc.FormatError, match="partial=True"):
-        weightsvc.save(checkpoint, "net")
-    assert list(weightsvc.save(checkpoint, "net", partial=True)) == ["w"]
+        checkpoint.export(tmp_path / "out.npz")
+    version = weightsvc.save(checkpoint, "net")
+    assert list(version) == ["w"]
+    version.export(tmp_path / "out.ckpt")
+    assert set(weightsvc.open(tmp_path / "out.ckpt")) == set(checkpoint)
+
+    data = tmp_path / "model.data-00000-of-00001"
+    data.write_bytes(data.read_bytes().replace(b"tensorflow::Iterator", b"tensorflow::iterator"))
+    with pytest.raises(weightsvc.CorruptionError, match="fails its checksum"):
+        weightsvc.save(weightsvc.open(tmp_path / "model"), "net")
 
 
 def test_a_v1_checkpoint_in_shards(tmp_path):

@@ -22,6 +22,10 @@ RESERVED_SCOPE = ".weightsvc"
 PROBE_SCOPE = f"{RESERVED_SCOPE}/probe"
 # A variable with this alias means nothing without its scales. A manifest has no field to say so.
 QUANTISED = f"{RESERVED_SCOPE}/quantised"
+# A variable of strings with this alias holds the serialised elements of one of TensorFlow's variant tensors.
+SERIALISED = f"{RESERVED_SCOPE}/serialised"
+# The slots, tables and iterators of a tf.Module, each under the key that a TensorFlow checkpoint gives it.
+TENSORFLOW_SCOPE = f"{RESERVED_SCOPE}/tensorflow"
 # What a file says about a quantised variable, as SCALES_SCOPE/NAME/scale and the like.
 SCALES_SCOPE = f"{RESERVED_SCOPE}/scales"
 # The attributes of HDF5's datasets and groups.

@@ -8,17 +8,26 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from weightsvc._base.errors import FormatError
-from weightsvc._base.names import VERSION_FILES_SCOPE, abridge, relative_to
+from weightsvc._base.names import (
+    SERIALISED,
+    TENSORFLOW_SCOPE,
+    VERSION_FILES_SCOPE,
+    abridge,
+    join,
+    relative_to,
+)
 from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
+    aliases_of,
     files_of,
     full_name_of,
     hidden_variables,
     label_of,
     reader_of,
     scope_of,
+    whole_of,
     why_unreadable,
 )
 from weightsvc._checkpoint.dtypes import Array
@@ -34,13 +43,34 @@ _REASONS_SHOWN = 5
 def unreadable_in(checkpoint: Checkpoint) -> dict[Variable, str]:
     """Return what no copy of the checkpoint can hold, each with the reason.
 
-    That is the variants, listed or hidden. Of a scope it is also its vocabularies.
+    That is the variants, listed or hidden, that have no serialised form. Of a scope it is also its tables
+    and its vocabularies.
     """
-    variables = [*checkpoint.values(), *hidden_variables(checkpoint)]
+    carried = _serialised_in(checkpoint)
+    variables = [
+        each for each in (*checkpoint.values(), *hidden_variables(checkpoint)) if each not in carried
+    ]
     losses = {variable: why for variable in variables if (why := why_unreadable(variable))}
     if scope_of(checkpoint):
         losses |= dict.fromkeys(vocabularies_within(checkpoint), "a scope has no place for vocabularies")
+        losses |= dict.fromkeys(tables_of(checkpoint), "a scope has no place for tables and iterators")
     return losses
+
+
+def tables_of(checkpoint: Checkpoint) -> list[Variable]:
+    """Return the hidden state of a tf.Module's tables, iterators and the like. Slots are not among it."""
+    scope = join(TENSORFLOW_SCOPE, scope_of(checkpoint))
+    hidden = hidden_variables(whole_of(checkpoint))
+    return [each for each in hidden if relative_to(each.name, scope) and "/.OPTIMIZER_SLOT/" not in each.name]
+
+
+def _serialised_in(checkpoint: Checkpoint) -> set[Variable]:
+    """Return the listed variants for which a hidden variable of serialised elements stands in."""
+    hidden = [variable for variable in hidden_variables(checkpoint) if SERIALISED in aliases_of(variable)]
+    keys = {relative_to(variable.key, TENSORFLOW_SCOPE) for variable in hidden}
+    if not keys:
+        return set()
+    return {variable for variable in checkpoint.values() if variable.key in keys}
 
 
 def lacking_files(checkpoint: Checkpoint) -> dict[Variable, str]:
@@ -54,6 +84,7 @@ def leave_out(checkpoint: Checkpoint, losses: Losses, doing: str, *, partial: bo
 
     `doing` is the verb for the error, such as "save".
     """
+    checkpoint = without(checkpoint, _serialised_in(checkpoint))
     if not losses:
         return checkpoint
     label, described = label_of(checkpoint), describe(losses)

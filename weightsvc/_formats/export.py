@@ -31,7 +31,7 @@ from weightsvc._checkpoint.checkpoint import (
 )
 from weightsvc._checkpoint.dtypes import byte_view
 from weightsvc._checkpoint.memory import with_entries
-from weightsvc._checkpoint.partial import Losses, lacking_files, leave_out, unreadable_in, without
+from weightsvc._checkpoint.partial import Losses, lacking_files, leave_out, tables_of, unreadable_in, without
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
 from weightsvc._formats.folder_layout import layout_of
@@ -150,6 +150,11 @@ def _needed_hidden(checkpoint: Checkpoint) -> Iterator[tuple[Variable, str]]:
         yield variable, "only .keras and a folder hold a model's vocabularies"
     for variable in attributes_of(checkpoint).values():
         yield variable, "only HDF5 holds attributes"
+    for variable in tables_of(checkpoint):
+        if origin_of(checkpoint) == "tensorflow":
+            yield variable, "only .ckpt holds tables and iterators"
+        else:
+            yield variable, "it was saved without TensorFlow's keys; restore the module and save it again"
     for variable, name in _names_to_list(checkpoint).items():
         yield variable, f"it would be written as {name!r}, which is taken"
 

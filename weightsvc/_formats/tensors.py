@@ -7,7 +7,6 @@ valid and distinct names, and stands behind a Checkpoint.
 
 import hashlib
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -27,7 +26,6 @@ from weightsvc._base.names import (
     FORBIDDEN_SEGMENTS,
     QUANTISED,
     RESERVED_SCOPE,
-    abridge,
     join,
     name_fault,
 )
@@ -41,8 +39,6 @@ from weightsvc._io.files import File, Stretch
 
 # The dtypes whose elements take less than a byte in most files. In memory each takes a whole byte.
 PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
-# A constant with this many elements is probably a weight, and not a shape or an axis.
-_LIKELY_WEIGHT_ELEMENTS = 1024
 _DIGEST_DIGITS = 16
 
 
@@ -200,13 +196,6 @@ def in_memory(key: str, array: Array, name: str | None = None) -> Tensor:
 def is_numeric(dtype: str) -> bool:
     """Tell whether a dtype's name from a file is one of weightsvc's types of numbers or bool."""
     return dtype in ITEMSIZES and dtype not in (STRING, VARIANT)
-
-
-def warn_of_weights(what: str, left_out: Iterable[Tensor]) -> None:
-    """Warn if any of the constants that a format leaves out is large enough to be a weight."""
-    large = [tensor.key for tensor in left_out if math.prod(tensor.shape) >= _LIKELY_WEIGHT_ELEMENTS]
-    if large:
-        warnings.warn(f"{what} are left out: {abridge(large)}.", stacklevel=2)
 
 
 class TensorReader(PartReader):

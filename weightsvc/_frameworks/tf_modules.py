@@ -3,6 +3,7 @@
 Any of these may hold Keras's layers or variables, so this module joins what tensorflow/ and keras/ know.
 """
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +16,13 @@ require_tensorflow()
 import tensorflow as tf
 
 from weightsvc._base.errors import MismatchError
+from weightsvc._base.names import scopes_of
+from weightsvc._checkpoint.checkpoint import Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import entries_for
+from weightsvc._formats.tensorflow.object_graph import is_by_position, node_at, object_graph_of, object_path
 from weightsvc._frameworks.keras.conventions import warnings_about
-from weightsvc._frameworks.keras.kinds import derives_from, is_keras_layer, is_lookup, is_variable
+from weightsvc._frameworks.keras.kinds import is_keras_layer, is_lookup, is_variable
 from weightsvc._frameworks.keras.layers import refresh_normalizations
 from weightsvc._frameworks.keras.lookups import doubts_about_lookups, lookups_to_save, plan_lookups
 from weightsvc._frameworks.keras.matchers.by_object_graph import by_object_graph
@@ -28,19 +32,31 @@ from weightsvc._frameworks.keras.variables import (
     is_collection,
     join_shards,
     present_value,
+    saved_name,
     walk_collection,
 )
 from weightsvc._frameworks.tensorflow import private as tf_private
-from weightsvc._frameworks.tensorflow.modules import (
-    by_attribute_path,
-    plan_module_state,
-    require_eager,
-    state_to_save,
+from weightsvc._frameworks.tensorflow.modules import Objects, by_attribute_path, full_path_of, require_eager
+from weightsvc._frameworks.tensorflow.optimizers import (
+    may_make_variables,
+    optimizers_among,
+    plan_optimizer_state,
 )
+from weightsvc._frameworks.tensorflow.saving import extras_of
+from weightsvc._frameworks.tensorflow.stateful import plan_stateful
 from weightsvc._frameworks.tensorflow.tensors import to_tensor
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState
 from weightsvc._restore.layouts import LayoutRule
-from weightsvc._restore.matching import Conventions, Match, Matcher, by_name
+from weightsvc._restore.matching import (
+    Answer,
+    Conventions,
+    Match,
+    Matcher,
+    Search,
+    Wanted,
+    by_name,
+    find_each,
+)
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
 from weightsvc._restore.resize import ResizeRule
@@ -50,7 +66,10 @@ from weightsvc._restore.scopes import ScopeRule
 @dataclass(frozen=True)
 class _LiveModule(LiveModel):
     # All that the module holds beside variables, each with its path of attributes.
-    objects: Sequence[tuple[str, Any]] = ()
+    objects: Objects = ()
+    # Those of them that are optimizers, and those that save tensors of their own, as a table does.
+    optimizers: Objects = ()
+    tables: Objects = ()
 
 
 class _ModuleConventions(Conventions):
@@ -60,7 +79,7 @@ class _ModuleConventions(Conventions):
 
     def matchers(self) -> Sequence[Matcher]:
         # A path of attributes is a name, but within a Keras layer it only numbers the sublayers.
-        return [functools.partial(by_object_graph, self._root, self.model), by_name]
+        return [functools.partial(by_object_graph, self._root, self.model), by_name, _by_other_path]
 
     def doubts(
         self, matches: Sequence[Match], scope: ScopeRule, resize: ResizeRule
@@ -98,8 +117,11 @@ class TensorFlowModules(Framework):
         return _ModuleConventions(what, model, layouts)
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
-        state = plan_module_state(_objects_beside_lookups(plan.model), plan)
-        return state._replace(warnings=[*state.warnings, *warnings_about(plan)]).joined(plan_lookups(plan))
+        model, states = plan.model, [OtherState(warnings=warnings_about(plan)), plan_lookups(plan)]
+        if isinstance(model, _LiveModule):
+            states += [plan_optimizer_state(path, optimizer, plan) for path, optimizer in model.optimizers]
+            states += [plan_stateful(model.tables, plan), _plan_unbuilt(model, plan)]
+        return functools.reduce(OtherState.joined, states)
 
     def layers_in(self, what: Any, model: LiveModel) -> Iterable[object]:
         if is_collection(what):
@@ -110,8 +132,12 @@ class TensorFlowModules(Framework):
         return not isinstance(container, Mapping) and any(map(is_variable, container))
 
     def extras(self, what: Any, model: LiveModel) -> Extras:
-        state = state_to_save(_objects_beside_lookups(model), model) | lookups_to_save(model)
-        return Extras(aliases=aliases_in(model), hidden=entries_for(state, hidden=True))
+        extras = Extras()
+        if isinstance(model, _LiveModule):
+            own_names = {variable: saved_name(variable.first_shard) for variable in model.variables}
+            extras = extras_of(what, model, own_names, {path for path, _ in model.tables})
+        hidden = {**extras.hidden, **entries_for(lookups_to_save(model), hidden=True)}
+        return dataclasses.replace(extras, aliases=aliases_in(model), hidden=hidden)
 
 
 FRAMEWORK = TensorFlowModules()
@@ -126,18 +152,52 @@ def _walk_module(root: Any) -> _LiveModule:
         else:
             objects.append((path, held))
     layers = [(path, held) for path, held in objects if is_keras_layer(held)]
-    # The variables within a lookup layer grow with its contents, and are saved and restored with those.
+    # The variables and tables within a lookup layer are saved and restored as its contents, if at all.
     lookups = tuple(f"{path}/" for path, layer in layers if is_lookup(layer))
     variables = [variable for variable in variables if not variable.name.startswith(lookups)]
-    return _LiveModule(label, join_shards(variables, label), layers=layers, objects=objects)
+    beside_lookups = [(path, held) for path, held in [("", root), *objects] if not path.startswith(lookups)]
+    tables = [(path, held) for path, held in beside_lookups if tf_private.has_own_state(held)]
+    optimizers = optimizers_among(objects)
+    growing = [path for path, optimizer in optimizers if may_make_variables(optimizer)]
+    return _LiveModule(
+        label,
+        join_shards(variables, label),
+        layers=layers,
+        stateful=[*growing, *(path for path, _ in tables if path)],
+        objects=objects,
+        optimizers=optimizers,
+        tables=tables,
+    )
 
 
-def _objects_beside_lookups(model: LiveModel) -> list[tuple[str, Any]]:
-    """Return what a module holds, but for the insides of Keras's lookup layers.
+def _by_other_path(search: Search) -> Answer:
+    """Match a variable that the source's object graph has at its path, but lists under a shorter one."""
+    graph_of = functools.cache(object_graph_of)
 
-    Their tables are no state to restore. They hold a vocabulary, or counts that `adapt` has finished with.
-    """
-    if not isinstance(model, _LiveModule):
-        return []
-    lookups = tuple(f"{path}/" for path, layer in model.layers if derives_from(layer, "IndexLookup"))
-    return [(path, held) for path, held in model.objects if not path.startswith(lookups)]
+    def find(wanted: Wanted) -> Variable | None:
+        graph, path = graph_of(wanted.address.checkpoint), full_path_of(wanted.address)
+        number = node_at(graph, path)
+        if number is None or is_by_position(path):
+            return None
+        return graph[number].variable
+
+    return find_each(search, find)
+
+
+def _plan_unbuilt(model: _LiveModule, plan: Plan) -> OtherState:
+    """Return as missing the modules and layers that have no variables yet, though the source holds some."""
+    if not (plan.unused and plan.scope.locates_scopes):
+        return OtherState()
+    names = [name for variable in model.variables for name in variable.names]
+    ready = [*model.stateful, *(path for path, layer in model.layers if layer.built or is_lookup(layer))]
+    filled = scopes_of([*names, *(f"{path}/" for path in ready)])
+    stored = scopes_of(object_path(variable.key) for variable in plan.unused)
+    missing = []
+    for path, held in model.objects:
+        is_empty = path not in filled and (isinstance(held, tf.Module) or is_keras_layer(held))
+        address = plan.scope.locate(path) if is_empty else None
+        if address and full_path_of(address) in stored:
+            missing.append(
+                (path, "it has no variables yet, but the source has some; call it once on an input")
+            )
+    return OtherState(missing=missing)

@@ -50,6 +50,9 @@ class StateToAssign(NamedTuple):
     assign: Callable[[list[Array]], object]
     # The live variable for each of `stored`, if they exist already. With `since`, their values save reading.
     present: Sequence[Any] = ()
+    # Whether only `assign` can tell that the state does not fit. It then raises, having changed nothing, and
+    # so is called before the variables are assigned.
+    may_refuse: bool = False
 
 
 class OtherState(NamedTuple):
@@ -59,6 +62,8 @@ class OtherState(NamedTuple):
     warnings: Sequence[str] = ()
     # Lines for the printed report.
     notes: Sequence[str] = ()
+    # The scopes of the model whose state cannot be restored, each with why. A strict restore refuses.
+    missing: Sequence[tuple[str, str]] = ()
 
     def joined(self, other: "OtherState") -> "OtherState":
         """Return all that this one and another will do and tell."""

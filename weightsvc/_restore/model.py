@@ -47,6 +47,8 @@ class LiveModel:
     unbuilt: Sequence[str] = ()
     # The layers within the model, each with its scope, if the framework needs them to match variables.
     layers: Sequence[tuple[str, Any]] = ()
+    # The scopes whose state `plan_other_state` finds, such as a table, or an optimizer before its first step.
+    stateful: Sequence[str] = ()
 
 
 def require_match(glob: object, argument: str, model: LiveModel) -> None:

@@ -303,6 +303,8 @@ def _left_over_in_layers(
 
     settled = set(used)
     for layer, origin in compared:
+        if any(relative_to(f"{layer}/", scope) is not None for scope in conventions.model.stateful):
+            continue
         full_name = join(scope_of(origin.checkpoint), origin.name)
         dropped = dropped_by_recipes[origin.checkpoint].get(full_name, ())
         beside = stored_layers[origin] | {stored.name: stored for stored in dropped}

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from weightsvc._base.names import near_matches
+from weightsvc._base.names import TENSORFLOW_SCOPE, near_matches, relative_to
 from weightsvc._base.terminal import format_table
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, label_of
 from weightsvc._restore.plan import Plan
@@ -24,7 +24,7 @@ class Report:
     restored: dict[str, str]
     """The model's name for each variable that was restored, mapped to the source's."""
     missing: list[str]
-    """The model's variables that the source lacks, and its layers that have no variables yet."""
+    """The model's variables and other state that the source lacks, and layers that have no variables yet."""
     mismatched: dict[str, str]
     """The model's variables whose shape or dtype differs from the source's, each with the difference."""
     skipped: list[str]
@@ -67,14 +67,20 @@ class Report:
         return text
 
 
-def report_of(plan: Plan, other_state: Collection[Variable], notes: Sequence[str]) -> Report:
+def report_of(
+    plan: Plan, other_state: Collection[Variable], notes: Sequence[str], missing_state: Collection[str]
+) -> Report:
     """Return the report of a plan. `other_state` is what is read beside the model's variables."""
+    # A listed variant is read as the hidden variable that has its key in TENSORFLOW_SCOPE.
+    keys_read = {relative_to(stored.key, TENSORFLOW_SCOPE) for stored in other_state}
     return Report(
         restored={match.target.name: match.stored.name for match in plan.matched},
-        missing=[*(wanted.variable.name for wanted in plan.missing), *plan.unbuilt],
+        missing=[*(wanted.variable.name for wanted in plan.missing), *plan.unbuilt, *missing_state],
         mismatched={match.target.name: difference for match, difference in plan.mismatched},
         skipped=[variable.name for variable in (*plan.skipped, *plan.excused.variables)],
-        unused=[stored.name for stored in plan.unused if stored not in other_state],
+        unused=[
+            stored.name for stored in plan.unused if stored not in other_state and stored.key not in keys_read
+        ],
         reordered={match.target.name: match.value.layout for match in plan.matched if match.value.layout},
         resized={match.target.name: match.move.counts() for match in plan.matched if match.move},
         _notes=(*plan.excused.notes, *notes),
@@ -91,6 +97,16 @@ def describe_mismatch(plan: Plan, fitting_scope: Mapping[str, str | None] | None
     verdict = "the two do not fit" if plan.matched else "no variable matches"
     advice = _advice(plan, fitting_scope)
     return f"{heading}: {verdict}.\n{format_table(faults, '  ')}\nNothing was changed. {advice}"
+
+
+def describe_missing_state(plan: Plan, missing: Mapping[str, str]) -> str:
+    """Return the message that refuses a plan whose variables fit, but whose other state does not."""
+    sources = " and ".join(map(label_of, plan.scope.sources))
+    faults = format_table([("missing", scope, reason) for scope, reason in missing.items()], "  ")
+    return (
+        f"Cannot restore all of {plan.model.label} from {sources}.\n{faults}\nNothing was changed. To leave "
+        "those as they are, map them to None in `scope`, or pass strict=False."
+    )
 
 
 def _list_faults(plan: Plan) -> list[tuple[str, str, str]]:

@@ -19,7 +19,7 @@ from weightsvc._restore.layouts import LayoutRule, Layouts
 from weightsvc._restore.matching import Match
 from weightsvc._restore.model import LiveVariable, note_source
 from weightsvc._restore.plan import Options, Plan, make_plan
-from weightsvc._restore.report import Report, describe_mismatch, report_of
+from weightsvc._restore.report import Report, describe_mismatch, describe_missing_state, report_of
 from weightsvc._restore.resize import Move, Resize, ResizeRule
 from weightsvc._restore.scopes import Scope, ScopeRule
 from weightsvc._restore.since import PresentValues, bring_up_to_date, has_digests
@@ -48,6 +48,8 @@ def restore_into(
         raise MismatchError(describe_mismatch(plan, _suggest_renumbered_scope(plan, source)))
 
     other = framework.plan_other_state(what, plan)
+    if strict and other.missing:
+        raise MismatchError(describe_missing_state(plan, dict(other.missing)))
     other_state = list(other.to_assign)
     if optimizer:
         other_state.append(framework.plan_optimizer(what, plan))
@@ -57,7 +59,7 @@ def restore_into(
     if not dry_run:
         what = _execute(plan, other_state, framework, what, since)
     also_read = {stored for state in other_state for stored in state.stored}
-    return what, report_of(plan, also_read, other.notes)
+    return what, report_of(plan, also_read, other.notes, dict(other.missing))
 
 
 def _suggest_renumbered_scope(plan: Plan, source: Checkpoint) -> dict[str, str | None] | None:
@@ -80,12 +82,16 @@ def _execute(
 ) -> Any:
     """Read everything, and then assign it, so that a read that fails leaves the model as it was."""
     values = _read_variables(plan, framework, since)
-    other_arrays = [_read_state(state, framework, since) for state in other_state]
+    read = [(state, _read_state(state, framework, since)) for state in other_state]
 
+    for state, arrays in read:
+        if state.may_refuse:
+            state.assign(arrays)
     what = framework.hand_over(what, plan.model, values)
     _note_sources(plan, framework)
-    for state, arrays in zip(other_state, other_arrays, strict=True):
-        state.assign(arrays)
+    for state, arrays in read:
+        if not state.may_refuse:
+            state.assign(arrays)
     return what
 
 

@@ -117,7 +117,8 @@ def _read_mapping(
 ) -> dict[str, Address | None]:
     """Check a `scope` that is a mapping, and return the address that each of its keys leads to."""
     names = {name for variable in model.variables for name in variable.names}
-    layers = {"", *model.unbuilt, *scopes_of([*names, *model.unbuilt])}
+    without_variables = [*model.unbuilt, *model.stateful]
+    layers = {"", *without_variables, *scopes_of([*names, *without_variables])}
     prefixes: dict[str, Address | None] = {}
     for key, value in scope.items():
         if not isinstance(key, str) or not isinstance(value, str | Checkpoint | None):

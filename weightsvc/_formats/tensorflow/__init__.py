@@ -6,7 +6,9 @@ which reads them. The index is a sorted table (table.py) of protocol buffers (me
 checks. v1.py reads the older format, and frozen.py a graph that has its weights as constants.
 """
 
-from weightsvc._checkpoint.checkpoint import Checkpoint, dtype_of
+from collections.abc import Collection
+
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of
 from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.streaming import Progress
@@ -38,6 +40,11 @@ class _TensorFlow(Format):
             for variable in checkpoint.values()
             if dtype_of(variable) not in NUMBERS_BY_DTYPE
         }
+
+    def hidden_to_write(self, checkpoint: Checkpoint) -> Collection[Variable]:
+        from weightsvc._formats.tensorflow.writer import hidden_by_key
+
+        return hidden_by_key(checkpoint).values()
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
         from weightsvc._formats.tensorflow.writer import write_bundle

@@ -16,18 +16,20 @@ from google.protobuf.message import DecodeError
 
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError, NotFoundError
 from weightsvc._base.limits import MAX_HEADER_BYTES, MIB
-from weightsvc._base.names import QUANTISED, SAVED_MODEL_METADATA, abridge
+from weightsvc._base.names import QUANTISED, SAVED_MODEL_METADATA, SERIALISED, abridge
 from weightsvc._checkpoint.boxes import whole
 from weightsvc._checkpoint.dtypes import STRING, VARIANT, Array, as_bytes
 from weightsvc._checkpoint.reader import Entry, PartReader
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats import unreadable
 from weightsvc._formats.headers import read_whole
+from weightsvc._formats.protobuf import read_varint
 from weightsvc._formats.runs import RUN_BYTES, Run, read_selection
 from weightsvc._formats.tensorflow import messages, paths
 from weightsvc._formats.tensorflow.index import Index, IndexedTensor, Stored, read_index
 from weightsvc._formats.tensorflow.object_graph import OBJECT_GRAPH_KEY, Naming, name_keys, own_names_in
-from weightsvc._formats.tensorflow.table import unmask
+from weightsvc._formats.tensorflow.state import serialised_entry
+from weightsvc._formats.tensorflow.table import mask, unmask
 from weightsvc._io.checksums import BLOCK_BYTES, CheckedBytes, MalformedError
 from weightsvc._io.files import File, OpenFile
 
@@ -48,7 +50,7 @@ class BundleReader(PartReader):
         self._data_files = _DataFiles(index_file, index)
         self._stored: dict[Entry, tuple[Stored, ...]] = {}
         # The first read of a large part verifies all of it. Keeping the result makes the next slice cheap.
-        self._large_parts: dict[tuple[Entry, int], _Numbers | _Strings] = {}
+        self._large_parts: dict[tuple[Entry, int], _Numbers | _Strings | _Variants] = {}
 
         graph = next((tensor for tensor in index.tensors if tensor.key == OBJECT_GRAPH_KEY), None)
         own_names = self._read_own_names(graph) if graph else {}
@@ -56,6 +58,11 @@ class BundleReader(PartReader):
         self.entries = [
             self._add(tensor, naming) for tensor, naming in zip(index.tensors, namings, strict=True)
         ]
+        for tensor in index.tensors:
+            if tensor.dtype == VARIANT and len(tensor.parts) == 1:
+                serialised = serialised_entry(tensor.key, tensor.shape)
+                self._stored[serialised] = tensor.stored
+                self.entries.append(serialised)
 
         self._keras_metadata = _keras_metadata_beside(index_file) if graph else None
         if self._keras_metadata:
@@ -82,11 +89,17 @@ class BundleReader(PartReader):
         self._stored[entry] = tensor.stored
         return entry
 
-    def _values_of(self, file: OpenFile, entry: Entry, part: int) -> "_Numbers | _Strings":
+    def _values_of(self, file: OpenFile, entry: Entry, part: int) -> "_Numbers | _Strings | _Variants":
         if known := self._large_parts.get((entry, part)):
             return known
         stored, count = self._stored[entry][part], math.prod(entry.parts[part].shape)
-        values = _Strings(file, stored, count) if entry.dtype == STRING else _Numbers(stored)
+        values: _Numbers | _Strings | _Variants
+        if SERIALISED in entry.aliases:
+            values = _Variants(file, stored, count)
+        elif entry.dtype == STRING:
+            values = _Strings(file, stored, count)
+        else:
+            values = _Numbers(stored)
         if stored.size > BLOCK_BYTES:
             return self._large_parts.setdefault((entry, part), values)
         return values
@@ -262,6 +275,38 @@ class _Strings:
         view = data.data
         spans = itertools.pairwise((bounds - bounds[0]).tolist())
         out.reshape(-1)[:] = np.fromiter((bytes(view[start:end]) for start, end in spans), object, out.size)
+
+
+class _Variants:
+    """For each element its length as a varint, its serialised form, and the checksum so far."""
+
+    def __init__(self, file: OpenFile, stored: Stored, count: int) -> None:
+        data = file.read(stored.offset, stored.size).tobytes()
+        self._elements: list[bytes] = []
+        position = crc = 0
+        for _ in range(count):
+            length, start = read_varint(data, position)
+            end = start + length
+            position = end + _CHECKSUM_BYTES
+            if position > len(data):
+                raise MalformedError(f"the lengths of its elements add up to more than {len(data)} bytes")
+            self._elements.append(data[start:end])
+            checksum, crc = checksum_of_variant(self._elements[-1], crc)
+            if checksum != data[end:position]:
+                raise MalformedError("one of its elements fails its checksum")
+        if crc != stored.crc:
+            raise MalformedError("it fails its checksum")
+
+    def read_run(self, file: OpenFile, run: Run, out: Array) -> None:
+        out.reshape(-1)[:] = np.fromiter(self._elements[run.first : run.first + out.size], object, out.size)
+
+
+def checksum_of_variant(element: bytes, crc: int) -> tuple[bytes, int]:
+    """Return the checksum that follows an element of a variant tensor, and the tensor's CRC after both."""
+    crc = google_crc32c.extend(crc, len(element).to_bytes(8, "little"))
+    crc = google_crc32c.extend(crc, element)
+    checksum = mask(crc).to_bytes(_CHECKSUM_BYTES, "little")
+    return checksum, google_crc32c.extend(crc, checksum)
 
 
 def _decode_lengths(data: Array, wanted: int) -> tuple[Array, int]:

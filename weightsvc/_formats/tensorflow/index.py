@@ -149,11 +149,11 @@ class _Parser:
                 f"{key!r} lies at byte {stored.offset} of data file {stored.shard} of {self._shard_count}"
             )
         count = math.prod(shape)
-        if dtype == STRING:
-            # Each string takes at least the one byte of its length.
+        if dtype in (STRING, VARIANT):
+            # Each element takes at least the one byte of its length.
             fits = stored.size >= count
         else:
-            fits = dtype == VARIANT or stored.size == count * ITEMSIZES[dtype]
+            fits = stored.size == count * ITEMSIZES[dtype]
         if not fits:
             raise MalformedError(f"{key!r}, {dtype} of shape {shape}, cannot take {stored.size} bytes")
         return stored

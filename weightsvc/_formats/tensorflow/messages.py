@@ -25,9 +25,10 @@ _MESSAGES: dict[str, Fields] = {
         "slices": (7, ["Slice"]),
     },
     # The object graph of a TensorFlow 2 checkpoint.
-    "Attribute": {"full_name": (2, "bytes"), "checkpoint_key": (3, "bytes")},
+    "Attribute": {"name": (1, "bytes"), "full_name": (2, "bytes"), "checkpoint_key": (3, "bytes")},
     "Child": {"node_id": (1, "int32"), "local_name": (2, "bytes")},
-    "Node": {"children": (1, ["Child"]), "attributes": (2, ["Attribute"])},
+    "Slot": {"variable_id": (1, "int32"), "kind": (2, "bytes"), "node_id": (3, "int32")},
+    "Node": {"children": (1, ["Child"]), "attributes": (2, ["Attribute"]), "slots": (3, ["Slot"])},
     "ObjectGraph": {"nodes": (1, ["Node"])},
     # The two places where a SavedModel may have the config of Keras 2.
     "KerasNode": {"id": (2, "int32"), "metadata": (5, "bytes")},
@@ -64,6 +65,8 @@ _MESSAGES: dict[str, Fields] = {
         "ulongs": (17, ["uint64"]),
         "float8s": (18, "bytes"),
     },
+    # A TensorProto of variants. Its content is the length of each as a varint, and then their bytes.
+    "VariantTensor": {"dtype": (1, "int32"), "shape": (2, "Shape"), "content": (4, "bytes")},
     # The records of a V1 checkpoint.
     "V1Slice": {"tensor": (3, "V1Values")},
     "V1Tensor": {
@@ -83,5 +86,6 @@ CheckpointState = _CLASSES["CheckpointState"]
 ObjectGraph = _CLASSES["ObjectGraph"]
 KerasMetadata = _CLASSES["KerasMetadata"]
 SavedModel = _CLASSES["SavedModel"]
+VariantTensor = _CLASSES["VariantTensor"]
 V1Record = _CLASSES["V1Record"]
 TensorValues = _CLASSES["TensorValues"]

@@ -7,11 +7,12 @@ object graph. A variable is listed under its path, or under its own name where t
 
 import posixpath
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from weightsvc._base.names import relative_to
+from weightsvc._base.names import join, relative_to
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, variables_by_key
 from weightsvc._formats.headers import decode
 from weightsvc._formats.tensorflow import messages
@@ -21,14 +22,22 @@ from weightsvc._formats.tensors import escape, settle_names
 OBJECT_GRAPH_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 # In a key, this follows the path of the object.
 ATTRIBUTES = "/.ATTRIBUTES/"
+# In the key of an optimizer's slot, this stands between the paths of the variable and of the optimizer.
+SLOT_MARK = "/.OPTIMIZER_SLOT/"
+# The one attribute of a variable.
+VALUE = "VARIABLE_VALUE"
 
-_VALUE_SUFFIX = ATTRIBUTES + "VARIABLE_VALUE"
+_VALUE_SUFFIX = ATTRIBUTES + VALUE
 # Early releases of TensorFlow 2 saved each Keras layer's config as a tensor.
 _CONFIG_SUFFIX = ATTRIBUTES + "OBJECT_CONFIG_JSON"
 # In a path, ".." stands for a dot in an attribute's name, and ".S" for a slash.
 _ESCAPE = re.compile(r"\.[.S]")
 # Paths that say where a variable is but not what it is. A variable saved as the root has an empty one.
 _POSITIONAL_PATH = re.compile(r"(^|/)layer_with_weights-[0-9]+(/|\Z)|variables/[0-9]+\Z|^\Z")
+_KERAS_LIST = re.compile(
+    r"(^|/)(layer(_with_weights)?-|(keras_api/layers|_layers|_operations|(trainable_|non_trainable_|_all_)?variables)/)"
+    r"[0-9]+(/|\Z)"
+)
 
 
 class Naming(NamedTuple):
@@ -51,7 +60,7 @@ def name_keys(keys: Sequence[str], own_names: Mapping[str, str]) -> list[Naming]
     choices = []
     for key in keys:
         own_name = own_names.get(key, "") if key.endswith(_VALUE_SUFFIX) else ""
-        choices.append((_object_path(key), own_name))
+        choices.append((object_path(key), own_name))
     claims = Counter(name for choice in choices for name in set(choice))
     unique = {name for name, count in claims.items() if name and count == 1}
 
@@ -67,10 +76,22 @@ def name_keys(keys: Sequence[str], own_names: Mapping[str, str]) -> list[Naming]
     return namings
 
 
-def _object_path(key: str) -> str:
+def is_by_position(path: str) -> bool:
+    """Tell whether a path goes through one of the lists in which Keras keeps its layers or their weights."""
+    return _KERAS_LIST.search(path) is not None
+
+
+def object_path(key: str) -> str:
+    """Return a key without its escapes, and without the suffix that every variable has."""
+    return "/".join(attributes_in(key))
+
+
+def attributes_in(key: str) -> list[str]:
+    """Return the attributes that lead from the root to the variable with this key."""
     if ATTRIBUTES not in key:
-        return key
-    return _ESCAPE.sub(lambda match: "/" if match[0] == ".S" else ".", key.removesuffix(_VALUE_SUFFIX))
+        return key.split("/")
+    segments = key.removesuffix(_VALUE_SUFFIX).split("/")
+    return [_ESCAPE.sub(lambda match: "/" if match[0] == ".S" else ".", segment) for segment in segments]
 
 
 # The graph of objects by which TensorFlow 2 itself restores a checkpoint, for restoring in the same way.
@@ -139,3 +160,62 @@ def node_named(graph: list[Node], scope: str) -> int | None:
     number = node_at(graph, posixpath.commonpath(owners))
     # If only the root holds all those variables, the name belongs to no single object.
     return None if number == 0 else number
+
+
+# Writing a graph, so that TensorFlow 2 can restore a checkpoint that it did not write.
+
+
+@dataclass
+class TrackedObject:
+    """One object of a graph that is to be written. The graph is a list of these, with the root first."""
+
+    # The numbers of the objects that this one holds, by attribute.
+    children: dict[str, int] = field(default_factory=dict)
+    # The names under which it saves tensors of its own. For a variable that is just VALUE.
+    attributes: list[str] = field(default_factory=list)
+    own_name: str = ""
+    # If it is an optimizer, the number of each slot by the number of its variable and its kind.
+    slots: dict[tuple[int, str], int] = field(default_factory=dict)
+
+
+def escaped_paths_of(graph: Sequence[TrackedObject]) -> dict[int, str]:
+    """Return by its number the path with which each object's keys start. TensorFlow takes the shortest."""
+    paths = {0: ""}
+    waiting = deque([0])
+    while waiting:
+        parent = waiting.popleft()
+        for attribute, child in graph[parent].children.items():
+            if child not in paths:
+                paths[child] = join(paths[parent], _escaped(attribute))
+                waiting.append(child)
+    for optimizer, path in list(paths.items()):
+        for (variable, kind), slot in graph[optimizer].slots.items():
+            if variable in paths:
+                paths.setdefault(slot, f"{paths[variable]}{SLOT_MARK}{path}/{_escaped(kind)}")
+    return paths
+
+
+def key_of(escaped_path: str, attribute: str) -> str:
+    """Return the key of an object's attribute. If that has several tensors, their keys start with it."""
+    return f"{escaped_path}{ATTRIBUTES}{_escaped(attribute)}"
+
+
+def encode_graph(graph: Sequence[TrackedObject]) -> bytes:
+    """Return the value of the tensor OBJECT_GRAPH_KEY."""
+    paths = escaped_paths_of(graph)
+    message = messages.ObjectGraph()
+    for number, tracked in enumerate(graph):
+        node = message.nodes.add()
+        for attribute, child in tracked.children.items():
+            node.children.add(node_id=child, local_name=attribute.encode())
+        for name in tracked.attributes if number in paths else ():
+            key = key_of(paths[number], name)
+            own_name = tracked.own_name.encode()
+            node.attributes.add(name=name.encode(), full_name=own_name, checkpoint_key=key.encode())
+        for (variable, kind), slot in tracked.slots.items():
+            node.slots.add(variable_id=variable, kind=kind.encode(), node_id=slot)
+    return bytes(message.SerializeToString())
+
+
+def _escaped(attribute: str) -> str:
+    return attribute.replace(".", "..").replace("/", ".S")

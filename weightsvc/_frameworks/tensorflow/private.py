@@ -3,8 +3,9 @@
 A release of TensorFlow may move any of them. tests/frameworks/test_private.py then says which one it was.
 """
 
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import FrameType
@@ -12,17 +13,22 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 import wrapt
+from tensorflow.python.checkpoint.saveable_compat import get_saveable_name
 from tensorflow.python.distribute import mirrored_run
 from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import importer, op_def_registry
+from tensorflow.python.framework.ops import uid
 from tensorflow.python.ops.gen_resource_variable_ops import assign_variable_op
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.ops.variables import PartitionedVariable
 from tensorflow.python.saved_model import function_deserialization
 from tensorflow.python.trackable.autotrackable import AutoTrackable
-from tensorflow.python.trackable.base import Trackable
-from tensorflow.python.trackable.python_state import PythonState
+from tensorflow.python.trackable.python_state import PYTHON_STATE, PythonState
+from tensorflow.python.trackable.trackable_utils import SERIALIZE_TO_TENSORS_NAME
+from tensorflow.python.training.saving.saveable_object_util import saveable_objects_from_trackable
+
+from weightsvc._base.errors import MismatchError
 
 # Variables and their shards.
 
@@ -91,41 +97,128 @@ def name_of_module(module: Any) -> str:
     return getattr(module, "name", None) or getattr(module, "_name", "")
 
 
+def is_trackable_root(what: object) -> bool:
+    """Return whether an object tracks its attributes, as a module and a loaded SavedModel do."""
+    return isinstance(what, AutoTrackable)
+
+
 def children_of(trackable: Any) -> dict[str, Any]:
-    """Return an object's children by name, as tf.train.Checkpoint sees them."""
+    """Return an object's children by name, as tf.train.Checkpoint sees them, and the stand-ins of `defer`."""
     is_plain_module = (
         getattr(type(trackable), "_trackable_children", None) is AutoTrackable._trackable_children
     )
     # A plain module keeps them in a list already, which is quicker to read than the public view.
     listed = getattr(trackable, "_checkpoint_dependencies", None) if is_plain_module else None
-    if listed is not None:
-        return dict(listed)
-    return dict(tf.train.TrackableView.children(trackable))
+    children = dict(tf.train.TrackableView.children(trackable) if listed is None else listed)
+    for attribute, waiting in getattr(trackable, "_deferred_dependencies", {}).items():
+        for deferred in waiting:
+            if isinstance(deferred, _Deferred):
+                children.setdefault(attribute, deferred.stand_in)
+    return children
+
+
+def defer(parent: Any, attributes: Sequence[str], stand_in: Any) -> None:
+    """Have TensorFlow copy a variable's value to whatever is later made at this path below an object.
+
+    If the path leads to a variable already, that gets the value now.
+    """
+    for attribute in attributes[:-1]:
+        if attribute not in children_of(parent):
+            _give(parent, attribute, _Deferred(AutoTrackable(), uid()))
+        parent = children_of(parent)[attribute]
+    _give(parent, attributes[-1], _Deferred(stand_in, uid()))
+
+
+def _give(parent: Any, attribute: str, deferred: "_Deferred") -> None:
+    child = children_of(parent).get(attribute)
+    if child is None:
+        parent._deferred_dependencies.setdefault(attribute, []).append(deferred)
+    else:
+        deferred.restore(child)
+
+
+class _Deferred:
+    """Takes the place of the CheckpointPosition that TensorFlow keeps for a child that is not made yet."""
+
+    def __init__(self, stand_in: Any, restore_uid: int) -> None:
+        self.stand_in = stand_in
+        # Of several restores, the one with the highest number counts.
+        self.restore_uid = restore_uid
+
+    @property
+    def checkpoint(self) -> "_Deferred":
+        return self
+
+    def is_simple_variable(self) -> bool:
+        # Otherwise TensorFlow would look for the variable's initial value in a file.
+        return False
+
+    def restore(self, trackable: Any) -> None:
+        with tf.init_scope():
+            if not isinstance(self.stand_in, tf.Variable):
+                for attribute, child in children_of(self.stand_in).items():
+                    _give(trackable, attribute, _Deferred(child, self.restore_uid))
+            elif self.restore_uid > trackable._update_uid:
+                self._copy_to(trackable)
+                trackable._update_uid = self.restore_uid
+
+    def _copy_to(self, variable: Any) -> None:
+        value = tf.convert_to_tensor(self.stand_in)
+        if (tuple(variable.shape), tf.as_dtype(variable.dtype)) != (tuple(value.shape), value.dtype):
+            raise MismatchError(
+                f"The optimizer made {variable.name!r} with the shape {tuple(variable.shape)}, but what was "
+                f"restored for it is {self.stand_in.name!r} of shape {tuple(value.shape)}. Give the "
+                "optimizer the variables that it was saved with, in the same order."
+            )
+        # Unlike `assign`, this reaches every copy of a mirrored variable, even from within one replica.
+        for saver in savers_of(variable).values():
+            saver.restore([value])
+
+
+def is_built(optimizer: Any) -> bool:
+    """Return whether an optimizer of Keras 3, or a newer one of tf-keras, has made all its variables."""
+    return bool(getattr(optimizer, "built", False) or getattr(optimizer, "_built", False))
+
+
+def make_slot(optimizer: Any, variable: Any, kind: str) -> Any:
+    """Return a slot of an older Keras optimizer or of TensorFlow 1's, and make it if it is not there yet."""
+    if hasattr(optimizer, "add_slot"):
+        return optimizer.add_slot(variable, kind)
+    return optimizer._zeros_slot(variable, kind, optimizer.get_name())
+
+
+class Saver(NamedTuple):
+    """What a checkpoint holds for one attribute of an object, such as the keys and the values of a table."""
+
+    # The present tensors, by what follows the attribute's name in their keys.
+    tensors: dict[str, Any]
+    # Takes a tensor for each of those.
+    restore: Callable[[list[Any]], object]
 
 
 def has_own_state(trackable: Any) -> bool:
     """Return whether a checkpoint would hold tensors of the object itself, as of a table or an iterator."""
+    return bool(saveable_objects_from_trackable(trackable))
+
+
+def savers_of(trackable: Any) -> dict[str, Saver]:
+    """Return how a checkpoint saves an object's own state, by the names of its attributes."""
     if isinstance(trackable, PythonState):
-        return True
-    stock_method = Trackable._serialize_to_tensors
-    if getattr(type(trackable), "_serialize_to_tensors", stock_method) is stock_method:
-        return False
-    return bool(trackable._serialize_to_tensors())
+        state = {"": tf.constant(trackable.serialize())}
+        return {PYTHON_STATE: Saver(state, lambda tensors: trackable.deserialize(tensors[0].numpy()))}
+    savers = {}
+    for name, factory in saveable_objects_from_trackable(trackable).items():
+        saveables = tf.nest.flatten(factory(name="") if callable(factory) else factory)
+        tensors = {spec.name: spec.tensor for saveable in saveables for spec in saveable.specs}
+        attribute = (get_saveable_name(trackable) or "") if name == SERIALIZE_TO_TENSORS_NAME else name
+        savers[attribute] = Saver(tensors, functools.partial(_restore_saveables, saveables))
+    return savers
 
 
-def state_tensors_of(trackable: Any) -> dict[str, Any]:
-    """Return the tensors that a checkpoint would hold of an object that `has_own_state`, by name."""
-    if isinstance(trackable, PythonState):
-        return {"py_state": tf.constant(trackable.serialize())}
-    return dict(trackable._serialize_to_tensors())
-
-
-def restore_state(trackable: Any, tensors: dict[str, Any]) -> None:
-    """Give an object back what `state_tensors_of` returned."""
-    if isinstance(trackable, PythonState):
-        trackable.deserialize(tensors["py_state"].numpy())
-    else:
-        trackable._restore_from_tensors(tensors)
+def _restore_saveables(saveables: Sequence[Any], tensors: list[Any]) -> None:
+    remaining = iter(tensors)
+    for saveable in saveables:
+        saveable.restore([next(remaining) for _ in saveable.specs], None)
 
 
 # Ops, graphs and tracing.
