@@ -39,12 +39,6 @@ def built(layer):
     return layer
 
 
-def built_optimizer():
-    optimizer = tf_keras.optimizers.SGD()
-    optimizer.build([tf.Variable(0.0)])
-    return optimizer
-
-
 def excluding(library):
     optimizer = library.optimizers.AdamW()
     optimizer.exclude_from_weight_decay(var_names=["bias"])
@@ -99,8 +93,8 @@ OBJECTS_WITH = {
     "_exclude_from_weight_decay_names": lambda: [excluding(tf_keras)],
     "_deferred_dependencies": lambda: [tf.train.Checkpoint(v=tf.Variable(0))],
     "_update_uid": lambda: [tf.train.Checkpoint(v=tf.Variable(0))],
+    "_initialize": lambda: [tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)],
     "_zeros_slot": lambda: [tf.compat.v1.train.AdamOptimizer()],
-    "_built": lambda: [built_optimizer()],
     "_trainable_weights": lambda: [model_of(tf_keras)],
     "_non_trainable_weights": lambda: [model_of(tf_keras)],
     "_flatten_modules": lambda: [model_of(tf_keras)],

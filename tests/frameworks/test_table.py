@@ -1,6 +1,7 @@
 """One suite for every row of the table of frameworks. test_apart.py runs it for PyTorch and JAX."""
 
 import importlib
+import tempfile
 
 import numpy as np
 import pytest
@@ -32,6 +33,15 @@ def of_tensorflow():
     return model, lambda held: held.dense.kernel + held.dense.bias
 
 
+def of_saved_model():
+    import tensorflow as tf
+
+    model, compute = of_tensorflow()
+    with tempfile.TemporaryDirectory() as directory:
+        tf.saved_model.save(model, directory)
+        return tf.saved_model.load(directory), compute
+
+
 def of_torch():
     import torch
 
@@ -60,6 +70,7 @@ def of_nnx():
 SAMPLES = {
     "keras.framework": {"tensorflow": [of_keras, of_tf_keras], "torch": [of_keras], "jax": [of_keras]},
     "tf_modules": {"tensorflow": [of_tensorflow]},
+    "saved_models": {"tensorflow": [of_saved_model]},
     "torch.framework": {"torch": [of_torch]},
     "jax.framework": {"jax": [of_jax, of_nnx]},
 }

@@ -60,10 +60,9 @@ class Layout(NamedTuple):
 def layout_of(checkpoint: Checkpoint) -> Layout:
     """Return the layout of a checkpoint's folder. Raise FormatError if its loader could not use any."""
     files = files_of(checkpoint)
-    vocabularies = _vocabulary_files(checkpoint)
     if any(name in files for name in SAVED_MODEL_GRAPHS):
-        path = None if origin_of(checkpoint) == "graphdef" else "variables/variables.index"
-        return Layout(checkpoint, path, tensorflow.FORMAT, vocabularies)
+        return _for_saved_model(checkpoint)
+    vocabularies = _vocabulary_files(checkpoint)
     if (
         vocabularies
         and origin_of(checkpoint) == "keras3"
@@ -83,6 +82,15 @@ def _vocabulary_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     # The names may come from a server.
     check_paths(files)
     return files
+
+
+def _for_saved_model(checkpoint: Checkpoint) -> Layout:
+    from weightsvc._formats.tensorflow.saved_model import weights_for_graph
+
+    weights = weights_for_graph(checkpoint)
+    if weights is None:
+        return Layout(checkpoint, None, tensorflow.FORMAT, {})
+    return Layout(weights, "variables/variables.index", tensorflow.FORMAT, {})
 
 
 def _for_hugging_face(checkpoint: Checkpoint) -> tuple[Checkpoint, str, Format]:

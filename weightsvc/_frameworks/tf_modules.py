@@ -64,7 +64,7 @@ from weightsvc._restore.scopes import ScopeRule
 
 
 @dataclass(frozen=True)
-class _LiveModule(LiveModel):
+class LiveModule(LiveModel):
     # All that the module holds beside variables, each with its path of attributes.
     objects: Objects = ()
     # Those of them that are optimizers, and those that save tensors of their own, as a table does.
@@ -118,7 +118,7 @@ class TensorFlowModules(Framework):
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
         model, states = plan.model, [OtherState(warnings=warnings_about(plan)), plan_lookups(plan)]
-        if isinstance(model, _LiveModule):
+        if isinstance(model, LiveModule):
             states += [plan_optimizer_state(path, optimizer, plan) for path, optimizer in model.optimizers]
             states += [plan_stateful(model.tables, plan), _plan_unbuilt(model, plan)]
         return functools.reduce(OtherState.joined, states)
@@ -126,14 +126,14 @@ class TensorFlowModules(Framework):
     def layers_in(self, what: Any, model: LiveModel) -> Iterable[object]:
         if is_collection(what):
             return ()
-        return [what, *(held for _, held in cast(_LiveModule, model).objects)]
+        return [what, *(held for _, held in cast(LiveModule, model).objects)]
 
     def names_contents(self, container: Any) -> bool:
         return not isinstance(container, Mapping) and any(map(is_variable, container))
 
     def extras(self, what: Any, model: LiveModel) -> Extras:
         extras = Extras()
-        if isinstance(model, _LiveModule):
+        if isinstance(model, LiveModule):
             own_names = {variable: saved_name(variable.first_shard) for variable in model.variables}
             extras = extras_of(what, model, own_names, {path for path, _ in model.tables})
         hidden = {**extras.hidden, **entries_for(lookups_to_save(model), hidden=True)}
@@ -143,7 +143,7 @@ class TensorFlowModules(Framework):
 FRAMEWORK = TensorFlowModules()
 
 
-def _walk_module(root: Any) -> _LiveModule:
+def _walk_module(root: Any) -> LiveModule:
     label = f"{type(root).__name__} {getattr(root, 'name', 'root')!r}"
     variables, objects = [], []
     for path, held in by_attribute_path(root):
@@ -159,7 +159,7 @@ def _walk_module(root: Any) -> _LiveModule:
     tables = [(path, held) for path, held in beside_lookups if tf_private.has_own_state(held)]
     optimizers = optimizers_among(objects)
     growing = [path for path, optimizer in optimizers if may_make_variables(optimizer)]
-    return _LiveModule(
+    return LiveModule(
         label,
         join_shards(variables, label),
         layers=layers,
@@ -184,7 +184,7 @@ def _by_other_path(search: Search) -> Answer:
     return find_each(search, find)
 
 
-def _plan_unbuilt(model: _LiveModule, plan: Plan) -> OtherState:
+def _plan_unbuilt(model: LiveModule, plan: Plan) -> OtherState:
     """Return as missing the modules and layers that have no variables yet, though the source holds some."""
     if not (plan.unused and plan.scope.locates_scopes):
         return OtherState()

@@ -4,6 +4,7 @@ A V2 checkpoint, which TensorFlow calls a tensor bundle, is an index and some da
 its variables in one. Start with paths.py, which says what files a checkpoint consists of, and bundle.py,
 which reads them. The index is a sorted table (table.py) of protocol buffers (messages.py) that index.py
 checks. v1.py reads the older format, and frozen.py a graph that has its weights as constants.
+saved_model.py fits a version's weights to a SavedModel's graph, which saved_graph.py reads.
 """
 
 from collections.abc import Collection

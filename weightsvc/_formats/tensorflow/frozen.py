@@ -27,13 +27,13 @@ from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Folder, Stretch
 
 ORIGIN = "graphdef"
-_SAVED_MODEL = "saved_model.pb"
+SAVED_MODEL = "saved_model.pb"
 # A graph has no signature, but it starts with a node, that node's name, and the first letter of its op.
 _START = re.compile(
     rb"(?s)\n[\x80-\xff]{0,4}[\0-\x7f]\n[\x80-\xff]?[\0-\x7f][\w.][\w./>-]*\x12[\x01-\x7f][A-Z_]"
 )
 _HEAD_BYTES = 2048
-_VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
+VARIABLE_OPS = ("Variable", "VariableV2", "VarHandleOp")
 
 # The numbers of the fields, with a line for each of TensorFlow's messages.
 _META_GRAPHS = 2  # SavedModel
@@ -71,7 +71,7 @@ class _Frozen(Format):
         return TensorReader(str(file), ORIGIN, [*constants, *variables], [file])
 
     def recognises_folder(self, folder: Folder) -> bool:
-        file = folder.file(_SAVED_MODEL)
+        file = folder.file(SAVED_MODEL)
         if file is None or folder.file("variables/variables.index"):
             return False
         ops = set()
@@ -81,10 +81,10 @@ class _Frozen(Format):
                     ops |= {node.text(_OP) for node in meta_graph.message(_GRAPH).messages(_NODES)}
         except MalformedError:
             return False
-        return bool(ops) and ops.isdisjoint(_VARIABLE_OPS)
+        return bool(ops) and ops.isdisjoint(VARIABLE_OPS)
 
     def open_folder(self, folder: Folder) -> Reader:
-        file = folder.file(_SAVED_MODEL)
+        file = folder.file(SAVED_MODEL)
         assert file is not None
         with parsing(file, "SavedModel"), root_message(file) as saved_model:
             first_meta_graph = next(saved_model.messages(_META_GRAPHS))
@@ -114,7 +114,7 @@ def _read_graph(graph: Message) -> tuple[list[Tensor], list[Tensor]]:
         op = node.text(_OP)
         if op == "Const":
             constants.append(_constant(node))
-        elif op in _VARIABLE_OPS:
+        elif op in VARIABLE_OPS:
             variables.append(_variable(node))
     for function in graph.message(_LIBRARY).messages(_FUNCTIONS):
         scope = function.message(_SIGNATURE).text(_FUNCTION_NAME)
@@ -148,7 +148,7 @@ def _constant(node: Message, scope: str = "") -> Tensor:
     else:
         strings = tensor.stretches(_STRINGS)
         repeated_bytes = max(count - len(strings), 0) * strings[-1].size if strings else 0
-        values = Encoded(tensor.stretch, functools.partial(_decode_list, dtype, count), repeated_bytes)
+        values = Encoded(tensor.stretch, functools.partial(decode_list, dtype, count), repeated_bytes)
     return Tensor(key, dtype, shape, values, is_quantised=dtype_number in QUANTISED_NUMBERS)
 
 
@@ -177,7 +177,7 @@ def _raw_bytes(tensor: Message, dtype: str, count: int) -> Stretch | None:
     return None
 
 
-def _decode_list(dtype: str, count: int, data: bytes) -> Array:
+def decode_list(dtype: str, count: int, data: bytes) -> Array:
     """Return the values that a serialised tensor lists. An empty list stands for zeros, or empty strings."""
     from google.protobuf.message import DecodeError
 

@@ -12,7 +12,7 @@ _MESSAGES: dict[str, Fields] = {
     "Version": {"producer": (1, "int32"), "min_consumer": (2, "int32")},
     "BundleHeader": {"num_shards": (1, "int32"), "endianness": (2, "int32"), "version": (3, "Version")},
     "Dimension": {"size": (1, "int64")},
-    "Shape": {"dim": (2, ["Dimension"])},
+    "Shape": {"dim": (2, ["Dimension"]), "unknown_rank": (3, "bool")},
     "Extent": {"start": (1, "int64"), "length": (2, "int64")},
     "Slice": {"extent": (1, ["Extent"])},
     "BundleEntry": {
@@ -38,6 +38,29 @@ _MESSAGES: dict[str, Fields] = {
     "SavedObjects": {"nodes": (1, ["SavedObject"])},
     "MetaGraph": {"objects": (7, "SavedObjects")},
     "SavedModel": {"meta_graphs": (2, ["MetaGraph"])},
+    # A TensorProto whose values are raw bytes. Variants have their lengths first, as varints.
+    "RawTensor": {"dtype": (1, "int32"), "shape": (2, "Shape"), "content": (4, "bytes")},
+    # All of a SavedModel that tells which variables it needs. A map is declared as a list of its entries.
+    "AttrValue": {"dtype": (6, "int32"), "shape": (7, "Shape"), "tensor": (8, "bytes")},
+    "AttrEntry": {"key": (1, "bytes"), "value": (2, "AttrValue")},
+    "Op": {"name": (1, "bytes"), "op": (2, "bytes"), "inputs": (3, ["bytes"]), "attrs": (5, ["AttrEntry"])},
+    "Named": {"name": (1, "bytes")},
+    "Function": {"signature": (1, "Named"), "ops": (3, ["Op"])},
+    "Library": {"functions": (1, ["Function"])},
+    "Graph": {"ops": (1, ["Op"]), "library": (2, "Library")},
+    "SavedVariable": {"dtype": (1, "int32"), "shape": (2, "Shape"), "name": (6, "bytes")},
+    "WholeObject": {
+        "children": (1, ["Child"]),
+        "slots": (3, ["Slot"]),
+        "variable": (7, "SavedVariable"),
+        "saveables": (11, ["Named"]),
+    },
+    "Captures": {"node_ids": (2, ["int32"])},
+    "CapturesEntry": {"name": (1, "bytes"), "value": (2, "Captures")},
+    "WholeObjects": {"nodes": (1, ["WholeObject"]), "functions": (2, ["CapturesEntry"])},
+    "Asset": {"filename": (2, "bytes")},
+    "WholeMetaGraph": {"graph": (2, "Graph"), "assets": (6, ["Asset"]), "objects": (7, "WholeObjects")},
+    "WholeSavedModel": {"meta_graphs": (2, ["WholeMetaGraph"])},
     # A TensorProto in a V1 checkpoint. Its floats are always a packed list, which has the bytes of an array.
     "V1Values": {
         "floats": (5, "bytes"),
@@ -65,8 +88,6 @@ _MESSAGES: dict[str, Fields] = {
         "ulongs": (17, ["uint64"]),
         "float8s": (18, "bytes"),
     },
-    # A TensorProto of variants. Its content is the length of each as a varint, and then their bytes.
-    "VariantTensor": {"dtype": (1, "int32"), "shape": (2, "Shape"), "content": (4, "bytes")},
     # The records of a V1 checkpoint.
     "V1Slice": {"tensor": (3, "V1Values")},
     "V1Tensor": {
@@ -86,6 +107,7 @@ CheckpointState = _CLASSES["CheckpointState"]
 ObjectGraph = _CLASSES["ObjectGraph"]
 KerasMetadata = _CLASSES["KerasMetadata"]
 SavedModel = _CLASSES["SavedModel"]
-VariantTensor = _CLASSES["VariantTensor"]
+RawTensor = _CLASSES["RawTensor"]
+WholeSavedModel = _CLASSES["WholeSavedModel"]
 V1Record = _CLASSES["V1Record"]
 TensorValues = _CLASSES["TensorValues"]

@@ -26,7 +26,8 @@ from weightsvc._checkpoint.checkpoint import (
 from weightsvc._formats.format import is_from
 from weightsvc._formats.keras import keras2
 from weightsvc._formats.keras.keras3 import state_tree_of
-from weightsvc._formats.tensorflow.object_graph import ATTRIBUTES, Node, node_at, object_graph_of
+from weightsvc._formats.tensorflow.object_graph import ATTRIBUTES, SLOT_MARK, Node, node_at, object_graph_of
+from weightsvc._formats.tensorflow.state import tensors_by_key
 from weightsvc._frameworks.keras.configs import json_in, optimizer_config_of, writer_version_of
 
 # In a version, what Keras would write beside the weights lies under this scope.
@@ -253,10 +254,10 @@ def _weights_named_in(slots: Sequence[Node], graph: list[Node]) -> list[Variable
 
 def _slots_in(source: Checkpoint, graph: list[Node], optimizer: Node) -> dict[tuple[Variable, str], Variable]:
     """Return a legacy optimizer's slots, which are stored under their weights and not in the graph."""
-    stored = variables_by_key(source)
+    stored = tensors_by_key(source)
     slots = {}
     for key, variable in stored.items():
-        weight_path, _, rest = key.partition("/.OPTIMIZER_SLOT/")
+        weight_path, _, rest = key.partition(SLOT_MARK)
         optimizer_path, _, kind = rest.partition(ATTRIBUTES)[0].rpartition("/")
         weight = stored.get(f"{weight_path}{ATTRIBUTES}VARIABLE_VALUE")
         if weight and graph[node_at(graph, optimizer_path) or 0] is optimizer:

@@ -175,6 +175,12 @@ class _Deferred:
             saver.restore([value])
 
 
+def initializer_of(resource: Any) -> Any:
+    """Return the function that fills a table of a loaded SavedModel, or None for any other object."""
+    function = getattr(resource, "_initialize", None)
+    return function if hasattr(function, "concrete_functions") else None
+
+
 def is_built(optimizer: Any) -> bool:
     """Return whether an optimizer of Keras 3, or a newer one of tf-keras, has made all its variables."""
     return bool(getattr(optimizer, "built", False) or getattr(optimizer, "_built", False))

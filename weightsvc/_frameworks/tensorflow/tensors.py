@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from weightsvc._checkpoint.dtypes import ALIGNMENT, DTYPES, MIN_ALIGNED_BYTES, Array, aligned_copy, dtype_name
 from weightsvc._formats.protobuf import read_varint, varint
-from weightsvc._formats.tensorflow.messages import VariantTensor
+from weightsvc._formats.tensorflow.messages import RawTensor
 
 # The dtypes whose memory NumPy and TensorFlow can share. They are listed one by one, since an extension dtype
 # may have the same `kind` as one of these.
@@ -49,7 +49,7 @@ def value_of(variable: Any) -> Array:
 
 def serialised_elements_of(tensor: Any) -> Array:
     """Return the elements of a variant tensor as strings, in the form that a checkpoint has them in."""
-    content = VariantTensor.FromString(tf.io.serialize_tensor(tensor).numpy()).content
+    content = RawTensor.FromString(tf.io.serialize_tensor(tensor).numpy()).content
     elements = np.empty(tuple(tensor.shape), object)
     lengths, position = [], 0
     for _ in range(elements.size):
@@ -65,7 +65,7 @@ def to_variant_tensor(elements: Array) -> Any:
     """Return the variant tensor whose serialised elements these are."""
     content = b"".join([*(varint(len(element)) for element in elements.flat), *elements.flat])
     shape = {"dim": [{"size": size} for size in elements.shape]}
-    message = VariantTensor(dtype=tf.variant.as_datatype_enum, shape=shape, content=content)
+    message = RawTensor(dtype=tf.variant.as_datatype_enum, shape=shape, content=content)
     return tf.io.parse_tensor(message.SerializeToString(), tf.variant)
 
 
