@@ -38,7 +38,8 @@ def restore(
     state_dict, with slashes; in a list, the variable's own name.
 
     Args:
-        model: A Keras model or layer, a tf.Module, a torch.nn.Module, or a list or mapping of variables.
+        model: A Keras model or layer, a tf.Module, a loaded SavedModel, a torch.nn.Module, or a list or
+            mapping of variables.
         source: A Checkpoint, a path, a URL, a ref or a mapping of arrays.
         scope: Where each variable lies in the source. None: under its own name. A string: under that scope.
             A mapping from scopes of the model to scopes of the source, or to other Checkpoints: the longest

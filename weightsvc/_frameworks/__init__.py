@@ -6,5 +6,6 @@ those two, and then read torch/, the shortest framework. initializer/ is `restor
 stores a probe, and values.py reads any library's tensor.
 
 Keras runs on the other three, so keras/ imports tensorflow/ and torch/, and never the other way. A tf.Module
-may hold Keras layers, so its framework, tf_modules.py, lies above both.
+may hold Keras layers, so its framework, tf_modules.py, lies above both. saved_models.py adapts that to what
+`tf.saved_model.load` returns.
 """

@@ -63,7 +63,7 @@ def assert_goes_on_alike(other, run):
     np.testing.assert_array_equal(other.step(), run.step())
 
 
-@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize("steps", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("saver", SAVERS)
 def test_slots_tables_iterators_and_python_state_are_carried(saver, steps, tmp_path):
     source, scope = SAVERS[saver](run := Run(3), tmp_path)
