@@ -136,7 +136,7 @@ class LoadedSavedModels(TensorFlowModules):
             for path, held in module.objects
             if tf_private.initializer_of(held) and path not in tables
         ]
-        fields = vars(module) | {
+        fields: dict[str, Any] = vars(module) | {
             "label": "the loaded SavedModel",
             "stateful": [*module.stateful, *dict(static)],
         }

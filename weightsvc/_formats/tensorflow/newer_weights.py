@@ -65,7 +65,7 @@ def find_values(
         number = node_at(graph, join(start, path))
         return None if number is None else graph[number].variable
 
-    found = {}
+    found: dict[SavedVariable, Variable] = {}
     for variable in variables:
         for path in variable.paths:
             # Outside a graph, what looks like the attribute of a Keras layer may be another layer's name.
