@@ -48,8 +48,6 @@ LOOKUPS = f"{KERAS_SCOPE}/lookups"
 MODEL_CONFIG = f"{KERAS_SCOPE}/model_config"
 TF_KERAS_CONFIG = f"{KERAS_SCOPE}/tf_keras_config"
 SAVED_MODEL_METADATA = f"{KERAS_SCOPE}/saved_model_metadata"
-# JSON in which `save` lists a model's lookup layers, with their vocabularies or bin boundaries.
-LOOKUPS = f"{KERAS_SCOPE}/lookups"
 # JSON with what an HDF5 file of Keras holds beside its datasets.
 KERAS_LAYOUT = f"{KERAS_SCOPE}/h5_layout"
 
