@@ -81,7 +81,7 @@ def moved_by(old, new, folder):
     [
         ("a \nb\t\n c\n", ["c", "b", "a"], [2, 1, 0]),
         (["a", "b", "\u00e9"], "e\u0301\nb \nd \n", [2, 1, -1]),
-        ("a\t0\nb\t-3.1\nc\t-1e-05\n", "a\t0\nc\t-2\nb\t-4.25\n", [0, 2, 1]),
+        ("a\t0\nb\t-3.1\nc\t-1e-05\n \t\n", "a\t0\nc\t-2\nb\t-4.25\n", [0, 2, 1]),
         ("a\t3\nb\t2\n\t\t1\n", ["\t", "a", "b"], [2, 0, 1]),
         ("a\t0\nb\t1\nc\t2\n", "0\tc\n1\tb\n2\td\n", [2, 1, -1]),
         ("\n \na\n", [" ", "\t", ""], [1, -1, 0]),
@@ -103,7 +103,7 @@ def test_tokens_are_found_however_a_file_sets_them_out(old, new, rows, tmp_path)
         ("a 9\nb 7\nc 1\n", "b 8\na 5\nc 1\n", r"old\.txt ends in a number"),
         (["a", "b", "c"], "b,8\na,5\nc,1\n", r"new\.txt ends in a number"),
         ("a\t2\nb\t0\nc\t1\n", ["a", "b", "c"], "look like positions"),
-        ("token\tcount\na\t7\nb\t5\n", ["a", "b", "c"], "has columns"),
+        ("token\tcount\na\t7\nb\t5\n", ["a", "b", "c"], "has columns, but line 1"),
         ('[\n"a", "b", "c"\n]', ["a", "b", "c"], "is JSON"),
         ('"a"\n"b"\n"c"\n', ["a", "b", "c"], "no token in common"),
     ],

@@ -90,6 +90,8 @@ def _tokens_in(text: str, path: str) -> list[str]:
     lines = text.rstrip("\n").split("\n") if text else []
     if sum("\t" in line.strip() for line in lines) <= len(lines) / 2:
         return lines
+    while not lines[-1].strip():
+        lines.pop()
     tokens, _, numbers = zip(*(line.rstrip("\t").rpartition("\t") for line in lines), strict=True)
     if all(map(_NUMBER.fullmatch, numbers)) and sum("\t" in token for token in tokens) <= len(lines) / 2:
         if _are_positions(sorted(numbers, key=_by_value)) and not _are_in_order(numbers):
@@ -101,9 +103,10 @@ def _tokens_in(text: str, path: str) -> list[str]:
     positions, _, tokens = zip(*(line.partition("\t") for line in lines), strict=True)
     if _are_positions(positions):
         return list(tokens)
+    odd = next((place for place, number in enumerate(numbers) if not _NUMBER.fullmatch(number)), 0)
     raise FormatError(
-        f"The vocabulary {path} has columns, but not every line is a token, a tab and a number. "
-        f"{_PASS_A_LIST}"
+        f"The vocabulary {path} has columns, but line {odd + 1}, {lines[odd]!r:.80}, is not a token, a tab "
+        f"and a number. {_PASS_A_LIST}"
     )
 
 

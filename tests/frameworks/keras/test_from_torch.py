@@ -102,6 +102,13 @@ def test_an_order_that_is_certain_is_not_refused(before):
     assert list(restore_fc(added(*before(), fc())).reordered) == ["fc/kernel"]
 
 
+def test_no_pattern_is_advised_for_a_map_that_is_joined_with_other_features():
+    image, others = keras.Input((2, 2, 4)), keras.Input((8,))
+    model = keras.Model([image, others], fc()(layers.Concatenate()([layers.Flatten()(image), others])))
+    with pytest.raises(MismatchError, match="reorder the map's part of it yourself"):
+        restore_fc(model)
+
+
 def subclassed(library, between):
     class Net(library.Model):
         def __init__(self):

@@ -38,6 +38,8 @@ class Flat(NamedTuple):
     channels: int | None
     # Whether the layer makes the vector that becomes a map. Otherwise it takes the vector.
     is_output: bool = False
+    # Whether the vector has other features beside the map's.
+    is_joined: bool = False
 
 
 class _Call(NamedTuple):
@@ -192,7 +194,9 @@ class _Trace:
         between = [dense.layer]
         for layer, before, after in self._steps_before(dense.inputs[0]):
             if self._is_flattening(layer, before, after):
-                return dict.fromkeys(map(id, between), Flat(self._channels_of(before, layer)))
+                is_joined = dense.inputs[0].shape[-1] > _size_of(before)
+                flat = Flat(self._channels_of(before, layer), is_joined=is_joined)
+                return dict.fromkeys(map(id, between), flat)
             between.append(layer)
         return {}
 

@@ -140,17 +140,22 @@ def doubts_about_flat_features(
         flat = flat_by_layer.get(id(match.wanted.owner))
         # One slope of a PReLU serves every position alike.
         if flat and math.prod(match.stored.shape) > 1 and (pattern := _pattern_for_flat(match.wanted, flat)):
-            doubted.append(match)
-            advised[match.wanted.name] = pattern, {"c": flat.channels or "CHANNELS"}
+            doubted.append((match, flat))
+            if not flat.is_joined:
+                advised[match.wanted.name] = pattern, {"c": flat.channels or "CHANNELS"}
     advised["*"] = TORCH
-    return {
-        match.target: (
+
+    doubts = {}
+    for match, flat in doubted:
+        as_it_is = match.value.layout or "... -> ..."
+        reordering = f"pass layouts={advised}"
+        if flat.is_joined:
+            reordering = "reorder the map's part of it yourself, since no pattern moves only some features"
+        doubts[match.target] = (
             "an order that a Flatten makes uncertain; if both models have the same order, give it the "
-            f"pattern {match.value.layout or '... -> ...'!r}, and beside a convolution, pass "
-            f"layouts={advised}"
+            f"pattern {as_it_is!r}, and beside a convolution, {reordering}"
         )
-        for match in doubted
-    }
+    return doubts
 
 
 def _pattern_for_flat(wanted: Wanted, flat: Flat) -> str | None:
