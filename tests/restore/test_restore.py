@@ -108,6 +108,19 @@ def test_matching_nothing_is_always_an_error(scope, message, strict):
         restore(classifier(), source_of(classifier_values("base/")), scope, strict=strict)
 
 
+@pytest.mark.parametrize(
+    ("value", "heading", "advice"),
+    [
+        (counting(2, dtype="float64"), "the dtypes differ", "Pass cast=True"),
+        (np.array([b"a", b"b"], object), "the dtypes differ", "the source's dtypes"),
+        (counting(3, dtype="float64"), "the two do not fit", "`scope`"),
+    ],
+)
+def test_the_heading_says_what_differs_when_every_name_was_found(value, heading, advice):
+    with pytest.raises(MismatchError, match=f"(?s): {heading}.*Nothing was changed.*{advice}"):
+        restore(layer_with(w=("float32", (2,))), source_of({"w": value}))
+
+
 def test_a_bias_that_the_model_lacks_is_an_error_unless_not_strict():
     model, source = classifier(use_bias=False), source_of(classifier_values())
     with pytest.raises(MismatchError, match=r"left over .* 'encoder/second/bias'"):

@@ -59,6 +59,14 @@ def test_a_variable_that_is_skipped_on_purpose_is_not_left_over():
     assert (report.skipped, report.unused) == (["bias"], ["b"])
 
 
+def test_a_key_for_one_variable_does_not_make_its_neighbours_left_over():
+    values, other = classifier_values(), dense_values("old", 3, 2, 9000) | {"old/gain": counting(2)}
+    report = restore(model := classifier(), source_of(values | other), {"": "", "head/bias": "old/bias"})
+    assert_weights(model, values | {"head/bias": other["old/bias"]})
+    assert report.unused == ["head/bias", "old/kernel", "old/gain"]
+    assert list(restore(model, source_of(other), {"head/bias": "old/gain"}).restored) == ["head/bias"]
+
+
 def test_skipping_one_variable_does_not_hide_another_that_is_left_over():
     source = source_of(classifier_values() | {"head/gain": counting(2)})
     with pytest.raises(MismatchError, match=r"left over .* 'head/gain'") as error:

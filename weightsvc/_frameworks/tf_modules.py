@@ -21,7 +21,7 @@ from weightsvc._checkpoint.checkpoint import Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import entries_for
 from weightsvc._formats.tensorflow.object_graph import is_by_position, node_at, object_graph_of, object_path
-from weightsvc._frameworks.keras.conventions import warnings_about
+from weightsvc._frameworks.keras.in_modules import misplaced_layers
 from weightsvc._frameworks.keras.kinds import is_keras_layer, is_lookup, is_variable
 from weightsvc._frameworks.keras.layers import refresh_normalizations
 from weightsvc._frameworks.keras.lookups import doubts_about_lookups, lookups_to_save, plan_lookups
@@ -48,10 +48,12 @@ from weightsvc._frameworks.tensorflow.tensors import to_tensor
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import (
+    Ambiguity,
     Answer,
     Conventions,
     Match,
     Matcher,
+    Outcome,
     Search,
     Wanted,
     by_name,
@@ -86,6 +88,9 @@ class _ModuleConventions(Conventions):
     ) -> Mapping[LiveVariable, str]:
         return doubts_about_lookups(self.model, matches, scope, resize)
 
+    def ambiguities(self, outcome: Outcome) -> Sequence[Ambiguity]:
+        return list(misplaced_layers(outcome, self.model))
+
 
 class TensorFlowModules(Framework):
     def claims(self, what: object) -> bool:
@@ -117,7 +122,7 @@ class TensorFlowModules(Framework):
         return _ModuleConventions(what, model, layouts)
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
-        model, states = plan.model, [OtherState(warnings=warnings_about(plan)), plan_lookups(plan)]
+        model, states = plan.model, [plan_lookups(plan)]
         if isinstance(model, LiveModule):
             states += [plan_optimizer_state(path, optimizer, plan) for path, optimizer in model.optimizers]
             states += [plan_stateful(model.tables, plan), _plan_unbuilt(model, plan)]

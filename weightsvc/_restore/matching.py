@@ -56,6 +56,15 @@ class Match(NamedTuple):
 Found = Variable | Converted
 
 
+class Ambiguity(NamedTuple):
+    """A layer of the model that may stand for more than one stored layer. No restore goes ahead with one."""
+
+    layer: str
+    reason: str
+    # The stored layer that it stands for if both sides are taken in order, from the first on.
+    in_order: str | None
+
+
 @dataclass(frozen=True)
 class Answer:
     """What a matcher has found. The keys are names in the model."""
@@ -66,7 +75,11 @@ class Answer:
     barred: Mapping[str, Collection[Variable]] = field(default_factory=dict)
     # Whether the model's layers lie in the order in which they were saved. An optimizer's state goes by that.
     is_in_order: bool = True
-    warnings: Sequence[str] = ()
+    # The names that the file's structure has decided, so that the layers' numbers do not matter.
+    by_place: Collection[str] = ()
+    # Further stored variables that the file holds in the place of a name, whose layer the model shares.
+    copies: Mapping[str, Sequence[Variable]] = field(default_factory=dict)
+    ambiguities: Sequence[Ambiguity] = ()
 
 
 @dataclass(frozen=True)
@@ -94,6 +107,21 @@ class Excused(NamedTuple):
     notes: Sequence[str] = ()
 
 
+class Outcome(NamedTuple):
+    """What the matchers have made of a whole model."""
+
+    scope: ScopeRule
+    # One match for each variable that was found, and the variables among those that also fit.
+    matches: Sequence[Match]
+    fitting: Collection[LiveVariable]
+    missing: Sequence[Wanted]
+    # As in `Answer`.
+    by_place: Collection[str]
+    # The stored variables that a match has claimed, whether it fits or not.
+    used: Collection[Variable]
+    is_strict: bool
+
+
 class Conventions:
     """How the variables of one model are found and converted. A framework overrides what it does otherwise.
 
@@ -103,6 +131,10 @@ class Conventions:
     def __init__(self, model: LiveModel, layouts: LayoutRule) -> None:
         self.model = model
         self.layouts = layouts
+
+    def with_stored_numbers(self, scope: ScopeRule) -> ScopeRule:
+        """Return a rule that leads the layers that the framework has numbered to the source's numbers."""
+        return scope
 
     def matchers(self) -> Sequence[Matcher]:
         """Return the matchers, the most certain first."""
@@ -129,6 +161,10 @@ class Conventions:
     ) -> Mapping[LiveVariable, str]:
         """Return the doubts, as in `Converted.doubt`, that show only when all matches are seen together."""
         return {}
+
+    def ambiguities(self, outcome: Outcome) -> Sequence[Ambiguity]:
+        """Return the layers that may have been taken for others, although their names were found."""
+        return ()
 
     def takes_dtype(self, variable: LiveVariable, dtype: str) -> bool:
         """Tell whether a variable can be given values of this dtype with no cast."""
@@ -178,7 +214,9 @@ def run_matchers(conventions: Conventions, scope: ScopeRule, wanted: Iterable[Wa
     answered: dict[Wanted, Found] = {}
     barred: dict[str, Collection[Variable]] = {}
     is_in_order = True
-    warnings: list[str] = []
+    by_place: set[str] = set()
+    copies: dict[str, Sequence[Variable]] = {}
+    ambiguities: list[Ambiguity] = []
     for matcher in conventions.matchers():
         if not waiting:
             break
@@ -193,8 +231,11 @@ def run_matchers(conventions: Conventions, scope: ScopeRule, wanted: Iterable[Wa
         waiting = unanswered
         barred |= answer.barred
         is_in_order &= answer.is_in_order
-        warnings += answer.warnings
-    return Answer({each.name: found for each, found in answered.items()}, barred, is_in_order, warnings)
+        by_place.update(answer.by_place)
+        copies |= answer.copies
+        ambiguities += answer.ambiguities
+    all_found = {each.name: found for each, found in answered.items()}
+    return Answer(all_found, barred, is_in_order, by_place, copies, ambiguities)
 
 
 def _finder(usual_spelling: Callable[[str, Checkpoint], str]) -> Callable[[Address], Variable | None]:

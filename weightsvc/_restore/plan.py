@@ -24,7 +24,16 @@ from weightsvc._checkpoint.dtypes import can_cast, to_bytes
 from weightsvc._checkpoint.expressions import Stored, cast_to
 from weightsvc._checkpoint.selection import select_all, select_box
 from weightsvc._restore.layouts import Converted
-from weightsvc._restore.matching import Conventions, Excused, Found, Match, Wanted, run_matchers
+from weightsvc._restore.matching import (
+    Ambiguity,
+    Conventions,
+    Excused,
+    Found,
+    Match,
+    Outcome,
+    Wanted,
+    run_matchers,
+)
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.resize import OVERLAP, ResizeRule, move_for
 from weightsvc._restore.scopes import Address, ScopeRule
@@ -36,6 +45,7 @@ class Options(NamedTuple):
     resize: ResizeRule
     cast: bool
     optimizer: bool | None
+    strict: bool = True
 
 
 class Mismatch(NamedTuple):
@@ -67,6 +77,8 @@ class Plan:
     # The stored variables that nothing asks for, and those of them that make a strict restore fail.
     unused: Sequence[Variable]
     left_over: Sequence[LeftOver]
+    # The layers that make any restore fail, because they may get the weights of others.
+    ambiguous: Sequence[Ambiguity]
     # Whether the model's layers lie in the order in which they were saved.
     is_in_order: bool
     warnings: Sequence[str]
@@ -80,19 +92,24 @@ class Plan:
         return self.conventions.model
 
     @property
-    def is_complete(self) -> bool:
-        """Whether a strict restore may go ahead."""
-        return not (self.mismatched or self.missing or self.unbuilt or self.left_over)
+    def may_go_ahead(self) -> bool:
+        if self.ambiguous or not self.matched:
+            return False
+        has_faults = self.mismatched or self.missing or self.unbuilt or self.left_over
+        return not (self.options.strict and has_faults)
 
 
 def make_plan(conventions: Conventions, scope: ScopeRule, options: Options) -> Plan:
     """Match the model's variables, check their shapes and dtypes, and list what is missing or left over."""
     model = conventions.model
+    scope = conventions.with_stored_numbers(scope)
     wanted, skipped_names = _locate_names(model, scope)
     answer = run_matchers(conventions, scope, wanted)
     matches = [
         _match(each, answer.found[each.name], conventions) for each in wanted if each.name in answer.found
     ]
+    for each in wanted:
+        matches += [_match(each, copy, conventions) for copy in answer.copies.get(each.name, ())]
 
     # A variable with several names gets its value from the first that was found.
     first_matches: dict[LiveVariable, Match] = {}
@@ -113,13 +130,21 @@ def make_plan(conventions: Conventions, scope: ScopeRule, options: Options) -> P
     copies, conflicts = _compare_tied(matches, matched)
     used |= copies
     unused = [stored for stored in _all_stored(scope.sources) if stored not in used]
-    left_over = [
-        LeftOver(other.stored, f"{other.wanted.name}, tied to {first.wanted.name},")
-        for first, other in conflicts
-    ]
+    left_over = [LeftOver(other.stored, _describe_tie(first, other)) for first, other in conflicts]
+    used.update(stored for stored, _ in left_over)
     if unused or any(map(dropped_from, scope.sources)):
-        used.update(stored for stored, _ in left_over)
-        left_over += _left_over_in_layers(matches, skipped_names, used, conventions, scope.sources)
+        left_over += _left_over_in_layers(matches, skipped_names, used, conventions, scope)
+
+    outcome = Outcome(
+        scope=scope,
+        matches=list(first_matches.values()),
+        fitting={match.target for match in matched},
+        missing=list(first_misses.values()),
+        by_place=answer.by_place,
+        used=used,
+        is_strict=options.strict,
+    )
+    ambiguous = {each.layer: each for each in (*conventions.ambiguities(outcome), *answer.ambiguities)}
 
     return Plan(
         matched=tuple(matched),
@@ -130,8 +155,9 @@ def make_plan(conventions: Conventions, scope: ScopeRule, options: Options) -> P
         unbuilt=tuple(layer for layer in model.unbuilt if _may_hold_variables_for(layer, scope)),
         unused=tuple(unused),
         left_over=tuple(left_over),
+        ambiguous=tuple(ambiguous.values()),
         is_in_order=answer.is_in_order,
-        warnings=(*answer.warnings, *(_describe_conflict(first, other) for first, other in conflicts)),
+        warnings=tuple(_describe_conflict(first, other) for first, other in conflicts),
         conventions=conventions,
         scope=scope,
         options=options,
@@ -234,11 +260,11 @@ def _compare_tied(
         The stored variables that only repeat the first one's values, and so count as used. Then the pairs of
         a first match and a later one that differ, of which the model can hold only one.
     """
-    tied = {match.target: match for match in matched if len(match.target.names) > 1}
+    first_matches = {match.target: match for match in matched}
     copies: set[Variable] = set()
     conflicts = []
     for match in matches:
-        first = tied.get(match.target)
+        first = first_matches.get(match.target)
         if first is None or match.stored == first.stored:
             continue
         used = list(first.value.expression.variables())
@@ -266,9 +292,15 @@ def _are_equal(stored: Variable, other: Variable, match: Match) -> bool:
     return True
 
 
+def _describe_tie(first: Match, other: Match) -> str:
+    if first.wanted is other.wanted:
+        return f"{first.wanted.name}, which is shared and takes {first.stored.name!r},"
+    return f"{other.wanted.name}, tied to {first.wanted.name},"
+
+
 def _describe_conflict(first: Match, other: Match) -> str:
     return (
-        f"The model ties {other.wanted.name!r} to {first.wanted.name!r}, but in the source the two differ. "
+        f"The model ties {other.stored.name!r} to {first.stored.name!r}, but in the source the two differ. "
         f"Both get the values of {first.stored.name!r}."
     )
 
@@ -278,11 +310,12 @@ def _left_over_in_layers(
     skipped_names: Sequence[str],
     used: Collection[Variable],
     conventions: Conventions,
-    sources: Sequence[Checkpoint],
+    scope: ScopeRule,
 ) -> Iterator[LeftOver]:
     """Yield what a restored layer has in the source and lacks in the model, such as a bias."""
-    stored_layers = _stored_by_layer(sources, conventions)
-    dropped_by_recipes = {source: dropped_from(source) for source in sources}
+    stored_layers = _stored_by_layer(scope.sources, conventions)
+    dropped_by_recipes = {source: dropped_from(source) for source in scope.sources}
+    named = scope.places
 
     # For each layer of the model, the stored layer that each of its variables comes from, by the last
     # segment of the variable's name. A skipped variable comes from None.
@@ -297,6 +330,9 @@ def _left_over_in_layers(
         stored_name = conventions.usual_spelling(match.stored.name, match.checkpoint)
         origin = Address(match.checkpoint, stored_name.rpartition("/")[0])
         origins[layer][leaf] = origin
+        if match.wanted.name in named:
+            # A key for a single variable says nothing about those beside it in the source.
+            continue
         # Variables at the top of a source need not belong together, unless the model is a single layer.
         if origin.name or scope_of(origin.checkpoint) or conventions.is_single_layer(match.wanted.owner):
             compared[layer, origin] = None

@@ -94,9 +94,25 @@ def describe_mismatch(plan: Plan, fitting_scope: Mapping[str, str | None] | None
     faults = _list_faults(plan)
     if not faults:
         return f"{heading}: `scope` leaves out all of its {len(plan.skipped)} variables."
-    verdict = "the two do not fit" if plan.matched else "no variable matches"
     advice = _advice(plan, fitting_scope)
-    return f"{heading}: {verdict}.\n{format_table(faults, '  ')}\nNothing was changed. {advice}"
+    return f"{heading}: {_verdict(plan)}.\n{format_table(faults, '  ')}\nNothing was changed. {advice}"
+
+
+def _verdict(plan: Plan) -> str:
+    if plan.ambiguous:
+        return "it is not certain which layer is which"
+    if _differs_only_in_dtypes(plan):
+        return "the dtypes differ"
+    if plan.matched or plan.mismatched:
+        return "the two do not fit"
+    return "no variable matches"
+
+
+def _differs_only_in_dtypes(plan: Plan) -> bool:
+    if plan.missing or plan.left_over or plan.unbuilt or not plan.mismatched:
+        return False
+    # The dtype is the last thing that a difference names.
+    return all(difference.startswith("dtype ") for _, difference in plan.mismatched)
 
 
 def describe_missing_state(plan: Plan, missing: Mapping[str, str]) -> str:
@@ -115,7 +131,7 @@ def _list_faults(plan: Plan) -> list[tuple[str, str, str]]:
     def within(checkpoint: Checkpoint) -> str:
         return f" in {label_of(checkpoint)}" if len(plan.scope.sources) > 1 else ""
 
-    rows = []
+    rows = [("ambiguous", each.layer, each.reason) for each in plan.ambiguous]
     for count, wanted in enumerate(plan.missing):
         address = plan.conventions.expected_address(wanted)
         hint = _near_match_hint(address) if count < _FAULTS_WITH_HINTS else ""
@@ -146,6 +162,21 @@ def _advice(plan: Plan, fitting_scope: Mapping[str, str | None] | None) -> str:
             return advice
     if fitting_scope:
         return f"The two number their layers differently. Taken in order, they fit with scope={fitting_scope}"
+    if plan.ambiguous:
+        return _advice_on_ambiguities(plan)
+    if _differs_only_in_dtypes(plan):
+        if all("cast=True" in difference for _, difference in plan.mismatched):
+            return "Pass cast=True to convert them."
+        return "Give the model's variables the source's dtypes, or leave them out with `scope`."
     if plan.matched:
         return f"Adjust `scope`, or pass strict=False to restore the {len(plan.matched)} that fit."
     return "`scope` says where the model's variables lie in the source; `weightsvc ls` lists a source."
+
+
+def _advice_on_ambiguities(plan: Plan) -> str:
+    advice = "Map each of those layers in `scope` to the stored one that is meant, or to None."
+    in_order = {each.layer: each.in_order for each in plan.ambiguous}
+    present = plan.scope.as_mapping()
+    if present is None:
+        return f"{advice} Taken in order from the first on, they pair as {in_order}"
+    return f"{advice} To take them in order from the first on, pass scope={present | in_order}"

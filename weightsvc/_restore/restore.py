@@ -43,8 +43,8 @@ def restore_into(
     model = framework.walk(what)
     scope_rule = ScopeRule(scope, source, model)
     conventions = framework.conventions(what, model, LayoutRule(layouts, model))
-    plan = make_plan(conventions, scope_rule, Options(ResizeRule(resize, model), cast, optimizer))
-    if not plan.matched or (strict and not plan.is_complete):
+    plan = make_plan(conventions, scope_rule, Options(ResizeRule(resize, model), cast, optimizer, strict))
+    if not plan.may_go_ahead:
         raise MismatchError(describe_mismatch(plan, _suggest_renumbered_scope(plan, source)))
 
     other = framework.plan_other_state(what, plan)
@@ -68,7 +68,7 @@ def _suggest_renumbered_scope(plan: Plan, source: Checkpoint) -> dict[str, str |
     if scope is None:
         return None
     attempt = make_plan(plan.conventions, ScopeRule(scope, source, plan.model), plan.options)
-    if attempt.missing or len(attempt.matched) <= len(plan.matched):
+    if attempt.missing or attempt.ambiguous or len(attempt.matched) <= len(plan.matched):
         return None
     return scope
 

@@ -4,6 +4,7 @@ Frameworks number the layers that were given no name, so two builds of one model
 and `dense`. The second half of this module pairs such layers by their order, to suggest a `scope`.
 """
 
+import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -34,6 +35,8 @@ class ScopeRule:
         self._rename: Callable[[str], str | None] | None = None
         # From scopes of the model to their places in the sources. None leaves a scope alone.
         self._prefixes: dict[str, Address | None] = {}
+        # For some of those scopes, what the source calls the numbered layers within them.
+        self._stored_names: Mapping[str, Mapping[str, str]] = {}
         if scope is None or isinstance(scope, str):
             self._prefixes[""] = Address(source, (scope or "").strip("/"))
         elif isinstance(scope, Mapping) and not isinstance(scope, Checkpoint):
@@ -56,6 +59,27 @@ class ScopeRule:
         """Whether `locate` also takes a layer's name. A callable is given only the names of variables."""
         return self._rename is None
 
+    @property
+    def places(self) -> dict[str, Address]:
+        """The scopes and variables of the model that are given a place in a source, each with that place."""
+        return {key: address for key, address in self._prefixes.items() if address}
+
+    def as_mapping(self) -> dict[str, str | None] | None:
+        """Return the argument as a mapping that can be printed, unless it has code or other sources."""
+        if self._rename is not None or self.sources != [self._source]:
+            return None
+        return {key: address.name if address else None for key, address in self._prefixes.items()}
+
+    def with_stored_names(self, stored_names: Mapping[str, Mapping[str, str]]) -> "ScopeRule":
+        """Return a copy that renames layers. The argument has new names for some keys of `places`."""
+        rule = copy.copy(self)
+        rule._stored_names = stored_names
+        return rule
+
+    def stored_names_within(self, key: str) -> Mapping[str, str]:
+        """Return what `with_stored_names` was given for a key."""
+        return self._stored_names.get(key, {})
+
     def locate(self, name: str) -> Address | None:
         """Return where the model's `name` lies, or None if it is to be left alone."""
         if self._rename is None:
@@ -67,13 +91,6 @@ class ScopeRule:
             raise FormatError(f"`scope` returned {renamed!r:.80} for {name!r}: expected a name or None.")
         return Address(self._source, renamed)
 
-    def locate_even_if_skipped(self, scope: str) -> Address | None:
-        """Return where a scope of the model would lie if the keys that map to None were not there."""
-        key = scope
-        while key and self._prefixes.get(key) is None:
-            key = key.rpartition("/")[0]
-        return self._address_under(key, scope)
-
     def prefixes_for(self, name: str) -> tuple[str, str] | None:
         """Return the scope of the model and that of the source by which `name` is located."""
         key = self._longest_key(name)
@@ -82,7 +99,8 @@ class ScopeRule:
 
     def renumbered(self, model: LiveModel) -> dict[str, str | None] | None:
         """Return a `scope` like this one that pairs numbered layers by their order, if that moves any."""
-        if self._rename is not None or self.sources != [self._source]:
+        kept = self.as_mapping()
+        if kept is None:
             return None
         places = {}
         for layer in sorted({variable.name.rpartition("/")[0] for variable in model.variables}):
@@ -92,7 +110,6 @@ class ScopeRule:
         moved = {layer: pairs[place] for layer, place in places.items() if pairs.get(place, place) != place}
         if not moved:
             return None
-        kept = {prefix: address.name if address else None for prefix, address in self._prefixes.items()}
         if len(moved) == len(places):
             # Every layer has a key of its own now, so the key for all the rest is not needed.
             kept.pop("", None)
@@ -109,7 +126,10 @@ class ScopeRule:
         prefix = self._prefixes.get(key)
         if prefix is None:
             return None
-        return Address(prefix.checkpoint, join(prefix.name, name[len(key) :].lstrip("/")))
+        within = name[len(key) :].lstrip("/")
+        if stored_names := self._stored_names.get(key):
+            within = "/".join(stored_names.get(segment, segment) for segment in within.split("/"))
+        return Address(prefix.checkpoint, join(prefix.name, within))
 
 
 def _read_mapping(

@@ -8,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
+import weightsvc
+
 IDS = np.arange(6, dtype="int64").reshape(2, 3)
 
 
@@ -70,9 +72,10 @@ def restart_automatic_names(library):
         library.backend.clear_session()
 
 
-def generated(library, seed):
+def generated(library, seed, keeps_counting=False):
     """Return a model that depends only on the seed. With an odd seed, Keras names the layers."""
-    restart_automatic_names(library)
+    if not keeps_counting:
+        restart_automatic_names(library)
     rng = random.Random(seed)
     # Two seeds in a row have every kind of layer and of block.
     kinds, shapes = list(LAYERS), list(SHAPES)
@@ -164,3 +167,4 @@ WRITERS = {
     "manager": _managed,
     "saved model": _saved_model,
 }
+SOURCES = {**WRITERS, "version": lambda model, _: Written(weightsvc.save(model, "net"), load=None)}

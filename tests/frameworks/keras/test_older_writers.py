@@ -172,15 +172,6 @@ def test_a_layer_around_a_loaded_saved_model(tmp_path):
         np.testing.assert_array_equal(new(X), old(X))
 
 
-def test_shifted_automatic_numbers_are_named_in_any_mode():
-    def build(*names):
-        return stack(keras, *(keras.layers.Dense(3, name=name) for name in names))
-
-    saved = weightsvc.save(build("dense", "dense_1"), "net")
-    with pytest.warns(UserWarning, match="automatic numbers are shifted.*'dense_1': 'dense'"):
-        weightsvc.restore(build("dense_1", "dense_2"), saved, strict=False)
-
-
 @pytest.mark.parametrize(
     "name",
     [

@@ -152,7 +152,6 @@ def test_a_new_head_with_an_automatic_name_stays_fresh(library, tmp_path):
     assert report.missing == ["dense_2/kernel", "dense_2/bias"]
 
 
-@pytest.mark.filterwarnings("error:Keras's automatic numbers")
 def test_a_layer_that_is_left_alone_shifts_no_numbers():
     model = chain(keras, "dense", "dense_1", "dense_2")
     report = weightsvc.restore(model, weightsvc.save(model, "net"), {"": "", "dense_1": None})

@@ -1,24 +1,34 @@
-"""How a Keras model's variables are found in a source and converted, and when a match deserves a warning."""
+"""How a Keras model's variables are found in a source and converted."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from weightsvc._base.names import KERAS_LAYOUT, abridge, join, scopes_of
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, label_of, whole_of
+from weightsvc._base.names import KERAS_LAYOUT, join
+from weightsvc._checkpoint.checkpoint import Variable, whole_of
 from weightsvc._checkpoint.expressions import Stored
 from weightsvc._frameworks.keras import from_torch, old_layouts
+from weightsvc._frameworks.keras.ambiguity import ambiguous_layers
 from weightsvc._frameworks.keras.backends import is_on_tensorflow
-from weightsvc._frameworks.keras.kinds import class_word, is_convolution, is_keras_model
+from weightsvc._frameworks.keras.kinds import is_convolution, is_keras_model
 from weightsvc._frameworks.keras.lookups import doubts_about_lookups
 from weightsvc._frameworks.keras.matchers.by_spelling import by_keras_spelling
 from weightsvc._frameworks.keras.matchers.by_state_path import by_state_path, by_weight_number
+from weightsvc._frameworks.keras.numbering import with_stored_numbers
 from weightsvc._restore.layouts import Converted, LayoutRule
-from weightsvc._restore.matching import Conventions, Excused, Match, Matcher, Wanted, by_name
+from weightsvc._restore.matching import (
+    Ambiguity,
+    Conventions,
+    Excused,
+    Match,
+    Matcher,
+    Outcome,
+    Wanted,
+    by_name,
+)
 from weightsvc._restore.model import LiveModel, LiveVariable
-from weightsvc._restore.plan import Plan
 from weightsvc._restore.resize import ResizeRule
-from weightsvc._restore.scopes import Address, ScopeRule, children_by_kind
+from weightsvc._restore.scopes import Address, ScopeRule
 
 
 class KerasConventions(Conventions):
@@ -26,6 +36,9 @@ class KerasConventions(Conventions):
         super().__init__(model, layouts)
         self._root = root
         self._is_from_theano = functools.cache(old_layouts.is_from_theano)
+
+    def with_stored_numbers(self, scope: ScopeRule) -> ScopeRule:
+        return with_stored_numbers(scope, self.model)
 
     def matchers(self) -> Sequence[Matcher]:
         # What the file's own writer would do comes first, then names, and then other spellings of names.
@@ -66,6 +79,9 @@ class KerasConventions(Conventions):
             doubts |= from_torch.doubts_about_flat_features(self._root, self.model, matches, self.layouts)
         return doubts
 
+    def ambiguities(self, outcome: Outcome) -> Sequence[Ambiguity]:
+        return ambiguous_layers(outcome, self.model)
+
     def is_single_layer(self, owner: object) -> bool:
         return not is_keras_model(owner)
 
@@ -93,58 +109,3 @@ class KerasConventions(Conventions):
 
     def advice_for(self, faulty: Wanted) -> str | None:
         return old_layouts.describe_foreign_layout(faulty)
-
-
-def warnings_about(plan: Plan) -> list[str]:
-    """Return a warning for each way in which Keras layers may be restored wrongly although all fits."""
-    if not plan.model.layers:
-        return []
-    scope = plan.scope
-    warnings = []
-    for source in scope.sources:
-        if scope.locates_scopes and (shifted := list(_shifted_layers(plan, source))):
-            fitting = scope.renumbered(plan.model)
-            advice = f"Taken in order, they fit with scope={fitting}" if fitting else "Name them in `scope`."
-            warnings.append(
-                f"Keras's automatic numbers are shifted between {plan.model.label} and {label_of(source)}, "
-                f"so {abridge(shifted)} may have got the weights of other layers. {advice}"
-            )
-    return warnings
-
-
-def _shifted_layers(plan: Plan, source: Checkpoint) -> Iterator[str]:
-    """Yield the layers that were matched by an automatic name whose number means another place on each side.
-
-    For example, `dense_1` is the second Dense of a model with `dense` and `dense_1`, but the first of a file
-    with `dense_1` and `dense_2`.
-    """
-    # A layer that `scope` names, or that was found by more than its name, is as the user meant it.
-    matched_by_name: set[str] = set()
-    # The variables, on each side, that a matcher paired although their names differ.
-    ours_renamed, theirs_renamed = set(), set()
-    for match in plan.matched:
-        if match.checkpoint is not source:
-            continue
-        if match.wanted.address.name == match.stored.name:
-            _, named = plan.scope.prefixes_for(match.wanted.name) or ("", "")
-            matched_by_name.update(each for each in scopes_of([match.stored.name]) if len(each) > len(named))
-        else:
-            ours_renamed.add(match.target.name)
-            theirs_renamed.add(match.stored.name)
-
-    with_weights = scopes_of(each.name for each in plan.model.variables if each.name not in ours_renamed)
-    ours = []
-    for layer, _ in plan.model.layers:
-        address = plan.scope.locate_even_if_skipped(layer)
-        if layer in with_weights and address and address.checkpoint is source:
-            ours.append(address.name)
-    their_tree = children_by_kind(scopes_of(name for name in source if name not in theirs_renamed))
-
-    automatic_kinds = {class_word(layer) for _, layer in plan.model.layers}
-    for parent, by_kind in children_by_kind(ours).items():
-        for kind, children in by_kind.items():
-            their_places = {child: place for place, child in enumerate(their_tree[parent][kind])}
-            for place, child in enumerate(children):
-                is_shifted = kind in automatic_kinds and their_places.get(child, place) != place
-                if is_shifted and join(parent, child) in matched_by_name:
-                    yield join(parent, child)

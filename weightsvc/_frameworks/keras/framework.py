@@ -10,7 +10,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import entries_for
 from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow
-from weightsvc._frameworks.keras.conventions import KerasConventions, warnings_about
+from weightsvc._frameworks.keras.conventions import KerasConventions
 from weightsvc._frameworks.keras.kinds import is_keras_layer
 from weightsvc._frameworks.keras.layers import refresh_normalizations, walk_layers
 from weightsvc._frameworks.keras.lookups import lookups_to_save, plan_lookups
@@ -66,8 +66,7 @@ class Keras(Framework):
         return Conventions(model, layouts)
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
-        state = OtherState(warnings=warnings_about(plan)).joined(plan_lookups(plan))
-        return state.joined(plan_optimizer_if_it_fits(what, plan))
+        return plan_lookups(plan).joined(plan_optimizer_if_it_fits(what, plan))
 
     def plan_optimizer(self, what: Any, plan: Plan) -> StateToAssign:
         return plan_optimizer(what, plan)

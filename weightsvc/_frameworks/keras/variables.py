@@ -87,6 +87,11 @@ def saved_name(variable: Any) -> str:
     return own_name(variable.value if isinstance(variable, keras.Variable) else variable)
 
 
+def with_its_layer(name: str) -> str:
+    """Return a weight's own name without the scopes around its layer, which depend on how that was built."""
+    return "/".join(name.split("/")[-2:])
+
+
 def aliases_in(model: LiveModel) -> dict[LiveVariable, tuple[str, ...]]:
     """Return each variable's own name as its alias, if that is unique. An initializer knows no other name."""
     own_names = {variable: own_name(variable.first_shard) for variable in model.variables}

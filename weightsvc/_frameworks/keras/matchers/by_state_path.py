@@ -7,19 +7,21 @@ Within a layer, the weights are numbered. Newer files also hold each layer's rea
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from weightsvc._base.names import abridge, join
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, label_of
+from weightsvc._base.names import join
+from weightsvc._checkpoint.boxes import Shape
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._formats.keras.keras3 import StateTree, state_tree_of
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.kinds import class_word, is_keras_layer, is_stock
+from weightsvc._frameworks.keras.layers import layers_under
 from weightsvc._frameworks.keras.matchers.by_spelling import usual_leaf
-from weightsvc._frameworks.keras.matchers.counterparts import Walk, match_by_walking
+from weightsvc._frameworks.keras.matchers.counterparts import Candidate, Counterparts, Walk, match_by_walking
 from weightsvc._restore.matching import Answer, Search, Wanted, find_each
 from weightsvc._restore.model import LiveModel, LiveVariable
-from weightsvc._restore.scopes import without_number
+from weightsvc._restore.scopes import number_of, without_number
 
 
 class StoredLayer(NamedTuple):
@@ -29,6 +31,18 @@ class StoredLayer(NamedTuple):
     path: str
     # False if the layer was found by its name, in another place than it has in the model.
     is_in_place: bool = True
+
+
+class _Visit(NamedTuple):
+    """What a StoredLayer says, and how the layer was reached. A shared one may be reached more than once."""
+
+    layer: Any
+    path: str
+    # The layer's scope in the model.
+    scope: str = ""
+    is_in_place: bool = True
+    # False if it was found by its name, or lies within a layer that was.
+    is_by_place: bool = True
 
 
 class _Place(NamedTuple):
@@ -45,13 +59,18 @@ def by_state_path(root: Any, model: LiveModel, search: Search) -> Answer:
     tree_of = functools.cache(state_tree_of)
     if not any(map(tree_of, search.scope.sources)):
         return Answer({})
+    # For each source, the ids of the layers that are to get something from it.
+    wanted_from = defaultdict(set)
+    for wanted in search.wanted:
+        wanted_from[wanted.address.checkpoint].add(id(wanted.owner))
 
-    def walk_from(layer: Any, checkpoint: Checkpoint, scope: str) -> Walk | None:
-        tree = tree_of(checkpoint)
-        start = tree.path_of(scope) if tree else None
-        if tree is None or start is None:
+    def walk_from(start: Counterparts) -> Walk | None:
+        tree = tree_of(start.checkpoint)
+        path = tree.path_of(start.stored_scope) if tree else None
+        if tree is None or path is None:
             return None
-        return _walk(layer, tree, start)
+        top = _Visit(start.layer, path, start.scope)
+        return _walk(top, tree, search.scope.stored_names_within(start.scope), wanted_from[start.checkpoint])
 
     return match_by_walking(root, model, search, walk_from)
 
@@ -73,27 +92,31 @@ def by_weight_number(search: Search) -> Answer:
 
 def layers_along(layer: Any, tree: StateTree, path: str) -> Iterator[StoredLayer]:
     """Yield a layer that is stored under `path`, and each layer within it that the file has too."""
-    return _layers_along(StoredLayer(layer, path), tree, set())
+    for visit in _visits_from(_Visit(layer, path), tree, {}, set()):
+        yield StoredLayer(visit.layer, visit.path, visit.is_in_place)
 
 
-def _walk(root: Any, tree: StateTree, start: str) -> Walk:
-    stored_layers = list(layers_along(root, tree, start))
-    paths = {id(each.layer): each.path for each in stored_layers}
+def _walk(top: _Visit, tree: StateTree, stored_names: Mapping[str, str], to_restore: set[int]) -> Walk:
+    """Match the variables below a layer. `to_restore` has the ids of the layers that are wanted."""
+    visits = list(_visits_from(top, tree, stored_names, set()))
+    visits_by_layer = defaultdict(list)
+    for visit in visits:
+        visits_by_layer[id(visit.layer)].append(visit)
 
-    def find(wanted: Wanted) -> Variable | None:
+    def find(wanted: Wanted) -> list[Candidate]:
         if _has_adapter_apart(wanted):
-            return None
+            return []
+        candidates = {}
         for name, owner in wanted.variable.owners.items():
-            if id(owner) not in paths:
-                continue
-            if stored := _weight_among(tree.weights_at(paths[id(owner)]), wanted.variable, name):
-                return stored
-        return None
+            for visit in visits_by_layer.get(id(owner), ()):
+                if stored := _weight_among(tree.weights_at(visit.path), wanted.variable, name):
+                    candidates[stored] = Candidate(stored, visit.scope, visit.is_by_place)
+        return list(candidates.values())
 
-    taken = {stored for path in paths.values() for stored in tree.weights_at(path).values()}
-    warnings = filter(None, (_describe_other_counts(each, tree, paths) for each in stored_layers))
-    is_in_order = all(each.is_in_place for each in stored_layers)
-    return Walk(find, taken | tree.nameless_below(start), is_in_order, list(warnings))
+    taken = {stored for visit in visits for stored in tree.weights_at(visit.path).values()}
+    is_in_order = all(visit.is_in_place for visit in visits)
+    doubts = _doubts_about_counts(visits, tree, to_restore)
+    return Walk(find, taken | tree.nameless_below(top.path), is_in_order, doubts)
 
 
 def _has_adapter_apart(wanted: Wanted) -> bool:
@@ -105,25 +128,43 @@ def _has_adapter_apart(wanted: Wanted) -> bool:
     return join(layer, f"lora_{leaf}_b") in wanted.address.checkpoint
 
 
-def _layers_along(parent: StoredLayer, tree: StateTree, met: set[int]) -> Iterator[StoredLayer]:
-    """Do the work of `layers_along`. `met` gathers the ids of the layers that were yielded."""
+def _visits_from(
+    parent: _Visit, tree: StateTree, stored_names: Mapping[str, str], met: set[int]
+) -> Iterator[_Visit]:
+    """Yield a layer, and each layer within it that the file has too.
+
+    `stored_names` renames the layers that the file numbers otherwise. `met` gathers the ids of those yielded.
+    """
     met.add(id(parent.layer))
     yield parent
-    by_name = {child.name: child for child in keras_private.sublayers_of(parent.layer)}
-    stored_names = set(map(tree.name_of, tree.children_of(parent.path)))
+    sublayers = keras_private.sublayers_of(parent.layer)
+    by_name = {stored_names.get(child.name, child.name): child for child in sublayers}
+    names_in_file = set(map(tree.name_of, tree.children_of(parent.path)))
     for place in _places_in(parent, tree, met):
         name = tree.name_of(place.path)
-        live: Any = place.live if _goes_by_place(place, name, parent) else by_name.get(name)
+        goes_by_place = _goes_by_place(place, name, parent)
+        live: Any = place.live if goes_by_place else by_name.get(name)
+        if live is None and _is_held_twice(place, parent):
+            live = place.live
         if not is_keras_layer(live):
             continue
-        if name is None and live.name in stored_names:
+        if name is None and live.name in names_in_file:
             # The file has this layer elsewhere, under its name.
             continue
         is_in_place = live is place.live or not live.weights
-        yield from _layers_along(StoredLayer(live, place.path, is_in_place), tree, met)
+        is_by_place = parent.is_by_place and goes_by_place
+        visit = _Visit(live, place.path, join(parent.scope, live.name), is_in_place, is_by_place)
+        yield from _visits_from(visit, tree, stored_names, met)
 
 
-def _goes_by_place(place: _Place, stored_name: str | None, parent: StoredLayer) -> bool:
+def _is_held_twice(place: _Place, parent: _Visit) -> bool:
+    """Tell whether the place is one of several attributes in which a live layer holds the same sublayer."""
+    if place.path.rpartition("/")[0] != parent.path or not is_keras_layer(place.live):
+        return False
+    return sum(held is place.live for held in vars(parent.layer).values()) > 1
+
+
+def _goes_by_place(place: _Place, stored_name: str | None, parent: _Visit) -> bool:
     """Tell whether a stored layer is matched by its place, because its name is absent or means nothing."""
     # The names within a stock layer differ between releases of Keras.
     if stored_name is None or is_stock(parent.layer) or place.is_shifted:
@@ -135,7 +176,7 @@ def _goes_by_place(place: _Place, stored_name: str | None, parent: StoredLayer) 
     return without_number(stored_name) == without_number(place.live.name) == class_word(place.live)
 
 
-def _places_in(parent: StoredLayer, tree: StateTree, met: set[int]) -> Iterator[_Place]:
+def _places_in(parent: _Visit, tree: StateTree, met: set[int]) -> Iterator[_Place]:
     """Yield each stored child of a layer, with what the live layer has in its place.
 
     A shared layer is stored only where the writer met it first. So this goes in tf-keras's order of writing,
@@ -224,34 +265,64 @@ def _step_for(word: str, number: int) -> str:
     return f"{word}_{number}" if number else word
 
 
-def _describe_other_counts(parent: StoredLayer, tree: StateTree, paths: Mapping[int, str]) -> str | None:
-    """Return a warning if a file without names has more or fewer layers of a class than the model."""
-    children = tree.children_of(parent.path)
-    within = {child: child.removeprefix(parent.path).lstrip("/") for child in children}
-    stored_counts = Counter(
-        without_number(child.rpartition("/")[2])
-        for child in children
-        if tree.name_of(child) is None and within[child].startswith("layers/")
-    )
-    # A layer that an attribute holds too is stored under that attribute, so the counts then say nothing.
-    are_all_listed = all("/layers/" in f"/{within[child]}" for child in children if child != "optimizer")
-    if not stored_counts or not are_all_listed:
-        return None
-    # A shared layer that is stored elsewhere does not count.
-    here = {None, *children}
-    live_counts = Counter(
-        class_word(child)
-        for child in getattr(parent.layer, "layers", ())
-        if child.weights and paths.get(id(child)) in here
-    )
-    differing = [word for word, count in stored_counts.items() if live_counts[word] not in (0, count)]
-    if not differing:
-        return None
-    return (
-        f"{label_of(tree.checkpoint)} only numbers its layers, and has another number of "
-        f"{abridge(differing)} than {parent.layer.name!r}. They were paired from the first on; pass `scope` "
-        "if that is wrong."
-    )
+def _doubts_about_counts(visits: Sequence[_Visit], tree: StateTree, to_restore: set[int]) -> dict[int, str]:
+    """Return a doubt for each layer in a list of which a file without names has more or fewer than the model.
+
+    Keras pairs the layers of a class from the first on. That stands only if their shapes allow nothing else.
+    """
+    layers_by_path = {visit.path: visit.layer for visit in visits}
+    reached = {id(visit.layer) for visit in visits}
+    doubts: dict[int, str] = {}
+    for parent in visits:
+        for (route, word), paths in _nameless_rows_in(parent.path, tree).items():
+            paired = [path for path in paths if path in layers_by_path]
+            held = _follow(parent.layer, route.split("/"))
+            if not paired or not isinstance(held, list | tuple | Mapping):
+                continue
+            items = [item for step, item in _items_by_step(held).items() if without_number(step) == word]
+            unpaired = [item for item in items if id(item) not in reached and _ids_within(item) & to_restore]
+            surplus = [_stored_shapes(path, tree) for path in paths if path not in layers_by_path]
+            surplus = list(filter(None, [*surplus, *map(_live_shapes, unpaired)]))
+            if not surplus:
+                continue
+            shapes = [_stored_shapes(path, tree) for path in paired]
+            all_fit = shapes == [_live_shapes(layers_by_path[path]) for path in paired]
+            # Any other pairing in order would put one of the surplus layers in the place of the last.
+            last = next(filter(None, reversed(shapes)), None)
+            if all_fit and last not in surplus:
+                continue
+            reason = (
+                f"has no name in the source, which has {len(paths)} of {word!r} for the model's {len(items)}"
+            )
+            for layer in (*map(layers_by_path.get, paired), *unpaired):
+                doubts |= dict.fromkeys(_ids_within(layer), reason)
+    return doubts
+
+
+def _nameless_rows_in(parent: str, tree: StateTree) -> dict[tuple[str, str], list[str]]:
+    """Return the paths of the nameless layers in a layer's lists, in order, by their list and their class."""
+    rows = defaultdict(list)
+    for path in sorted(tree.children_of(parent), key=number_of):
+        route, _, step = path.removeprefix(parent).strip("/").rpartition("/")
+        if route and tree.name_of(path) is None:
+            rows[route, without_number(step)].append(path)
+    return rows
+
+
+def _ids_within(layer: Any) -> set[int]:
+    return {id(each) for _, each in layers_under(layer)} if is_keras_layer(layer) else set()
+
+
+def _live_shapes(layer: Any) -> list[Shape]:
+    # tf-keras also lists a lookup table as a weight.
+    return sorted(tuple(weight.shape) for weight in layer.weights if hasattr(weight, "assign"))
+
+
+def _stored_shapes(path: str, tree: StateTree) -> list[Shape]:
+    shapes = [stored.shape for stored in tree.weights_at(path).values()]
+    for child in tree.children_of(path):
+        shapes += _stored_shapes(child, tree)
+    return sorted(shapes)
 
 
 def _weight_among(weights: Mapping[str, Variable], variable: LiveVariable, name: str) -> Variable | None:
