@@ -92,16 +92,20 @@ def test_a_tensor_without_an_array_form_spoils_no_other(opened):
     assert list(weightsvc.save(checkpoint, "net", partial=True)) == ["w"]
 
 
-def test_quantised_and_sparse_tensors_become_their_components(opened):
+def with_components():
+    """Return a tensor that is quantised per channel, and a sparse one."""
     integers = Stored(np.int8([[1, 2, 3]]), "QInt8Storage")
     per_channel = (Call("torch.per_channel_affine"), [0.5, 1.0, 2.0], [0, 1, 2], 1)
     layout = Call("torch.serialization._get_layout", ("torch.sparse_coo",))
     indices = tensor(Stored(np.int64([[0, 4]]), "LongStorage"))
-    saved = {
+    return {
         "fc.weight": Call("torch._utils._rebuild_qtensor", (integers, 0, (1, 3), (3, 1), per_channel)),
         "edges": Call("torch._utils._rebuild_sparse_tensor", (layout, (indices, tensor(counting(2)), (9,)))),
     }
-    version = weightsvc.save(opened(saved), "net")
+
+
+def test_quantised_and_sparse_tensors_become_their_components(opened):
+    version = weightsvc.save(opened(with_components()), "net")
     assert {name: value.tolist() for name, value in version.read().items()} == {
         "fc/weight/int_repr": [[1, 2, 3]],
         "fc/weight/scale": [0.5, 1, 2],
@@ -199,7 +203,7 @@ def test_a_zip_archive_around_a_checkpoint(tmp_path):
 def test_fuzzing_gives_our_errors_or_values(tmp_path, fuzz_rounds):
     view = tensor(Stored(KERNEL), (2, 2), (5, 2), 1, {"neg": True})
     mapping = Call("collections.OrderedDict", ([["c", tensor(KERNEL)]],), {"_metadata": {}})
-    intact = legacy({"a": [view, view], "b": mapping})
+    intact = legacy({"a": [view, view], "b": mapping, **with_components()})
     chance, rounds, refused = random.Random(0), 5 * fuzz_rounds, 0
     for _ in range(rounds):
         damaged = mutate(intact, chance)

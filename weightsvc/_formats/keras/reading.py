@@ -20,7 +20,7 @@ from weightsvc._formats.keras.attributes import Attribute, as_tensors, read_attr
 from weightsvc._formats.keras.hdf5 import Dataset, Description, opened, scan
 from weightsvc._formats.runs import Run, read_selection
 from weightsvc._formats.shards import check_shard, in_two_shards
-from weightsvc._formats.tensors import Plain, Tensor, TensorReader, Values, in_memory
+from weightsvc._formats.tensors import Plain, Tensor, TensorReader, Values, in_memory, settle_names
 from weightsvc._io.files import File
 
 # The origin of a file in neither of Keras's layouts.
@@ -88,7 +88,10 @@ def _reader(
         values: Values = _ThroughH5py(file, path) if offset is None else Plain(file, offset)
         tensors.append(Tensor(key, dtype, shape, values, name, why_unreadable=why_unreadable))
     hidden = [in_memory(name, np.array(text, object)) for name, text in description.bookkeeping.items()]
-    hidden += as_tensors(attributes, description.names)
+    if attributes:
+        keys = list(description.names)
+        names = settle_names(keys, list(description.names.values()))
+        hidden += as_tensors(attributes, dict(zip(keys, names, strict=True)))
     return TensorReader(label, description.origin, tensors, storage=None, hidden=hidden)
 
 
