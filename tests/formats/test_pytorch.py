@@ -118,6 +118,13 @@ def test_quantised_and_sparse_tensors_become_their_components(opened):
     assert is_quantised(version["fc/weight/int_repr"])
 
 
+def test_components_are_not_written_where_transformers_would_miss_them(opened, tmp_path):
+    for key, saved in with_components().items():
+        version = weightsvc.save(opened({key: saved}), "net", files={"config.json": b'{"model_type": "bert"}'})
+        with pytest.raises(FormatError, match="as their components"):
+            version.export(f"{tmp_path}/out/")
+
+
 def test_values_that_are_not_read_stop_a_push(opened):
     array = Call("numpy._core.multiarray._reconstruct", (), (1, (2,)))
     marked = Call(

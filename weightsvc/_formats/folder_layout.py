@@ -63,12 +63,8 @@ def layout_of(checkpoint: Checkpoint) -> Layout:
     if any(name in files for name in SAVED_MODEL_GRAPHS):
         return _for_saved_model(checkpoint)
     vocabularies = _vocabulary_files(checkpoint)
-    if (
-        vocabularies
-        and origin_of(checkpoint) == "keras3"
-        and MODEL_CONFIG in checkpoint
-        and CONFIG not in files
-    ):
+    is_whole_keras_model = origin_of(checkpoint) == "keras3" and MODEL_CONFIG in checkpoint
+    if vocabularies and is_whole_keras_model and CONFIG not in files:
         # This is what `model.save(folder, zipped=False)` writes.
         return Layout(checkpoint, "model.weights.h5", keras.FORMAT, dict(files_beside_weights(checkpoint)))
     return Layout(*_for_hugging_face(checkpoint), vocabularies)
@@ -76,9 +72,8 @@ def layout_of(checkpoint: Checkpoint) -> Layout:
 
 def _vocabulary_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     """Return the content of each of a Keras model's vocabularies, by its path in a folder."""
-    files = {
-        each.name.removeprefix(f"{FILES_SCOPE}/"): each[...].item() for each in assets_of(checkpoint).values()
-    }
+    assets = assets_of(checkpoint)
+    files = {name.removeprefix(f"{FILES_SCOPE}/"): asset[...].item() for name, asset in assets.items()}
     # The names may come from a server.
     check_paths(files)
     return files
@@ -142,19 +137,27 @@ def _path_named_in(config: dict[str, Any], checkpoint: Checkpoint) -> str:
 
 
 def _check_is_for_pytorch(checkpoint: Checkpoint) -> None:
-    """Raise if the weights are another framework's. `from_pretrained` would keep its random ones instead."""
+    """Raise if the weights are not what `from_pretrained` looks for. It would keep its random ones."""
     origin = origin_of(checkpoint)
     if origin in _FOREIGN_ORIGINS:
-        framework = origin
+        fault = f"they have the names and layouts of {origin}"
     elif origin is None and any(name.endswith("/kernel") for name in checkpoint):
-        framework = "Keras or flax"
+        fault = "they have the names and layouts of Keras or flax"
+    elif origin == "pytorch" and any(_is_component(name, checkpoint) for name in checkpoint):
+        fault = "its quantised or sparse tensors would be written as their components"
     else:
         return
     raise FormatError(
         f"Cannot write {label_of(checkpoint)} as a folder: its config is for a loader of PyTorch's weights, "
-        f"but they have the names and layouts of {framework}. Nothing was written. Write them to a file, "
-        "such as weights.safetensors, and read the other files from `Checkpoint.files`."
+        f"but {fault}. Nothing was written. Write them to a file, such as weights.safetensors, and read the "
+        "other files from `Checkpoint.files`."
     )
+
+
+def _is_component(name: str, checkpoint: Checkpoint) -> bool:
+    """Tell whether a variable holds the integers of a quantised tensor, or the values of a sparse one."""
+    tensor, _, leaf = name.rpartition("/")
+    return leaf == "int_repr" or (leaf == "values" and f"{tensor}/size" in checkpoint)
 
 
 def _with_dotted_keys(checkpoint: Checkpoint) -> Checkpoint:
