@@ -120,7 +120,9 @@ def test_quantised_and_sparse_tensors_become_their_components(opened):
 
 def test_components_are_not_written_where_transformers_would_miss_them(opened, tmp_path):
     for key, saved in with_components().items():
-        version = weightsvc.save(opened({key: saved}), "net", files={"config.json": b'{"model_type": "bert"}'})
+        version = weightsvc.save(
+            opened({key: saved}), "net", files={"config.json": b'{"model_type": "bert"}'}
+        )
         with pytest.raises(FormatError, match="as their components"):
             version.export(f"{tmp_path}/out/")
 

@@ -41,8 +41,8 @@ def saving(rank):
         assert_same(saved[name][...], value)
     assert weightsvc.save({"model": module.state_dict()}, "net")["model/rows"].parts == saved["rows"].parts
     # Only the first rank finds this out, and the others must not wait for it.
-    with pytest.raises(weightsvc.FormatError, match="is nan"):
-        weightsvc.save(module, "net", metadata={"loss": float("nan")})
+    with pytest.raises(weightsvc.FormatError, match="which JSON cannot hold"):
+        weightsvc.save(module, "net", metadata={"loss": object()})
     with pytest.raises(weightsvc.FormatError, match="awaits a reduction"):
         weightsvc.save({"sum": DTensor.from_local(torch.ones(2), line, [Partial()])}, "net")
 
