@@ -113,6 +113,10 @@ def test_the_kernels_of_theano_are_mirrored_back(library, options, is_put_off, t
 def test_keras_1_gives_a_dense_but_no_convolution_that_may_be_mirrored(tmp_path):
     path = old_h5(tmp_path / "dense.h5", "fc", {"fc_W": (3, 3), "fc_b": (3,)})
     assert_like_restore(lambda source: sequential(keras, dense(keras, "fc", source)), path)
+    path = old_h5(tmp_path / "conv.h5", "conv", {"conv_W": (3, 2, 4)})
+    layer = keras.layers.Conv1D(4, 3, name="conv", kernel_initializer=weightsvc.restore_initializer(path))
+    with pytest.raises(weightsvc.MismatchError, match="whether Theano mirrored it"):
+        layer(keras.Input((5, 2)))
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,7 @@ from weightsvc._frameworks.initializer.opened_sources import OpenedSource
 from weightsvc._frameworks.keras import kinds
 from weightsvc._frameworks.keras.matchers.by_spelling import by_place_in_layer, usual_leaf
 from weightsvc._frameworks.keras.matchers.by_state_path import layers_along
+from weightsvc._frameworks.keras.old_layouts import MAYBE_MIRRORED, may_be_mirrored
 from weightsvc._frameworks.tensorflow import private as tf_private
 from weightsvc._restore.layouts import Converted
 from weightsvc._restore.matching import Wanted
@@ -147,6 +148,8 @@ def find(opened: OpenedSource, sought: Sought) -> Finding:
             value = opened.conventions.converted(_wanted(opened, sought, stored.name), stored)
         except MismatchError as error:
             value = value._replace(doubt=f"a layout that cannot be converted: {error}")
+        if may_be_mirrored(stored) and kinds.is_convolution(sought.around.chain[-1]):
+            value = value._replace(doubt=MAYBE_MIRRORED)
     return Finding(stored, value, by_place is not None, stored_names)
 
 
