@@ -95,7 +95,7 @@ def write_flax(directory, values):
             1, msgspec.msgpack.encode((value.shape, value.dtype.name, value.tobytes()))
         )
 
-    tree = {"note": "text", **{key: leaf(value) for key, value in values.items()}}
+    tree = {"note": None, **{key: leaf(value) for key, value in values.items()}}
     return written(directory / "sample.msgpack", msgspec.msgpack.encode(tree))
 
 

@@ -175,8 +175,10 @@ def test_onnx_values_outside_the_initializers(tmp_path):
     assert version[".weightsvc/constants/axes"][...].tolist() == [0, 1]
 
 
-def test_python_numbers_in_flax_are_variables(tmp_path):
-    read = weightsvc.open(foreign.write_flax(tmp_path, {"w": counting(1), "step": 3, "rate": 0.1})).read()
+def test_python_values_in_flax_are_variables(tmp_path):
+    tree = {"w": counting(1), "step": 3, "rate": 0.1, "name": "é", "raw": b"\xff\0"}
+    read = weightsvc.open(foreign.write_flax(tmp_path, tree)).read()
+    assert (read["name"].item(), read["raw"].item()) == ("é".encode(), b"\xff\0")
     assert_same(read["step"], np.array(3))
     assert_same(read["rate"], np.array(0.1))
 

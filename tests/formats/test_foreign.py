@@ -110,6 +110,8 @@ def test_fuzzing_gives_our_errors_or_the_values_in_the_file(kind, folder, fuzz_r
         for value in read.values():
             if kind in ("orbax", "pytorch.distributed", "tar.gz"):
                 assert value.tobytes() in originals, "these kinds have checksums"
+            elif kind == "flax" and value.dtype == object:
+                assert value.item() in stored
             elif kind == "flax" and value.shape == ():
                 assert msgspec.msgpack.encode(value.item()) in stored, "msgpack writes numbers in its own way"
             else:

@@ -83,7 +83,8 @@ assert_holds(root / "items", {"state/w": grid})
 
 flax.serialization.MAX_CHUNK_SIZE = 100
 (root / "flax").write_bytes(flax.serialization.to_bytes({"p": arrays, "list": [np.float32(2)], "step": 1}))
-assert_holds(root / "flax", {**{f"p/{key}": value for key, value in arrays.items()}, "list/0": np.float32(2)})
+expected = {f"p/{key}": value for key, value in arrays.items()}
+assert_holds(root / "flax", expected | {"list/0": np.float32(2), "step": 1})
 """
 GGUF = """
 import gguf

@@ -1,4 +1,4 @@
-"""flax's msgpack: nested maps whose leaves are arrays or Python's numbers.
+"""flax's msgpack: nested maps whose leaves are arrays, or Python's numbers and texts.
 
 It is parsed here because msgpack's libraries would load every array. This parser only notes where each lies.
 It is written only into a model's folder, for a loader that looks for it there.
@@ -15,14 +15,22 @@ from weightsvc._base.errors import FormatError, LimitError
 from weightsvc._base.limits import MAX_HEADER_BYTES, MAX_RANK, MAX_SCOPE_DEPTH
 from weightsvc._base.names import join, scopes_of
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of, nbytes_of
-from weightsvc._checkpoint.dtypes import byte_view
+from weightsvc._checkpoint.dtypes import STRING, Array, byte_view
 from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
 from weightsvc._formats.format import Format, variables_to_write
 from weightsvc._formats.headers import Cursor, cursor_in, decode, parsing
-from weightsvc._formats.tensors import Tensor, TensorReader, in_memory, is_numeric, stored_at, variant
+from weightsvc._formats.tensors import (
+    Encoded,
+    Tensor,
+    TensorReader,
+    in_memory,
+    is_numeric,
+    stored_at,
+    variant,
+)
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Joined, Stretch
 from weightsvc._io.local import Output
@@ -87,6 +95,8 @@ class _Flax(Format):
         for key, variable in variables.items():
             if key in maps:
                 losses[variable] = "it is also a scope, and an array in msgpack cannot hold others"
+            elif dtype_of(variable) == STRING:
+                losses[variable] = "an array in flax's msgpack cannot hold strings"
             elif nbytes_of(variable) > _MAX_WRITTEN_BYTES:
                 losses[variable] = "an array in msgpack must be smaller than 4 GiB"
         return losses
@@ -183,7 +193,7 @@ def _as_list(members: Any) -> list[Any]:
 
 
 def _tensors(file: File, tree: Any) -> Iterator[Tensor]:
-    """Yield the arrays and numbers of a tree in the file's order, each under the keys that lead to it."""
+    """Yield the leaves of a tree in the file's order, each under the keys that lead to it."""
     waiting = [("", tree)]
     key_bytes = 0
     while waiting:
@@ -202,6 +212,14 @@ def _tensors(file: File, tree: Any) -> Iterator[Tensor]:
                 f"{file} belongs to an Orbax checkpoint in its old layout, which weightsvc does not read. "
                 "Restore it with Orbax, and save it again."
             )
+        elif isinstance(node, str):
+            yield in_memory(key, np.array(node.encode(), object))
+        elif isinstance(node, Stretch):
+            yield Tensor(key, STRING, (), Encoded(node, _one_string))
+
+
+def _one_string(data: bytes) -> Array:
+    return np.array([data], object)
 
 
 def _tensor(file: File, key: str, array: _Array) -> Tensor:
