@@ -121,7 +121,7 @@ class Framework(ABC):
         """
         return OtherState()
 
-    def plan_optimizer(self, what: Any, plan: Plan) -> StateToAssign:
+    def plan_optimizer(self, what: Any, plan: Plan) -> list[StateToAssign]:
         """Return what `optimizer=True` restores. Like all planning, this changes nothing."""
         raise FormatError(
             f"optimizer=True takes a compiled Keras model, not a {type(what).__name__}. An optimizer that a "

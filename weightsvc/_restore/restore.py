@@ -52,7 +52,7 @@ def restore_into(
         raise MismatchError(describe_missing_state(plan, dict(other.missing)))
     other_state = list(other.to_assign)
     if optimizer:
-        other_state.append(framework.plan_optimizer(what, plan))
+        other_state += framework.plan_optimizer(what, plan)
     for message in (*plan.warnings, *other.warnings):
         warnings.warn(message, stacklevel=3)
 

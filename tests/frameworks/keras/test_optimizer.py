@@ -110,7 +110,7 @@ def slow_unless(is_quick, *values):
 
 
 EACH_KIND_AND_WRITER = [
-    slow_unless(writer in (".weights.h5", "save"), kind, writer)
+    slow_unless(writer == "save" or (kind, writer) == ("keras", ".weights.h5"), kind, writer)
     for kind in OPTIMIZERS
     for writer in SAVERS
     if (kind, writer) not in WITHOUT_STATE
@@ -130,20 +130,17 @@ def test_a_built_optimizer_is_restored_with_the_whole_model(kind, writer, tmp_pa
     assert_same_next_steps(other, model)
 
 
-# These files hold nothing but shapes, so Keras's own loader goes by those too.
-WITHOUT_CLASS = {("tf_keras", ".weights.h5")}
-
-
 @pytest.mark.parametrize(("kind", "writer"), EACH_KIND_AND_WRITER)
 def test_another_optimizer_with_equal_shapes_is_left(kind, writer, tmp_path):
-    if (kind, writer) in WITHOUT_CLASS:
-        return
+    if (kind, writer) == ("tf_keras", ".weights.h5"):
+        pytest.skip("This file does not name its optimizer.")
     library, optimizer = OPTIMIZERS[kind]
     path, _, scope = SAVERS[writer](trained(compiled(library, optimizer(0.1))), tmp_path)
     stock = tf_keras.optimizers.legacy if kind == "legacy" else library.optimizers
     assert_left(with_built_optimizer(library, stock.Adamax(0.1)), path, scope, "Adamax")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "writer"), EACH_KIND_AND_WRITER)
 def test_the_state_of_other_layers_with_equal_shapes_is_left(kind, writer, tmp_path):
     library, optimizer = OPTIMIZERS[kind]
@@ -155,6 +152,7 @@ def test_the_state_of_other_layers_with_equal_shapes_is_left(kind, writer, tmp_p
     assert_same_next_steps(alike, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", [".keras", ".weights.h5", ".h5", "save"])
 def test_state_in_another_order_is_left(writer, tmp_path):
     path = SAVERS[writer](trained(compiled()), tmp_path).path
@@ -165,6 +163,7 @@ def test_state_in_another_order_is_left(writer, tmp_path):
     assert step_of(renamed) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", [".keras", "checkpoint"])
 def test_other_slots_of_the_same_class_are_left(writer, tmp_path):
     model = trained(compiled(optimizer=keras.optimizers.RMSprop(centered=True)))
@@ -172,6 +171,7 @@ def test_other_slots_of_the_same_class_are_left(writer, tmp_path):
     assert_left(other, SAVERS[writer](model, tmp_path).path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("older", "newer"), [("legacy", "keras"), ("legacy", "tf_keras"), ("tf_keras", "keras")]
 )
@@ -187,6 +187,7 @@ def test_an_optimizer_goes_on_from_an_older_generation(older, newer, tmp_path):
     assert_left(model, weightsvc.save(other, "net"))
 
 
+@pytest.mark.slow
 def test_state_is_left_where_a_recipe_may_have_changed_the_weights(tmp_path):
     trained(compiled()).save(tmp_path / "m.keras")
     other = with_built_optimizer()
@@ -214,6 +215,7 @@ def test_a_hot_swap_reads_only_the_state_that_changed(monkeypatch):
     assert state_of(served.optimizer) == state_of(model.optimizer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_an_optimizer_is_built_in_the_scope_of_its_strategy(kind):
     library, optimizer = OPTIMIZERS[kind]

@@ -12,6 +12,7 @@ import tf_keras
 import weightsvc
 from tests.frameworks.keras.test_optimizer import (
     OPTIMIZERS,
+    SAVERS,
     X,
     assert_close_next_steps,
     assert_same_next_steps,
@@ -23,7 +24,7 @@ from tests.frameworks.keras.test_optimizer import (
 from weightsvc import MismatchError
 from weightsvc._checkpoint.checkpoint import hidden_variables, origin_of, standalone_entry
 from weightsvc._checkpoint.memory import checkpoint_from_entries, entries_for
-from weightsvc._frameworks.keras.saved_optimizer import RECORD
+from weightsvc._frameworks.keras.saved_optimizer import RECORDS_SCOPE
 from weightsvc._frameworks.keras.state import NOT_KEPT
 
 pytestmark = [
@@ -77,7 +78,7 @@ OF_KERAS_2 = {
 }
 
 
-@pytest.mark.parametrize("name", [slow_unless(n < 3, name) for n, name in enumerate(OF_KERAS_2)])
+@pytest.mark.parametrize("name", [slow_unless(n < 2, name) for n, name in enumerate(OF_KERAS_2)])
 def test_the_slots_of_an_h5_file_go_on(name, tmp_path):
     optimizer, is_in_keras3 = OF_KERAS_2[name]
     model = keras2_model(optimizer())
@@ -97,6 +98,7 @@ def test_the_slots_of_a_saved_model_go_on(name, tmp_path):
     assert_close_next_steps(loaded_from(tmp_path), model)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_was_given_by_name_goes_on(tmp_path):
     model = keras2_model("adam")
     model.save(str(tmp_path / "m.keras"))
@@ -105,6 +107,7 @@ def test_an_optimizer_that_was_given_by_name_goes_on(tmp_path):
     assert_same_next_steps(reloaded(model), model)
 
 
+@pytest.mark.slow
 def test_the_lists_of_the_oldest_optimizers_go_on(tmp_path):
     model = keras2_model(LEGACY.Adam(0.1))
     model.save(str(tmp_path / "m.h5"))
@@ -126,6 +129,7 @@ def test_state_that_does_not_fit_is_refused(tmp_path):
     weightsvc.load_model(tmp_path / "m.h5", compile=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_an_optimizer_that_has_made_no_step_loads(kind):
     library, optimizer = OPTIMIZERS[kind]
@@ -133,13 +137,15 @@ def test_an_optimizer_that_has_made_no_step_loads(kind):
     assert_same_next_steps(reloaded(model), model)
 
 
+@pytest.mark.slow
 def test_what_an_optimizer_does_not_list_goes_on():
     model = trained(compiled(optimizer=keras.optimizers.Nadam(0.1)))
     assert_same_next_steps(reloaded(model), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [NEW.Adam, LEGACY.Adam])
-@pytest.mark.parametrize("writer", ["save", slow_unless(False, "saved model")])
+@pytest.mark.parametrize("writer", ["save", "saved model"])
 def test_the_loss_scale_of_tf_keras_goes_on(optimizer, writer, tmp_path):
     tf_keras.mixed_precision.set_global_policy("mixed_float16")
     try:
@@ -160,7 +166,9 @@ def test_the_loss_scale_of_tf_keras_goes_on(optimizer, writer, tmp_path):
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras])
-@pytest.mark.parametrize(("steps", "is_scaled"), [(0, False), (1, False), slow_unless(False, 1, True)])
+@pytest.mark.parametrize(
+    ("steps", "is_scaled"), [slow_unless(False, 0, False), (1, False), slow_unless(False, 1, True)]
+)
 def test_exclusions_from_weight_decay_go_on(library, steps, is_scaled):
     # The layers have no names, so those of their variables differ after loading.
     model = compiled(library, order=(None, None), bias_initializer="ones")
@@ -172,10 +180,9 @@ def test_exclusions_from_weight_decay_go_on(library, steps, is_scaled):
     assert_same_next_steps(reloaded(reloaded(trained(model, steps))), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", OPTIMIZERS)
-@pytest.mark.parametrize(
-    "way", ["version", "restore", slow_unless(False, ".keras"), slow_unless(False, ".h5")]
-)
+@pytest.mark.parametrize("way", ["version", "restore", ".keras", ".h5"])
 def test_training_goes_on_after_a_layer_was_frozen(kind, way, tmp_path):
     library, optimizer = OPTIMIZERS[kind]
     model, other = trained(compiled(library, optimizer(0.1))), compiled(library, optimizer(0.1))
@@ -202,6 +209,7 @@ def with_dropout(run_eagerly=True, **options):
     return trained(model, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"seed": 1}, {"seed": 1, "force_generator": True}])
 def test_the_dropout_of_tf_keras_goes_on(options):
     model = with_dropout(**options)
@@ -226,13 +234,15 @@ def test_seeds_that_only_a_graph_holds_are_refused():
 def as_older_version(model, not_kept):
     """Return the model as it was stored before `save` kept a record of the optimizer."""
     saved = weightsvc.save(model, "net")
-    variables = [each for each in (*saved.values(), *hidden_variables(saved)) if each.name != RECORD]
+    variables = [
+        each for each in (*saved.values(), *hidden_variables(saved)) if RECORDS_SCOPE not in each.name
+    ]
     values = {standalone_entry(variable): variable for variable in variables}
     values |= entries_for({NOT_KEPT: json.dumps(not_kept)}, hidden=True)
     return checkpoint_from_entries("older", values, origin_of(saved))
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("kind", [slow_unless(kind == "keras", kind) for kind in OPTIMIZERS])
 def test_older_versions_load(kind):
     library, optimizer = OPTIMIZERS[kind]
     model = trained(compiled(library, optimizer(0.1)))
@@ -246,6 +256,72 @@ def test_older_versions_load(kind):
     weightsvc.load_model(older, compile=False)
 
 
+def with_two_optimizers(library):
+    """Return a class of models that train each layer with an optimizer of its own, as a GAN does."""
+
+    class Pair(library.Model):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.first, self.second = (library.layers.Dense(3, name=name) for name in ("first", "second"))
+            self.first_optimizer, self.second_optimizer = (library.optimizers.AdamW(0.1, 0.5) for _ in "12")
+
+        def get_config(self):
+            return {"name": self.name}
+
+        def call(self, x):
+            return self.second(self.first(x))
+
+        def train_on_batch(self, x, y):
+            for layer, optimizer in (self.first, self.first_optimizer), (self.second, self.second_optimizer):
+                with tf.GradientTape() as tape:
+                    loss = tf.reduce_mean((self(x) - y) ** 2)
+                gradients = tape.gradient(loss, layer.trainable_weights)
+                optimizer.apply_gradients(zip(gradients, layer.trainable_weights, strict=True))
+
+    return Pair
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", [keras, tf_keras])
+@pytest.mark.parametrize("writer", ["save", ".weights.h5", "checkpoint"])
+def test_each_optimizer_that_a_model_holds_is_restored(library, writer, tmp_path):
+    kind = with_two_optimizers(library)
+    model, other = trained(kind()), trained(kind(), 1)
+    report = weightsvc.restore(other, SAVERS[writer](model, tmp_path).path)
+    assert "second_optimizer was restored" in str(report)
+    assert_same_next_steps(other, model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_each_optimizer_that_a_model_holds_goes_on(library):
+    kind = with_two_optimizers(library)
+    model, other = kind(), kind()
+    for each in (model, other):
+        each.compile()
+        each(X)
+        each.second_optimizer.exclude_from_weight_decay(var_names=["kernel"])
+    saved = weightsvc.save(trained(model), "net")
+    weightsvc.restore(other, saved, optimizer=True)
+    loaded = weightsvc.load_model(saved, custom_objects={"Pair": kind})
+    assert_same_next_steps(loaded, model)
+    np.testing.assert_equal(trained(other).get_weights(), model.get_weights())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:`compile..` was not called")
+def test_an_optimizer_that_is_not_rebuilt_is_refused():
+    class OwnCompile(keras.Sequential):
+        def compile(self):
+            super().compile("adam", "mse", run_eagerly=True)
+
+    model = OwnCompile([keras.Input((3,)), keras.layers.Dense(3)])
+    model.compile()
+    saved = weightsvc.save(trained(model, 1), "net")
+    with pytest.raises(MismatchError, match=r"not compiled.*compile=False"):
+        weightsvc.load_model(saved, custom_objects={"OwnCompile": OwnCompile})
+
+
 class Adapted(keras.Model):
     """Its layer has no name, so every build numbers it differently."""
 
@@ -257,6 +333,7 @@ class Adapted(keras.Model):
         return self.dense(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [Adapted, lambda: compiled(lora_rank=2)])
 def test_an_adapter_stays_apart_in_a_file_that_a_version_was_exported_to(build, tmp_path):
     model = build()

@@ -14,7 +14,7 @@ from weightsvc._frameworks.keras.conventions import KerasConventions
 from weightsvc._frameworks.keras.kinds import is_keras_layer
 from weightsvc._frameworks.keras.layers import refresh_normalizations, walk_layers
 from weightsvc._frameworks.keras.lookups import lookups_to_save, plan_lookups
-from weightsvc._frameworks.keras.optimizer import plan_optimizer, plan_optimizer_if_it_fits
+from weightsvc._frameworks.keras.optimizer import plan_optimizers, plan_optimizers_that_fit
 from weightsvc._frameworks.keras.probe import record_batch, replay
 from weightsvc._frameworks.keras.state import keras_state
 from weightsvc._frameworks.keras.variables import aliases_in, present_value, walk_collection
@@ -66,10 +66,10 @@ class Keras(Framework):
         return Conventions(model, layouts)
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
-        return plan_lookups(plan).joined(plan_optimizer_if_it_fits(what, plan))
+        return plan_lookups(plan).joined(plan_optimizers_that_fit(what, plan))
 
-    def plan_optimizer(self, what: Any, plan: Plan) -> StateToAssign:
-        return plan_optimizer(what, plan)
+    def plan_optimizer(self, what: Any, plan: Plan) -> list[StateToAssign]:
+        return plan_optimizers(what, plan)
 
     def layers_in(self, what: Any, model: LiveModel) -> Iterable[object]:
         return [layer for _, layer in model.layers]

@@ -17,7 +17,7 @@ import importlib
 import importlib.util
 import json
 import tempfile
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,13 +66,14 @@ from weightsvc._frameworks.keras.kinds import is_convolution
 from weightsvc._frameworks.keras.layers import walk_layers
 from weightsvc._frameworks.keras.matchers.by_state_path import layers_along
 from weightsvc._frameworks.keras.old_layouts import MAYBE_MIRRORED, is_from_theano, may_be_mirrored, mirrored
+from weightsvc._frameworks.keras.optimizer import optimizers_of
 from weightsvc._frameworks.keras.resuming import (
     cannot_resume,
     require_all_was_kept,
-    resume_optimizer,
+    resume_optimizers,
     resume_tf_keras_layers,
 )
-from weightsvc._frameworks.keras.saved_optimizer import NUMBERED_KEY
+from weightsvc._frameworks.keras.saved_optimizer import numbered_by_attribute
 from weightsvc._frameworks.keras.variables import live_dtype
 from weightsvc._frameworks.values import value_of
 from weightsvc._restore.restore import restore_into
@@ -252,12 +253,10 @@ def _archive_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any,
             adapt_training_to_keras3(arguments)
         # If Keras 3 scaled the loss, the arguments say so by now.
         keras_private.compile_from_config(model, arguments, custom_objects, auto_scale_loss=is_older)
-    saved = _read_saved_state(checkpoint, with_optimizer=compile)
+    resumed = optimizers_of(model) if compile else {}
     if compile:
-        resume_optimizer(model, checkpoint)
-        # Keras's loader comes to the optimizer too, and is to leave it as it is now.
-        variables = keras_private.variables_of_optimizer(getattr(model, "optimizer", None))
-        saved.values.setdefault("optimizer", {}).update({str(n): each for n, each in enumerate(variables)})
+        resume_optimizers(model, checkpoint)
+    saved = _read_saved_state(checkpoint, resumed, with_optimizer=compile)
     with _unpacked_assets(checkpoint) as assets:
         keras_private.load_state(model, saved, str(assets))
 
@@ -272,15 +271,19 @@ def _archive_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any,
     return model
 
 
-def _read_saved_state(checkpoint: Checkpoint, with_optimizer: bool) -> keras_private.SavedState:
+def _read_saved_state(
+    checkpoint: Checkpoint, optimizers: Mapping[str, Any], with_optimizer: bool
+) -> keras_private.SavedState:
     """Return the checkpoint's values as Keras's loader expects to find them in a file.
 
-    Those that the optimizer lists are never among them, since `resume_optimizer` reads them.
+    The optimizers have their state already, so that loader finds their own variables for them.
     """
+    numbered = numbered_by_attribute(checkpoint)
+    resumed = {variable for attribute in optimizers for variable in numbered.get(attribute, ())}
     variables = {}
     for key, variable in keras3_variables(checkpoint).items():
-        is_left_out = NUMBERED_KEY.fullmatch(key) if with_optimizer else key.startswith("optimizer/")
-        if "/vars/" in f"/{key}" and not is_left_out:
+        is_wanted = with_optimizer or not key.startswith("optimizer/")
+        if "/vars/" in f"/{key}" and is_wanted and variable not in resumed:
             variables[key] = variable
     saved = keras_private.SavedState(layout_of(checkpoint)["layers"])
     for key, value in zip(variables, read_whole(variables.values()), strict=True):
@@ -288,6 +291,9 @@ def _read_saved_state(checkpoint: Checkpoint, with_optimizer: bool) -> keras_pri
         # Some releases of Keras 2 wrote a model's layers under this other name.
         path = path.removeprefix("/").replace("_layer_checkpoint_dependencies", "layers")
         saved.values.setdefault(path, {})[leaf] = value
+    for attribute, optimizer in optimizers.items():
+        for number, variable in enumerate(keras_private.variables_of_optimizer(optimizer)):
+            saved.values.setdefault(attribute, {})[str(number)] = variable
     return saved
 
 
@@ -364,7 +370,7 @@ def _h5_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any, comp
         training_config = json_in(checkpoint, TRAINING_CONFIG)
         adapt_training_to_keras3(training_config)
         keras_private.compile_from_h5(model, json.dumps(training_config), custom_objects)
-        resume_optimizer(model, checkpoint)
+        resume_optimizers(model, checkpoint)
     return model
 
 
@@ -385,7 +391,7 @@ def _version_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: 
     restore_into(FRAMEWORK, model, checkpoint, stored_names.get)
 
     if compile:
-        resume_optimizer(model, checkpoint)
+        resume_optimizers(model, checkpoint)
         resume_tf_keras_layers(model, checkpoint)
     return model
 
@@ -432,7 +438,7 @@ def _h5_in_tf_keras(tf_keras: Any, checkpoint: Checkpoint, custom_objects: Any, 
     # That loader would start the optimizer afresh if its state did not fit.
     if compile and TRAINING_CONFIG in checkpoint:
         keras_private.compile_tf_keras(model, json.dumps(configs[-1]), custom_objects)
-        resume_optimizer(model, checkpoint)
+        resume_optimizers(model, checkpoint)
     return model
 
 
@@ -462,7 +468,7 @@ def _restore_with_optimizer(model: Any, checkpoint: Checkpoint, compile: bool) -
         return
     _, report = restore_into(FRAMEWORK, model, checkpoint, None)
     if compile:
-        resume_optimizer(model, checkpoint, report.restored)
+        resume_optimizers(model, checkpoint, report.restored)
 
 
 # What both libraries need.

@@ -28,7 +28,10 @@ from weightsvc._formats.tensorflow.object_graph import object_graph_of
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow
 from weightsvc._frameworks.keras.configs import configs_in, mappings_in
+from weightsvc._frameworks.keras.kinds import is_keras_layer, is_keras_model
+from weightsvc._frameworks.keras.layers import layers_under
 from weightsvc._frameworks.keras.saved_optimizer import (
+    MAIN,
     Generation,
     SavedOptimizer,
     has_optimizer_state,
@@ -66,38 +69,67 @@ def generation_of(optimizer: Any) -> Generation:
     return Generation.LEGACY if keras_private.is_legacy(optimizer) else Generation.KERAS_2
 
 
+def optimizers_of(root: Any) -> dict[str, Any]:
+    """Return each optimizer that a model holds, by its attribute."""
+    held = vars(root) if is_keras_layer(root) else {}
+    return {name: value for name, value in sorted(held.items()) if hasattr(type(value), "apply_gradients")}
+
+
 # In `restore`.
 
 
-def plan_optimizer(root: Any, plan: Plan) -> StateToAssign:
+def plan_optimizers(root: Any, plan: Plan) -> list[StateToAssign]:
     """Return what `optimizer=True` restores, or raise a MismatchError."""
-    try:
-        return _plan_along_with_weights(root, plan)
-    except MisfitError as misfit:
-        raise MismatchError(
-            f"Cannot restore the optimizer of {plan.model.label} from {label_of(plan.scope.sources[0])}: "
-            f"{misfit}. Nothing was changed. With optimizer=False it is left as it is."
-        ) from None
+    planned = []
+    for attribute, saved in (_saved_optimizers(root, plan) or {MAIN: None}).items():
+        try:
+            planned.append(_plan_along_with_weights(root, attribute, saved, plan))
+        except MisfitError as misfit:
+            raise MismatchError(
+                f"Cannot restore the {attribute} of {plan.model.label} from "
+                f"{label_of(plan.scope.sources[0])}: {misfit}. Nothing was changed. With optimizer=False it "
+                "is left as it is."
+            ) from None
+    return planned
 
 
-def plan_optimizer_if_it_fits(root: Any, plan: Plan) -> OtherState:
-    """Return what becomes of an optimizer's state without `optimizer=True`, and the report's note on it."""
-    sources = plan.scope.sources
-    if plan.options.optimizer or not any(has_optimizer_state(whole_of(source)) for source in sources):
+def plan_optimizers_that_fit(root: Any, plan: Plan) -> OtherState:
+    """Return what becomes of the optimizers' state without `optimizer=True`, and the report's notes on it."""
+    if plan.options.optimizer:
         return OtherState()
-    try:
-        _require_resuming(root, plan)
-        return OtherState([_plan_along_with_weights(root, plan)], notes=["The optimizer was restored too."])
-    except MisfitError as misfit:
-        return OtherState(notes=[f"The source's optimizer state was left: {misfit}."])
+    planned, notes = [], []
+    for attribute, saved in _saved_optimizers(root, plan).items():
+        try:
+            _require_resuming(root, attribute, plan)
+            planned.append(_plan_along_with_weights(root, attribute, saved, plan))
+            notes.append(f"The {attribute} was restored too.")
+        except MisfitError as misfit:
+            notes.append(f"The source's {attribute} state was left: {misfit}.")
+    return OtherState(planned, notes=notes)
 
 
-def _require_resuming(root: Any, plan: Plan) -> None:
+def _saved_optimizers(root: Any, plan: Plan) -> dict[str, SavedOptimizer | None]:
+    """Return by attribute what the source has for each optimizer, with None for state that cannot be used."""
+    source = plan.scope.sources[0]
+    found: dict[str, SavedOptimizer | None] = {}
+    for attribute, optimizer in optimizers_of(root).items():
+        saved = saved_optimizer_in(source, attribute, _model_path(plan), generation_of(optimizer))
+        if not saved.is_empty:
+            found[attribute] = saved
+    if found.keys() - {MAIN}:
+        # Such a model may never use the optimizer that `compile` gave it.
+        return {attribute: saved for attribute, saved in found.items() if saved and saved.has_trained()}
+    if not found and any(has_optimizer_state(whole_of(each)) for each in plan.scope.sources):
+        return {MAIN: None}
+    return found
+
+
+def _require_resuming(root: Any, attribute: str, plan: Plan) -> None:
     """Raise a MisfitError unless the restore looks like one that resumes training."""
     source = plan.scope.sources[0]
     if plan.options.optimizer is not None:
         raise MisfitError("optimizer=False was given")
-    if not keras_private.is_built(_optimizer_of(root)):
+    if not keras_private.is_built(_optimizer_in(root, attribute)):
         raise MisfitError("the model's optimizer is not built. optimizer=True builds and restores it")
     # Only a TensorFlow checkpoint may hold more than the one model.
     is_part_of_source = _model_path(plan) and not object_graph_of(source)
@@ -105,8 +137,8 @@ def _require_resuming(root: Any, plan: Plan) -> None:
         raise MisfitError("only a part of a model is restored")
 
 
-def _optimizer_of(root: Any) -> Any:
-    optimizer = getattr(root, "optimizer", None)
+def _optimizer_in(root: Any, attribute: str) -> Any:
+    optimizer = getattr(root, attribute, None)
     if not hasattr(optimizer, "apply_gradients"):
         raise MisfitError("the model is not compiled")
     return optimizer
@@ -118,21 +150,22 @@ def _model_path(plan: Plan) -> str:
     return join(scope_of(plan.scope.sources[0]), address.name if address else "").strip("/")
 
 
-def _plan_along_with_weights(root: Any, plan: Plan) -> StateToAssign:
+def _plan_along_with_weights(
+    root: Any, attribute: str, saved: SavedOptimizer | None, plan: Plan
+) -> StateToAssign:
     source = plan.scope.sources[0]
-    optimizer = _optimizer_of(root)
+    optimizer = _optimizer_in(root, attribute)
     matches = {
         id(shard): match for match in plan.matched if not match.move for shard in match.target.shards.values()
     }
     if len(plan.scope.sources) > 1 or any(match.value.layout for match in matches.values()):
         raise MisfitError("its weights come from several sources, or are reordered")
-    saved = saved_optimizer_in(source, _model_path(plan), generation_of(optimizer))
-    if not (saved.listed or saved.named):
+    if saved is None:
         raise MisfitError("the source has no optimizer state that Keras wrote")
 
     stored_weights = {shard: match.stored for shard, match in matches.items()}
     weights = keras_private.trained_weights_of(optimizer, keras_private.ever_trainable_weights_of(root))
-    weights = weights or _weights_to_build_for(root, saved, stored_weights)
+    weights = weights or _weights_to_build_for(root, attribute, saved, stored_weights)
     if unmatched := [weight.name for weight in weights if id(weight) not in matches]:
         raise MisfitError(f"{abridge(unmatched)} would not be restored as stored")
     if saved.trained is None:
@@ -140,10 +173,12 @@ def _plan_along_with_weights(root: Any, plan: Plan) -> StateToAssign:
         _require_none_was_frozen(root, weights, source, matches)
     else:
         _require_same_weights(weights, saved, stored_weights)
-    return plan_state(root, weights, saved, stored_weights)
+    return plan_state(root, attribute, weights, saved, stored_weights)
 
 
-def _weights_to_build_for(root: Any, saved: SavedOptimizer, stored_weights: StoredWeights) -> list[Any]:
+def _weights_to_build_for(
+    root: Any, attribute: str, saved: SavedOptimizer, stored_weights: StoredWeights
+) -> list[Any]:
     """Return the trainable weights, with those that were frozen only after the saved optimizer was built."""
     if saved.trained is None:
         return list(root.trainable_variables)
@@ -151,7 +186,7 @@ def _weights_to_build_for(root: Any, saved: SavedOptimizer, stored_weights: Stor
     weights = keras_private.ever_trainable_weights_of(root)
     wanted = {id(weight) for weight in weights if stored_weights.get(id(weight)) in trained}
     # A legacy optimizer makes the slots of any further weight when it first meets it.
-    if saved.generation is not Generation.LEGACY:
+    if attribute == MAIN and saved.generation is not Generation.LEGACY:
         wanted.update(map(id, root.trainable_variables))
     return [weight for weight in weights if id(weight) in wanted]
 
@@ -212,16 +247,19 @@ def _require_none_was_frozen(
 
 
 def plan_state(
-    root: Any, weights: Sequence[Any], saved: SavedOptimizer, stored_weights: StoredWeights
+    root: Any, attribute: str, weights: Sequence[Any], saved: SavedOptimizer, stored_weights: StoredWeights
 ) -> StateToAssign:
-    """Return how to give a model's optimizer the saved state of these weights, or raise a MisfitError.
+    """Return how to give the optimizer in an attribute the state of these weights, or raise a MisfitError.
 
     `stored_weights` is needed only for a source that has `saved.slots`.
     """
-    optimizer = _optimizer_of(root)
+    optimizer = _optimizer_in(root, attribute)
     is_on_jax = not is_on_tensorflow(root) and keras.backend.backend() == "jax"
-    if is_on_jax and list(map(id, weights)) != list(map(id, root.trainable_variables)):
+    if is_on_jax and attribute == MAIN and list(map(id, weights)) != list(map(id, root.trainable_variables)):
         raise MisfitError("layers were frozen or thawed after it was built, and on JAX it then cannot train")
+    is_across_libraries = (saved.generation is Generation.KERAS_3) != isinstance(optimizer, keras.Optimizer)
+    if is_across_libraries and saved.trained is None and _trains_a_models_own_weights(root, weights):
+        raise MisfitError("Keras 2 lists a model's own weights after those of its layers, and Keras 3 before")
     with _strategy_scope_of(root):
         trial = keras_private.built_copy_of(optimizer, list(weights))
     pairs = _pairs(trial, weights, saved, stored_weights)
@@ -240,6 +278,12 @@ def plan_state(
 
     present = [live for live, _ in pairs] if trial is optimizer else []
     return StateToAssign([stored for _, stored in pairs], assign, present)
+
+
+def _trains_a_models_own_weights(root: Any, weights: Sequence[Any]) -> bool:
+    models = [layer for _, layer in layers_under(root) if is_keras_model(layer)]
+    own = {id(weight) for model in models for weight in keras_private.own_weights_of(model)}
+    return not own.isdisjoint(map(id, weights))
 
 
 def _strategy_scope_of(root: Any) -> contextlib.AbstractContextManager[Any]:

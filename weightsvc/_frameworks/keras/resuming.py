@@ -1,4 +1,4 @@
-"""The part of `load_model` that lets training go on: it gives the optimizer and the seeds their state back.
+"""The part of `load_model` that lets training go on: it gives optimizers and the seeds their state back.
 
 What cannot be brought back is refused. `compile=False` then still gives the model with its weights.
 """
@@ -7,13 +7,19 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from weightsvc._base.errors import MismatchError
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, label_of, read_whole
+from weightsvc._base.names import join, relative_to
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, hidden_variables, label_of, read_whole
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras import state
 from weightsvc._frameworks.keras.configs import json_in
 from weightsvc._frameworks.keras.layers import layers_under, walk_layers
-from weightsvc._frameworks.keras.optimizer import MisfitError, generation_of, plan_state
-from weightsvc._frameworks.keras.saved_optimizer import RECORD, SavedOptimizer, saved_optimizer_in
+from weightsvc._frameworks.keras.optimizer import MisfitError, generation_of, optimizers_of, plan_state
+from weightsvc._frameworks.keras.saved_optimizer import (
+    RECORDS_SCOPE,
+    SavedOptimizer,
+    numbered_by_attribute,
+    saved_optimizer_in,
+)
 
 
 def cannot_resume(checkpoint: Checkpoint, reason: str) -> MismatchError:
@@ -32,31 +38,44 @@ def require_all_was_kept(checkpoint: Checkpoint) -> None:
         raise cannot_resume(checkpoint, "; ".join(lost))
 
 
-def resume_optimizer(model: Any, checkpoint: Checkpoint, names: Mapping[str, str] | None = None) -> None:
-    """Give the optimizer of a model that was just rebuilt and compiled its exclusions and its state.
+def resume_optimizers(model: Any, checkpoint: Checkpoint, names: Mapping[str, str] | None = None) -> None:
+    """Give the optimizers of a model that was just rebuilt and compiled their exclusions and their state.
 
     Args:
         names: The stored name of each of the model's variables. Only a TensorFlow checkpoint needs them.
     """
-    optimizer = getattr(model, "optimizer", None)
-    saved = saved_optimizer_in(checkpoint, "", generation_of(optimizer))
-    if not (saved.listed or saved.named):
+    attributes = list(optimizers_of(model))
+    # A model with a `compile` of its own lacks the optimizers that it was given there.
+    for attribute, (first, *_) in numbered_by_attribute(checkpoint).items():
+        starts_with_step = not first.shape and first.dtype.kind == "i"
+        if starts_with_step and getattr(model, attribute, None) is None:
+            attributes.append(attribute)
+    weights = _weights_by_stored(model, checkpoint, names) if attributes else {}
+    for attribute in attributes:
+        _resume_optimizer(model, attribute, checkpoint, weights)
+
+
+def _resume_optimizer(
+    model: Any, attribute: str, checkpoint: Checkpoint, weights: Mapping[Variable, Any]
+) -> None:
+    optimizer = getattr(model, attribute, None)
+    saved = saved_optimizer_in(checkpoint, attribute, "", generation_of(optimizer))
+    if saved.is_empty:
         return
-    weights = _weights_by_stored(model, checkpoint, names)
     stored_weights = {id(weight): stored for stored, weight in weights.items()}
-    _exclude_from_weight_decay(optimizer, checkpoint, weights)
+    _exclude_from_weight_decay(optimizer, attribute, checkpoint, weights)
 
     misfits = []
-    for trained in _weights_it_may_have_trained(model, saved, weights):
+    for trained in _weights_it_may_have_trained(model, optimizer, saved, weights):
         try:
-            planned = plan_state(model, trained, saved, stored_weights)
+            planned = plan_state(model, attribute, trained, saved, stored_weights)
         except MisfitError as misfit:
             misfits.append(misfit)
         else:
             planned.assign(read_whole(planned.stored))
             return
     if saved.has_trained():
-        raise cannot_resume(checkpoint, f"the optimizer's state does not fit, since {misfits[0]}")
+        raise cannot_resume(checkpoint, f"the state of its {attribute} does not fit, since {misfits[0]}")
 
 
 def _weights_by_stored(
@@ -69,15 +88,16 @@ def _weights_by_stored(
     if names:
         return {checkpoint[names[each.name]]: each.first_shard for each in variables if each.name in names}
     # `save` lists the variables in the model's order. Their names may have other numbers in each build.
-    if RECORD in checkpoint and len(checkpoint) == len(variables):
+    has_record = any(relative_to(each.name, RECORDS_SCOPE) for each in hidden_variables(checkpoint))
+    if has_record and len(checkpoint) == len(variables):
         return {stored: each.first_shard for stored, each in zip(checkpoint.values(), variables, strict=True)}
     return {}
 
 
 def _exclude_from_weight_decay(
-    optimizer: Any, checkpoint: Checkpoint, weights: Mapping[Variable, Any]
+    optimizer: Any, attribute: str, checkpoint: Checkpoint, weights: Mapping[Variable, Any]
 ) -> None:
-    excluded = json_in(checkpoint, RECORD).get("excluded_from_decay", [])
+    excluded = json_in(checkpoint, join(RECORDS_SCOPE, attribute)).get("excluded_from_decay", [])
     if optimizer is None or not any(excluded):
         return
     optimizers = keras_private.optimizers_in(optimizer)
@@ -98,14 +118,19 @@ def _exclude_from_weight_decay(
 
 
 def _weights_it_may_have_trained(
-    model: Any, saved: SavedOptimizer, weights: Mapping[Variable, Any]
+    model: Any, optimizer: Any, saved: SavedOptimizer, weights: Mapping[Variable, Any]
 ) -> Iterator[list[Any]]:
     if saved.trained and all(stored in weights for stored in saved.trained):
         yield [weights[stored] for stored in saved.trained]
         return
+    ever_trainable = keras_private.ever_trainable_weights_of(model)
+    # The model's own `compile_from_config` may have built it.
+    if built_for := keras_private.trained_weights_of(optimizer, ever_trainable):
+        yield built_for
+        return
     yield list(model.trainable_variables)
     # Layers may have been frozen after the optimizer was built.
-    yield keras_private.ever_trainable_weights_of(model)
+    yield ever_trainable
 
 
 def resume_tf_keras_layers(model: Any, checkpoint: Checkpoint) -> None:

@@ -6,6 +6,7 @@ gathers whatever the source tells about the optimizer's class, and about the wei
 
 import enum
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,13 +33,16 @@ from weightsvc._frameworks.keras.configs import json_in, optimizer_config_of, wr
 
 # In a version, what Keras would write beside the weights lies under this scope.
 STATE_SCOPE = f"{KERAS_SCOPE}/state"
-# What `save` records of an optimizer that no config holds, as JSON. Older versions lack it.
-RECORD = f"{KERAS_SCOPE}/optimizer_record"
-# In a version, the variables that an optimizer does not list lie under this scope.
-UNLISTED_SCOPE = f"{KERAS_SCOPE}/optimizer"
+# Under the next two, each optimizer goes by the model's attribute that holds it. Older versions lack them.
+# What `save` records of an optimizer that no config holds, as JSON.
+RECORDS_SCOPE = f"{KERAS_SCOPE}/optimizers"
+# The variables that an optimizer does not list.
+UNLISTED_SCOPE = f"{KERAS_SCOPE}/unlisted"
+# The attribute of the optimizer that `compile` was given. A model such as a GAN holds others beside it.
+MAIN = "optimizer"
 
-# The key of an optimizer's variable in a .keras file or in a version, with its number.
-NUMBERED_KEY = re.compile(rf"(?:optimizer[/\\]vars|{re.escape(STATE_SCOPE)}/optimizer)/(\d+)")
+# The key of a numbered variable in a .keras file or in a version of tf-keras, with its attribute and number.
+_NUMBERED_KEY = re.compile(rf"(?:([^/\\]+)[/\\]vars|{re.escape(STATE_SCOPE)}/([^/]+))/(\d+)")
 # The key of an optimizer's variable in any format.
 _ANY_KEY = re.compile(r"(^|/)optimizer(_weights)?/")
 # The attributes in which an optimizer keeps lists of variables that are no slots.
@@ -75,6 +79,10 @@ class SavedOptimizer:
     # The attributes in which it kept slots.
     slot_lists: Sequence[str] = ()
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.listed or self.named)
+
     def has_trained(self) -> bool:
         """Tell whether it has made a step, so that something is lost without its state."""
         variables = [*self.listed, *self.named.values()]
@@ -89,30 +97,41 @@ def has_optimizer_state(source: Checkpoint) -> bool:
     return not scope_of(source) and any(map(_ANY_KEY.search, variables_by_key(source)))
 
 
+def numbered_by_attribute(source: Checkpoint) -> dict[str, list[Variable]]:
+    """Return the variables of each optimizer or layer that the model holds directly, in their order."""
+    numbered: dict[str, dict[int, Variable]] = defaultdict(dict)
+    for key, variable in variables_by_key(source).items():
+        if match := _NUMBERED_KEY.fullmatch(key):
+            numbered[match[1] or match[2]][int(match[3])] = variable
+    return {attribute: [held[n] for n in sorted(held)] for attribute, held in numbered.items()}
+
+
 def plain_name(name: str) -> str:
     """Return what an optimizer's class and its automatic name have in common, such as "adamw"."""
     return re.sub(r"_\d+\Z|_", "", name.rpartition(">")[2]).lower()
 
 
-def saved_optimizer_in(source: Checkpoint, model_path: str, assumed: Generation) -> SavedOptimizer:
-    """Return what a source holds of an optimizer.
+def saved_optimizer_in(
+    source: Checkpoint, attribute: str, model_path: str, assumed: Generation
+) -> SavedOptimizer:
+    """Return what a source holds of the optimizer in an attribute of the model.
 
     Args:
         model_path: Where the model lies in a TensorFlow checkpoint.
         assumed: The generation to take it for if the source does not tell.
     """
     source = whole_of(source)
-    config = _without_loss_scale(optimizer_config_of(source))
+    config = _without_loss_scale(optimizer_config_of(source)) if attribute == MAIN else None
     if graph := object_graph_of(source):
-        saved = _in_graph(source, graph, model_path)
+        saved = _in_graph(source, graph, attribute, model_path)
     else:
-        saved = _in_keras_file(source, _generation_in(source, config, assumed))
+        saved = _in_keras_file(source, attribute, _generation_in(source, config, assumed))
     if isinstance(config, dict):
         saved = replace(saved, name=str(config["class_name"]), config=config.get("config") or {})
     elif config:
         saved = replace(saved, name=str(config))
-    if record := json_in(source, RECORD):
-        saved = _with_record(saved, record, source)
+    if record := json_in(source, join(RECORDS_SCOPE, attribute)):
+        saved = _with_record(saved, record, source, attribute)
     return saved
 
 
@@ -140,28 +159,26 @@ def _generation_in(source: Checkpoint, config: Any, assumed: Generation) -> Gene
     return Generation.KERAS_2 if config and TF_KERAS_CONFIG in source else assumed
 
 
-def _in_keras_file(source: Checkpoint, generation: Generation) -> SavedOptimizer:
-    stored = variables_by_key(source)
-    if is_from(source, keras2.ORIGIN):
+def _in_keras_file(source: Checkpoint, attribute: str, generation: Generation) -> SavedOptimizer:
+    if is_from(source, keras2.ORIGIN) and attribute == MAIN:
         # An .h5 file does not number them, but lists them in order.
+        stored = variables_by_key(source)
         listed = [variable for key, variable in stored.items() if key.startswith("optimizer_weights/")]
         return SavedOptimizer(generation, listed)
-    numbered = {}
-    for key, variable in stored.items():
-        if match := NUMBERED_KEY.fullmatch(key):
-            numbered[int(match[1])] = variable
     name = None
-    if tree := state_tree_of(source):
-        is_wrapped = "optimizer/inner_optimizer" in tree.children_of("optimizer")
-        path = "optimizer/inner_optimizer" if is_wrapped else "optimizer"
-        name = tree.name_of(path) if path in tree.children_of(path.rpartition("/")[0]) else None
-    return SavedOptimizer(generation, [numbered[number] for number in sorted(numbered)], name=name)
+    tree = state_tree_of(source)
+    if tree and attribute in tree.children_of(""):
+        inner = f"{attribute}/inner_optimizer"
+        name = tree.name_of(inner if inner in tree.children_of(attribute) else attribute)
+    return SavedOptimizer(generation, numbered_by_attribute(source).get(attribute, ()), name=name)
 
 
-def _with_record(saved: SavedOptimizer, record: Mapping[str, Any], source: Checkpoint) -> SavedOptimizer:
+def _with_record(
+    saved: SavedOptimizer, record: Mapping[str, Any], source: Checkpoint, attribute: str
+) -> SavedOptimizer:
     named = {}
     for variable in hidden_variables(source):
-        if name := relative_to(variable.name, UNLISTED_SCOPE):
+        if name := relative_to(variable.name, join(UNLISTED_SCOPE, attribute)):
             named[name] = variable
     trained = None
     if record["trained"] and all(name in source for name in record["trained"]):
@@ -173,16 +190,16 @@ def _with_record(saved: SavedOptimizer, record: Mapping[str, Any], source: Check
 # TensorFlow's checkpoints and SavedModels.
 
 
-def _in_graph(source: Checkpoint, graph: list[Node], model_path: str) -> SavedOptimizer:
+def _in_graph(source: Checkpoint, graph: list[Node], attribute: str, model_path: str) -> SavedOptimizer:
     # A tf.train.Checkpoint may hold the optimizer beside the model.
-    paths = [path for path in (join(model_path, "optimizer"), "optimizer") if node_at(graph, path)]
+    paths = [path for path in (join(model_path, attribute), attribute) if node_at(graph, path)]
     if not paths:
         return SavedOptimizer(Generation.KERAS_2)
     top = graph[node_at(graph, paths[0]) or 0]
     inner = graph[top.children["inner_optimizer"]] if "inner_optimizer" in top.children else top
     named = _variables_at(graph, inner)
-    for attribute, variable in _variables_at(graph, _child(graph, top, "loss_scale")).items():
-        named[f"loss_scale/{attribute}"] = variable
+    for edge, variable in _variables_at(graph, _child(graph, top, "loss_scale")).items():
+        named[f"loss_scale/{edge}"] = variable
 
     if "_variables" not in top.children:
         slots = _slots_in(source, graph, top)
@@ -192,9 +209,9 @@ def _in_graph(source: Checkpoint, graph: list[Node], model_path: str) -> SavedOp
 
     nodes = _listed_nodes(graph, top)
     slot_lists = [
-        attribute
-        for attribute, number in inner.children.items()
-        if attribute not in _OTHER_LISTS and "0" in _variables_at(graph, graph[number])
+        edge
+        for edge, number in inner.children.items()
+        if edge not in _OTHER_LISTS and "0" in _variables_at(graph, graph[number])
     ]
     if "_trainable_variables" in top.children:
         generation = Generation.KERAS_3

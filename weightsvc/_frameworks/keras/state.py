@@ -28,8 +28,8 @@ from weightsvc._formats.keras import keras3
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.kinds import derives_from, is_variable
 from weightsvc._frameworks.keras.layers import layers_under, untracked_variables
-from weightsvc._frameworks.keras.optimizer import generation_of
-from weightsvc._frameworks.keras.saved_optimizer import RECORD, STATE_SCOPE, UNLISTED_SCOPE
+from weightsvc._frameworks.keras.optimizer import generation_of, optimizers_of
+from weightsvc._frameworks.keras.saved_optimizer import RECORDS_SCOPE, STATE_SCOPE, UNLISTED_SCOPE
 from weightsvc._frameworks.keras.variables import present_value
 from weightsvc._restore.framework import Extras
 from weightsvc._restore.model import LiveModel
@@ -104,30 +104,30 @@ def random_layers(root: Any) -> list[Any]:
 
 def _optimizer_extras(root: Any, model: LiveModel) -> Iterator[tuple[str, Any]]:
     """Yield as hidden variables what neither an optimizer's config nor its list of variables holds."""
-    optimizer = getattr(root, "optimizer", None)
-    if not hasattr(optimizer, "apply_gradients"):
+    optimizers = optimizers_of(root)
+    if not optimizers:
         return
-    listed = set(map(id, keras_private.variables_of_optimizer(optimizer)))
-    for name, variable in keras_private.named_variables_of(optimizer).items():
-        if id(variable) not in listed:
-            yield f"{UNLISTED_SCOPE}/{name}", present_value(variable)
-
     names = {id(shard): variable.name for variable in model.variables for shard in variable.shards.values()}
     weights = [weight for weight in keras_private.ever_trainable_weights_of(root) if id(weight) in names]
 
     def names_of(some: list[Any]) -> list[str]:
         return list(dict.fromkeys(names[id(weight)] for weight in some))
 
-    record = {
-        "class": type(getattr(optimizer, "inner_optimizer", optimizer)).__name__,
-        "generation": generation_of(optimizer).name,
-        "trained": names_of(keras_private.trained_weights_of(optimizer, weights)),
-        "excluded_from_decay": [
-            names_of(keras_private.excluded_from_decay(each, weights))
-            for each in keras_private.optimizers_in(optimizer)
-        ],
-    }
-    yield RECORD, json.dumps(record)
+    for attribute, optimizer in optimizers.items():
+        listed = set(map(id, keras_private.variables_of_optimizer(optimizer)))
+        for name, variable in keras_private.named_variables_of(optimizer).items():
+            if id(variable) not in listed:
+                yield f"{UNLISTED_SCOPE}/{attribute}/{name}", present_value(variable)
+        record = {
+            "class": type(getattr(optimizer, "inner_optimizer", optimizer)).__name__,
+            "generation": generation_of(optimizer).name,
+            "trained": names_of(keras_private.trained_weights_of(optimizer, weights)),
+            "excluded_from_decay": [
+                names_of(keras_private.excluded_from_decay(each, weights))
+                for each in keras_private.optimizers_in(optimizer)
+            ],
+        }
+        yield f"{RECORDS_SCOPE}/{attribute}", json.dumps(record)
 
 
 def _tf_keras_config(root: Any) -> str:
@@ -163,8 +163,9 @@ def _tf_keras_state(root: Any) -> Iterator[tuple[str, Any]]:
         yield TF_KERAS_CONFIG, _tf_keras_config(root)
     except (NotImplementedError, TypeError, ValueError) as error:
         yield WHY_NO_CONFIG, str(error)
-    for number, variable in enumerate(keras_private.variables_of_optimizer(getattr(root, "optimizer", None))):
-        yield f"{STATE_SCOPE}/optimizer/{number}", present_value(variable)
+    for attribute, optimizer in optimizers_of(root).items():
+        for number, variable in enumerate(keras_private.variables_of_optimizer(optimizer)):
+            yield f"{STATE_SCOPE}/{attribute}/{number}", present_value(variable)
     yield from _tf_keras_seeds(root)
     layers = [layer for _, layer in layers_under(root)]
     flags = [keras_private.trainable_when_compiled(root).get(layer, layer.trainable) for layer in layers]
