@@ -65,6 +65,7 @@ def sharded():
 OBJECTS_WITH = {
     "_flatten_layers": lambda: [model_of(keras), model_of(tf_keras)],
     "_inbound_nodes": lambda: [model_of(keras), model_of(tf_keras)],
+    "_outbound_nodes": lambda: [model_of(keras), model_of(tf_keras)],
     "_keras_history": lambda: [keras.Input((1,)), tf_keras.Input((1,))],
     "_value": lambda: [keras.Variable(0.0)],
     "_trainable_variables": lambda: [model_of(keras)],
