@@ -15,6 +15,7 @@ from tests.frameworks.watched import parents_of
 from tests.shared_data import shared_path
 from tests.values import assert_same, counting
 from weightsvc import MismatchError, UnavailableError
+from weightsvc._frameworks.keras.load_model import RestoreInitializer
 from weightsvc._frameworks.values import value_of
 
 only_with("torch", "jax")
@@ -51,6 +52,22 @@ def test_a_model_that_an_initializer_made_loads_and_one_with_our_ops_is_refused(
     assert_same(value_of(again.weights[0]), np.eye(2, dtype="float32"))
     with pytest.raises(UnavailableError, match=r"GravNet.*KERAS_BACKEND=tensorflow"):
         weightsvc.load_model(between.open("gravnet:1"))
+
+
+def test_the_initializers_stand_in_gives_no_value_that_a_layer_could_keep():
+    class Keeping(keras.Layer):
+        is_loaded = False
+
+        def build(self, shape):
+            self.kept = RestoreInitializer()((2,), "float32") if self.is_loaded else 1.0
+
+        def call(self, x):
+            return x * self.kept
+
+    version = weightsvc.save(keras.Sequential([keras.Input((2,)), keras.layers.Dense(2), Keeping()]), "kept")
+    Keeping.is_loaded = True
+    with pytest.raises(UnavailableError, match="restore_initializer needs KERAS_BACKEND=tensorflow"):
+        weightsvc.load_model(version, custom_objects={"Keeping": Keeping})
 
 
 def test_the_initializers_stand_in_is_found_whatever_module_a_config_names(between):

@@ -97,13 +97,8 @@ def refuse_shifted_numbers(found: Finding, series: Series, around: LayersAround)
         if theirs is None or opened.checked_numbers.get(id(layer)) is layer:
             continue
         siblings = around.siblings_of(layer)
-        if _place_among(siblings, layer) != theirs:
-            # Another branch of a functional model is not connected to this one yet.
-            siblings += filter(kinds.is_keras_layer, series.unfinished_parts())
-        # The names that variables were made with may leave out the models around their layers.
-        within = (each for sibling in siblings for each in layers_in(sibling))
         ours = _place_among(siblings, layer)
-        if theirs != ours and theirs != _place_among(within, layer):
+        if ours != theirs and not _fits_with_distant_layers(layer, siblings, series, theirs):
             kind = type(layer).__name__
             raise MismatchError(
                 f"Keras's automatic numbers may be shifted: {layer.name!r} comes after {theirs} other {kind} "
@@ -111,6 +106,15 @@ def refuse_shifted_numbers(found: Finding, series: Series, around: LayersAround)
                 "another layer's. Pass `scope` as a string, or give the layers names."
             )
         opened.checked_numbers[id(layer)] = layer
+
+
+def _fits_with_distant_layers(layer: Any, siblings: list[Any], series: Series, stored_place: int) -> bool:
+    """Tell whether a layer has the stored place once layers are counted that are not known siblings."""
+    # Another branch of a functional model is not connected to this one yet.
+    siblings = [*siblings, *filter(kinds.is_keras_layer, series.unfinished_parts())]
+    # The names that variables were made with may leave out the models around their layers.
+    within = [each for sibling in siblings for each in layers_in(sibling)]
+    return stored_place in (_place_among(siblings, layer), _place_among(within, layer))
 
 
 def _stored_place_of(layer: str, stored: Variable, opened: OpenedSource) -> int | None:

@@ -16,9 +16,10 @@ from weightsvc._checkpoint.checkpoint import Variable, dtype_of, scope_of
 from weightsvc._checkpoint.expressions import Stored
 from weightsvc._formats.keras.keras3 import StateTree, names_of_weights
 from weightsvc._frameworks.initializer.call_stack import CallStack
-from weightsvc._frameworks.initializer.layers_around import LayersAround
+from weightsvc._frameworks.initializer.layers_around import LayersAround, layers_in
 from weightsvc._frameworks.initializer.opened_sources import OpenedSource
 from weightsvc._frameworks.keras import kinds
+from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.matchers.by_spelling import by_place_in_layer, usual_leaf
 from weightsvc._frameworks.keras.matchers.by_state_path import layers_along
 from weightsvc._frameworks.keras.old_layouts import MAYBE_MIRRORED, may_be_mirrored
@@ -130,12 +131,17 @@ def find(opened: OpenedSource, sought: Sought) -> Finding:
 
     Raises a NotFoundError if there is none, and a MismatchError if there are several or one in doubt.
     """
+    names, fallbacks, may_be_nested = sought.candidates
+    # Outside Keras's layers, one name is the usual case, and there is nothing to choose or to convert.
+    if len(names) == 1 and not (fallbacks or may_be_nested or sought.around.chain):
+        named = opened.checkpoint[names[0]]
+        return Finding(named, Converted(Stored(named)), is_by_place=False, renumbered=())
+
     by_place = _by_place_in_model(opened, sought)
     stored_names = _stored_names_of_layers(opened, sought)
     if stored_names:
         names = [
-            "/".join(stored_names.get(segment, segment) for segment in name.split("/"))
-            for name in sought.candidates.names
+            "/".join(stored_names.get(segment, segment) for segment in name.split("/")) for name in names
         ]
         sought = sought._replace(candidates=CandidateNames(names, [], may_be_nested=False))
     stored = by_place or _by_name(opened, sought) or _by_other_spelling(opened, sought)
@@ -164,17 +170,28 @@ def _wanted(opened: OpenedSource, sought: Sought, stored_name: str) -> Wanted:
 def _stored_names_of_layers(opened: OpenedSource, sought: Sought) -> dict[str, str]:
     """Map the automatic names in the variable's path to the source's, if all of a class are shifted alike."""
     around = sought.around
-    numbered = list(filter(kinds.has_automatic_name, around.chain[1:]))
+    numbered = [layer.name for layer in around.chain[1:] if kinds.has_automatic_name(layer)]
     if not (numbered and sought.has_own_scope and around.has_whole_model) or opened.in_unnamed_layers:
         return {}
-    stored_names = {}
-    for layer in numbered:
-        kind = without_number(layer.name)
-        theirs = sorted((name for name in opened.segments if without_number(name) == kind), key=number_of)
-        ours = sorted((name for name in around.names if without_number(name) == kind), key=number_of)
-        if layer.name in ours and ours != theirs and differ_by_one_amount(ours, theirs):
-            stored_names[layer.name] = theirs[ours.index(layer.name)]
-    return stored_names
+    model = around.chain[0]
+    # A Sequential may get more layers, and must then be paired anew.
+    count = len(keras_private.sublayers_of(model))
+    if opened.paired_names.get(model, (None,))[0] != count:
+        opened.paired_names[model] = count, _pair_numbered(layers_in(model)[1:], opened.segments)
+    _, stored_names = opened.paired_names[model]
+    return {name: stored_names[name] for name in numbered if name in stored_names}
+
+
+def _pair_numbered(layers: list[Any], stored_names: Collection[str]) -> dict[str, str]:
+    """Map the automatic names of each class to the stored ones, if those differ from them by one amount."""
+    names = {layer.name for layer in layers if kinds.has_automatic_name(layer)}
+    pairs: dict[str, str] = {}
+    for kind in set(map(without_number, names)):
+        ours = sorted((name for name in names if without_number(name) == kind), key=number_of)
+        theirs = sorted((name for name in stored_names if without_number(name) == kind), key=number_of)
+        if ours != theirs and differ_by_one_amount(ours, theirs):
+            pairs.update(zip(ours, theirs, strict=True))
+    return pairs
 
 
 def differ_by_one_amount(ours: list[str], theirs: list[str]) -> bool:
@@ -244,7 +261,7 @@ def _by_name(opened: OpenedSource, sought: Sought) -> Variable | None:
         )
     if present:
         stored = (fitting or present)[0]
-        if stored in nested and not _has_given_name(sought):
+        if stored in nested and _may_be_coincidence(stored, sought):
             raise _not_this_layer(names[0], [stored], opened)
         return stored
     if of_other_layers:
@@ -289,9 +306,12 @@ def _is_in_other_model(stored: Variable, opened: OpenedSource, sought: Sought) -
     return any(name in opened.segments and "/".join([*above, name]) not in opened.scopes for name in siblings)
 
 
-def _has_given_name(sought: Sought) -> bool:
-    """Tell whether a person has named one of the layers, so that an equal name is no mere coincidence."""
-    return not sought.around.chain or not all(map(kinds.has_automatic_name, sought.around.chain[:2]))
+def _may_be_coincidence(stored: Variable, sought: Sought) -> bool:
+    """Tell whether a longer stored name has no more in common with the path than a layer's automatic name."""
+    around = sought.around
+    if not around.chain or not all(map(kinds.has_automatic_name, around.chain[:2])):
+        return False
+    return _scopes_above(stored, around.top)[-1:] != [around.chain[0].name]
 
 
 def _by_other_spelling(opened: OpenedSource, sought: Sought) -> Variable | None:

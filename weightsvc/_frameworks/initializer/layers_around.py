@@ -38,11 +38,6 @@ class LayersAround:
         return any(layer is self.top for layer in keras_private.sublayers_of(self.chain[0]))
 
     @cached_property
-    def names(self) -> set[str]:
-        """The names of all layers within the outermost one."""
-        return {layer.name for layer in layers_in(self.chain[0])[1:]}
-
-    @cached_property
     def scopes(self) -> list[tuple[str, Any]]:
         """Each layer of the chain with its scope, which leaves out an outermost model as `restore` does."""
         scopes, scope = [], ""

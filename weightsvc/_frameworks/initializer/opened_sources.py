@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, MutableMapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,8 @@ class OpenedSource:
         self.identity = source if isinstance(source, Checkpoint) else _identity_of(self.checkpoint)
         # The layers whose automatic numbers were found to fit, by their ids.
         self.checked_numbers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # For each model, the number of its layers and the source's names for those that are renumbered.
+        self.paired_names: MutableMapping[Any, tuple[int, dict[str, str]]] = weakref.WeakKeyDictionary()
         self.lookups = StoredLookups(self.checkpoint)
         # Each warning is given once for a model.
         self.warnings_given: set[str] = set()

@@ -133,7 +133,7 @@ def _key_of(source: Checkpoint | str | Path) -> Hashable:
     if isinstance(source, Checkpoint) or scheme_of(str(source)):
         return source
     may_be_ref = isinstance(source, str) and os.sep not in source and (":" in source or "@" in source)
-    if may_be_ref and not Path(source).exists():
+    if may_be_ref and not os.access(source, os.F_OK):
         return source, _sources.default_location()
     return Path(source).absolute()
 
