@@ -114,9 +114,13 @@ def test_keras_1_gives_a_dense_but_no_convolution_that_may_be_mirrored(tmp_path)
     path = old_h5(tmp_path / "dense.h5", "fc", {"fc_W": (3, 3), "fc_b": (3,)})
     assert_like_restore(lambda source: sequential(keras, dense(keras, "fc", source)), path)
     path = old_h5(tmp_path / "conv.h5", "conv", {"conv_W": (3, 2, 4)})
-    layer = keras.layers.Conv1D(4, 3, name="conv", kernel_initializer=weightsvc.restore_initializer(path))
-    with pytest.raises(weightsvc.MismatchError, match="whether Theano mirrored it"):
-        layer(keras.Input((5, 2)))
+    for options in ({}, {"var_name": "conv_W"}):
+        layer = keras.layers.Conv1D(4, 3, name="conv", **starting_from(path, "kernel", **options))
+        with pytest.raises(MismatchError, match="mirrored"):
+            layer.build((None, 5, 2))
+    layer = keras.layers.Conv1D(4, 3, **starting_from(path, "kernel", scope="conv"))
+    layer.build((None, 5, 2))
+    np.testing.assert_array_equal(layer.kernel, counting(3, 2, 4))
 
 
 @pytest.fixture(scope="module")
@@ -147,6 +151,7 @@ NUMBERED |= dense_values("dense_2", 3, 3, 200)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.slow
 @pytest.mark.parametrize("style", [functional, sequential, subclassed])
 def test_shifted_numbers_are_refused_and_equal_ones_are_not(library, style):
     def build(*layers):
@@ -169,9 +174,10 @@ def test_a_whole_model_whose_numbers_are_all_shifted_is_paired_by_order(style):
         model(keras.Input((3,)))
         return model
 
-    assert_weights(build(NUMBERED), NUMBERED)
+    assert_like_restore(build, NUMBERED)
 
 
+@pytest.mark.slow
 def test_the_numbers_of_another_branch_count_but_not_those_of_another_model():
     source = weightsvc.save(NUMBERED, "numbered").ref
     left, right = keras.Input((3,)), keras.Input((3,))

@@ -108,6 +108,7 @@ def test_a_variable_that_only_the_newer_version_has_is_not_mixed_in(tag):
     assert [variable(name, tag) for name in ("new", "a")] == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_twin_of_another_name_is_refused_only_if_the_tag_has_moved(tag):
     layers = [built(dense("a", tag)), built(dense("twin", tag, "a"))]
     weightsvc.save(values(2), tag)
@@ -142,6 +143,7 @@ def test_a_loose_layer_with_layers_in_it_continues_the_series(tag):
     assert versions_in(first) + versions_in(wrapper) == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_layer_on_top_of_parts_from_two_versions_is_refused(tag):
     old = functional(dense("a", tag))
     weightsvc.save(values(2), tag)
@@ -150,6 +152,7 @@ def test_a_layer_on_top_of_parts_from_two_versions_is_refused(tag):
         functional(old, new, dense("c", tag))
 
 
+@pytest.mark.slow
 def test_a_later_model_with_other_layers_reads_a_rewritten_file(tmp_path):
     path = tmp_path / "base.npz"
     source_of(values(1)).export(path)

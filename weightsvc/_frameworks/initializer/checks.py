@@ -16,6 +16,7 @@ from weightsvc._frameworks.initializer.layers_around import LayersAround, layers
 from weightsvc._frameworks.initializer.opened_sources import OpenedSource
 from weightsvc._frameworks.initializer.series import Series
 from weightsvc._frameworks.keras import kinds
+from weightsvc._frameworks.keras.old_layouts import MAYBE_MIRRORED, may_be_mirrored
 from weightsvc._restore.resize import Resize
 from weightsvc._restore.scopes import number_of, without_number
 
@@ -70,6 +71,15 @@ def refuse_part_of_weight(stored: Variable, opened: OpenedSource) -> None:
         raise MismatchError(
             f"{stored.name!r} in {opened.label} was trained with a LoRA adapter, which an initializer would "
             f"drop. Call enable_lora and weightsvc.restore, or pass var_name={leaf!r} for the base alone."
+        )
+
+
+def refuse_maybe_mirrored(stored: Variable, opened: OpenedSource, around: LayersAround) -> None:
+    """Raise a MismatchError for a convolution's kernel of which the file does not say which way it lies."""
+    if around.chain and kinds.is_convolution(around.chain[-1]) and may_be_mirrored(stored):
+        raise MismatchError(
+            f"Cannot initialize a variable from {stored.name!r} in {opened.label}: it is {MAYBE_MIRRORED}, "
+            "or pass `scope` as a string to take it as it is."
         )
 
 

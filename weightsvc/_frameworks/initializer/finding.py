@@ -22,7 +22,7 @@ from weightsvc._frameworks.keras import kinds
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.matchers.by_spelling import by_place_in_layer, usual_leaf
 from weightsvc._frameworks.keras.matchers.by_state_path import layers_along
-from weightsvc._frameworks.keras.old_layouts import MAYBE_MIRRORED, may_be_mirrored
+from weightsvc._frameworks.keras.numbering import differ_by_one_amount
 from weightsvc._frameworks.tensorflow import private as tf_private
 from weightsvc._restore.layouts import Converted
 from weightsvc._restore.matching import Wanted
@@ -154,8 +154,6 @@ def find(opened: OpenedSource, sought: Sought) -> Finding:
             value = opened.conventions.converted(_wanted(opened, sought, stored.name), stored)
         except MismatchError as error:
             value = value._replace(doubt=f"a layout that cannot be converted: {error}")
-        if may_be_mirrored(stored) and kinds.is_convolution(sought.around.chain[-1]):
-            value = value._replace(doubt=MAYBE_MIRRORED)
     return Finding(stored, value, by_place is not None, stored_names)
 
 
@@ -192,11 +190,6 @@ def _pair_numbered(layers: list[Any], stored_names: Collection[str]) -> dict[str
         if ours != theirs and differ_by_one_amount(ours, theirs):
             pairs.update(zip(ours, theirs, strict=True))
     return pairs
-
-
-def differ_by_one_amount(ours: list[str], theirs: list[str]) -> bool:
-    amounts = {number_of(our) - number_of(their) for our, their in zip(ours, theirs, strict=False)}
-    return len(ours) == len(theirs) and len(amounts) == 1
 
 
 def _by_place_in_model(opened: OpenedSource, sought: Sought) -> Variable | None:

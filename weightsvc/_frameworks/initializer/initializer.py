@@ -183,6 +183,7 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
         if self._var_name is None:
             checks.refuse_part_of_weight(found.stored, opened)
         if self._resize is None and not isinstance(self._scope, str):
+            checks.refuse_maybe_mirrored(found.stored, opened, sought.around)
             check_lookups(found.stored, opened, sought)
 
     def get_config(self) -> dict[str, Any]:

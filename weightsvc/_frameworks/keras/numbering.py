@@ -125,7 +125,7 @@ def _stored_names_within(
     stored_names: dict[str, str] = {}
     for kind, names in outer.items():
         for ours in spellings:
-            if _differ_by_one_amount(ours[kind], theirs[kind]):
+            if differ_by_one_amount(ours[kind], theirs[kind]):
                 pairs = zip(ours[kind], theirs[kind], strict=True)
                 stored_names |= {name: stored for name, stored in pairs if name in names and name != stored}
                 break
@@ -151,7 +151,7 @@ def _by_kind(scopes: Iterable[str], within: str, automatic: AutomaticNames) -> d
     return by_kind
 
 
-def _differ_by_one_amount(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+def differ_by_one_amount(ours: Sequence[str], theirs: Sequence[str]) -> bool:
     if len(ours) != len(theirs):
         return False
     return len({number_of(our) - number_of(their) for our, their in zip(ours, theirs, strict=True)}) == 1
