@@ -177,6 +177,26 @@ def test_a_whole_model_whose_numbers_are_all_shifted_is_paired_by_order(style):
     assert_like_restore(build, NUMBERED)
 
 
+def test_a_model_that_may_have_lost_one_layer_and_gained_another_is_not_paired():
+    layers = [dense(keras, "dense_1", NUMBERED), dense(keras, "dense_2", NUMBERED)]
+    with pytest.raises(MismatchError, match="numbers may be shifted"):
+        sequential(keras, *layers, dense(keras, "dense_3", None))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", [keras, tf_keras])
+@pytest.mark.parametrize("style", [functional, sequential])
+def test_numbered_layers_that_have_changed_places_are_refused(library, style):
+    def build(names, source):
+        return style(library, *(dense(library, name, source) for name in names))
+
+    source = weightsvc.save(build(["dense_1", "dense"], None), "ordered").ref
+    with pytest.raises(MismatchError, match="lies in another place among its neighbours"):
+        build(["dense", "dense_1"], source)
+    with pytest.raises(weightsvc.WeightsvcError, match="dense_5"):
+        build(["dense_5", "dense_6"], source)
+
+
 @pytest.mark.slow
 def test_the_numbers_of_another_branch_count_but_not_those_of_another_model():
     source = weightsvc.save(NUMBERED, "numbered").ref

@@ -3,7 +3,7 @@
 An initializer sees one variable at a time, so it must refuse some of what `restore` can work out.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from weightsvc._base.errors import MismatchError
@@ -101,21 +101,42 @@ def refuse_shifted_numbers(found: Finding, series: Series, around: LayersAround)
     """
     stored, opened = found.stored, series.opened
     for layer in filter(kinds.has_automatic_name, around.chain):
-        if found.is_by_place or layer.name in found.renumbered:
+        if found.is_by_place or opened.checked_numbers.get(id(layer)) is layer:
             continue
-        theirs = _stored_place_of(layer.name, stored, opened)
-        if theirs is None or opened.checked_numbers.get(id(layer)) is layer:
-            continue
-        siblings = around.siblings_of(layer)
-        ours = _place_among(siblings, layer)
-        if ours != theirs and not _fits_with_distant_layers(layer, siblings, series, theirs):
-            kind = type(layer).__name__
-            raise MismatchError(
-                f"Keras's automatic numbers may be shifted: {layer.name!r} comes after {theirs} other {kind} "
-                f"layers in {opened.label}, but after {ours} in this model, so {stored.name!r} may be "
-                "another layer's. Pass `scope` as a string, or give the layers names."
-            )
+        if layer.name not in found.renumbered:
+            theirs = _stored_place_of(layer.name, stored, opened)
+            if theirs is None:
+                continue
+            siblings = around.siblings_of(layer)
+            ours = _place_among(siblings, layer)
+            if ours != theirs and not _fits_with_distant_layers(layer, siblings, series, theirs):
+                raise MismatchError(
+                    f"Keras's automatic numbers may be shifted: {layer.name!r} comes after {theirs} other "
+                    f"{type(layer).__name__} layers in {opened.label}, but after {ours} in this model, so "
+                    f"{stored.name!r} may be another layer's. {_HOW_TO_PAIR}"
+                )
+        _refuse_moved(layer, around, opened, found.renumbered)
         opened.checked_numbers[id(layer)] = layer
+
+
+_HOW_TO_PAIR = "Pass `scope` as a string, or give the layers names."
+
+
+def _refuse_moved(
+    layer: Any, around: LayersAround, opened: OpenedSource, renumbered: Mapping[str, str]
+) -> None:
+    """Raise a MismatchError if a layer and a lookalike with an automatic name have changed places."""
+    row = {}
+    for each in filter(kinds.has_automatic_name, around.in_order_with(layer)):
+        if weights := opened.by_scope_name.get(renumbered.get(each.name, each.name)):
+            row[each.name] = weights[0]
+    shapes = [stored.shape for stored in row.values()]
+    has_lookalike = layer.name in row and shapes.count(row[layer.name].shape) > 1
+    if has_lookalike and layer.name in opened.order.moved_among(row, renumbered):
+        raise MismatchError(
+            f"{layer.name!r} lies in another place among its neighbours than in {opened.label}, so its "
+            f"automatic name may mean another layer there. {_HOW_TO_PAIR}"
+        )
 
 
 def _fits_with_distant_layers(layer: Any, siblings: list[Any], series: Series, stored_place: int) -> bool:

@@ -6,7 +6,7 @@ Where a file has no such name, or converts a layout, the code of `restore` does 
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from weightsvc._base.errors import FormatError, MismatchError
@@ -122,8 +122,8 @@ class Finding(NamedTuple):
     value: Converted
     # Whether it was found by its layer's place in the model, in a file that has no names of layers.
     is_by_place: bool
-    # The automatic names of the layers that the source has under other numbers.
-    renumbered: Collection[str]
+    # What the source calls the layers that it has under other automatic numbers.
+    renumbered: Mapping[str, str]
 
 
 def find(opened: OpenedSource, sought: Sought) -> Finding:
@@ -135,7 +135,7 @@ def find(opened: OpenedSource, sought: Sought) -> Finding:
     # Outside Keras's layers, one name is the usual case, and there is nothing to choose or to convert.
     if len(names) == 1 and not (fallbacks or may_be_nested or sought.around.chain):
         named = opened.checkpoint[names[0]]
-        return Finding(named, Converted(Stored(named)), is_by_place=False, renumbered=())
+        return Finding(named, Converted(Stored(named)), is_by_place=False, renumbered={})
 
     by_place = _by_place_in_model(opened, sought)
     stored_names = _stored_names_of_layers(opened, sought)
@@ -166,7 +166,7 @@ def _wanted(opened: OpenedSource, sought: Sought, stored_name: str) -> Wanted:
 
 
 def _stored_names_of_layers(opened: OpenedSource, sought: Sought) -> dict[str, str]:
-    """Map the automatic names in the variable's path to the source's, if all of a class are shifted alike."""
+    """Map the model's automatic names to the source's, if that changes the new variable's path."""
     around = sought.around
     numbered = [layer.name for layer in around.chain[1:] if kinds.has_automatic_name(layer)]
     if not (numbered and sought.has_own_scope and around.has_whole_model) or opened.in_unnamed_layers:
@@ -177,19 +177,28 @@ def _stored_names_of_layers(opened: OpenedSource, sought: Sought) -> dict[str, s
     if opened.paired_names.get(model, (None,))[0] != count:
         opened.paired_names[model] = count, _pair_numbered(layers_in(model)[1:], opened.segments)
     _, stored_names = opened.paired_names[model]
-    return {name: stored_names[name] for name in numbered if name in stored_names}
+    return stored_names if any(name in stored_names for name in numbered) else {}
 
 
 def _pair_numbered(layers: list[Any], stored_names: Collection[str]) -> dict[str, str]:
     """Map the automatic names of each class to the stored ones, if those differ from them by one amount."""
-    names = {layer.name for layer in layers if kinds.has_automatic_name(layer)}
+    numbered = list(filter(kinds.has_automatic_name, layers))
     pairs: dict[str, str] = {}
-    for kind in set(map(without_number, names)):
-        ours = sorted((name for name in names if without_number(name) == kind), key=number_of)
+    for kind in {without_number(layer.name) for layer in numbered}:
+        family = [layer for layer in numbered if without_number(layer.name) == kind]
+        ours = sorted({layer.name for layer in family}, key=number_of)
         theirs = sorted((name for name in stored_names if without_number(name) == kind), key=number_of)
-        if ours != theirs and differ_by_one_amount(ours, theirs):
+        # With a namesake in the source, the model may as well have lost one layer and gained a new one.
+        may_have_new_layer = not set(ours).isdisjoint(theirs) and not all(map(_starts_from_source, family))
+        if ours != theirs and differ_by_one_amount(ours, theirs) and not may_have_new_layer:
             pairs.update(zip(ours, theirs, strict=True))
     return pairs
+
+
+def _starts_from_source(layer: Any) -> bool:
+    """Tell whether a layer, or one within it, holds a `restore_initializer`."""
+    held = (value for each in layers_in(layer) for value in vars(each).values())
+    return any(type(value).__name__ == "RestoreInitializer" for value in held)
 
 
 def _by_place_in_model(opened: OpenedSource, sought: Sought) -> Variable | None:

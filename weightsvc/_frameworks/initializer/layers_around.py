@@ -56,6 +56,16 @@ class LayersAround:
         """Return the symbolic tensors on which a layer of the chain is being called."""
         return self._stack.symbolic_inputs([layer])
 
+    def in_order_with(self, layer: Any) -> list[Any]:
+        """Return a layer of the chain and the nearest ones of its class that run before and after it."""
+        place = next(place for place, each in enumerate(self.chain) if each is layer)
+        parent: Any = self.chain[place - 1] if place else None
+        if kinds.derives_from(parent, "Sequential") and layer in parent.layers:
+            alike = [each for each in parent.layers if type(each) is type(layer)]
+            return alike[max(alike.index(layer) - 1, 0) : alike.index(layer) + 2]
+        earlier = [each for each in layers_behind(self.inputs_of(layer)) if type(each) is type(layer)]
+        return [*earlier[:1], layer]
+
     def siblings_of(self, layer: Any) -> list[Any]:
         """Return the other layers that lie directly in the same model or layer as one of the chain."""
         place = next(place for place, each in enumerate(self.chain) if each is layer)

@@ -26,6 +26,7 @@ from weightsvc._frameworks.initializer.read_ahead import ReadAhead
 from weightsvc._frameworks.keras.conventions import KerasConventions
 from weightsvc._frameworks.keras.matchers.by_spelling import variables_by_scope_name
 from weightsvc._frameworks.keras.stored_lookups import StoredLookups
+from weightsvc._frameworks.keras.stored_order import StoredOrder
 from weightsvc._io.urls import scheme_of
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.model import LiveModel
@@ -104,6 +105,10 @@ class OpenedSource:
         """The same for the names that the variables were made with."""
         aliases = [alias for stored in self.checkpoint.values() for alias in aliases_of(stored)]
         return _children_of(scopes_of(aliases))
+
+    @cached_property
+    def order(self) -> StoredOrder:
+        return StoredOrder(self.checkpoint)
 
     @cached_property
     def state_tree(self) -> StateTree | None:
