@@ -151,10 +151,7 @@ def _needed_hidden(checkpoint: Checkpoint) -> Iterator[tuple[Variable, str]]:
     for variable in attributes_of(checkpoint).values():
         yield variable, "only HDF5 holds attributes"
     for variable in tables_of(checkpoint):
-        if origin_of(checkpoint) == "tensorflow":
-            yield variable, "only .ckpt holds tables and iterators"
-        else:
-            yield variable, "it was saved without TensorFlow's keys; restore the module and save it again"
+        yield variable, "only .ckpt holds tables and iterators, if they were saved from a tf.Module by this release"
     for variable, name in _names_to_list(checkpoint).items():
         yield variable, f"it would be written as {name!r}, which is taken"
 

@@ -147,7 +147,7 @@ class LoadedSavedModels(TensorFlowModules):
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
         model = cast(_LoadedModel, plan.model)
-        tables = plan_stateful(model.tables, plan)
+        tables = plan_stateful(model.tables, plan.scope)
         # A lookup layer keeps a table of counts that only `adapt` uses.
         unused = {
             path

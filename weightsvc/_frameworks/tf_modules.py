@@ -125,7 +125,7 @@ class TensorFlowModules(Framework):
         model, states = plan.model, [plan_lookups(plan)]
         if isinstance(model, LiveModule):
             states += [plan_optimizer_state(path, optimizer, plan) for path, optimizer in model.optimizers]
-            states += [plan_stateful(model.tables, plan), _plan_unbuilt(model, plan)]
+            states += [plan_stateful(model.tables, plan.scope), _plan_unbuilt(model, plan)]
         return functools.reduce(OtherState.joined, states)
 
     def layers_in(self, what: Any, model: LiveModel) -> Iterable[object]:

@@ -137,6 +137,33 @@ def test_an_iterator_that_tensorflow_cannot_save_is_left_out_only_if_partial():
     assert list(weightsvc.save(run, "run", partial=True)) == ["w"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_a_table_in_a_keras_layer_is_carried(library, tmp_path):
+    class Ids(library.layers.Layer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+
+        def call(self, ids):
+            return tf.reshape(self.table.lookup(ids), (-1, 1))
+
+    def build():
+        layers = [library.Input((1,), dtype="int64"), Ids(name="ids"), library.layers.Dense(1, name="head")]
+        return library.Sequential(layers)
+
+    old, ids = build(), tf.constant([[3], [4]], tf.int64)
+    old.layers[0].table.insert(ids[0], [7.0])
+    version = weightsvc.save(old, "net")
+    for source in (version, tf.train.Checkpoint(old).save(str(tmp_path / "run"))):
+        weightsvc.restore(new := build(), source)
+        np.testing.assert_array_equal(new(ids), old(ids))
+    np.testing.assert_array_equal(weightsvc.load_model(version, custom_objects={"Ids": Ids})(ids), old(ids))
+    with pytest.raises(MismatchError, match=r"missing +ids/table"):
+        weightsvc.restore(build(), dict(version))
+    weightsvc.restore(build(), dict(version), {"": "", "ids/table": None})
+
+
 def test_a_module_that_has_not_made_its_variables_is_refused():
     def build():
         return tf.train.Checkpoint(step=tf.Variable(1), net=snt.Linear(2))

@@ -186,18 +186,18 @@ def escaped_paths_of(graph: Sequence[TrackedObject]) -> dict[int, str]:
         parent = waiting.popleft()
         for attribute, child in graph[parent].children.items():
             if child not in paths:
-                paths[child] = join(paths[parent], _escaped(attribute))
+                paths[child] = join(paths[parent], escaped(attribute))
                 waiting.append(child)
     for optimizer, path in list(paths.items()):
         for (variable, kind), slot in graph[optimizer].slots.items():
             if variable in paths:
-                paths.setdefault(slot, f"{paths[variable]}{SLOT_MARK}{path}/{_escaped(kind)}")
+                paths.setdefault(slot, f"{paths[variable]}{SLOT_MARK}{path}/{escaped(kind)}")
     return paths
 
 
 def key_of(escaped_path: str, attribute: str) -> str:
     """Return the key of an object's attribute. If that has several tensors, their keys start with it."""
-    return f"{escaped_path}{ATTRIBUTES}{_escaped(attribute)}"
+    return f"{escaped_path}{ATTRIBUTES}{escaped(attribute)}"
 
 
 def encode_graph(graph: Sequence[TrackedObject]) -> bytes:
@@ -217,5 +217,6 @@ def encode_graph(graph: Sequence[TrackedObject]) -> bytes:
     return bytes(message.SerializeToString())
 
 
-def _escaped(attribute: str) -> str:
+def escaped(attribute: str) -> str:
+    """Return an attribute's name as it stands in a key."""
     return attribute.replace(".", "..").replace("/", ".S")

@@ -17,6 +17,7 @@ from weightsvc._frameworks.keras.lookups import lookups_to_save, plan_lookups
 from weightsvc._frameworks.keras.optimizer import plan_optimizers, plan_optimizers_that_fit
 from weightsvc._frameworks.keras.probe import record_batch, replay
 from weightsvc._frameworks.keras.state import keras_state
+from weightsvc._frameworks.keras.tables import plan_tables, tables_to_save
 from weightsvc._frameworks.keras.variables import aliases_in, present_value, walk_collection
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, StateToAssign
 from weightsvc._restore.layouts import LayoutRule
@@ -66,7 +67,8 @@ class Keras(Framework):
         return Conventions(model, layouts)
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
-        return plan_lookups(plan).joined(plan_optimizers_that_fit(what, plan))
+        state = plan_lookups(plan).joined(plan_tables(plan.model, plan.scope))
+        return state.joined(plan_optimizers_that_fit(what, plan))
 
     def plan_optimizer(self, what: Any, plan: Plan) -> list[StateToAssign]:
         return plan_optimizers(what, plan)
@@ -81,7 +83,7 @@ class Keras(Framework):
         if is_keras_layer(what):
             state = keras_state(what, model)
             lookups = entries_for(lookups_to_save(model), hidden=True)
-            return dataclasses.replace(state, hidden={**state.hidden, **lookups})
+            return dataclasses.replace(state, hidden={**state.hidden, **lookups, **tables_to_save(model)})
         return Extras(aliases=aliases_in(model))
 
     def makes_graphs(self, what: Any) -> bool:

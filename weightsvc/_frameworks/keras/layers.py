@@ -13,7 +13,7 @@ from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import join
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.backends import is_on_tensorflow
-from weightsvc._frameworks.keras.kinds import AUTOMATIC_NAME, derives_from, is_keras_model, is_lookup
+from weightsvc._frameworks.keras.kinds import AUTOMATIC_NAME, derives_from, is_keras_layer, is_keras_model, is_lookup
 from weightsvc._frameworks.keras.variables import NamedVariable, identity_of, join_shards, own_name
 from weightsvc._frameworks.values import is_instance
 from weightsvc._restore.model import LiveModel
@@ -38,7 +38,21 @@ def walk_layers(root: Any) -> LiveModel:
     variables = join_shards(found, label)
     if not variables:
         raise MismatchError(f"{label} has no variables. If it should have, it is not built. {_HOW_TO_BUILD}")
-    return LiveModel(label, variables, unbuilt, layers)
+    return LiveModel(label, variables, unbuilt, layers, [path for path, _ in tables_in(layers)])
+
+
+def tables_in(layers: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Return each of TensorFlow's mutable tables that the user's own layers hold, with its scope."""
+    tables: dict[int, tuple[str, Any]] = {}
+    for scope, layer in layers:
+        is_users_own = not type(layer).__module__.startswith(("keras.", "tf_keras."))
+        if is_users_own and is_on_tensorflow(layer) and not is_lookup(layer):
+            lookup = sys.modules["tensorflow"].lookup.experimental
+            for path, table in tf_objects_of(layer, (lookup.MutableHashTable, lookup.DenseHashTable)):
+                # TensorFlow's own lists of what an object tracks have names like this.
+                if not path.startswith(("_self_", "_obj_reference_counts")):
+                    tables.setdefault(id(table), (join(scope, path), table))
+    return list(tables.values())
 
 
 def layers_under(layer: Any, scope: str = "", ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -56,7 +70,9 @@ def untracked_variables(layer: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(layer, keras.Layer) or not (is_users_own or derives_from(layer, "TorchModuleWrapper")):
         return
     tracked = {id(weight.value) for weight in layer.variables}
-    found = _tf_variables_of(layer) if is_on_tensorflow() else _torch_tensors_of(layer).items()
+    found: Iterable[tuple[str, Any]] = _torch_tensors_of(layer).items()
+    if is_on_tensorflow():
+        found = tf_objects_of(layer, sys.modules["tensorflow"].Variable)
     for path, variable in found:
         if id(variable) not in tracked:
             yield path, variable
@@ -149,8 +165,8 @@ def _torch_tensors_of(layer: Any) -> dict[str, Any]:
     return {key: tensor for key, tensor in tensors if key in persistent}
 
 
-def _tf_variables_of(layer: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the tf.Variables among a layer's attributes, also those in modules, lists and mappings."""
+def tf_objects_of(layer: Any, kind: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a layer's attributes of one of TensorFlow's classes, also those in modules, lists and mappings."""
     import tensorflow as tf
 
     from weightsvc._frameworks.tensorflow.modules import by_attribute_path
@@ -159,10 +175,10 @@ def _tf_variables_of(layer: Any) -> Iterator[tuple[str, Any]]:
     seen = set()
     while waiting:
         path, held = waiting.popleft()
-        if isinstance(held, tf.Variable):
+        if isinstance(held, kind):
             yield path, held
-        elif isinstance(held, tf.Module):
-            waiting += (pair for pair in by_attribute_path(held, path) if isinstance(pair[1], tf.Variable))
+        elif isinstance(held, tf.Module) and (isinstance(layer, keras.Layer) or not is_keras_layer(held)):
+            waiting += (pair for pair in by_attribute_path(held, path) if isinstance(pair[1], kind))
         elif isinstance(held, list | tuple | Mapping) and id(held) not in seen:
             seen.add(id(held))
             items = held.items() if isinstance(held, Mapping) else enumerate(held)

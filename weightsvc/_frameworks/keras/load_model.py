@@ -76,6 +76,7 @@ from weightsvc._frameworks.keras.resuming import (
 from weightsvc._frameworks.keras.saved_optimizer import numbered_by_attribute
 from weightsvc._frameworks.keras.variables import live_dtype
 from weightsvc._frameworks.values import value_of
+from weightsvc._frameworks.keras.tables import fill_tables
 from weightsvc._restore.restore import restore_into
 
 
@@ -114,6 +115,7 @@ def load_keras_model(checkpoint: Checkpoint, custom_objects: dict[str, Any], com
     try:
         with _raising_errors_of(load):
             model = _rebuild(checkpoint, custom_objects, compile)
+        fill_tables(model, checkpoint)
         if is_from_theano(checkpoint):
             _mirror_kernels(model)
     except MismatchError as error:

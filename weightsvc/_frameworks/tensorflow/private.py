@@ -171,7 +171,7 @@ class _Deferred:
                 "optimizer the variables that it was saved with, in the same order."
             )
         # Unlike `assign`, this reaches every copy of a mirrored variable, even from within one replica.
-        for saver in savers_of(variable).values():
+        for saver in savers_of(variable if isinstance(variable, tf.Variable) else variable.value).values():
             saver.restore([value])
 
 

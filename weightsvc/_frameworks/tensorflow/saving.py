@@ -57,7 +57,7 @@ def extras_of(
         hidden[state_entry(key, dtype_name(arrays[0].dtype), shape, parts if len(parts) > 1 else ())] = arrays
     for number, (path, each) in held.items():
         if path in stateful:
-            hidden |= _state_of(each, graph[number], paths[number])
+            hidden |= state_of(each, graph[number], paths[number])
     hidden |= entries_for({OBJECT_GRAPH_KEY: encode_graph(graph)}, hidden=True)
     keys = {variable: key_of(paths[number], VALUE) for variable, number in variables.items()}
     return Extras(keys, ORIGIN, hidden=hidden)
@@ -87,7 +87,7 @@ def _graph_of(
     return graph, held, variables
 
 
-def _state_of(stateful: Any, tracked: TrackedObject, escaped_path: str) -> dict[Entry, Values]:
+def state_of(stateful: Any, tracked: TrackedObject, escaped_path: str) -> dict[Entry, Values]:
     """Return the hidden variables for an object's own tensors, and note their attributes in `tracked`."""
     try:
         savers = tf_private.savers_of(stateful)

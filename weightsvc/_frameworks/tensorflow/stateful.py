@@ -10,13 +10,13 @@ import tensorflow as tf
 from weightsvc._base.errors import MismatchError
 from weightsvc._checkpoint.checkpoint import Variable, dtype_of
 from weightsvc._checkpoint.dtypes import VARIANT, Array
-from weightsvc._formats.tensorflow.object_graph import ATTRIBUTES
+from weightsvc._formats.tensorflow.object_graph import ATTRIBUTES, is_by_position
 from weightsvc._formats.tensorflow.state import is_serialised
 from weightsvc._frameworks.tensorflow import private as tf_private
 from weightsvc._frameworks.tensorflow.modules import Objects, full_path_of, stored_by_path
 from weightsvc._frameworks.tensorflow.tensors import to_tensor, to_variant_tensor
 from weightsvc._restore.framework import OtherState, StateToAssign
-from weightsvc._restore.plan import Plan
+from weightsvc._restore.scopes import ScopeRule
 
 
 class _State(NamedTuple):
@@ -27,26 +27,37 @@ class _State(NamedTuple):
     stored: list[Variable]
 
 
-def plan_stateful(stateful: Objects, plan: Plan) -> OtherState:
+def plan_stateful(stateful: Objects, scope: ScopeRule) -> OtherState:
     """Return the states to restore, and the objects whose state the source lacks."""
     stored_in = functools.cache(stored_by_path)
     states, missing = [], []
     for path, each in stateful:
-        address = plan.scope.locate(path)
+        address = scope.locate(path)
         if address is None:
             continue
+        stored = stored_in(address.checkpoint)
         try:
-            states += _states_of(each, path, full_path_of(address), stored_in(address.checkpoint))
+            states += _states_of(each, path, _stored_path_of(full_path_of(address), stored, stateful), stored)
         except MismatchError as error:
             missing.append((path, str(error)))
-    stored = [variable for state in states for variable in state.stored]
-    assign = StateToAssign(stored, functools.partial(_assign, states), may_refuse=True)
+    variables = [variable for state in states for variable in state.stored]
+    assign = StateToAssign(variables, functools.partial(_assign, states), may_refuse=True)
     return OtherState([assign], missing=missing)
 
 
 def reason_for(error: tf.errors.OpError) -> str:
     """Return the message of one of TensorFlow's errors without the name of the op that raised it."""
     return re.sub(r"\{\{.*?\}\}|\[Op:.*", "", error.message, flags=re.DOTALL).strip(" .\n")
+
+
+def _stored_path_of(path: str, stored: Mapping[str, Variable], stateful: Objects) -> str:
+    """Return where a source has an object. If it only numbers the Keras layer around it, its attribute tells."""
+    attribute = path.rpartition("/")[2]
+    theirs = {key.partition(ATTRIBUTES)[0] for key in stored if f"/{attribute}{ATTRIBUTES}" in key}
+    ours = [each for each, _ in stateful if each.rpartition("/")[2] == attribute]
+    if len(theirs) == len(ours) == 1 and is_by_position(min(theirs)) and not is_by_position(path):
+        return min(theirs)
+    return path
 
 
 def _states_of(stateful: Any, path: str, stored_path: str, stored: Mapping[str, Variable]) -> list[_State]:
