@@ -151,7 +151,10 @@ def _needed_hidden(checkpoint: Checkpoint) -> Iterator[tuple[Variable, str]]:
     for variable in attributes_of(checkpoint).values():
         yield variable, "only HDF5 holds attributes"
     for variable in tables_of(checkpoint):
-        yield variable, "only .ckpt holds tables and iterators, if they were saved from a tf.Module by this release"
+        yield (
+            variable,
+            "only .ckpt holds tables and iterators, if a tf.Module was saved with its object graph",
+        )
     for variable, name in _names_to_list(checkpoint).items():
         yield variable, f"it would be written as {name!r}, which is taken"
 

@@ -94,7 +94,13 @@ class _LoadedConventions(Conventions):
         return Answer(found, barred)
 
     def excused(self, missing: Sequence[LiveVariable], matched: Sequence[Match]) -> Excused:
-        return Excused([variable for variable in missing if self.model.saved[variable].is_for_training])
+        excused = []
+        for variable in missing:
+            saved = self.model.saved[variable]
+            goes_on_training = saved.is_of_optimizer and id(variable.first_shard.handle) in self.model.used
+            if saved.is_for_training and not goes_on_training:
+                excused.append(variable)
+        return Excused(excused)
 
     def doubts(
         self, matches: Sequence[Match], scope: ScopeRule, resize: ResizeRule

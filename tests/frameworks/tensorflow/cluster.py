@@ -9,6 +9,7 @@ import struct
 import subprocess
 import sys
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -92,6 +93,27 @@ def mirrored(ref):
     weightsvc.restore([restored], ref)
     for copy in (*initialized.values, *restored.values, weightsvc.save([restored], "again")["table"]):
         np.testing.assert_array_equal(copy, TABLE)
+    print("done")
+
+
+def mirrored_optimizer():
+    """Resume Keras 3's optimizer on two devices. It makes its variables within one of the replicas."""
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+    )
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    with strategy.scope():
+        old, new = (
+            tf.train.Checkpoint(w=keras.Variable(TABLE), adam=keras.optimizers.Adam()) for _ in range(2)
+        )
+
+    def step(run):
+        tf.function(lambda: strategy.run(lambda: run.adam.apply([run.w * run.w], [run.w])), autograph=False)()
+        return run.w.value.values
+
+    step(old)
+    weightsvc.restore(new, weightsvc.save(old, "run"))
+    np.testing.assert_array_equal(step(new), step(old))
     print("done")
 
 

@@ -31,3 +31,8 @@ def test_parameter_servers_save_3_shards_and_restore_2():
 def test_mirrored_variables():
     weightsvc.save({"table": TABLE}, "net")
     assert run("mirrored", "net:1") == "done\n"
+
+
+@pytest.mark.slow
+def test_a_mirrored_optimizer_resumes_before_its_first_step():
+    assert run("mirrored_optimizer") == "done\n"

@@ -9,6 +9,10 @@ import tf_keras
 
 import weightsvc
 from weightsvc import FormatError, MismatchError
+from weightsvc._checkpoint.memory import checkpoint_from_values
+
+
+SLOW = pytest.mark.slow
 
 
 class Position(tf.train.experimental.PythonState):
@@ -63,7 +67,7 @@ def assert_goes_on_alike(other, run):
     np.testing.assert_array_equal(other.step(), run.step())
 
 
-@pytest.mark.parametrize("steps", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [0, pytest.param(1, marks=SLOW)])
 @pytest.mark.parametrize("saver", SAVERS)
 def test_slots_tables_iterators_and_python_state_are_carried(saver, steps, tmp_path):
     source, scope = SAVERS[saver](run := Run(3), tmp_path)
@@ -72,7 +76,9 @@ def test_slots_tables_iterators_and_python_state_are_carried(saver, steps, tmp_p
     assert_goes_on_alike(other, run)
 
 
-@pytest.mark.parametrize("saver", ["save", "checkpoint", "pushed"])
+@pytest.mark.parametrize(
+    "saver", ["save", *(pytest.param(each, marks=SLOW) for each in ("checkpoint", "pushed"))]
+)
 def test_tensorflow_restores_all_of_an_export(saver, tmp_path):
     source, _ = SAVERS[saver](run := Run(3), tmp_path)
     weightsvc.open(source).export(tmp_path / "out.ckpt")
@@ -101,7 +107,9 @@ def test_other_formats_and_scopes_lose_a_table_only_if_partial(tmp_path):
     assert list(weightsvc.open(tmp_path / "out.npz")) == list(version)
 
 
-@pytest.mark.parametrize("path", ["table", "position", "data"])
+@pytest.mark.parametrize(
+    "path", ["table", *(pytest.param(each, marks=SLOW) for each in ("position", "data"))]
+)
 def test_state_that_the_source_lacks_is_refused(path):
     delattr(old := Run(3), path)
     source = weightsvc.save(old, "run")
@@ -110,6 +118,19 @@ def test_state_that_the_source_lacks_is_refused(path):
     assert (run.w.numpy().tolist(), int(run.dense.size()), run.optimizer.variables()) == ([1, 2], 0, [])
     assert weightsvc.restore(run, source, strict=False).missing == [path]
     assert weightsvc.restore(Run(0), source, {"": "", path: None}).missing == []
+
+
+def test_a_version_without_an_object_graph_still_gives_its_slots_and_tables():
+    state = {
+        "t/.ATTRIBUTES/-keys": [b"a"],
+        "t/.ATTRIBUTES/-values": [4],
+        "w/.OPTIMIZER_SLOT/o/momentum": np.float32(5),
+    }
+    hidden = {f".weightsvc/tensorflow/{key}": value for key, value in state.items()}
+    table = tf.lookup.experimental.MutableHashTable(tf.string, tf.int64, -1)
+    run = tf.train.Checkpoint(w=tf.Variable(0.0), t=table, o=tf.compat.v1.train.MomentumOptimizer(0.1, 0.9))
+    weightsvc.restore(run, checkpoint_from_values({"w": np.float32(3)}, hidden=hidden))
+    assert (int(table.lookup(tf.constant("a"))), float(run.o.get_slot(run.w, "momentum"))) == (4, 5)
 
 
 def test_slots_that_the_source_lacks_are_refused():
@@ -137,7 +158,7 @@ def test_an_iterator_that_tensorflow_cannot_save_is_left_out_only_if_partial():
     assert list(weightsvc.save(run, "run", partial=True)) == ["w"]
 
 
-@pytest.mark.slow
+@SLOW
 @pytest.mark.parametrize("library", [keras, tf_keras])
 def test_a_table_in_a_keras_layer_is_carried(library, tmp_path):
     class Ids(library.layers.Layer):
@@ -204,17 +225,13 @@ class Training(tf.Module):
         return tf.stack(weights)
 
 
-@pytest.mark.parametrize("saver", ["save", pytest.param("within", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("saver", ["save", pytest.param("within", marks=SLOW)])
 @pytest.mark.parametrize(
     "kind",
     [
         "keras",
         "legacy",
-        *(
-            pytest.param(kind, marks=pytest.mark.slow)
-            for kind in OPTIMIZERS
-            if kind not in ("keras", "legacy")
-        ),
+        *(pytest.param(kind, marks=SLOW) for kind in OPTIMIZERS if kind not in ("keras", "legacy")),
     ],
 )
 def test_an_optimizer_resumes_before_its_first_step(kind, saver, tmp_path):
@@ -228,7 +245,7 @@ def test_an_optimizer_resumes_before_its_first_step(kind, saver, tmp_path):
         np.testing.assert_array_equal([new.step(), theirs.step()], [old.step()] * 2)
 
 
-@pytest.mark.slow
+@SLOW
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_the_last_restore_counts_and_a_dry_one_does_not(kind):
     early, late = Training(kind, 1), Training(kind, 3)
@@ -240,6 +257,7 @@ def test_the_last_restore_counts_and_a_dry_one_does_not(kind):
     np.testing.assert_allclose(tf.function(new.step, autograph=False)(), early.step(), rtol=1e-6)
 
 
+@SLOW
 def test_numbered_state_is_never_given_to_other_weights_or_another_optimizer():
     source = weightsvc.save(old := Training("sonnet", 1), "run")
     named = tf.train.Checkpoint(z=old.net[0][0][0][0], a=old.net[0][0][0][1], optimizer=old.optimizer)

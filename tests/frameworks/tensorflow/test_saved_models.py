@@ -172,6 +172,7 @@ def test_a_vocabulary_in_a_file_must_be_the_same(tmp_path):
     np.testing.assert_array_equal(served(loaded), Net(2.0)(INPUTS))
 
 
+@SLOW
 def test_weights_that_do_not_fit_the_graph_are_not_pulled(tmp_path):
     saved = export(Net(), tmp_path / "old")
     lacking, wider, larger = Net(), Net(), Net(5.0)
@@ -200,6 +201,7 @@ def of_tensorflow_1(path, make_weight):
     return str(path)
 
 
+@SLOW
 def test_a_saved_model_of_tensorflow_1_takes_newer_weights_unless_it_is_frozen(tmp_path):
     newer = {"layer/w": np.array([3, 4], np.float32)}
     saved = of_tensorflow_1(tmp_path / "old", tf.Variable)

@@ -36,6 +36,7 @@ class SavedVariable(NamedTuple):
 
     @property
     def is_of_optimizer(self) -> bool:
+        """Whether an attribute called `optimizer` leads to it."""
         return "optimizer" in self.paths[0].split("/")[:-1]
 
     @property

@@ -13,7 +13,13 @@ from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import join
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.backends import is_on_tensorflow
-from weightsvc._frameworks.keras.kinds import AUTOMATIC_NAME, derives_from, is_keras_layer, is_keras_model, is_lookup
+from weightsvc._frameworks.keras.kinds import (
+    AUTOMATIC_NAME,
+    derives_from,
+    is_keras_layer,
+    is_keras_model,
+    is_lookup,
+)
 from weightsvc._frameworks.keras.variables import NamedVariable, identity_of, join_shards, own_name
 from weightsvc._frameworks.values import is_instance
 from weightsvc._restore.model import LiveModel

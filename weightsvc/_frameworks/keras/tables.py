@@ -1,4 +1,4 @@
-"""The mutable tables that a user's own Keras layers hold. Keras's files leave them out, but a version does not.
+"""The mutable tables that a user's own Keras layers hold. A version has them, though Keras's files do not.
 
 They are TensorFlow's, so that is imported only for a model that has any.
 """

@@ -51,7 +51,7 @@ def reason_for(error: tf.errors.OpError) -> str:
 
 
 def _stored_path_of(path: str, stored: Mapping[str, Variable], stateful: Objects) -> str:
-    """Return where a source has an object. If it only numbers the Keras layer around it, its attribute tells."""
+    """Return where a source has an object. Within a numbered Keras layer, a unique attribute tells."""
     attribute = path.rpartition("/")[2]
     theirs = {key.partition(ATTRIBUTES)[0] for key in stored if f"/{attribute}{ATTRIBUTES}" in key}
     ours = [each for each, _ in stateful if each.rpartition("/")[2] == attribute]
