@@ -28,7 +28,7 @@ FRAMEWORKS = [
     Row("torch.framework", ("torch",), "a torch.nn.Module"),
     Row("jax.framework", ("jax",), "any JAX pytree", is_in_place=False),
     Row("tf_modules", ("tensorflow",), "a tf.Module, a list or mapping of variables"),
-    Row("saved_models", ("tensorflow",), "a loaded SavedModel"),
+    Row("saved_models", ("tensorflow",), "what tf.saved_model.load returns"),
 ]
 
 

@@ -11,7 +11,6 @@ import weightsvc
 from weightsvc import FormatError, MismatchError
 from weightsvc._checkpoint.memory import checkpoint_from_values
 
-
 SLOW = pytest.mark.slow
 
 

@@ -172,7 +172,7 @@ def _torch_tensors_of(layer: Any) -> dict[str, Any]:
 
 
 def tf_objects_of(layer: Any, kind: Any) -> Iterator[tuple[str, Any]]:
-    """Yield a layer's attributes of one of TensorFlow's classes, also those in modules, lists and mappings."""
+    """Yield a layer's attributes of a class of TensorFlow, also those in modules, lists and mappings."""
     import tensorflow as tf
 
     from weightsvc._frameworks.tensorflow.modules import by_attribute_path

@@ -74,9 +74,9 @@ from weightsvc._frameworks.keras.resuming import (
     resume_tf_keras_layers,
 )
 from weightsvc._frameworks.keras.saved_optimizer import numbered_by_attribute
+from weightsvc._frameworks.keras.tables import fill_tables
 from weightsvc._frameworks.keras.variables import live_dtype
 from weightsvc._frameworks.values import value_of
-from weightsvc._frameworks.keras.tables import fill_tables
 from weightsvc._restore.restore import restore_into
 
 
