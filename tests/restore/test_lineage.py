@@ -8,7 +8,8 @@ import tf_keras
 
 import weightsvc
 from tests.frameworks.models import classifier
-from weightsvc._frameworks.keras import save_version
+from weightsvc._registry.best import BestTag
+from weightsvc._sources import backend_for
 
 
 def parents_of(model):
@@ -44,14 +45,15 @@ def test_after_an_initializer(make):
     assert parents_of(layer) == ["base:1"]
 
 
-def test_the_callback_does_not_take_best_from_a_run_that_got_there_first(monkeypatch):
-    callback, beats = weightsvc.callbacks.SaveVersion("net"), save_version.SaveVersion._beats
+def test_a_run_does_not_take_best_from_one_that_got_there_first(monkeypatch):
+    backend = backend_for()
+    set_tag = backend.set_tag
 
-    def overtaken(self, ours, best):
-        if not best:
-            weightsvc.save({"w": 1}, "net:best", metadata={"loss": 0.1})
-        return beats(self, ours, best)
+    def overtaken(*arguments, **options):
+        weightsvc.save({"w": 1}, "net:best", metadata={"loss": 0.1})
+        return set_tag(*arguments, **options)
 
-    monkeypatch.setattr(save_version.SaveVersion, "_beats", overtaken)
-    callback._push(weightsvc.open({"w": 2}), {"loss": 0.5, "epoch": 1})
+    weightsvc.save({"w": 2}, "net", metadata={"loss": 0.5})
+    monkeypatch.setattr(backend, "set_tag", overtaken)
+    BestTag(backend, "net", "best", None, None).offer(backend.resolve("net", "1"))
     assert weightsvc.open("net:best").metadata == {"loss": 0.1}
