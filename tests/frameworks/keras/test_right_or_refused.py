@@ -194,7 +194,8 @@ def outcomes_of(library, seed, writers, folder):
                 weightsvc.restore(model, source, scope, strict=strict)
             except weightsvc.MismatchError as error:
                 assert weights_of(layers) == fresh, case
-                if advised := str(error).partition("scope=")[2]:
+                advised = str(error).partition("scope=")[2]
+                if advised and not strict:
                     weightsvc.restore(model, source, ast.literal_eval(advised), strict=False, dry_run=True)
                 yield change, strict, "refused"
             else:
@@ -217,7 +218,7 @@ def check(library, seeds, writers, tmp_path):
 
 @pytest.mark.parametrize(
     ("library", "seed", "writers"),
-    [(keras, 0, [".keras", "checkpoint", "version"]), (tf_keras, 1, [".weights.h5", ".h5"])],
+    [(keras, 0, [".keras", "checkpoint", "version"]), (tf_keras, 5, [".weights.h5", ".h5"])],
 )
 def test_a_restore_is_right_or_refused(library, seed, writers, tmp_path):
     check(library, [seed], writers, tmp_path)

@@ -65,6 +65,8 @@ class _Family(NamedTuple):
     spare: Sequence[str]
     # The model's further layers of this family, which `scope` leaves out or leads elsewhere.
     set_aside: Collection[str]
+    # Whether nothing was found for one of ours.
+    has_missing: bool
 
     def fits(self, layer: _Layer) -> bool:
         return layer.gets_all_values or _shapes_of(self.theirs.get(layer.stored or "", ())) == layer.shapes
@@ -86,11 +88,16 @@ def ambiguous_layers(outcome: Outcome, model: LiveModel) -> list[Ambiguity]:
     if all(layer.is_by_place for layer in numbered):
         return []
     moved = set(_moved_scopes(layers, model, outcome))
+    families = list(_families_of(numbered, model, outcome, automatic, stored_in))
     # Another build renumbers all layers of a class. So beside one that has kept its number, a new one is new.
-    kinds_kept = {without_number(layer.name) for layer in numbered if layer.is_named_in(layer.stored)}
+    kinds_kept = set()
+    for family in families:
+        for layer in family.ours:
+            if layer.is_named_in(layer.stored) and family.fits(layer) and not _describe_shift(layer, family):
+                kinds_kept.add(without_number(layer.name))
 
     ambiguities = []
-    for family in _families_of(numbered, model, outcome, automatic, stored_in):
+    for family in families:
         reasons = {}
         for layer in family.ours:
             if not layer.is_by_place:
@@ -113,7 +120,7 @@ def ambiguous_layers(outcome: Outcome, model: LiveModel) -> list[Ambiguity]:
 
 def _describe_shift(layer: _Layer, family: _Family) -> str | None:
     """Object if more or fewer layers come before this one than before the stored one."""
-    if layer.stored is None or not layer.gets_values:
+    if layer.stored is None or not layer.gets_values or not (family.spare or family.has_missing):
         return None
     spare = sum(_numbers_in(name) < _numbers_in(layer.stored) for name in family.spare)
     missing = sum(other.stored is None for other in family.ours[: family.ours.index(layer)])
@@ -218,17 +225,21 @@ def _families_of(
             theirs = {name: stored.variables[name] for name in sorted(names, key=_numbers_in)}
             spare = [name for name in theirs if not any(each in outcome.used for each in theirs[name])]
             set_aside = live_by_pattern(source)[pattern] - {layer.spelling for layer in ours}
-            yield _Family(ours, theirs, spare, set_aside)
+            yield _Family(ours, theirs, spare, set_aside, any(layer.stored is None for layer in ours))
 
 
 def _spellings_of(layer: _Layer) -> list[str]:
-    """Return what the source calls a layer, or else what it may call it."""
-    if layer.stored is not None:
-        return [layer.stored]
+    """Return what the source calls a layer, and what else it may call those of its family."""
     address = _scope_of(layer.wanted.address.name)
-    made_in = _scope_of(own_name(layer.wanted.variable.first_shard))
-    as_in_h5 = keras2.scope_name(address.partition("/")[0], made_in)
-    return [address, made_in, as_in_h5] if made_in else [address]
+    spellings = [address]
+    if layer.spelling != layer.scope:
+        spellings.append(layer.spelling)
+    if layer.stored is not None:
+        spellings.append(layer.stored)
+    elif made_in := _scope_of(own_name(layer.wanted.variable.first_shard)):
+        # TensorFlow's files have the first of these, and .h5 files the second.
+        spellings += [made_in, keras2.scope_name(address.partition("/")[0], made_in)]
+    return spellings
 
 
 def _shapes_of(variables: Iterable[Variable]) -> list[Shape]:

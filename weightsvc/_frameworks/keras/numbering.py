@@ -13,6 +13,7 @@ from typing import Any
 
 from weightsvc._base.names import join, relative_to
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, scope_of
+from weightsvc._formats.keras.keras3 import state_tree_of
 from weightsvc._formats.tensorflow.object_graph import object_graph_of
 from weightsvc._frameworks.keras.kinds import class_word, is_keras_model, is_stock
 from weightsvc._frameworks.keras.variables import own_name
@@ -97,9 +98,13 @@ def with_stored_numbers(scope: ScopeRule, model: LiveModel) -> ScopeRule:
     stored_names = {}
     for key in {key for key in places if key in layers and not is_stock(layers[key])}:
         names = _stored_names_within(key, places[key], model, layers, automatic)
-        # Once the user has paired a layer of a class, the others of that class are not guessed at.
-        paired = _by_kind((other for other in places if relative_to(other, key)), key, automatic)
-        stored_names[key] = {name: names[name] for name in names if without_number(name) not in paired}
+        # If the user has paired a layer otherwise, the others of its class are not guessed at.
+        overruled = set()
+        for other, place in places.items():
+            ours, theirs = other.rpartition("/")[2], place.name.rpartition("/")[2]
+            if relative_to(other, key) and automatic.includes(theirs) and names.get(ours, theirs) != theirs:
+                overruled.add(without_number(ours))
+        stored_names[key] = {name: names[name] for name in names if without_number(name) not in overruled}
     return scope.with_stored_names(stored_names)
 
 
@@ -120,14 +125,26 @@ def _stored_names_within(
         outermost = name[len(key) :].lstrip("/").partition("/")[0]
         as_in_h5 |= {outermost, own_name(variable.first_shard).rpartition("/")[0]}
     spellings = [_by_kind(scopes, key, automatic), outer, _by_kind(as_in_h5, "", automatic)]
-    theirs = _by_kind(StoredLayers(place.checkpoint).within(place.name), place.name, automatic)
+    stored = StoredLayers(place.checkpoint)
+    stored_scopes = stored.within(place.name)
+    if tree := state_tree_of(place.checkpoint):
+        # tf-keras records no names within a subclassed model. Such layers go by place, and are not counted.
+        nameless = set(map(stored.layer_of, tree.nameless_below("")))
+        stored_scopes = [each for each in stored_scopes if each not in nameless]
+        if nameless:
+            patterns = automatic.by_pattern(relative_to(each, place.name) or "" for each in stored_scopes)
+            named = [
+                each for each in scopes if automatic.unnumbered(relative_to(each, key) or "") in patterns
+            ]
+            spellings.append(_by_kind(named, key, automatic))
+    theirs = _by_kind(stored_scopes, place.name, automatic)
 
     stored_names: dict[str, str] = {}
     for kind, names in outer.items():
         for ours in spellings:
             if differ_by_one_amount(ours[kind], theirs[kind]):
                 pairs = zip(ours[kind], theirs[kind], strict=True)
-                stored_names |= {name: stored for name, stored in pairs if name in names and name != stored}
+                stored_names |= {our: their for our, their in pairs if our in names and our != their}
                 break
     return stored_names
 

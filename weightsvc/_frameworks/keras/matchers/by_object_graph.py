@@ -307,6 +307,10 @@ def _find_moved_weights(
         ending = names.ending_of(weight)
         namesakes = nodes_by_ending.get(ending, [])
         is_unique = len(namesakes) == counts[ending] == 1
+        if names.is_automatic(ending):
+            # With shifted numbers, the same ending may be that of a layer in a nested model.
+            depth = saved_name(weight).count("/")
+            is_unique = is_unique and namesakes[0].own_name.count("/") == depth
         has_layer = "/" in ending.lstrip("/")
         stored = namesakes[0].variable if is_unique and has_layer else None
         if stored is not None and stored not in taken:
