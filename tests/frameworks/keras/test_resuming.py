@@ -223,12 +223,9 @@ def test_the_dropout_of_tf_keras_goes_on(options):
 
 
 @pytest.mark.slow
-def test_seeds_that_only_a_graph_holds_are_refused():
-    saved = weightsvc.save(with_dropout(run_eagerly=False, seed=1), "net")
-    with pytest.raises(MismatchError, match=r"enable_tf_random_generator.*compile=False"):
-        weightsvc.load_model(saved)
-    weightsvc.load_model(saved, compile=False)
-    weightsvc.load_model(weightsvc.save(with_dropout(run_eagerly=False), "net"))
+def test_seeds_that_only_a_graph_holds_do_not_cost_the_optimizer():
+    model = with_dropout(run_eagerly=False, seed=1)
+    assert state_of(reloaded(model).optimizer) == state_of(model.optimizer)
 
 
 def as_older_version(model, not_kept):
@@ -247,7 +244,11 @@ def test_older_versions_load(kind):
     library, optimizer = OPTIMIZERS[kind]
     model = trained(compiled(library, optimizer(0.1)))
     model.layers[0].trainable = False
-    older = as_older_version(model, ["layers were frozen or thawed after the optimizer was built"])
+    notes = [
+        "layers were frozen or thawed after the optimizer was built",
+        "tf-keras keeps no state of its seeded dropout and noise layers, whose sequences start again",
+    ]
+    older = as_older_version(model, notes)
     assert state_of(weightsvc.load_model(older).optimizer) == state_of(model.optimizer)
 
     older = as_older_version(model, ["no config holds exclude_from_weight_decay"])

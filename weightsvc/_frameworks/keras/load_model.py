@@ -69,7 +69,7 @@ from weightsvc._frameworks.keras.old_layouts import MAYBE_MIRRORED, is_from_thea
 from weightsvc._frameworks.keras.optimizer import optimizers_of
 from weightsvc._frameworks.keras.resuming import (
     cannot_resume,
-    require_all_was_kept,
+    require_exclusions_were_kept,
     resume_optimizers,
     resume_tf_keras_layers,
 )
@@ -109,7 +109,7 @@ def load_keras_model(checkpoint: Checkpoint, custom_objects: dict[str, Any], com
     if doubted := [name for name, stored in checkpoint.items() if may_be_mirrored(stored)]:
         raise MismatchError(f"Cannot load {label}: {doubted[0]!r} has {MAYBE_MIRRORED}.")
     if compile:
-        require_all_was_kept(checkpoint)
+        require_exclusions_were_kept(checkpoint)
     load = Load(assigns_tf_variables=state.UNTRACKED in checkpoint, errors=[])
     token = current_load.set(load)
     try:

@@ -119,13 +119,6 @@ def set_random_state(layer: Any, value: Any) -> None:
         random._seed = int(value)
 
 
-def has_seeded_ops(layer: Any) -> bool:
-    """Return whether a random layer of tf-keras has given seeds to ops, which then keep their own state."""
-    random = layer._random_generator
-    has_drawn = random._seed != getattr(layer, "seed", None)
-    return bool(has_drawn and random._rng_type == random.RNG_LEGACY_STATEFUL)
-
-
 def declared_shape_of(variable: Any) -> tuple[int, ...] | None:
     """Return the shape of a Keras 3 variable that is still being made, if it has one by now."""
     return getattr(variable, "_shape", None)

@@ -30,12 +30,12 @@ def cannot_resume(checkpoint: Checkpoint, reason: str) -> MismatchError:
     )
 
 
-def require_all_was_kept(checkpoint: Checkpoint) -> None:
-    """Raise if `save` has noted something that training needs and that it could not store."""
-    # Older versions also note frozen layers, for which the optimizer's state is tried all the same.
-    lost = [reason for reason in json_in(checkpoint, state.NOT_KEPT) if "frozen or thawed" not in reason]
-    if lost:
-        raise cannot_resume(checkpoint, "; ".join(lost))
+def require_exclusions_were_kept(checkpoint: Checkpoint) -> None:
+    """Raise for an older version whose optimizer had exclusions from weight decay, which it does not hold."""
+    if any("exclude_from_weight_decay" in note for note in json_in(checkpoint, state.NOT_KEPT)):
+        raise cannot_resume(
+            checkpoint, "the release that saved it did not keep what `exclude_from_weight_decay` was given"
+        )
 
 
 def resume_optimizers(model: Any, checkpoint: Checkpoint, names: Mapping[str, str] | None = None) -> None:

@@ -21,7 +21,6 @@ from weightsvc._base.names import (
     KERAS_SCOPE,
     MODEL_CONFIG,
     TF_KERAS_CONFIG,
-    abridge,
 )
 from weightsvc._checkpoint.memory import entries_for
 from weightsvc._formats.keras import keras3
@@ -41,7 +40,7 @@ SEEDS_SCOPE = f"{KERAS_SCOPE}/seeds"
 UNTRACKED = f"{KERAS_SCOPE}/untracked"
 # For each layer of a tf-keras model, if any was frozen or thawed after `compile`.
 TRAINABLE_WHEN_COMPILED = f"{KERAS_SCOPE}/trainable_when_compiled"
-# What `load_model` cannot bring back, and so refuses unless it is told not to compile.
+# Only older versions have this. It lists in sentences what their `save` could not store.
 NOT_KEPT = f"{KERAS_SCOPE}/not_kept"
 
 
@@ -141,20 +140,11 @@ def _tf_keras_config(root: Any) -> str:
 
 
 def _tf_keras_seeds(root: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the state of each random layer, and a note on those whose state lies within a graph."""
-    layers = random_layers(root)
-    for number, layer in enumerate(layers):
+    """Yield the state of each random layer. What an op keeps within a graph cannot be read."""
+    for number, layer in enumerate(random_layers(root)):
         seed = keras_private.random_state_of(layer)
         if seed is not None:
             yield f"{SEEDS_SCOPE}/{number}", present_value(seed) if is_variable(seed) else seed
-    has_trained_as_graph = getattr(root, "train_function", None) is not None and not root.run_eagerly
-    seeded = [layer.name for layer in layers if keras_private.has_seeded_ops(layer)]
-    if has_trained_as_graph and seeded:
-        reason = (
-            f"the seeded random numbers of {abridge(seeded)} would start again, since tf-keras keeps their "
-            "state only after tf_keras.backend.experimental.enable_tf_random_generator()"
-        )
-        yield NOT_KEPT, json.dumps([reason])
 
 
 def _tf_keras_state(root: Any) -> Iterator[tuple[str, Any]]:
