@@ -144,6 +144,36 @@ def test_tflite_scales_are_exported_beside_their_tensor(tmp_path):
         weightsvc.open(source).export(tmp_path / "out.npz")
 
 
+def test_scales_follow_a_variable_that_a_recipe_renames(tmp_path):
+    source = foreign.write_tflite(tmp_path, {"w": np.int8([[1, 2]])}, ["w"])
+    renamed = weightsvc.Recipe([{"to": "net/v", "from": "w"}]).apply(source)
+    weightsvc.save(renamed, "net").export(tmp_path / "out.npz")
+    assert as_lists(weightsvc.open(tmp_path / "out.npz"))["net/v_scale"] == [0.5, 0.5]
+
+    turned = weightsvc.Recipe([{"to": "v", "from": "w", "steps": [{"rearrange": "a b -> b a"}]}]).apply(
+        source
+    )
+    with pytest.raises(FormatError, match=r"v/scale.*the recipe changes.*partial=True"):
+        weightsvc.save(turned, "net")
+    with pytest.raises(FormatError, match=r"v_scale.*the recipe changes.*partial=True"):
+        turned.export(tmp_path / "out.npz")
+    turned.export(tmp_path / "out.npz", partial=True)
+    assert as_lists(weightsvc.open(tmp_path / "out.npz")) == {"v": [[1], [2]]}
+
+
+def test_a_recipe_keeps_the_attributes_of_what_it_takes(tmp_path):
+    with h5py.File(source := tmp_path / "in.h5", "w") as file:
+        file["net/w"] = file["other/w"] = counting(2)
+        for path in ("/", "net", "net/w", "other", "other/w"):
+            file[path].attrs["of"] = path
+    weightsvc.Recipe([{"to": "net/v", "from": "net/w"}]).apply(source).export(tmp_path / "out.h5")
+    with h5py.File(tmp_path / "out.h5") as file:
+        assert list(file) == ["net"]
+        assert [file[path].attrs["of"] for path in ("/", "net", "net/v")] == ["/", "net", "net/w"]
+    with pytest.raises(FormatError, match=r"net/@of.*lacks its group.*partial=True"):
+        weightsvc.Recipe([{"to": "v", "from": "net/w"}]).apply(source).export(tmp_path / "out.h5")
+
+
 def test_onnx_values_outside_the_initializers(tmp_path):
     sparse = onnx.helper.make_sparse_tensor(
         from_array(np.float32([7]), "edges"), from_array(np.int64([3])), [9]

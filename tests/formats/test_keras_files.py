@@ -216,10 +216,33 @@ def test_a_scope_or_a_file_does_not_drop_a_vocabulary_unnoticed(library, tmp_pat
         version.export(tmp_path / "m.h5")
     with pytest.raises(weightsvc.FormatError, match=r"vocabularies.*partial=True"):
         weightsvc.save(version.scope("text"), "text")
+    with pytest.raises(weightsvc.FormatError, match=r"vocabularies.*partial=True"):
+        weightsvc.save(version.scope("text"), "text", files={"README.md": b""})
+    recipe = weightsvc.Recipe([{"to": "new/**", "from": "**"}])
+    for result in (recipe.apply(version), recipe.apply(recipe.apply(version.scope("text")))):
+        with pytest.raises(weightsvc.FormatError, match=r"recipe carries no vocabularies.*partial=True"):
+            weightsvc.save(result, "text")
+        assert list(weightsvc.save(result, "text", partial=True)) == list(result)
     assert list(weightsvc.save(version.scope("text"), "text", partial=True)) == ["table/embeddings"]
     assert len(weightsvc.save(version.scope("head"), "head")) == 2
     version.export(f"{tmp_path}/out/")
     assert any(b"cat" in path.read_bytes() for path in tmp_path.glob("out/assets/**/*.*"))
+
+
+def test_the_folder_of_a_tf_keras_model_is_pushed_again_with_its_vocabulary(tmp_path):
+    def model():
+        layers = [tf_keras.layers.StringLookup(name="words"), tf_keras.layers.Embedding(4, 2, name="table")]
+        return tf_keras.Sequential([tf_keras.Input((1,), dtype="string"), *layers])
+
+    trained, fresh = model(), model()
+    trained.layers[0].adapt(["cat", "dog", "dog"])
+    weightsvc.save(trained, "net").export(f"{tmp_path}/out/")
+    again = weightsvc.save(weightsvc.open(tmp_path / "out"), "again")
+    weightsvc.restore(fresh, again)
+    words = np.array([["cat"], ["dog"]])
+    assert np.array_equal(fresh(words), trained(words))
+    with pytest.raises(weightsvc.FormatError, match="vocabularies"):
+        again.export(tmp_path / "m.npz")
 
 
 def test_run_replaces_neither_its_input_nor_its_model(tmp_path):

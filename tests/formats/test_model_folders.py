@@ -82,6 +82,33 @@ def test_numbered_folders_count_only_as_a_sentence_transformers_modules(hub_fold
     assert list(weightsvc.open(hub_folder).files) == ["config.json", "merges.txt", "vocab.txt"]
 
 
+def test_a_modules_weights_in_a_pickle_are_not_dropped_unnoticed(hub_folder):
+    pickle = hub_folder / "1_Pooling/pytorch_model.bin"
+    pickle.write_bytes(torch_files.archive({"linear.weight": torch_files.tensor(counting(2))}))
+    with pytest.raises(FormatError, match=r"1_Pooling/pytorch_model\.bin.*model\.safetensors.*partial"):
+        weightsvc.save(weightsvc.open(hub_folder), "net")
+    given = {"1_Pooling/pytorch_model.bin": pickle}
+    assert set(weightsvc.save(weightsvc.open(hub_folder), "net", files=given).files) == {*TAKEN, *given}
+    weightsvc.open(pickle).export(pickle.with_name("model.safetensors"))
+    assert "1_Pooling/model.safetensors" in weightsvc.save(weightsvc.open(hub_folder), "net").files
+
+
+def test_a_tokenizers_rarer_files_are_taken(hub_folder):
+    names = {"emoji.json", "spm_char.model", "prophetnet.tokenizer", "word_shape.json"}
+    for name in names:
+        (hub_folder / name).touch()
+    assert set(weightsvc.open(hub_folder).files) == {*TAKEN, *names}
+
+
+def test_a_training_checkpoint_makes_a_folder_only_by_its_models_scope(folder, tmp_path):
+    source = tmp_path / "last.ckpt"
+    source.write_bytes(torch_files.archive({"state_dict": {"encoder.w": torch_files.tensor(counting(2))}}))
+    with pytest.raises(FormatError, match=r"inside a container, as 'state_dict/encoder\.w'.*scope"):
+        weightsvc.save(weightsvc.open(source), "net", files=TAKEN).export(f"{folder}/")
+    weightsvc.save(weightsvc.open(source).scope("state_dict"), "net", files=TAKEN).export(f"{folder}/")
+    assert weightsvc.open(folder)["encoder/w"].key == "encoder.w"
+
+
 def test_files_that_differ_only_in_case_do_not_stop_a_push(hub_folder):
     for name in ("A.spm", "a.spm"):
         (hub_folder / name).touch()

@@ -102,11 +102,10 @@ def test_a_case_by_its_path_and_by_its_directory(case):
 )
 def test_a_case_after_a_push_over_http_and_after_an_export(case, server, tmp_path):
     checkpoint, expected = open_case(case)
-    variants = [key for key, tensor in expected["tensors"].items() if tensor["dtype"] == "variant"]
-    for key in variants:
-        del expected["tensors"][key]
-    version = weightsvc.save(checkpoint, f"{server.url}/{case}", partial=bool(variants))
-    assert_is_case(version, case, expected)
+    version = weightsvc.save(checkpoint, f"{server.url}/{case}")
+    # A version keeps a variant unlisted, and an export lists it again.
+    listed = {key: tensor for key, tensor in expected["tensors"].items() if tensor["dtype"] != "variant"}
+    assert_is_case(version, case, expected | {"tensors": listed})
 
     suffix = ".keras" if case == "keras3-zip" else SUFFIXES[ORIGINS[case]]
     version.export(tmp_path / f"again{suffix}")

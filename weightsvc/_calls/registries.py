@@ -64,6 +64,7 @@ class Registry:
         to = self._check_is_here(parse_target(target))
         named = None if parents is None else self._as_parents(parents)
         # These are imported only now, so that programs that only read start sooner.
+        from weightsvc._checkpoint.partial import beyond_scope, leave_out
         from weightsvc._formats.model_folders import with_files
         from weightsvc._frameworks.capture import save_through
 
@@ -71,6 +72,8 @@ class Registry:
             if probe is not None:
                 checkpoint = _with_probe(checkpoint, what, probe)
             if files is not None:
+                # What has files is no scope any more, so the push could not tell what the scope has lost.
+                checkpoint = leave_out(checkpoint, beyond_scope(checkpoint), "save", partial=partial)
                 checkpoint = with_files(checkpoint, files)
             version = push(
                 checkpoint, self._backend, to.model, to.selector, metadata, parents=named, partial=partial

@@ -19,6 +19,7 @@ from weightsvc._checkpoint.checkpoint import (
 )
 from weightsvc._checkpoint.dtypes import Array, allocate
 from weightsvc._checkpoint.expressions import Cast, Expression, Later, Stored, Zeros
+from weightsvc._checkpoint.inherited import inherited_by
 from weightsvc._checkpoint.reader import Entry, Reader, Request, check_size
 from weightsvc._checkpoint.selection import Selection, select_all, shape_of, size_of
 
@@ -41,6 +42,8 @@ class DerivedReader(Reader):
         for name, expression in expressions.items():
             key = name.replace("/", ".") if has_dotted_keys else name
             self.expressions[_entry(name, key, expression)] = expression
+        for entry, variable in inherited_by(expressions, source).items():
+            self.expressions[entry] = Stored(variable)
         label = f"{label_of(source)} after its recipe"
         origin = "safetensors" if has_dotted_keys else None
         super().__init__(label, list(self.expressions), source.metadata, origin)
@@ -73,6 +76,8 @@ class DerivedReader(Reader):
             if variable.name not in self._ignored:
                 beside[_layer_of(variable)].append(variable)
         for entry, expression in self.expressions.items():
+            if entry.hidden:
+                continue
             for layer in {_layer_of(variable) for variable in expression.variables()}:
                 # Variables at the top of a source need not belong together, so only a bias counts there.
                 lost = [variable for variable in beside[layer] if layer or variable.name == "bias"]

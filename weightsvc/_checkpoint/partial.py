@@ -51,10 +51,16 @@ def unreadable_in(checkpoint: Checkpoint) -> dict[Variable, str]:
         each for each in (*checkpoint.values(), *hidden_variables(checkpoint)) if each not in carried
     ]
     losses = {variable: why for variable in variables if (why := why_unreadable(variable))}
-    if scope_of(checkpoint):
-        losses |= dict.fromkeys(vocabularies_within(checkpoint), "a scope has no place for vocabularies")
-        losses |= dict.fromkeys(tables_of(checkpoint), "a scope has no place for tables and iterators")
-    return losses
+    return losses | beyond_scope(checkpoint)
+
+
+def beyond_scope(checkpoint: Checkpoint) -> dict[Variable, str]:
+    """Return the vocabularies and tables that a scope needs but only the whole holds, each with why."""
+    if not scope_of(checkpoint):
+        return {}
+    vocabularies = dict.fromkeys(vocabularies_within(checkpoint), "a scope has no place for vocabularies")
+    tables = dict.fromkeys(tables_of(checkpoint), "a scope has no place for tables and iterators")
+    return vocabularies | tables
 
 
 def tables_of(checkpoint: Checkpoint) -> list[Variable]:

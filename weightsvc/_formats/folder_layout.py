@@ -5,14 +5,14 @@ model_folders.py knows the same layouts from the other side, for reading.
 
 import contextlib
 import dataclasses
+import re
 from typing import Any, NamedTuple
 
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError
-from weightsvc._base.names import FILES_SCOPE, MODEL_CONFIG
-from weightsvc._checkpoint.attachments import check_paths, path_fault
+from weightsvc._base.names import MODEL_CONFIG
+from weightsvc._checkpoint.attachments import path_fault
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
-    assets_of,
     files_of,
     hidden_variables,
     label_of,
@@ -21,6 +21,7 @@ from weightsvc._checkpoint.checkpoint import (
 )
 from weightsvc._checkpoint.memory import with_entries
 from weightsvc._formats import flax, keras, safetensors, tensorflow
+from weightsvc._formats.folder_vocabularies import vocabulary_files
 from weightsvc._formats.format import Format
 from weightsvc._formats.headers import parse_object
 from weightsvc._formats.keras.archive import files_beside_weights
@@ -43,6 +44,8 @@ _FOREIGN_ORIGINS = (
 )
 # The start of the names in an adapter of PEFT.
 _ADAPTER_NAMES = ("base_model/", "base_model.", "prompt_embeddings")
+# As in model/encoder.weight. A slash stands for a container around the state_dict, whose own keys have dots.
+_NESTED_KEY = re.compile(r"[^.]+/[^/]+\.")
 
 
 class Layout(NamedTuple):
@@ -62,21 +65,12 @@ def layout_of(checkpoint: Checkpoint) -> Layout:
     files = files_of(checkpoint)
     if any(name in files for name in SAVED_MODEL_GRAPHS):
         return _for_saved_model(checkpoint)
-    vocabularies = _vocabulary_files(checkpoint)
+    vocabularies = vocabulary_files(checkpoint)
     is_whole_keras_model = origin_of(checkpoint) == "keras3" and MODEL_CONFIG in checkpoint
     if vocabularies and is_whole_keras_model and CONFIG not in files:
         # This is what `model.save(folder, zipped=False)` writes.
         return Layout(checkpoint, "model.weights.h5", keras.FORMAT, dict(files_beside_weights(checkpoint)))
     return Layout(*_for_hugging_face(checkpoint), vocabularies)
-
-
-def _vocabulary_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    """Return the content of each of a Keras model's vocabularies, by its path in a folder."""
-    assets = assets_of(checkpoint)
-    files = {name.removeprefix(f"{FILES_SCOPE}/"): asset[...].item() for name, asset in assets.items()}
-    # The names may come from a server.
-    check_paths(files)
-    return files
 
 
 def _for_saved_model(checkpoint: Checkpoint) -> Layout:
@@ -139,6 +133,13 @@ def _path_named_in(config: dict[str, Any], checkpoint: Checkpoint) -> str:
 def _check_is_for_pytorch(checkpoint: Checkpoint) -> None:
     """Raise if the weights are not what `from_pretrained` looks for. It would keep its random ones."""
     origin = origin_of(checkpoint)
+    nested = [variable.key for variable in checkpoint.values() if _NESTED_KEY.match(variable.key)]
+    if origin == "pytorch" and nested:
+        raise FormatError(
+            f"Cannot write {label_of(checkpoint)} as a folder: its loader would not find weights that lie "
+            f"inside a container, as {nested[0]!r:.200} does. Nothing was written. Save only the model's "
+            "scope, with the same `files`."
+        )
     if origin in _FOREIGN_ORIGINS:
         fault = f"they have the names and layouts of {origin}"
     elif origin is None and any(name.endswith("/kernel") for name in checkpoint):

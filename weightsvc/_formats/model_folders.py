@@ -22,6 +22,7 @@ from weightsvc._checkpoint.memory import with_hidden
 from weightsvc._checkpoint.partial import lacking_files
 from weightsvc._checkpoint.reader import Reader, Request
 from weightsvc._formats import shards, unlisted
+from weightsvc._formats.folder_vocabularies import vocabularies_in
 from weightsvc._formats.headers import parse_object, read_whole
 from weightsvc._formats.table import FORMATS
 from weightsvc._formats.tensorflow.paths import SAVED_MODEL_GRAPHS
@@ -67,7 +68,8 @@ _HUGGING_FACE_FILES = re.compile(
     # The tokenizer.
     | (tokenizer|special_tokens_map|added_tokens|(target_|entity_)?vocab(-src|-tgt)?|normalizer|tekken)\.json
     | (vocab|merges|dict)\.txt | bpe\.codes | [^/]+\.(spm|tiktoken)
-    | (spiece|spm|tokenizer|sentencepiece(\.bpe)?)\.model
+    | (spiece|spm(_char)?|tokenizer|sentencepiece(\.bpe)?)\.model
+    | (byte_maps|emoji|word_pronunciation|word_shape)\.json | prophetnet\.tokenizer
     # Chat templates.
     | chat_template\.(json|jinja) | additional_chat_templates/[^/]+\.jinja
     # The further modules of a sentence transformer.
@@ -172,9 +174,11 @@ def _first_file(directory: Folder, names: Sequence[str]) -> File | None:
 def with_files_in(directory: Folder, weights: Reader, place: File | Folder) -> Reader:
     """Add the files that belong to the model to the reader of its weights, which lie at `place`.
 
-    The reader comes back as it is unless the directory is a SavedModel or a Hugging Face folder. A file that
+    Only a SavedModel and a Hugging Face folder have files, and any folder may have vocabularies. A file that
     the model needs but that cannot be had becomes a hidden variant, so that a push without it is refused.
     """
+    if isinstance(place, File) and weights.origin in _HUGGING_FACE_ORIGINS:
+        weights = _with_vocabularies_in(directory, weights, place)
     is_saved_model = weights.origin in _SAVED_MODEL_ORIGINS
     if is_saved_model:
         definitions, allowed = SAVED_MODEL_GRAPHS, _SAVED_MODEL_FILES
@@ -204,11 +208,20 @@ def with_files_in(directory: Folder, weights: Reader, place: File | Folder) -> R
         if not (file == main_file or _is_shard_of(main_file, path) or is_variables_folder):
             left.append(path)
     lacking = {path: _NOT_FETCHED for path in not_fetched if not re.fullmatch(_README_OR_LICENCE, path)}
+    lacking |= _pickled_modules(directory, taken)
     if not directory.can_list:
         lacking |= _not_found_by_name(directory, is_saved_model, allowed, taken)
     reader = _WeightsAndFiles(weights, _reader_of(weights.label, taken, lacking))
     reader.files_left = left
     return reader
+
+
+def _with_vocabularies_in(directory: Folder, weights: Reader, place: File) -> Reader:
+    """Add the vocabularies that a pull wrote beside the weights, if there are any."""
+    vocabularies = list(vocabularies_in(directory, place))
+    if not vocabularies:
+        return weights
+    return _WeightsAndFiles(weights, TensorReader(weights.label, "files", (), None, hidden=vocabularies))
 
 
 def with_files(checkpoint: Checkpoint, given: object) -> Checkpoint:
@@ -244,6 +257,19 @@ def _contents(directory: Folder, is_saved_model: bool) -> Iterator[tuple[str, Fi
                 yield f"{name}/{path}", file
         else:
             yield f"{name}/", None
+
+
+def _pickled_modules(directory: Folder, taken: Collection[str]) -> dict[str, str]:
+    """Return the weights of a sentence transformer's modules that exist only as pickles, each with why."""
+    why = "pickles are not taken; give it in `files`, or pull it to model.safetensors beside it"
+    pickled = {}
+    for path in taken:
+        module, _, name = path.partition("/")
+        is_module = name == CONFIG and _MODULE_FOLDER.fullmatch(module)
+        weights = f"{module}/pytorch_model.bin"
+        if is_module and f"{module}/model.safetensors" not in taken and directory.file(weights):
+            pickled[weights] = why
+    return pickled
 
 
 def _not_found_by_name(

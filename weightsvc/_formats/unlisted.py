@@ -17,7 +17,7 @@ from weightsvc._io.files import File, Folder
 VOCABULARIES = (
     *("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "vocab-src.json", "dict.txt"),
     *("tokenizer.model", "spiece.model", "spm.model", "sentencepiece.model", "sentencepiece.bpe.model"),
-    "source.spm",
+    *("source.spm", "spm_char.model", "prophetnet.tokenizer", "byte_maps.json"),
 )
 _HUGGING_FACE_NAMES = (
     *("config.json", "adapter_config.json", "generation_config.json", "tokenizer_config.json"),
@@ -27,6 +27,7 @@ _HUGGING_FACE_NAMES = (
     *VOCABULARIES,
     *("merges.txt", "bpe.codes", "target.spm", "target_vocab.json", "vocab-tgt.json", "entity_vocab.json"),
     *("special_tokens_map.json", "added_tokens.json", "normalizer.json"),
+    *("emoji.json", "word_pronunciation.json", "word_shape.json"),
     *("chat_template.jinja", "chat_template.json", "README.md", "LICENSE", "NOTICE"),
 )
 _SAVED_MODEL_NAMES = (
