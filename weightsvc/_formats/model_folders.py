@@ -267,7 +267,9 @@ def _pickled_modules(directory: Folder, taken: Collection[str]) -> dict[str, str
         module, _, name = path.partition("/")
         is_module = name == CONFIG and _MODULE_FOLDER.fullmatch(module)
         weights = f"{module}/pytorch_model.bin"
-        if is_module and f"{module}/model.safetensors" not in taken and directory.file(weights):
+        if not is_module or f"{module}/model.safetensors" in taken:
+            continue
+        if directory.file(weights) or weights in directory.not_fetched():
             pickled[weights] = why
     return pickled
 
