@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.derived import with_slashes
 from weightsvc._checkpoint.expressions import Stored
-from weightsvc._restore.layouts import Converted, LayoutRule
+from weightsvc._restore.layouts import Converted, LayoutRule, Pattern
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.resize import Move, ResizeRule
 from weightsvc._restore.scopes import Address, ScopeRule
@@ -156,6 +156,10 @@ class Conventions:
         """
         return Converted(Stored(stored))
 
+    def rearranged(self, wanted: Wanted, stored: Variable, pattern: Pattern) -> Converted:
+        """Return a stored variable in the model's layout, where the user has given a pattern for it."""
+        return pattern.applied_to(Stored(stored))
+
     def doubts(
         self, matches: Sequence[Match], scope: ScopeRule, resize: ResizeRule
     ) -> Mapping[LiveVariable, str]:
@@ -184,8 +188,8 @@ class Conventions:
 
 
 def is_named(match: Match, scope: ScopeRule, resize: ResizeRule) -> bool:
-    """Tell whether `resize` has a way for a variable, or `scope` has a key for it or for its very layer."""
-    if resize.way_for(match.target.names) is not None:
+    """Tell whether `resize` or `scope` has a key for a variable or for its very layer."""
+    if resize.singles_out(match.target.names):
         return True
     name = match.wanted.name
     key, _ = scope.prefixes_for(name) or ("", "")

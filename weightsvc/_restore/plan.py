@@ -183,7 +183,10 @@ def _match(wanted: Wanted, found: Found, conventions: Conventions) -> Match:
         return Match(wanted, next(found.expression.variables()), found)
     pattern = conventions.layouts.pattern_for(wanted.name)
     try:
-        value = pattern.applied_to(Stored(found)) if pattern else conventions.converted(wanted, found)
+        if pattern:
+            value = conventions.rearranged(wanted, found, pattern)
+        else:
+            value = conventions.converted(wanted, found)
     except MismatchError as error:
         value = Converted(Stored(found), doubt=f"a layout that cannot be converted: {error}")
     return Match(wanted, found, value)

@@ -115,6 +115,13 @@ def _differs_only_in_dtypes(plan: Plan) -> bool:
     return all(difference.startswith("dtype ") for _, difference in plan.mismatched)
 
 
+def _has_only_doubts(plan: Plan) -> bool:
+    if plan.missing or plan.left_over or plan.unbuilt or not plan.mismatched:
+        return False
+    # The shape is the first thing that a difference names.
+    return not any(difference.startswith(("shape ", "dtype ")) for _, difference in plan.mismatched)
+
+
 def describe_missing_state(plan: Plan, missing: Mapping[str, str]) -> str:
     """Return the message that refuses a plan whose variables fit, but whose other state does not."""
     sources = " and ".join(map(label_of, plan.scope.sources))
@@ -168,6 +175,8 @@ def _advice(plan: Plan, fitting_scope: Mapping[str, str | None] | None) -> str:
         if all("cast=True" in difference for _, difference in plan.mismatched):
             return "Pass cast=True to convert them."
         return "Give the model's variables the source's dtypes, or leave them out with `scope`."
+    if _has_only_doubts(plan):
+        return "The names and shapes fit. Go on as the lines above say."
     if plan.matched:
         return f"Adjust `scope`, or pass strict=False to restore the {len(plan.matched)} that fit."
     return "`scope` says where the model's variables lie in the source; `weightsvc ls` lists a source."

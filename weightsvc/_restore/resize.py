@@ -101,17 +101,14 @@ def move_for(resize: Resize, old: Shape, new: Shape) -> Move | str:
         return f"it has no axis {resize._axis} for the Vocabulary"
     axis = resize._axis % len(old)
     for which, length, shape in (("old", resize._old_length, old), ("new", len(resize._origins), new)):
-        if length != shape[axis]:
-            return (
-                f"the {which} vocabulary has {length} tokens, but the length of axis {axis} is {shape[axis]}"
-            )
+        fault = f"the {which} vocabulary has {length} tokens, but the length of axis {axis} is {shape[axis]}"
+        if length < shape[axis]:
+            return f"{fault} (list the special tokens too, and a placeholder for each spare position)"
+        if length > shape[axis]:
+            return fault
     if old[:axis] + old[axis + 1 :] != new[:axis] + new[axis + 1 :]:
         return f"a Vocabulary changes only axis {axis}"
     return Move(old, new, axis, resize._origins)
-
-
-def new_tokens_of(resize: Resize | None) -> list[str] | None:
-    return list(resize._new) if isinstance(resize, Vocabulary) else None
 
 
 class ResizeRule:
@@ -134,3 +131,14 @@ class ResizeRule:
             if fnmatch.filter(names, glob):
                 return way
         return None
+
+    def singles_out(self, names: list[str]) -> bool:
+        """Tell whether a variable has a Vocabulary, or a key that is its name or its very layer's glob."""
+        if isinstance(self.way_for(names), Vocabulary):
+            return True
+        return any(name in self.by_glob or f"{name.rpartition('/')[0]}/*" in self.by_glob for name in names)
+
+    def moves_to(self, tokens: list[str]) -> bool:
+        """Tell whether the new tokens of any Vocabulary are these, perhaps followed by placeholders."""
+        vocabularies = [way for way in self.by_glob.values() if isinstance(way, Vocabulary)]
+        return any(list(each._new)[: len(tokens)] == tokens for each in vocabularies)

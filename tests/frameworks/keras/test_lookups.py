@@ -143,6 +143,28 @@ def test_a_doubt_is_about_the_table_alone_and_is_settled_by_naming_it():
     np.testing.assert_array_equal(model(WORDS), trained(WORDS))
 
 
+@pytest.mark.slow
+def test_overlap_for_all_variables_settles_no_doubt_about_a_vocabulary():
+    saved = weightsvc.save(trained := strings(keras, PETS), "net")
+    everything = {"*": "overlap"}
+    assert_refused(strings(keras, FLIPPED), saved, "(?s)another vocabulary.*lines above", resize=everything)
+    weightsvc.restore(strings(keras, FLIPPED), saved, resize={"table/*": "overlap"})
+    weightsvc.restore(grown := strings(keras, PETS + FISH), saved, resize=everything)
+    np.testing.assert_array_equal(grown(WORDS[:2]), trained(WORDS[:2]))
+
+
+@pytest.mark.slow
+def test_an_empty_lookup_is_filled_before_a_table_that_is_widened():
+    def build(tokens, width):
+        first = adapted(keras.layers.StringLookup(name="first"), by_count(tokens))
+        table = keras.layers.Embedding(3, width, name="table")
+        return keras.Sequential([keras.Input((1,), dtype="string"), first, table])
+
+    saved = weightsvc.save(trained := build(PETS, 2), "net")
+    weightsvc.restore(wider := build(None, 4), saved, resize={"table/*": "overlap"})
+    np.testing.assert_array_equal(wider(WORDS)[..., :2], trained(WORDS))
+
+
 def two_towers(library, left, right, *, is_built_backwards=False):
     sides = [("left", left), ("right", right)]
     lookups = {
@@ -214,6 +236,31 @@ def test_a_subclassed_model_is_compared_too(writer, tmp_path):
     weightsvc.restore(empty := Towers(), source)
     for model in (moved, empty):
         np.testing.assert_array_equal(model(WORDS), trained(WORDS))
+
+
+class WideAndDeep(keras.Model):
+    def __init__(self, items):
+        super().__init__()
+        self.users = keras.layers.StringLookup(vocabulary=PETS + FISH, name="users")
+        self.items = keras.layers.StringLookup(vocabulary=items, name="items")
+        self.by_user = keras.layers.Embedding(5, 2, name="by_user")
+        self.wide, self.deep = (keras.layers.Embedding(3, 2, name=name) for name in ("wide", "deep"))
+        self(WORDS)
+
+    def call(self, words):
+        return self.by_user(self.users(words)) * self.deep(self.items(words)) + self.wide(self.items(words))
+
+
+@pytest.mark.slow
+def test_the_tables_of_a_subclassed_model_are_told_apart_by_their_sizes():
+    saved = weightsvc.save(trained := WideAndDeep(PETS), "net")
+    model = WideAndDeep(FLIPPED)
+    report = weightsvc.restore(model, saved, strict=False)
+    assert set(report.mismatched) == {"wide/embeddings", "deep/embeddings"}
+    moves = Vocabulary(["[UNK]", *PETS], ["[UNK]", *FLIPPED])
+    assert_refused(model, saved, "wide/embeddings", resize={"deep/*": moves})
+    weightsvc.restore(model, saved, resize={"deep/*": moves, "wide/*": moves})
+    np.testing.assert_array_equal(model(WORDS), trained(WORDS))
 
 
 @pytest.mark.parametrize("library", LIBRARIES)

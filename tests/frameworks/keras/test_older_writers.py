@@ -83,6 +83,14 @@ def test_theano_kernels_are_mirrored_back(tmp_path):
     np.testing.assert_array_equal(initialized.weights[0], model.weights[0])
 
 
+def test_a_pattern_does_not_keep_a_kernel_of_theano_mirrored(tmp_path):
+    path = write_h5(tmp_path / "old.h5", "conv", {"conv_W": (4, 3, 2)}, backend="theano")
+    model = stack(keras, keras.layers.Conv1D(4, 2, use_bias=False, name="conv"))
+    with weightsvc.open(path) as source:
+        weightsvc.restore(model, source, layouts={"conv/kernel": "o i w -> w i o"})
+        np.testing.assert_array_equal(model.weights[0], source["conv/conv_W"][...].T[::-1])
+
+
 def test_a_kernel_of_keras_1_is_refused_until_its_back_end_is_known(tmp_path):
     def restored(name, window=2, backend=None, **options):
         path = write_h5(tmp_path / "old.h5", "conv", {name: (window, 3, 4)}, backend=backend or "")

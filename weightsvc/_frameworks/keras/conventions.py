@@ -15,7 +15,7 @@ from weightsvc._frameworks.keras.lookups import doubts_about_lookups
 from weightsvc._frameworks.keras.matchers.by_spelling import by_keras_spelling
 from weightsvc._frameworks.keras.matchers.by_state_path import by_state_path, by_weight_number
 from weightsvc._frameworks.keras.numbering import with_stored_numbers
-from weightsvc._restore.layouts import Converted, LayoutRule
+from weightsvc._restore.layouts import Converted, LayoutRule, Pattern
 from weightsvc._restore.matching import (
     Ambiguity,
     Conventions,
@@ -64,10 +64,20 @@ class KerasConventions(Conventions):
     def converted(self, wanted: Wanted, stored: Variable) -> Converted:
         if self.layouts.is_from_torch(wanted.name):
             return from_torch.converted(wanted, stored)
-        source = wanted.address.checkpoint
-        if len(stored.shape) > 2 and is_convolution(wanted.owner) and self._is_from_theano(source):
+        if self._is_mirrored(wanted):
             return Converted(old_layouts.mirrored(Stored(stored)), "mirrored, from Theano")
         return old_layouts.from_cudnn(wanted, stored) or Converted(Stored(stored))
+
+    def rearranged(self, wanted: Wanted, stored: Variable, pattern: Pattern) -> Converted:
+        value = super().rearranged(wanted, stored, pattern)
+        # A pattern only orders the axes, so it cannot undo the mirroring.
+        if self._is_mirrored(wanted) and pattern.text != old_layouts.AS_IT_IS:
+            return Converted(old_layouts.mirrored(value.expression), f"{pattern}, and mirrored, from Theano")
+        return value
+
+    def _is_mirrored(self, wanted: Wanted) -> bool:
+        is_kernel = len(wanted.variable.shape) > 2 and is_convolution(wanted.owner)
+        return is_kernel and self._is_from_theano(wanted.address.checkpoint)
 
     def doubts(
         self, matches: Sequence[Match], scope: ScopeRule, resize: ResizeRule

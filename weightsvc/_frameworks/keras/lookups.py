@@ -30,7 +30,7 @@ from weightsvc._restore.framework import OtherState, StateToAssign
 from weightsvc._restore.matching import Match, is_named
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
-from weightsvc._restore.resize import ResizeRule, new_tokens_of
+from weightsvc._restore.resize import OVERLAP, ResizeRule
 from weightsvc._restore.scopes import ScopeRule, without_number
 
 _WORDS = {VOCABULARY: "vocabulary", BOUNDARIES: "bin boundaries"}
@@ -59,6 +59,10 @@ class _LiveLookup(Lookup):
     def size(self) -> int:
         """The number of its tokens or its bins."""
         return len(self.items or ()) + (self.kind == BOUNDARIES)
+
+    def has_size_of(self, table: LiveVariable) -> bool:
+        """Tell whether a table has one of the numbers of rows that are usual for this lookup."""
+        return table.shape[-2] in (self.size, self.size + 1, getattr(self.holder, "max_tokens", None))
 
 
 def _describe(layer: Any, scope: str, attribute: str | None = None) -> _LiveLookup:
@@ -353,7 +357,28 @@ class _ModelLookups:
         large_enough = [matrix for matrix in matrices if matrix.shape[-2] >= lookup.size]
         # Indices go into an Embedding, and the other modes' vectors into any other layer.
         fitting = [matrix for matrix in large_enough if (matrix in of_embeddings) == gives_indices]
+        if gives_indices and any(map(lookup.has_size_of, fitting)):
+            # Where the lookup has a table of its own size, one of another lookup's size is that one's.
+            return [table for table in fitting if lookup.has_size_of(table) or not self._sized_like(table)]
         return fitting or large_enough
+
+    def _sized_like(self, table: LiveVariable) -> list[_LiveLookup]:
+        return [lookup for lookup in self.lookups if lookup.has_size_of(table)]
+
+    def reads_another(self, table: LiveVariable, lookup: _LiveLookup, resize: ResizeRule) -> bool:
+        """Tell whether `resize` suggests that a table which might read a lookup does not.
+
+        That is so if the user has moved other tables to the lookup's tokens, and left this one. But if more
+        tables of the lookup's size are left than other lookups account for, one has been overlooked.
+        """
+        if lookup.kind != VOCABULARY or not resize.moves_to(lookup.items or []):
+            return False
+        if not lookup.has_size_of(table):
+            return True
+        tables = [each for reader in self._readers_of(lookup) for each in reader.variables]
+        left = [each for each in tables if lookup.has_size_of(each) and not resize.singles_out(each.names)]
+        others = [each for each in self._sized_like(table) if not resize.moves_to(each.items or [])]
+        return len(left) <= len(others)
 
     def _variables_of(self, key: Any) -> list[LiveVariable]:
         weights = getattr(self._layers.get(key), "weights", ())
@@ -379,20 +404,31 @@ def doubts_about_lookups(
     if not _has_lookups(model):
         return {}
     known = _ModelLookups(model, matches)
-    resized_to = list(map(new_tokens_of, resize.by_glob.values()))
     doubts = {}
     for lookup in known.lookups:
         for reader, behind in known.matches_behind(lookup):
-            # Once the user has moved one table to these tokens, the others that might read them do not.
-            is_cleared = reader.key is None and lookup.items in resized_to
-            if is_cleared or any(is_named(match, scope, resize) for match in behind):
+            if any(is_named(match, scope, resize) for match in behind):
+                continue
+            if reader.key is None and known.reads_another(behind[0].target, lookup, resize):
                 continue
             pairing = known.pair(lookup, reader, behind[0])
+            if _overlap_keeps_tokens(lookup, pairing.stored, behind[0], resize):
+                continue
             stays_behind = _lacks_contents(lookup, pairing.stored) and _source_for(lookup, scope) is None
             if pairing.differs or stays_behind:
                 for match in behind:
                     doubts[match.target] = f"{_doubt_about(lookup)}; {_advice(lookup, match.target)}"
     return doubts
+
+
+def _overlap_keeps_tokens(live: _LiveLookup, stored: Lookup | None, match: Match, resize: ResizeRule) -> bool:
+    """Tell whether "overlap" resizes an Embedding whose vocabulary has only grown or shrunk at its end."""
+    if resize.way_for(match.target.names) != OVERLAP or not derives_from(match.wanted.owner, "Embedding"):
+        return False
+    if live.kind != VOCABULARY or live.is_empty or not (live.items and stored and stored.items):
+        return False
+    shared = slice(live.special_count, min(len(live.items), len(stored.items)))
+    return live.items[shared] == stored.items[shared]
 
 
 def _advice(lookup: _LiveLookup, variable: LiveVariable) -> str:
@@ -421,7 +457,9 @@ def plan_lookups(plan: Plan) -> OtherState:
     for lookup in known.lookups:
         source = _source_for(lookup, plan.scope)
         behind = list(known.matches_behind(lookup))
-        if any(match.move for _, matches in behind for match in matches):
+        moves = [match.move for _, matches in behind for match in matches if match.move]
+        # A Vocabulary has moved the weights to the tokens that the lookup has now.
+        if any(move.axis is not None for move in moves):
             continue
         if behind:
             reader, [match, *_] = behind[0]

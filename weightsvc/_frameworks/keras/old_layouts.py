@@ -23,6 +23,8 @@ MAYBE_MIRRORED = (
     "a kernel of Keras 1, whose file does not say whether Theano mirrored it; say so in the file, with "
     "h5py.File(path, 'a').attrs['backend'] = 'theano' or 'tensorflow'"
 )
+# The pattern that takes a kernel as it is stored, even if the file says that it is mirrored.
+AS_IT_IS = "... -> ..."
 # The end of a weight's name: its last segment, and before that the scope of a recurrent cell, if any.
 _CELL_AND_LEAF = re.compile(r"(/\w*cell(_\d+)?)?/[^/]*\Z")
 
@@ -56,7 +58,7 @@ def doubts_about_mirroring(
         if not (may_be_mirrored(match.stored) and is_convolution(match.wanted.owner)):
             continue
         if not (is_named(match, scope, resize) or layouts.pattern_for(match.wanted.name)):
-            as_it_is = {match.wanted.name: "... -> ..."}
+            as_it_is = {match.wanted.name: AS_IT_IS}
             doubts[match.target] = f"{MAYBE_MIRRORED}, or take it as it is with layouts={as_it_is}"
     return doubts
 
@@ -121,6 +123,6 @@ def describe_foreign_layout(faulty: Wanted) -> str | None:
     if is_convolution(faulty.owner) and any(leaf.endswith("_W") for leaf in leaves):
         return (
             "The source has a convolution of Keras 1. With dim_ordering='th' its kernel needs the layout "
-            "'o i h w -> h w i o', and if Theano trained it, it is mirrored too."
+            "'o i h w -> h w i o', and if Theano trained it, the file's attribute `backend` must say so."
         )
     return None
