@@ -102,6 +102,7 @@ def test_tokens_are_found_however_a_file_sets_them_out(old, new, rows, tmp_path)
         (["a\n", "b\n", "c"], ["a", "b", "c"], "differ only by white space"),
         ("a 9\nb 7\nc 1\n", "b 8\na 5\nc 1\n", r"old\.txt ends in a number"),
         (["a", "b", "c"], "b,8\na,5\nc,1\n", r"new\.txt ends in a number"),
+        ("word,n\na,9\nb,7\n", "word,n\nb,8\na,5\n", r"old\.txt ends in a number"),
         ("a\t2\nb\t0\nc\t1\n", ["a", "b", "c"], "look like positions"),
         ("token\tcount\na\t7\nb\t5\n", ["a", "b", "c"], "has columns, but line 1"),
         ('[\n"a", "b", "c"\n]', ["a", "b", "c"], "is JSON"),

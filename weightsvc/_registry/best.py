@@ -75,10 +75,13 @@ class BestTag:
         `begin` cannot foresee a metric that never comes, or another run that takes the tag meanwhile.
         """
         if self._has_offered and not self._has_compared:
+            best = self._best()
+            metric = None if best is None else self._metric_of(best.metadata)
+            lacking = (metric,) if metric else self._metrics
             raise MismatchError(
                 f"This run's versions are saved, but none could take the tag {self._tag!r} of "
                 f"{self._model!r}: they lack the metric by which it goes, "
-                f"{' or '.join(map(repr, self._metrics))}. {_HOW_TO_GO_ON}"
+                f"{' or '.join(map(repr, lacking))}. {_HOW_TO_GO_ON}"
             )
 
     def _best(self) -> Version | None:

@@ -189,10 +189,15 @@ def _refuse_numbers_in_tokens(old: TokenList, new: TokenList) -> None:
 
 
 def _without_numbers(side: TokenList) -> set[str]:
-    """Return a file's tokens without their last numbers, or none unless all have one and stay distinct."""
+    """Return a file's tokens without their last numbers, or none unless all have one and stay distinct.
+
+    The first line may lack a number, since it may be a heading.
+    """
     stems = set()
-    for token in side.places if side.path else ():
+    for token, place in side.places.items() if side.path else ():
         match = _TOKEN_AND_NUMBER.fullmatch(token)
+        if match is None and place == 0 and len(side.places) > 2:
+            continue
         if match is None or match[1] in stems:
             return set()
         stems.add(match[1])

@@ -160,6 +160,20 @@ def test_a_flatten_is_found_in_a_subclassed_model(between, library):
         restore_fc(subclassed(library, between))
 
 
+def test_pooled_vectors_that_a_subclassed_model_joins_are_not_refused():
+    class Branches(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.branches = [layers.Conv1D(12, window) for window in (2, 3)]
+            self.pool, self.fc = layers.GlobalMaxPooling1D(), fc()
+
+        def call(self, x):
+            return self.fc(keras.ops.concatenate([self.pool(branch(x)) for branch in self.branches], 1))
+
+    (model := Branches())(np.zeros((1, 9, 2), "float32"))
+    assert list(restore_fc(model, strict=False).reordered) == ["fc/kernel"]
+
+
 def test_a_model_that_cannot_be_traced_is_judged_by_its_sizes():
     with pytest.raises(MismatchError, match=r"a Flatten makes uncertain.*'c': 'CHANNELS'"):
         restore_fc(subclassed(keras, by_eager_code))

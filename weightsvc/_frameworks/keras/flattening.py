@@ -8,6 +8,7 @@ calls is judged by the shapes.
 
 import contextlib
 import functools
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,7 @@ _CONVOLUTIONS = tuple(
     for rank in (1, 2, 3)
     for name in (f"Conv{rank}D", f"Conv{rank}DTranspose", f"DepthwiseConv{rank}D", f"SeparableConv{rank}D")
 )
+_GLOBAL_POOLINGS = tuple(f"Global{kind}Pooling{rank}D" for kind in ("Average", "Max") for rank in (1, 2, 3))
 _MAY_RESHAPE = ("Flatten", "Reshape", "Lambda", "TFOpLambda")
 
 
@@ -243,6 +245,8 @@ class _Trace:
         earlier = [other for other in reversed(earlier) if other is not tensor]
         last_map = next(filter(_is_map, earlier), None)
         is_vector = len(tensor.shape) == 2
+        if is_vector and self._joins_pooled(tensor, earlier):
+            return []
         for other in earlier:
             if _size_of(other) == _size_of(tensor):
                 return [other]
@@ -257,6 +261,12 @@ class _Trace:
         if last_map is not None and is_vector and self._channels and _size_of(last_map) < _size_of(tensor):
             return [last_map]
         return []
+
+    def _joins_pooled(self, vector: Any, earlier: Sequence[Any]) -> bool:
+        """Tell whether a vector is as long as the latest globally pooled ones that no layer has taken."""
+        pooled = [other for other in earlier if derives_from(self._maker_of(other), *_GLOBAL_POOLINGS)]
+        sizes = [_size_of(other) for other in pooled if id(other) not in self._taken_by]
+        return _size_of(vector) in itertools.accumulate(sizes)
 
     def _is_flattening(self, layer: Any, before: Any, after: Any) -> bool:
         if not _is_map(before) or len(after.shape) >= len(before.shape):

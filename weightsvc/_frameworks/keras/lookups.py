@@ -147,8 +147,10 @@ def _namesake(lookup: _LiveLookup, ours: Sequence[Lookup], theirs: Sequence[Look
     if without_number(lookup.layer.name) != class_word(lookup.layer):
         keys[:0] = [lambda each: each.scope, lambda each: (each.scope or "").rpartition("/")[2]]
     for key in keys:
+        if not key(lookup):
+            continue
         namesakes = [each for each in theirs if key(each) == key(lookup)]
-        if key(lookup) and len(namesakes) == list(map(key, ours)).count(key(lookup)) == 1:
+        if len(namesakes) == list(map(key, ours)).count(key(lookup)) == 1:
             return namesakes[0]
     return None
 
