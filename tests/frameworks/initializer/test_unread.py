@@ -29,7 +29,16 @@ def by_assignment(layer, value):
     return weight
 
 
+def as_weight(layer, value):
+    return (keras.Variable if isinstance(layer, keras.Layer) else tf.Variable)(value, name="gain")
+
+
 WAYS = {
+    "weight of arithmetic": lambda layer, value: as_weight(layer, (4 * value / np.float32(2) - value)[::1]),
+    "weight of an op": lambda layer, value: as_weight(layer, tf.reshape(tf.abs(value), [-1])),
+    "weight of an array": lambda layer, value: as_weight(layer, value.numpy().T.copy()),
+    "comparison": lambda layer, value: tf.where(tf.abs(value) > 0, GAIN, 0),
+    "tf.Variable of an op": lambda layer, value: tf.Variable(tf.abs(value)),
     "tensor": lambda layer, value: value,
     "array": lambda layer, value: value.numpy(),
     "product": lambda layer, value: value * 1.0,
@@ -81,6 +90,12 @@ def slow(*arguments):
     [
         (keras, "keras.Variable", "keras"),
         (keras, "tf.Variable", "version"),
+        (keras, "weight of arithmetic", "keras"),
+        slow(keras, "weight of arithmetic", "file"),
+        slow(keras, "weight of an op", "file"),
+        slow(keras, "weight of an array", "version"),
+        slow(tf_keras, "weight of arithmetic", "keras"),
+        slow(tf_keras, "weight of an op", "version"),
         slow(keras, "keras.Variable", "file"),
         slow(keras, "constant", "keras"),
         slow(keras, "assignment", "keras"),
@@ -102,6 +117,9 @@ def test_a_value_that_becomes_a_saved_weight_needs_no_source(saved, library, way
         slow(keras, "array"),
         slow(keras, "product"),
         slow(keras, "op"),
+        slow(keras, "comparison"),
+        slow(keras, "tf.Variable of an op"),
+        slow(tf_keras, "op"),
         slow(tf_keras, "tensor"),
     ],
 )
@@ -110,7 +128,14 @@ def test_load_model_refuses_any_other_value(saved, library, way):
         saved(library, way, "file")()
 
 
-def test_after_the_loader_of_keras_it_raises_when_it_is_used(saved):
-    model = saved(keras, "tensor", "keras")()
+@pytest.mark.slow
+def test_the_loader_of_keras_gives_no_stand_in_to_an_op(saved):
+    with pytest.raises(Exception, match=r"use weightsvc\.load_model"):
+        saved(keras, "weight of an op", "keras")()
+
+
+@pytest.mark.parametrize("way", ["tensor", slow("product")])
+def test_after_the_loader_of_keras_it_raises_when_it_is_used(saved, way):
+    model = saved(keras, way, "keras")()
     with pytest.raises(NotFoundError, match=NEEDS_SOURCE):
         model(X)

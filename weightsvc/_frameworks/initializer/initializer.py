@@ -26,7 +26,7 @@ from weightsvc._frameworks.initializer.layers_around import LayersAround
 from weightsvc._frameworks.initializer.opened_sources import OpenedSource
 from weightsvc._frameworks.initializer.reading import Shard
 from weightsvc._frameworks.initializer.series import Request, Series, joining_series, note_taken
-from weightsvc._frameworks.initializer.unread import UnreadTensor
+from weightsvc._frameworks.initializer.unread import FailedRead, UnreadTensor
 from weightsvc._frameworks.initializer.vocabularies import check_lookups
 from weightsvc._io.urls import scheme_of
 from weightsvc._registry.refs import is_ref_url, parse_ref
@@ -130,7 +130,7 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
         try:
             return self._stored_value(stack, shard, dtype)
         except WeightsvcError as error:
-            return UnreadTensor(shard.box.shape, placeholder_dtype, error)
+            return UnreadTensor(shard.box.shape, placeholder_dtype, [FailedRead(error, stack.owner)])
 
     def _stored_value(self, stack: CallStack, shard: Shard, dtype: Any) -> Any:
         if self._source is None:

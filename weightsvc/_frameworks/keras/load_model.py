@@ -17,7 +17,7 @@ import importlib
 import importlib.util
 import json
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,8 +85,8 @@ class Load(NamedTuple):
 
     # Whether the source also has values for the tf.Variables in Keras 3 layers.
     assigns_tf_variables: bool
-    # An error for each tensor that an initializer could not read, and that has not become a weight.
-    errors: list[WeightsvcError]
+    # A function for each tensor that an initializer could not read. It raises if the model needs that tensor.
+    checks: list[Callable[[], None]]
 
 
 # It is set while a model is being rebuilt, which tells an initializer that every weight will be assigned.
@@ -110,7 +110,7 @@ def load_keras_model(checkpoint: Checkpoint, custom_objects: dict[str, Any], com
         raise MismatchError(f"Cannot load {label}: {doubted[0]!r} has {MAYBE_MIRRORED}.")
     if compile:
         require_exclusions_were_kept(checkpoint)
-    load = Load(assigns_tf_variables=state.UNTRACKED in checkpoint, errors=[])
+    load = Load(assigns_tf_variables=state.UNTRACKED in checkpoint, checks=[])
     token = current_load.set(load)
     try:
         with _raising_errors_of(load):
@@ -145,12 +145,9 @@ def _raising_errors_of(load: Load) -> Iterator[None]:
     """Raise an initializer's error when the block ends, also in place of Keras's own wrapping of it."""
     try:
         yield
-    except Exception as error:
-        if load.errors:
-            raise load.errors[0] from error
-        raise
-    if load.errors:
-        raise load.errors[0]
+    finally:
+        for check in load.checks:
+            check()
 
 
 def _require_config(checkpoint: Checkpoint, advice: str) -> None:
