@@ -235,11 +235,60 @@ def test_a_new_layer_does_not_take_the_weights_of_a_nested_namesake(library):
         sequential(library, dense(library, "project", NESTED), name="decoder")
 
 
-def test_an_automatic_name_is_not_matched_as_the_ending_of_a_longer_one():
-    source = dense_values("encoder/dense", 3, 3, 0)
+def test_an_automatic_name_is_the_ending_of_a_longer_one_only_if_no_other_layer_fits():
+    encoder = dense_values("encoder/dense", 3, 3, 0)
+    source = encoder | dense_values("decoder/dense_1", 3, 3, 100)
     with pytest.raises(MismatchError, match="may be another layer of the same name"):
         functional(keras, dense(keras, "dense", source))
-    assert_weights(sequential(keras, dense(keras, "dense", source), name="encoder"), source)
+    assert_weights(sequential(keras, dense(keras, "dense", source), name="encoder"), encoder)
+    source = encoder | dense_values("dense_1", 3, 5, 100)
+    assert_weights(functional(keras, dense(keras, "dense", source)), encoder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("library", "word"), [(keras, "functional"), (tf_keras, "model")])
+def test_nested_functional_models_without_any_names(library, word):
+    def build(source):
+        first = functional(library, dense(library, "dense", source), name=word)
+        second = functional(library, dense(library, "dense_1", source), name=f"{word}_1")
+        return functional(library, first, second, dense(library, "dense_2", source))
+
+    trained = randomised(build(None))
+    assert_weights(build(weightsvc.save(trained, "towers").ref), trained.get_weights())
+    with pytest.raises(MismatchError, match="may be another layer of the same name"):
+        functional(library, dense(library, "dense_1", weightsvc.save(trained, "again").ref))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_layers_may_be_called_in_another_order_than_they_were_made(library):
+    def build(source, step):
+        layers = [dense(library, name, source) for name in ("dense", "dense_1", "dense_2")]
+        return functional(library, *layers[::step])
+
+    backwards, forwards = (weightsvc.save(randomised(build(None, step)), "made").ref for step in (-1, 1))
+    assert_like_restore(lambda source: build(source, -1), backwards)
+    with pytest.raises(MismatchError, match="numbers may be shifted"):
+        build(forwards, -1)
+
+
+@pytest.mark.parametrize(("style", "file"), [(sequential, "m.h5"), (subclassed, "m.weights.h5")])
+def test_a_model_without_any_names_starts_from_its_own_file(style, file, tmp_path):
+    def build(source):
+        model = style(
+            keras, dense(keras, "dense", source), dense(keras, "dense_1", source), name="sequential"
+        )
+        model(keras.Input((3,)))
+        return model
+
+    trained, path = randomised(build(None)), str(tmp_path / file)
+    (trained.save if file == "m.h5" else trained.save_weights)(path)
+    assert_weights(build(path), trained.get_weights())
+
+
+def test_a_number_that_the_source_lacks_is_explained():
+    with pytest.raises(weightsvc.NotFoundError, match=r"a new number in every build. Pass `scope`"):
+        functional(keras, dense(keras, "dense_7", NUMBERED))
 
 
 def test_a_layer_that_changed_its_shape_does_not_fall_back_on_a_namesake():

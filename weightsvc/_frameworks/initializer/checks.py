@@ -12,7 +12,7 @@ from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Variable, aliases_of, is_quantised
 from weightsvc._frameworks.initializer.call_stack import NewVariable
 from weightsvc._frameworks.initializer.finding import Finding, Sought
-from weightsvc._frameworks.initializer.layers_around import LayersAround, layers_in
+from weightsvc._frameworks.initializer.layers_around import LayersAround, layers_in, unbuilt_layers
 from weightsvc._frameworks.initializer.opened_sources import OpenedSource
 from weightsvc._frameworks.initializer.series import Series
 from weightsvc._frameworks.keras import kinds
@@ -141,11 +141,29 @@ def _refuse_moved(
 
 def _fits_with_distant_layers(layer: Any, siblings: list[Any], series: Series, stored_place: int) -> bool:
     """Tell whether a layer has the stored place once layers are counted that are not known siblings."""
+    siblings = [*siblings, *_yet_to_be_called(layer, series.opened)]
+    if _place_among(siblings, layer) == stored_place:
+        return True
     # Another branch of a functional model is not connected to this one yet.
-    siblings = [*siblings, *filter(kinds.is_keras_layer, series.unfinished_parts())]
+    siblings += filter(kinds.is_keras_layer, series.unfinished_parts())
     # The names that variables were made with may leave out the models around their layers.
     within = [each for sibling in siblings for each in layers_in(sibling)]
     return stored_place in (_place_among(siblings, layer), _place_among(within, layer))
+
+
+def _yet_to_be_called(layer: Any, opened: OpenedSource) -> list[Any]:
+    """Return the unbuilt layers of this one's class that the source, too, has after it.
+
+    In `Dense(2)(Dense(4)(x))`, the layer that is called last is made first, and so has the lower number.
+    """
+    stored = opened.by_scope_name
+    later = []
+    for other in unbuilt_layers(type(layer)):
+        if other.name != layer.name and other.name in stored and layer.name in stored:
+            if_earlier = {name: stored[name][0] for name in (other.name, layer.name)}
+            if opened.order.moved_among(if_earlier, {}):
+                later.append(other)
+    return later
 
 
 def _stored_place_of(layer: str, stored: Variable, opened: OpenedSource) -> int | None:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
-from weightsvc._base.errors import FormatError, MismatchError
+from weightsvc._base.errors import FormatError, MismatchError, NotFoundError
 from weightsvc._base.names import abridge, join, relative_to
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Variable, dtype_of, scope_of
@@ -146,8 +146,7 @@ def find(opened: OpenedSource, sought: Sought) -> Finding:
         sought = sought._replace(candidates=CandidateNames(names, [], may_be_nested=False))
     stored = by_place or _by_name(opened, sought) or _by_other_spelling(opened, sought)
     if stored is None:
-        # This raises the checkpoint's own error, which suggests similar names.
-        stored = opened.checkpoint[sought.candidates.names[-1]]
+        stored = _by_last_name(opened, sought)
     value = Converted(Stored(stored))
     if sought.around.chain:
         try:
@@ -155,6 +154,18 @@ def find(opened: OpenedSource, sought: Sought) -> Finding:
         except MismatchError as error:
             value = value._replace(doubt=f"a layout that cannot be converted: {error}")
     return Finding(stored, value, by_place is not None, stored_names)
+
+
+def _by_last_name(opened: OpenedSource, sought: Sought) -> Variable:
+    """Look up the last of the names, for the checkpoint's own error, which suggests similar ones."""
+    try:
+        return opened.checkpoint[sought.candidates.names[-1]]
+    except NotFoundError as error:
+        if not (sought.has_own_scope and any(map(kinds.has_automatic_name, sought.around.chain[-1:]))):
+            raise
+        raise NotFoundError(
+            f"{error} Keras gives a layer without a name a new number in every build. {_HOW_TO_NAME}"
+        ) from None
 
 
 def _wanted(opened: OpenedSource, sought: Sought, stored_name: str) -> Wanted:
@@ -263,7 +274,7 @@ def _by_name(opened: OpenedSource, sought: Sought) -> Variable | None:
         )
     if present:
         stored = (fitting or present)[0]
-        if stored in nested and _may_be_coincidence(stored, sought):
+        if stored in nested and _may_be_coincidence(stored, opened, sought):
             raise _not_this_layer(names[0], [stored], opened)
         return stored
     if of_other_layers:
@@ -308,12 +319,28 @@ def _is_in_other_model(stored: Variable, opened: OpenedSource, sought: Sought) -
     return any(name in opened.segments and "/".join([*above, name]) not in opened.scopes for name in siblings)
 
 
-def _may_be_coincidence(stored: Variable, sought: Sought) -> bool:
-    """Tell whether a longer stored name has no more in common with the path than a layer's automatic name."""
+def _may_be_coincidence(stored: Variable, opened: OpenedSource, sought: Sought) -> bool:
+    """Tell whether only an automatic name leads into a nested model, and a layer elsewhere would fit too."""
     around = sought.around
     if not around.chain or not all(map(kinds.has_automatic_name, around.chain[:2])):
         return False
-    return _scopes_above(stored, around.top)[-1:] != [around.chain[0].name]
+    top = around.top.name
+    above = _scopes_above(stored, around.top)
+    if not above or above[-1] == around.chain[0].name:
+        return False
+    is_in_unnamed_model = without_number(above[-1]) in ("functional", "model", "sequential")
+    initialized = {layer.name for layer in opened.checked_numbers.values()}
+    for name, weights in opened.by_scope_name.items():
+        if without_number(name) != without_number(top) or name in initialized:
+            continue
+        # Where no model has a name, the layers count as one row, in which only an earlier one can be missing.
+        if is_in_unnamed_model and number_of(name) >= number_of(top):
+            continue
+        if any(
+            each.shape == stored.shape and relative_to(each.name, "/".join(above)) is None for each in weights
+        ):
+            return True
+    return False
 
 
 def _by_other_spelling(opened: OpenedSource, sought: Sought) -> Variable | None:
@@ -334,7 +361,7 @@ def _by_place_in_stock_layer(name: str, opened: OpenedSource, sought: Sought) ->
     tree, chain = opened.state_tree, sought.around.chain
     within = list(itertools.dropwhile(lambda layer: not kinds.is_stock(layer), chain))
     scope, *inner = name.rsplit("/", len(within))
-    if tree is None or len(within) < 2 or inner[:-1] != [layer.name for layer in within[1:]]:
+    if tree is None or not within or inner[:-1] != [layer.name for layer in within[1:]]:
         return None
     start = tree.path_of(join(scope_of(opened.checkpoint), scope))
     if start is None:

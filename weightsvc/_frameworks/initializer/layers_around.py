@@ -126,6 +126,13 @@ def is_constructed(layer: Any) -> bool:
     return hasattr(layer, "name") and hasattr(layer, "built")
 
 
+def unbuilt_layers(kind: type) -> list[Any]:
+    """Return the layers of a class that are made but not built. This searches all objects of the process."""
+    return [
+        each for each in gc.get_objects() if type(each) is kind and is_constructed(each) and not each.built
+    ]
+
+
 def outside_models(parts: list[Any]) -> list[Any]:
     """Return those layers and modules that no Keras model holds.
 
