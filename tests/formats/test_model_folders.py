@@ -219,6 +219,14 @@ def test_a_saved_model_runs_after_a_pull(is_packed, tmp_path):
     doubled, words = loaded.run()
     assert (doubled.numpy().tolist(), words.numpy()) == ([2, 4], b"abc")
 
+    # An asset that the folder itself lacks is no loss, but a graph that is given other weights needs it.
+    (tmp_path / "out/assets/words").unlink()
+    without = weightsvc.save(weightsvc.open(tmp_path / "out"), "net")
+    without.export(f"{tmp_path}/copy/")
+    assert tf.saved_model.load(tmp_path / "copy").w.numpy().tolist() == [1, 2]
+    with pytest.raises(FormatError, match="reads 'assets/words', which `files` lacks"):
+        weightsvc.save(module, "net", files=dict(without.files)).export(f"{tmp_path}/newer/")
+
 
 def test_files_are_laid_over_deduplicated_and_compared(tmp_path):
     large = np.random.default_rng(0).bytes(3 << 20)

@@ -70,12 +70,15 @@ def weights_for_graph(checkpoint: Checkpoint) -> Checkpoint | None:
 
 def _weights_for_graph(checkpoint: Checkpoint) -> Checkpoint | None:
     files = files_of(checkpoint)
+    came_with_graph = origin_of(checkpoint) == bundle.ORIGIN and _may_be_of_saved_model(checkpoint)
     if frozen.SAVED_MODEL not in files:
-        if origin_of(checkpoint) != bundle.ORIGIN or not _may_be_of_saved_model(checkpoint):
+        if not came_with_graph:
             raise _MisfitError("its graph is in text form, so other weights cannot be fitted to it")
         return checkpoint
     graph = SavedGraph(checkpoint)
-    if lacking := [path for path in graph.assets if path not in files]:
+    lacking = [path for path in graph.assets if path not in files]
+    # A published SavedModel may lack an asset that it never reads. Its copy is then as good as it was.
+    if lacking and not came_with_graph:
         raise _MisfitError(f"its graph reads {abridge(lacking)}, which `files` lacks")
     if graph.objects:
         return _for_objects(checkpoint, graph)
