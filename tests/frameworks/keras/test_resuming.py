@@ -108,6 +108,13 @@ def test_an_optimizer_that_was_given_by_name_goes_on(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_learning_rate_that_was_set_before_the_first_step_is_kept():
+    model = compiled(tf_keras, "adam")
+    model.optimizer.learning_rate = 0.5
+    assert_same_next_steps(reloaded(model), model)
+
+
+@pytest.mark.slow
 def test_the_lists_of_the_oldest_optimizers_go_on(tmp_path):
     model = keras2_model(LEGACY.Adam(0.1))
     model.save(str(tmp_path / "m.h5"))
@@ -115,6 +122,34 @@ def test_the_lists_of_the_oldest_optimizers_go_on(tmp_path):
         group = file["optimizer_weights"]
         group["unused_0"] = group["unused_1"] = np.zeros(1, np.float32)
         group.attrs["weight_names"] = [*group.attrs["weight_names"], "unused_0", "unused_1"]
+    assert_close_next_steps(loaded_from(tmp_path / "m.h5"), model)
+
+
+@pytest.mark.slow
+def test_the_unused_momentums_of_the_oldest_sgd_are_no_fault(tmp_path):
+    model = keras2_model(LEGACY.SGD(0.1))
+    model.save(str(tmp_path / "m.h5"))
+    with h5py.File(tmp_path / "m.h5", "r+") as file:
+        group = file["optimizer_weights"]
+        group["unused_0"] = group["unused_1"] = np.ones((3, 3), np.float32)
+        group.attrs["weight_names"] = [*group.attrs["weight_names"], "unused_0", "unused_1"]
+    assert_close_next_steps(loaded_from(tmp_path / "m.h5"), model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["2.0.5", "2.0.6"])
+def test_slots_that_the_oldest_releases_sorted_by_name_go_on(release, tmp_path):
+    layers = [tf_keras.layers.Dense(3, "tanh", use_bias=False, name=name) for name in ("c", "frozen", "a")]
+    layers[1].trainable = False
+    layers.append(tf_keras.layers.BatchNormalization(name="b", scale=False))
+    model = tf_keras.Sequential([tf_keras.Input((3,)), *layers])
+    model.compile(LEGACY.Adam(0.1), "mean_squared_error", run_eagerly=True)
+    trained(model).save(str(tmp_path / "m.h5"))
+    with h5py.File(tmp_path / "m.h5", "r+") as file:
+        file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = release
+        if release == "2.0.5":
+            step, *slots = file["optimizer_weights"].attrs["weight_names"]
+            file["optimizer_weights"].attrs["weight_names"] = [step, *sorted(slots[:3]), *sorted(slots[3:])]
     assert_close_next_steps(loaded_from(tmp_path / "m.h5"), model)
 
 
@@ -319,7 +354,7 @@ def test_an_optimizer_that_is_not_rebuilt_is_refused():
     model = OwnCompile([keras.Input((3,)), keras.layers.Dense(3)])
     model.compile()
     saved = weightsvc.save(trained(model, 1), "net")
-    with pytest.raises(MismatchError, match=r"not compiled.*compile=False"):
+    with pytest.raises(MismatchError, match=r"does not rebuild its optimizer.*compile=False"):
         weightsvc.load_model(saved, custom_objects={"OwnCompile": OwnCompile})
 
 

@@ -355,11 +355,13 @@ def _listed_like(optimizer: Any, weight_count: int, saved: SavedOptimizer) -> li
     kind = type(inner).__name__.lower()
     listed: list[Variable | None] = list(saved.listed)
     if saved.generation is Generation.LEGACY:
-        # Up to Keras 2.2, some optimizers did not list their step, and Adam listed slots that it never used.
+        # Up to Keras 2.2, some optimizers did not list their step, and Adam and SGD listed unused slots.
         if saved.listed and saved.listed[0].shape:
             listed.insert(0, None)
         if kind == "adam" and saved.config.get("amsgrad") is False and len(listed) == 1 + 3 * weight_count:
             del listed[1 + 2 * weight_count :]
+        if _is_plain_sgd(inner) and saved.config.get("momentum") == 0:
+            del listed[1:]
     if saved.generation is generation:
         return listed
 

@@ -74,8 +74,15 @@ def _resume_optimizer(
         else:
             planned.assign(read_whole(planned.stored))
             return
-    if saved.has_trained():
-        raise cannot_resume(checkpoint, f"the state of its {attribute} does not fit, since {misfits[0]}")
+    if not saved.has_trained():
+        return
+    if optimizer is None:
+        raise cannot_resume(
+            checkpoint,
+            f"Keras does not rebuild its {attribute}. A model with a `compile` of its own needs "
+            "`get_compile_config` and `compile_from_config` for that",
+        )
+    raise cannot_resume(checkpoint, f"the state of its {attribute} does not fit, since {misfits[0]}")
 
 
 def _weights_by_stored(

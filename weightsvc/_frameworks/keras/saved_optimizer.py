@@ -13,7 +13,7 @@ from typing import Any
 
 import keras
 
-from weightsvc._base.names import KERAS_SCOPE, TF_KERAS_CONFIG, join, relative_to
+from weightsvc._base.names import KERAS_LAYOUT, KERAS_SCOPE, TF_KERAS_CONFIG, join, relative_to
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
@@ -29,7 +29,13 @@ from weightsvc._formats.keras import keras2
 from weightsvc._formats.keras.keras3 import state_tree_of
 from weightsvc._formats.tensorflow.object_graph import ATTRIBUTES, SLOT_MARK, Node, node_at, object_graph_of
 from weightsvc._formats.tensorflow.state import tensors_by_key
-from weightsvc._frameworks.keras.configs import json_in, optimizer_config_of, writer_version_of
+from weightsvc._frameworks.keras.configs import (
+    configs_in,
+    json_in,
+    mappings_in,
+    optimizer_config_of,
+    writer_version_of,
+)
 
 # In a version, what Keras would write beside the weights lies under this scope.
 STATE_SCOPE = f"{KERAS_SCOPE}/state"
@@ -45,6 +51,10 @@ MAIN = "optimizer"
 _NUMBERED_KEY = re.compile(rf"(?:([^/\\]+)[/\\]vars|{re.escape(STATE_SCOPE)}/([^/]+))/(\d+)")
 # The key of an optimizer's variable in any format.
 _ANY_KEY = re.compile(r"(^|/)optimizer(_weights)?/")
+# Up to 2.0.5, Keras sorted the weights by name before it gave them to the optimizer.
+_SORTING_RELEASES = re.compile(r"1\.|2\.0\.[0-5]\b")
+# The name of a weight of batch normalization that is not trained, in those releases.
+_MOVING_STATISTIC = re.compile(r"(moving|running)_(mean|variance|std)(_\d+)?(:0)?\Z")
 # The attributes in which an optimizer keeps lists of variables that are no slots.
 _OTHER_LISTS = ("_variables", "_trainable_variables")
 
@@ -164,6 +174,8 @@ def _in_keras_file(source: Checkpoint, attribute: str, generation: Generation) -
         # An .h5 file does not number them, but lists them in order.
         stored = variables_by_key(source)
         listed = [variable for key, variable in stored.items() if key.startswith("optimizer_weights/")]
+        if _SORTING_RELEASES.match(writer_version_of(source)):
+            listed = _in_order_of_layers(listed, source)
         return SavedOptimizer(generation, listed)
     name = None
     tree = state_tree_of(source)
@@ -171,6 +183,29 @@ def _in_keras_file(source: Checkpoint, attribute: str, generation: Generation) -
         inner = f"{attribute}/inner_optimizer"
         name = tree.name_of(inner if inner in tree.children_of(attribute) else attribute)
     return SavedOptimizer(generation, numbered_by_attribute(source).get(attribute, ()), name=name)
+
+
+def _in_order_of_layers(listed: list[Variable], source: Checkpoint) -> list[Variable]:
+    """Reorder the slots of an .h5 file that has them in the alphabetical order of their weights."""
+    frozen = {item.get("name") for item in mappings_in(configs_in(source)) if item.get("trainable") is False}
+    # Each weight that was trained, after the name that it was sorted by.
+    weights: list[tuple[str, Variable]] = []
+    for group, names in json_in(source, KERAS_LAYOUT)["weight_names"].items():
+        if group.startswith("model_weights/"):
+            for name in names:
+                key = f"{group}/{name}"
+                if frozen.isdisjoint(key.split("/")[1:-1]) and not _MOVING_STATISTIC.search(name):
+                    weights.append((name, source[key]))
+    slots = [variable for variable in listed if variable.shape]
+    if not weights or len(slots) % len(weights):
+        return listed
+
+    alphabetical = sorted(weights, key=lambda weight: weight[0])
+    reordered = [variable for variable in listed if not variable.shape]
+    for start in range(0, len(slots), len(weights)):
+        of_one_kind = dict(zip(alphabetical, slots[start:], strict=False))
+        reordered += [of_one_kind[weight] for weight in weights]
+    return reordered
 
 
 def _with_record(

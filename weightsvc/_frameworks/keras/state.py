@@ -133,8 +133,9 @@ def _tf_keras_config(root: Any) -> str:
     serialize = sys.modules["tf_keras"].saving.serialize_keras_object
     config = serialize(root)
     arguments = config.get("compile_config") or {}
-    # The config has what `compile` was given, which may be a name, and lacks the loss scale that it adds.
-    if "optimizer" in arguments and hasattr(root.optimizer, "inner_optimizer"):
+    # The config has what `compile` was given. That may be a mere name, which says nothing of later changes,
+    # and it lacks the loss scale that `compile` adds.
+    if "optimizer" in arguments:
         arguments["optimizer"] = serialize(root.optimizer)
     return json.dumps(config)
 
