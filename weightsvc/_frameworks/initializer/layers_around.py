@@ -128,9 +128,8 @@ def is_constructed(layer: Any) -> bool:
 
 def unbuilt_layers(kind: type) -> list[Any]:
     """Return the layers of a class that are made but not built. This searches all objects of the process."""
-    return [
-        each for each in gc.get_objects() if type(each) is kind and is_constructed(each) and not each.built
-    ]
+    layers: list[Any] = [each for each in gc.get_objects() if type(each) is kind]
+    return [layer for layer in layers if is_constructed(layer) and not layer.built]
 
 
 def outside_models(parts: list[Any]) -> list[Any]:
