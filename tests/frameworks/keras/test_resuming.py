@@ -84,9 +84,7 @@ def test_the_slots_of_an_h5_file_go_on(name, tmp_path):
     model = keras2_model(optimizer())
     model.save(str(tmp_path / "m.h5"))
     loaded = loaded_from(tmp_path / "m.h5")
-    # Older releases of Keras 3 cannot read the config of Keras 2's newer optimizers.
-    if name.startswith("legacy") or not is_in_keras3:
-        assert isinstance(loaded, keras.Model) == is_in_keras3
+    assert isinstance(loaded, keras.Model) == is_in_keras3
     assert_close_next_steps(loaded, model)
 
 

@@ -271,6 +271,7 @@ def test_numbered_state_is_never_given_to_other_weights_or_another_optimizer():
         )
 
 
+@pytest.mark.skipif(tf.__version__.startswith("2.18."), reason="its legacy optimizers cannot train shards")
 def test_the_slots_of_every_shard_are_carried():
     def build(sizes):
         shards = [tf.Variable(tf.ones(size)) for size in sizes]

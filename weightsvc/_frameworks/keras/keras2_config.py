@@ -36,7 +36,7 @@ def adapt_to_keras3(config: Any) -> None:
                 item[key] = "weightsvc>keras2_hard_sigmoid"
 
 
-def adapt_training_to_keras3(config: dict[str, Any]) -> None:
+def adapt_training_to_keras3(config: dict[str, Any], custom_objects: dict[str, Any]) -> None:
     """Change the arguments of `compile` in place, so that Keras 3 trains as Keras 2 did.
 
     Raises NotImplementedError if no arguments would make it do so.
@@ -49,6 +49,21 @@ def adapt_training_to_keras3(config: dict[str, Any]) -> None:
             del item["name"]
         if item.pop("decay", 0):
             raise NotImplementedError("its optimizers have no `decay`. With compile=False none is needed.")
+    optimizer = config.get("optimizer_config")
+    if optimizer and not keras.saving.get_registered_object(optimizer["class_name"], custom_objects):
+        _name_stock_optimizer(optimizer)
+
+
+def _name_stock_optimizer(optimizer: dict[str, Any]) -> None:
+    """Turn an .h5 file's "Custom>Adam", as Keras 2 calls its own newer optimizers, into Keras 3's "Adam".
+
+    Keras 3.12 would put an optimizer with default settings in its place, and so lose the learning rate.
+    """
+    package, _, name = optimizer["class_name"].partition(">")
+    if package == "Custom" and hasattr(keras.optimizers, name):
+        optimizer["class_name"] = name
+        for setting in ("jit_compile", "is_legacy_optimizer"):
+            optimizer["config"].pop(setting, None)
 
 
 def _makes_masks(config: Any) -> bool:

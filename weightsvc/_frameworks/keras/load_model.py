@@ -249,7 +249,7 @@ def _archive_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any,
     if compile and config.get("compile_config"):
         arguments, is_older = config["compile_config"], _is_older_than_keras3(checkpoint, is_h5=False)
         if is_older:
-            adapt_training_to_keras3(arguments)
+            adapt_training_to_keras3(arguments, custom_objects)
         # If Keras 3 scaled the loss, the arguments say so by now.
         keras_private.compile_from_config(model, arguments, custom_objects, auto_scale_loss=is_older)
     resumed = optimizers_of(model) if compile else {}
@@ -367,7 +367,7 @@ def _h5_in_keras3(checkpoint: Checkpoint, config: Any, custom_objects: Any, comp
 
     if compile and TRAINING_CONFIG in checkpoint:
         training_config = json_in(checkpoint, TRAINING_CONFIG)
-        adapt_training_to_keras3(training_config)
+        adapt_training_to_keras3(training_config, custom_objects)
         keras_private.compile_from_h5(model, json.dumps(training_config), custom_objects)
         resume_optimizers(model, checkpoint)
     return model
