@@ -121,6 +121,30 @@ def test_layers_go_by_their_names_and_numbered_ones_by_their_place(library, tmp_
     np.testing.assert_allclose(served(loaded), rebuilt(INPUTS), rtol=1e-5)
 
 
+@SLOW
+@pytest.mark.parametrize("library", [keras, tf_keras])
+def test_a_model_with_a_weight_of_its_own_takes_newer_weights(library, tmp_path):
+    class Shifted(library.Model):
+        def __init__(self):
+            super().__init__(name="shifted")
+            self.head = library.layers.Dense(2, name="head")
+
+        def build(self, shape):
+            self.shift = self.add_weight(name="shift", shape=(2,), initializer="random_normal")
+
+        def call(self, x):
+            return self.head(x) + self.shift
+
+    old, new = Shifted(), Shifted()
+    old(INPUTS)
+    expected = new(INPUTS)
+    loaded = tf.saved_model.load(saved := export(old, tmp_path / "old"))
+    weightsvc.restore(loaded, weightsvc.save(new, "net"))
+    np.testing.assert_allclose(served(loaded), expected, rtol=1e-5)
+    with_graph_of(saved, new).export(f"{tmp_path}/out/")
+    np.testing.assert_allclose(served(tf.saved_model.load(tmp_path / "out")), expected, rtol=1e-5)
+
+
 def normalising(library, data):
     normalization = library.layers.Normalization(name="norm")
     model = library.Sequential([library.Input((2,)), normalization, library.layers.Dense(2, name="head")])

@@ -50,7 +50,8 @@ def layer_names_of(variables: Iterable[SavedVariable]) -> dict[SavedVariable, st
     names = {variable: variable.own_name for variable in variables if variable.is_numbered}
     weights = [name for variable, name in names.items() if not variable.is_for_training]
     models = {name.partition("/")[0] for name in weights}
-    if len(models) != 1 or any(name.count("/") < 2 for name in weights):
+    # If all names are as short as "dense/kernel", what they share is a layer's name and not the model's.
+    if len(models) != 1 or all(name.count("/") < 2 for name in weights):
         return names
     return {variable: relative_to(name, min(models)) or name for variable, name in names.items()}
 
