@@ -35,10 +35,10 @@ from weightsvc._frameworks.keras.saved_optimizer import (
     Generation,
     SavedOptimizer,
     has_optimizer_state,
-    plain_name,
     saved_optimizer_in,
 )
 from weightsvc._frameworks.keras.variables import live_dtype
+from weightsvc._frameworks.optimizer_names import plain_name
 from weightsvc._restore.framework import OtherState, StateToAssign
 from weightsvc._restore.matching import Match
 from weightsvc._restore.plan import Plan

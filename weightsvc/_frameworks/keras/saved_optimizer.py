@@ -11,8 +11,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import keras
-
 from weightsvc._base.names import KERAS_LAYOUT, KERAS_SCOPE, TF_KERAS_CONFIG, join, relative_to
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
@@ -36,6 +34,7 @@ from weightsvc._frameworks.keras.configs import (
     optimizer_config_of,
     writer_version_of,
 )
+from weightsvc._frameworks.optimizer_names import is_stock_name
 
 # In a version, what Keras would write beside the weights lies under this scope.
 STATE_SCOPE = f"{KERAS_SCOPE}/state"
@@ -114,11 +113,6 @@ def numbered_by_attribute(source: Checkpoint) -> dict[str, list[Variable]]:
         if match := _NUMBERED_KEY.fullmatch(key):
             numbered[match[1] or match[2]][int(match[3])] = variable
     return {attribute: [held[n] for n in sorted(held)] for attribute, held in numbered.items()}
-
-
-def plain_name(name: str) -> str:
-    """Return what an optimizer's class and its automatic name have in common, such as "adamw"."""
-    return re.sub(r"_\d+\Z|_", "", name.rpartition(">")[2]).lower()
 
 
 def saved_optimizer_in(
@@ -319,6 +313,5 @@ def _slots_in(source: Checkpoint, graph: list[Node], optimizer: Node) -> dict[tu
 
 def _stock_name_among(variables: Sequence[Node]) -> str | None:
     """Return the class of Keras's own after which the scope of an optimizer's variables is named, if any."""
-    stock = set(map(plain_name, dir(keras.optimizers))) - {"optimizer", "lossscaleoptimizer"}
     scopes = (variable.own_name.split("/")[0] for variable in variables)
-    return next((scope for scope in scopes if plain_name(scope) in stock), None)
+    return next(filter(is_stock_name, scopes), None)

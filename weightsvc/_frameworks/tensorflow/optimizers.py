@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -28,16 +27,14 @@ from weightsvc._formats.tensorflow.object_graph import (
     object_graph_of,
     object_path,
 )
+from weightsvc._frameworks.optimizer_names import is_stock_name, plain_name
 from weightsvc._frameworks.tensorflow import private as tf_private
 from weightsvc._frameworks.tensorflow.modules import Objects, full_path_of, stored_by_path
 from weightsvc._frameworks.tensorflow.tensors import to_tensor
 from weightsvc._restore.framework import OtherState, StateToAssign
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
-from weightsvc._restore.scopes import Address, without_number
-
-# The names that the libraries give their optimizers by default, in lower case.
-_STOCK_NAMES = {name.lower() for name in dir(keras.optimizers) if name[0].isupper()} - {"optimizer"}
+from weightsvc._restore.scopes import Address
 
 
 class Slot(NamedTuple):
@@ -149,9 +146,9 @@ def _fault_of_kind(optimizer: Any, stored_names: Sequence[str]) -> str | None:
     """Say so if the stored variables are named after another stock optimizer than this one."""
     kind = type(getattr(optimizer, "inner_optimizer", optimizer)).__name__
     ours = kind.lower().removesuffix("optimizer")
-    theirs = {without_number(scope.rpartition("/")[2]).lower() for scope in scopes_of(stored_names)}
-    theirs &= _STOCK_NAMES
-    if ours in _STOCK_NAMES and theirs and ours not in theirs:
+    scopes = [scope.rpartition("/")[2] for scope in scopes_of(stored_names)]
+    theirs = {plain_name(scope) for scope in scopes if is_stock_name(scope)}
+    if is_stock_name(ours) and theirs and ours not in theirs:
         return f"it is {kind}, but the stored state is that of {abridge(sorted(theirs))}"
     return None
 
