@@ -114,8 +114,14 @@ CHANGES = [
 ]
 
 
-def build(library, design):
-    """Return a model with weights of its own, and its layers by their roles."""
+def build(library, design, source=None):
+    """Return a model and its layers by their roles. With a source, all but a new layer start from that."""
+
+    def starting(role, *weights):
+        if source is None or role == "dense_new":
+            return {}
+        return {f"{weight}_initializer": weightsvc.restore_initializer(source) for weight in weights}
+
     restart_automatic_names(library)
     for _ in range(design.made_before):
         library.layers.Dense(1), library.layers.LayerNormalization(), library.Sequential()
@@ -123,9 +129,10 @@ def build(library, design):
     for role in design.made:
         name = role.replace("_", "") if role in design.named else None
         if role.startswith("norm"):
-            layers[role] = library.layers.LayerNormalization(name=name)
+            layers[role] = library.layers.LayerNormalization(name=name, **starting(role, "gamma", "beta"))
         else:
-            layers[role] = library.layers.Dense(2 if role == "dense_head" else 3, name=name)
+            units = 2 if role == "dense_head" else 3
+            layers[role] = library.layers.Dense(units, name=name, **starting(role, "kernel", "bias"))
 
     nested = [role for role in design.roles if role in design.nested]
     chain = []
@@ -136,7 +143,7 @@ def build(library, design):
             chain.append(library.Sequential([layers[each] for each in nested], name=design.inner_name))
     used = {role: layers[role] for role in design.roles}
     if design.tokens:
-        used["table"] = library.layers.Embedding(len(design.tokens) + 1, 3)
+        used["table"] = library.layers.Embedding(len(design.tokens) + 1, 3, **starting("table", "embeddings"))
         chain[:0] = library.layers.IntegerLookup(vocabulary=list(design.tokens)), used["table"]
     x = inputs = library.Input((3,), dtype="int64" if design.tokens else "float32")
     if design.is_functional:
@@ -145,7 +152,7 @@ def build(library, design):
         model = library.Model(inputs, x)
     else:
         model = library.Sequential([inputs, *chain])
-    return randomised(model), used
+    return (randomised(model) if source is None else model), used
 
 
 def weights_of(layers):
@@ -228,3 +235,26 @@ def test_a_restore_is_right_or_refused(library, seed, writers, tmp_path):
 @pytest.mark.parametrize("library", [keras, tf_keras])
 def test_many_restores_are_right_or_refused(library, tmp_path):
     check(library, range(12), SOURCES, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", [keras, tf_keras])
+@pytest.mark.parametrize(("seed", "writer"), list(enumerate(WITH_VOCABULARY)))
+def test_the_initializer_is_right_or_refuses(library, seed, writer, tmp_path):
+    rng = random.Random(seed)
+    design = design_of(rng)
+    trained, trained_layers = build(library, design)
+    source = weightsvc.open(SOURCES[writer](trained, tmp_path).path)
+    meant = weights_of(trained_layers)
+    assert weights_of(build(library, design, source)[1]) == meant
+
+    for change in CHANGES:
+        changed = change(design, rng)
+        try:
+            _, layers = build(library, changed, source)
+        except (weightsvc.MismatchError, weightsvc.NotFoundError):
+            continue
+        layers.pop("dense_new", None)
+        case = f"{change.__name__}:\n{design}\n{changed}"
+        assert changed.tokens == design.tokens, case
+        assert weights_of(layers) == {role: meant[role] for role in layers}, case

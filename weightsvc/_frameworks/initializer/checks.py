@@ -152,18 +152,20 @@ def _fits_with_distant_layers(layer: Any, siblings: list[Any], series: Series, s
 
 
 def _yet_to_be_called(layer: Any, opened: OpenedSource) -> list[Any]:
-    """Return the unbuilt layers of this one's class that the source, too, has after it.
+    """Return the unbuilt layers that have a lower number than this one, and that the source has after it.
 
     In `Dense(2)(Dense(4)(x))`, the layer that is called last is made first, and so has the lower number.
     """
     stored = opened.by_scope_name
-    later = []
-    for other in unbuilt_layers(type(layer)):
-        if other.name != layer.name and other.name in stored and layer.name in stored:
-            if_earlier = {name: stored[name][0] for name in (other.name, layer.name)}
+    later = set()
+    for name in stored:
+        if layer.name in stored and _count_before(layer.name, {name}):
+            if_earlier = {each: stored[each][0] for each in (name, layer.name)}
             if opened.order.moved_among(if_earlier, {}):
-                later.append(other)
-    return later
+                later.add(name)
+    if not later:
+        return []
+    return [other for other in unbuilt_layers(type(layer)) if other.name in later]
 
 
 def _stored_place_of(layer: str, stored: Variable, opened: OpenedSource) -> int | None:
