@@ -10,7 +10,8 @@ from tests.shared_data import shared_path
 
 def test_a_trained_hgcalml_layer(registry_path):
     [model] = shared_path("checkpoints/hgcalml-gravnet").glob("*.h5")
-    case = dict(np.load(shared_path("knn/gravnet_dec13.npz")))
+    with np.load(shared_path("knn/gravnet_dec13.npz")) as arrays:
+        case = dict(arrays)
     with h5py.File(model) as file:
         kernel = file["model_weights/ragged_grav_net/ragged_grav_net/3/kernel:0"][...]
 

@@ -29,6 +29,7 @@ def assert_format_1_is_shut_out():
         assert not {"versions", "tags", "tokens"} & set(sa.inspect(connection).get_table_names())
 
 
+@pytest.mark.slow
 def test_a_registry_in_postgres_and_s3_is_read_and_then_upgraded(stores, shared_persistence, monkeypatch):
     for name, value in shared_persistence.items():
         monkeypatch.setenv(name, value)

@@ -246,5 +246,7 @@ def test_a_renamed_variable_keeps_its_parts_and_is_pushed_without_a_read(own_ser
     version = weightsvc.open(f"{own_server.url}/other:1")
     assert (version["new/table"].parts, len(version.files)) == (parts, 0)
     run_cli("pull", prefix, tmp_path / "out.npz", "--recipe", recipe)
-    for result in (version, np.load(tmp_path / "out.npz")):
+    with np.load(tmp_path / "out.npz") as pulled:
+        arrays = dict(pulled)
+    for result in (version, arrays):
         assert_same(result["new/table"][...], counting(10, 100))

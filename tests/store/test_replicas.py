@@ -97,6 +97,7 @@ def test_the_verbs_reach_postgres_and_s3_without_a_server_and_copy_between_regis
     assert "All is intact" in run_cli("check").stdout
 
 
+@pytest.mark.slow
 def test_halves_of_different_registries_are_refused(shared_persistence, postgres, s3, monkeypatch):
     def push(**changes):
         for name, value in (shared_persistence | changes).items():
@@ -115,11 +116,13 @@ def test_halves_of_different_registries_are_refused(shared_persistence, postgres
             push(**{name: "ftp://127.0.0.1/x"})
 
 
+@pytest.mark.slow
 def test_a_missing_bucket_is_named(shared_persistence):
     with pytest.raises(UnavailableError, match="its bucket does not exist"):
         S3Blobs("s3://never-made/registry").get("weightsvc.json")
 
 
+@pytest.mark.slow
 def test_backup_and_restore(shared_persistence, postgres, s3, tmp_path):
     restored = {"WEIGHTSVC_DATABASE_URL": postgres.new_database(), "WEIGHTSVC_STORAGE_URL": s3.new_storage()}
     with serve_in_thread(tmp_path, **shared_persistence) as server:
