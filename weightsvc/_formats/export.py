@@ -88,9 +88,8 @@ def _write_folder(
     files = files_of(checkpoint)
     check_paths(files)
     layout = layout_of(checkpoint)
-    if taken := {folded(name) for name in (layout.path or "", *layout.further_files)} & set(
-        map(folded, files)
-    ):
+    needed = {folded(name) for name in (layout.path or "", *layout.further_files)}
+    if taken := needed.intersection(map(folded, files)):
         raise FormatError(
             f"Cannot write {label_of(checkpoint)} as a folder: the model itself needs the path of its file "
             f"{min(taken)!r}. Nothing was written. Save it again with another path in `files`."
