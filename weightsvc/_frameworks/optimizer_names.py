@@ -2,6 +2,10 @@
 
 import re
 
+from weightsvc._base.environment import require_keras
+
+require_keras()
+
 import keras
 
 

@@ -195,7 +195,7 @@ def test_where_a_version_came_from(page, site):
     expect(fact(page, "Author")).to_have_text(weightsvc.connect(site).versions("tuned")[0].author)
     expect(fact(page, "Parents")).to_contain_text("javascript:")
     expect(fact(page, "Parents").get_by_role("link")).to_have_text(["tuned:1"])
-    expect(fact(page, "PackItem")).to_contain_text("%")
+    expect(fact(page, "Stored")).to_contain_text("%")
     with page.expect_download() as download:
         page.get_by_role("button", name="text/config.json").click()
     assert (download.value.suggested_filename, download.value.path().read_bytes()) == ("config.json", b"<b>")
