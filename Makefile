@@ -15,8 +15,9 @@ INSTALLED := $(VENV)/.installed-$(MODULES)
 demo: $(INSTALLED)
 	$(BIN)/weightsvc demo
 
+# Tests often wait for a server or a disk, so three processes keep even two cores busier than two would.
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 check: $(INSTALLED)
 	$(BIN)/ruff check .

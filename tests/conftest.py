@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -69,6 +70,11 @@ def shared_persistence(postgres, s3, monkeypatch):
 def quick_retries(monkeypatch):
     monkeypatch.setattr(http, "RETRIES", 2)
     monkeypatch.setattr(http, "BACKOFF_SECONDS", 0.005)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection walks through all that TensorFlow's import made, which takes a second.
+    gc.freeze()
 
 
 def pytest_addoption(parser):

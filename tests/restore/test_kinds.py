@@ -23,6 +23,7 @@ def sharded(value, *cuts):
     return ShardedVariable([tf.Variable(rows) for rows in np.split(value, cuts)], name="table")
 
 
+@pytest.mark.slow
 def test_tf_keras_has_the_names_of_keras_3_and_of_its_own_files(tmp_path):
     trained = zoo(tf_keras)
     trained.compile("adam", "mse", metrics=["mae"])

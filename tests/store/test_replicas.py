@@ -86,6 +86,7 @@ def test_an_outage_is_reported_harms_nothing_and_passes(lost, shared_persistence
             assert history == [(["prod"], TABLE.nbytes), ([], 0)]
 
 
+@pytest.mark.slow
 def test_the_verbs_reach_postgres_and_s3_without_a_server_and_copy_between_registries(
     shared_persistence, server, monkeypatch
 ):
