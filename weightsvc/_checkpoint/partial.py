@@ -23,6 +23,7 @@ from weightsvc._checkpoint.checkpoint import (
     aliases_of,
     files_of,
     full_name_of,
+    hidden_under,
     hidden_variables,
     label_of,
     reader_of,
@@ -81,8 +82,8 @@ def _serialised_in(checkpoint: Checkpoint) -> set[Variable]:
 
 def lacking_files(checkpoint: Checkpoint) -> dict[Variable, str]:
     """Return the variants that stand for files of the model that its source lacks, each with why."""
-    unreadable = unreadable_in(checkpoint)
-    return {file: why for file, why in unreadable.items() if relative_to(file.name, VERSION_FILES_SCOPE)}
+    files = hidden_under(checkpoint, VERSION_FILES_SCOPE).values()
+    return {file: why for file in files if (why := why_unreadable(file))}
 
 
 def leave_out(checkpoint: Checkpoint, losses: Losses, doing: str, *, partial: bool) -> Checkpoint:

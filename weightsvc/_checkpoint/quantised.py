@@ -19,7 +19,7 @@ from weightsvc._checkpoint.boxes import Shape
 # What the names of scales, and of the offsets that go with them, have in them.
 _SCALES = re.compile(r"scal(e|ing)|a(bs)?max|quant|zeros?(_?points?)?\Z|zp\Z", re.IGNORECASE)
 _WEIGHTS = re.compile(r"weight|kernel|embedding|packed|codes|\Aw(_|\Z)", re.IGNORECASE)
-# The names of floats that are a layer's parameters, and so no scales.
+# A float variable with one of these names is a layer's weight or bias, and is never taken for a scale.
 _PARAMETERS = re.compile(r"(weight|kernel|embeddings|bias|\A[wb])\Z", re.IGNORECASE)
 _PACKING_DTYPES = ("int16", "uint16", "int32", "uint32")
 

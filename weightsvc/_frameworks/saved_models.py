@@ -200,7 +200,7 @@ def _differing_tables(model: _LoadedModel, plan: Plan) -> Iterator[tuple[str, st
 
 
 def _tables_unlike_those_of(source: Checkpoint, tables: Mapping[str, list[Array]]) -> list[str]:
-    """Return the paths of the tables that a source is known not to have."""
+    """Return the paths of the loaded SavedModel's tables whose contents differ from the source's."""
     vocabularies = [
         each.items for each in StoredLookups(source).all if each.kind == VOCABULARY and each.items
     ]

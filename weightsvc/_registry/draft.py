@@ -85,7 +85,7 @@ class Draft:
 
         Args:
             expect: The names that must have been written. By default they are those of the model's latest
-                version, so that a variable whose writer has died is missed.
+                version, so that the commit is refused if a variable's only writer has died.
 
         Raises:
             MismatchError: The parts leave a gap or overlap, or an expected name is absent. The draft stays

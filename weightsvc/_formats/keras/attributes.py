@@ -1,4 +1,4 @@
-"""HDF5's attributes as hidden variables, and back.
+"""Reading HDF5's attributes into hidden variables, and writing those into an HDF5 file again.
 
 The attribute `scale` of the dataset `dense/kernel` becomes ATTRIBUTES_SCOPE/dense/kernel/@scale. Its name is
 quoted as in a URL. Text of a fixed length, which h5py gives as bytes, gets the suffix ";bytes".

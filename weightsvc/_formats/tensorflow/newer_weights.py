@@ -106,7 +106,10 @@ def _own_names_in(
 def _by_kind(
     ours: Mapping[SavedVariable, str], theirs: Mapping[Variable, str]
 ) -> Iterable[tuple[dict[SavedVariable, str], dict[Variable, str]]]:
-    """Group the names that are alike but for their numbers. Theirs lose the outer scopes that ours lack."""
+    """Group the SavedModel's names and the source's where they differ only in Keras's automatic numbers.
+
+    A name of the source may have further scopes in front. Those are cut off until the rest fits a group.
+    """
     groups: dict[str, tuple[dict[SavedVariable, str], dict[Variable, str]]] = defaultdict(lambda: ({}, {}))
     for variable, name in ours.items():
         groups[_NUMBER.sub("", name)][0][variable] = name

@@ -56,10 +56,14 @@ class LayersAround:
         """Return the symbolic tensors on which a layer of the chain is being called."""
         return self._stack.symbolic_inputs([layer])
 
+    def _parent_of(self, layer: Any) -> Any:
+        """Return the layer that holds one of the chain, or None for the outermost."""
+        place = next(place for place, each in enumerate(self.chain) if each is layer)
+        return self.chain[place - 1] if place else None
+
     def in_order_with(self, layer: Any) -> list[Any]:
         """Return a layer of the chain and the nearest ones of its class that run before and after it."""
-        place = next(place for place, each in enumerate(self.chain) if each is layer)
-        parent: Any = self.chain[place - 1] if place else None
+        parent = self._parent_of(layer)
         if kinds.derives_from(parent, "Sequential") and layer in parent.layers:
             alike = [each for each in parent.layers if type(each) is type(layer)]
             return alike[max(alike.index(layer) - 1, 0) : alike.index(layer) + 2]
@@ -68,8 +72,8 @@ class LayersAround:
 
     def siblings_of(self, layer: Any) -> list[Any]:
         """Return the other layers that lie directly in the same model or layer as one of the chain."""
-        place = next(place for place, each in enumerate(self.chain) if each is layer)
-        siblings = keras_private.sublayers_of(self.chain[place - 1]) if place else []
+        parent = self._parent_of(layer)
+        siblings = [] if parent is None else keras_private.sublayers_of(parent)
         # A functional model is made only after its layers, also by the `__init__` of a subclass.
         if not any(each is layer for each in siblings):
             siblings = _with_all_after(self.behind)

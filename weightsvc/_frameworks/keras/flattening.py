@@ -240,7 +240,10 @@ class _Trace:
         return None if number is None else self._calls[number].layer
 
     def _likely_origin_of(self, tensor: Any) -> list[Any]:
-        """Return the earlier tensor, if any, of which code outside the stock layers has likely made one."""
+        """Guess by the shapes which earlier tensor the user's own code has turned into this one.
+
+        The result is a list of that one tensor, or an empty list.
+        """
         earlier = [output for call in self._calls[: self._taken_by[id(tensor)]] for output in call.outputs]
         earlier = [other for other in reversed(earlier) if other is not tensor]
         last_map = next(filter(_is_map, earlier), None)

@@ -18,7 +18,7 @@ from weightsvc._frameworks.keras.variables import own_name, saved_name, with_its
 from weightsvc._restore.matching import Ambiguity, Match, Outcome
 from weightsvc._restore.model import LiveModel
 
-# A path up to the first position of a layer in a model.
+# Matches a path up to its first layer's number, as "net/layer_with_weights-" in "net/layer_with_weights-1".
 _LIST_OF_LAYERS = re.compile(r"(.*?/)??(layer_with_weights-|_layers/|_operations/)(?=\d)")
 
 

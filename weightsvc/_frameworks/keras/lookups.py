@@ -459,9 +459,9 @@ def plan_lookups(plan: Plan) -> OtherState:
     for lookup in known.lookups:
         source = _source_for(lookup, plan.scope)
         behind = list(known.matches_behind(lookup))
-        moves = [match.move for _, matches in behind for match in matches if match.move]
+        matches = [match for _, of_reader in behind for match in of_reader]
         # A Vocabulary has moved the weights to the tokens that the lookup has now.
-        if any(move.axis is not None for move in moves):
+        if any(match.move and match.move.axis is not None for match in matches):
             continue
         if behind:
             reader, [match, *_] = behind[0]

@@ -112,7 +112,11 @@ def _stored_names_within(
     key: str, place: Address, model: LiveModel, layers: Mapping[str, Any], automatic: AutomaticNames
 ) -> dict[str, str]:
     """Map the automatic names within a scope of the model to those within its place in the source."""
-    variables = {name: each for each in model.variables for name in each.names if relative_to(name, key)}
+    variables = {}
+    for variable in model.variables:
+        for name in variable.names:
+            if relative_to(name, key):
+                variables[name] = variable
     scopes = {name.rpartition("/")[0] for name in variables}
     # The matchers overlook the numbers within a stock layer, so only the others need new names.
     outer = _by_kind((_without_stock_insides(each, layers) for each in scopes), key, automatic)
