@@ -19,6 +19,12 @@ COPY . .
 RUN python3 -m venv /tmp/pip && python3 -m venv --without-pip /opt/weightsvc \
  && /tmp/pip/bin/pip --python /opt/weightsvc/bin/python install --no-cache-dir \
       --constraint constraints.txt './lite[postgres,s3]'
+# 40 MB that a server never reads: the libraries' own tests, and botocore's descriptions of all the AWS services
+# but S3 and those that give out credentials.
+RUN cd /opt/weightsvc/lib/python3*/site-packages \
+ && find . -type d -name tests -prune -exec rm -r {} + \
+ && find botocore/data -mindepth 1 -maxdepth 1 -type d \
+      ! -name s3 ! -name signin ! -name sso ! -name sso-oidc ! -name sts -exec rm -r {} +
 
 FROM ${CUDA_IMAGE} AS cuda-wheel
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ make python3-venv \
