@@ -19,6 +19,7 @@ from tests.services import eventually
 from tests.values import assert_same, counting
 from weightsvc import CorruptionError
 from weightsvc._registry import protocol
+from weightsvc._registry.backend import Retention
 from weightsvc._registry.chunking import digest_of
 from weightsvc._sources import backend_for
 
@@ -124,7 +125,7 @@ def test_a_chunk_is_followed_when_gc_moves_it(served):
     variable = weightsvc.open(f"{served.url}/moved:2")["kept"]
     assert_same(variable[...], kept)
     registry.delete("moved:1")
-    backend_for(served.directory).upkeep.collect(None, 0, False, keep_days=0)
+    backend_for(served.directory).upkeep.collect(Retention(expire_hours=0, keep_days=0, grace=0))
     assert not pack.exists()
     assert_same(variable[...], kept)
 

@@ -12,6 +12,7 @@ from tests.frozen.stores import assert_holds, unpack
 from tests.servers import serve_in_thread
 from tests.store.operations import files_in
 from tests.values import assert_same
+from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
 
 
@@ -64,7 +65,7 @@ def test_reading_changes_nothing_and_the_first_write_upgrades(registry_path):
     assert_holds("net:prod", frozen.FIRST)
     assert [event.version for event in registry.history("net")] == [2, 1]
     assert backend_for().upkeep.check().damaged == {}
-    backend_for().upkeep.collect(1, None, True)
+    backend_for().upkeep.collect(Retention(keep_last=1, grace=0), dry_run=True)
     assert files_in(registry_path) == before
     registry.tag("sharded:1", "new")
     assert json.loads((registry_path / "weightsvc.json").read_text())["format"] == 2

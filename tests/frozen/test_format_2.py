@@ -8,6 +8,7 @@ from tests.frozen.stores import assert_holds, unpack
 from tests.servers import serve_in_thread
 from tests.store.operations import run_recover
 from tests.values import assert_same
+from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
 
 LIVE = [1, *range(3, frozen.STEPS + 1)]
@@ -41,7 +42,7 @@ def test_it_holds_what_it_was_frozen_for(registry_path):
 
 
 def test_it_is_whole_after_gc():
-    backend_for().upkeep.collect(None, 0, False, keep_days=0)
+    backend_for().upkeep.collect(Retention(expire_hours=0, keep_days=0, grace=0))
     assert_whole()
 
 

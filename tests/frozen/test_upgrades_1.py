@@ -11,6 +11,7 @@ import weightsvc
 from tests.frozen import upgrades_1 as frozen
 from tests.frozen.stores import assert_holds, unpack
 from tests.store.operations import run_recover
+from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
 
 
@@ -63,12 +64,12 @@ def test_a_deletion_upgrades_a_directory_and_can_be_undone(stores, registry_path
 
 def test_versions_that_a_stale_catalog_lacks_are_spared_and_offered(stores, registry_path):
     shutil.copytree(stores / "stale", registry_path)
-    done = backend_for().upkeep.collect(None, 0, False)
+    done = backend_for().upkeep.collect(Retention(expire_hours=0, grace=0))
     assert (done.strays, done.freed) == (1, 0)
     offered = run_recover(adopt="found")
     assert [manifest.metadata for manifest in offered.strays] == [{"step": 9}]
     assert offered.adopted == ["found:1"]
-    assert backend_for().upkeep.collect(None, 0, False).strays == 0
+    assert backend_for().upkeep.collect(Retention(expire_hours=0, grace=0)).strays == 0
     assert [weightsvc.open(ref)["w"][...] for ref in ("net:1", "found:1")] == [1, 2]
 
 

@@ -9,6 +9,7 @@ import pytest
 import weightsvc
 from tests.servers import serve_in_thread
 from weightsvc import ConflictError, FormatError, LimitError, NotFoundError
+from weightsvc._registry.backend import Retention
 from weightsvc._registry.client import transport
 from weightsvc._sources import backend_for
 from weightsvc._store.upkeep import gc as retention
@@ -85,7 +86,7 @@ def test_undelete_undoes_the_last_deletion_until_gc(registry, upkeep):
     registry.save({"w": 9}, "net:best")
     assert [version.number for version in registry.undelete("net")] == [2, 3]
     assert tags_of(registry) == {2: ["prod"], 3: [], 4: ["best"]}
-    upkeep.collect(None, None, False)
+    upkeep.collect(Retention(grace=0))
     assert registry.open("net:prod")["w"][...] == 1
     for ref in ("net", "net:1", "net:2"):
         with pytest.raises(NotFoundError, match="not deleted, or gc has freed it"):
@@ -95,11 +96,11 @@ def test_undelete_undoes_the_last_deletion_until_gc(registry, upkeep):
 def test_gc_of_one_model_leaves_the_others(registry, upkeep):
     saved(registry, "net", "net", "other", "other", "other")
     registry.delete("other:3")
-    assert upkeep.collect(1, None, False, model="net").versions == ["net:1"]
+    assert upkeep.collect(Retention(keep_last=1, model="net", grace=0)).versions == ["net:1"]
     assert registry.undelete("other")[0].number == 3
     assert [registry.open(f"other:{number}")["w"][...] for number in (1, 2, 3)] == [2, 3, 4]
     with pytest.raises(NotFoundError, match="Did you mean 'net'"):
-        upkeep.collect(1, None, False, model="nett")
+        upkeep.collect(Retention(keep_last=1, model="nett", grace=0))
 
 
 def test_keep_days_spares_what_was_made_tagged_or_deleted_lately(registry, upkeep, monkeypatch):
@@ -110,7 +111,7 @@ def test_keep_days_spares_what_was_made_tagged_or_deleted_lately(registry, upkee
     registry.delete("net:3")
     saved(registry, "net", "net")
     monkeypatch.setattr(retention, "now", lambda: between + 2 * 24 * retention._HOUR)
-    assert upkeep.collect(1, None, False, keep_days=2).versions == ["net:1"]
+    assert upkeep.collect(Retention(keep_last=1, keep_days=2, grace=0)).versions == ["net:1"]
     with pytest.raises(NotFoundError, match="can bring back 'net:1', 'net:3'"):
         registry.undelete("net:4")
     assert registry.rollback("net", "prod").number == 2

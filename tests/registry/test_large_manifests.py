@@ -16,6 +16,7 @@ from weightsvc import CorruptionError, NotFoundError, UnavailableError
 from weightsvc._checkpoint.boxes import Box, whole
 from weightsvc._checkpoint.reader import Entry
 from weightsvc._registry import manifest
+from weightsvc._registry.backend import Retention
 from weightsvc._registry.client import manifests as remote
 from weightsvc._registry.lazy_manifest import LAZY_FROM_VARIABLES, lookups_worth_making
 from weightsvc._registry.manifest import Manifest, decode_manifest, encode_manifest
@@ -184,7 +185,7 @@ def test_check_mends_an_index_and_gc_frees_it_with_its_manifest(registry_path):
     weightsvc.save(VALUES, "net", metadata=METADATA)
     opened = weightsvc.open("net:2")
     weightsvc.connect().delete("net:2")
-    upkeep.collect(None, None, False)
+    upkeep.collect(Retention(grace=0))
     assert list(index.parent.iterdir()) == [index]
     with pytest.raises(NotFoundError, match="net:2 is no longer stored"):
         opened["layer_0/w1"]
@@ -195,7 +196,7 @@ def test_an_index_outlives_a_lost_catalog_and_gc(registry_path, parses):
     weightsvc.save(VALUES, "net")
     (registry_path / "catalog.sqlite").unlink()
     run_cli("recover")
-    assert backend_for().upkeep.collect(None, None, False).freed == 0
+    assert backend_for().upkeep.collect(Retention(grace=0)).freed == 0
     parses.clear()
     assert_same(weightsvc.open("net:1")["layer_5/w3"][...], VALUES["layer_5/w3"])
     assert parses == []

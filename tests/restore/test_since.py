@@ -10,6 +10,7 @@ from tests.relay import Relay
 from tests.servers import serve_in_thread
 from tests.values import assert_same
 from weightsvc._io import http
+from weightsvc._registry.backend import Retention
 from weightsvc._registry.client.reading import RemoteReader
 from weightsvc._sources import backend_for
 
@@ -46,7 +47,7 @@ def test_a_wrong_belief_costs_only_the_chunks_that_it_is_wrong_about(relay):
     assert 0.18 < bytes_to_restore(relay, {"table": tf.Variable(trained)}, "net:2", "net:1", tables[1]) < 0.2
     assert bytes_to_restore(relay, {"table": tf.Variable(trained * 0)}, "net:2", old, tables[1]) > 1
     weightsvc.connect().delete("net:1")
-    backend_for().upkeep.collect(None, None, False)
+    backend_for().upkeep.collect(Retention(grace=0))
     bytes_to_restore(relay, {"table": tf.Variable(tables[0])}, "net:2", old, tables[1])
 
 

@@ -21,6 +21,7 @@ from tests.registry.tables import versions_of_rows
 from tests.store.operations import run_recover
 from tests.values import assert_same, counting
 from weightsvc._registry import push
+from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
 
 TABLES = versions_of_rows(6, rows=195, share=0.08)
@@ -60,7 +61,11 @@ CHAIN = {3: ([102], []), 5: ([104], [])}
 # Each operation, with the state of the registry before and after it.
 OPERATIONS = {
     "push to a chain": (lambda registry: registry.save(weights(105), "net"), CHAIN, CHAIN | {6: ([105], [])}),
-    "gc of a chain": (lambda _: backend_for().upkeep.collect(None, 0, False), CHAIN, CHAIN),
+    "gc of a chain": (
+        lambda _: backend_for().upkeep.collect(Retention(expire_hours=0, grace=0)),
+        CHAIN,
+        CHAIN,
+    ),
     "first push": (lambda registry: registry.save(weights(1), "net"), {}, {1: ([1], [])}),
     "push": (
         lambda registry: registry.save(weights(2, 8, 9), "net:new"),
@@ -77,7 +82,7 @@ OPERATIONS = {
     "tag": (lambda registry: registry.tag("net:3", "prod"), BEFORE, {2: ([1], []), 3: ([5], ["prod"])}),
     "upgrade": (lambda registry: registry.tag("net:3", "prod"), BEFORE, {2: ([1], []), 3: ([5], ["prod"])}),
     "recover": (lambda _: run_recover(), BEFORE, BEFORE),
-    "gc": (lambda _: backend_for().upkeep.collect(None, 0, False), BEFORE, BEFORE),
+    "gc": (lambda _: backend_for().upkeep.collect(Retention(expire_hours=0, grace=0)), BEFORE, BEFORE),
 }
 
 
@@ -170,7 +175,7 @@ def main(name, fate, directory):
         upkeep = backend_for().upkeep
         if name == "upgrade":
             run_recover(discard=True)
-        upkeep.collect(None, 0, False)
+        upkeep.collect(Retention(expire_hours=0, grace=0))
         found = upkeep.check()
         assert state_of(registry) == after, step
         assert (found.damaged, found.unreadable, found.records) == ({}, [], []), step

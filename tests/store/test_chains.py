@@ -12,6 +12,7 @@ from tests.registry.tables import pack_bytes, save_all, versions_of_rows
 from tests.store.operations import alter_catalog, run_recover
 from tests.values import assert_same, flip_bit
 from weightsvc import CorruptionError
+from weightsvc._registry.backend import Retention
 from weightsvc._registry.chunking import digest_of
 from weightsvc._sources import backend_for
 from weightsvc._store import chunk_reads, patching
@@ -126,7 +127,7 @@ def test_check_names_all_that_a_damaged_base_touches_and_a_push_heals_it(
     if is_recovered:
         lose_catalog(registry_path)
     assert list(store.upkeep.check().damaged) == [f"net:{number}" for number in touched]
-    store.upkeep.collect(None, None, False)
+    store.upkeep.collect(Retention(grace=0))
     registry.save({"table": tables[link]}, "other")
     if is_recovered:
         lose_catalog(registry_path)
@@ -152,14 +153,14 @@ def test_gc_frees_the_deleted_versions_as_its_dry_run_says(kept, most, ten_versi
     opened.read()
     for number in set(range(1, 11)) - set(kept):
         registry.delete(f"net:{number}")
-    predicted, done = (store.upkeep.collect(None, None, is_dry) for is_dry in (True, False))
+    predicted, done = (store.upkeep.collect(Retention(grace=0), dry_run=is_dry) for is_dry in (True, False))
     assert done == dataclasses.replace(predicted, freed=pytest.approx(predicted.freed, abs=400))
     assert pack_bytes(store.persistence.blobs) < most * tables[0].nbytes
     assert_holds({number: tables[number - 1] for number in kept})
     assert_same(opened["table"][...], tables[kept[-1] - 1])
-    assert store.upkeep.collect(None, None, False).freed == 0
+    assert store.upkeep.collect(Retention(grace=0)).freed == 0
     registry.delete("net")
-    store.upkeep.collect(None, None, False)
+    store.upkeep.collect(Retention(grace=0))
     assert pack_bytes(store.persistence.blobs) == 0
 
 
@@ -172,7 +173,7 @@ def test_gc_does_not_take_the_catalogs_word_that_a_base_is_dead(change, store, r
     with pytest.raises(CorruptionError, match="is damaged"):
         registry.open("net:2").read()
     with pytest.raises(CorruptionError, match="weightsvc recover"):
-        store.upkeep.collect(None, None, False)
+        store.upkeep.collect(Retention(grace=0))
     run_recover()
     assert_holds({2: tables[1]})
 
@@ -184,7 +185,7 @@ def test_a_base_that_gc_takes_during_a_push_leaves_the_chunk_plain(store, regist
 
     def then_collect(*arguments):
         registry.delete("net")
-        assert store.upkeep.collect(None, None, False).chunks == 1
+        assert store.upkeep.collect(Retention(grace=0)).chunks == 1
         return real(*arguments)
 
     monkeypatch.setattr(patching.Patcher, "_as_patch", then_collect)
@@ -205,12 +206,12 @@ def test_another_push_or_gc_in_the_middle_of_a_rewrite(
         monkeypatch.setattr(owner, step, real)
         if other == "gc":
             registry.delete("net:6")
-            store.upkeep.collect(None, None, False)
+            store.upkeep.collect(Retention(grace=0))
         registry.save({"table": tables[7]}, "net")
         return real(*arguments)
 
     monkeypatch.setattr(owner, step, interrupted)
-    store.upkeep.collect(2, None, False)
+    store.upkeep.collect(Retention(keep_last=2, grace=0))
     assert_holds({7: tables[6], 8: tables[7]})
     assert store.upkeep.check().damaged == {}
 
@@ -230,7 +231,7 @@ def test_any_history_keeps_every_version(seed, store, registry, registry_path):
             del kept[number]
             registry.delete(f"net:{number}")
         elif action == "gc":
-            store.upkeep.collect(None, None, False)
+            store.upkeep.collect(Retention(grace=0))
         elif action == "lose":
             lose_catalog(registry_path)
         elif action == "rewind":

@@ -10,6 +10,7 @@ import pytest
 import weightsvc
 from tests.store.crashing import OPERATIONS
 from tests.values import assert_same, counting
+from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
 
 # The rest take minutes, and run in `make slow-test`.
@@ -96,7 +97,7 @@ def test_rm_and_gc_get_out_of_a_wholly_full_disk(small_disk, in_one_pack):
         weightsvc.save({"w": counting(7)}, "net")
     for ref in ("half:1", "doomed"):
         weightsvc.connect().delete(ref)
-    assert backend_for().upkeep.collect(None, None, False).freed > 5_000_000
+    assert backend_for().upkeep.collect(Retention(grace=0)).freed > 5_000_000
     assert weightsvc.save({"w": counting(500_000, start=9)}, "net").ref == "net:2"
     assert backend_for().upkeep.check().damaged == {}
     assert (small_disk / "registry/reserve").exists()

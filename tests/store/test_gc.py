@@ -9,6 +9,7 @@ import pytest
 import weightsvc
 from tests.values import assert_same, counting
 from weightsvc import NotFoundError
+from weightsvc._registry.backend import Retention
 from weightsvc._registry.chunking import digest_of
 from weightsvc._sources import backend_for
 from weightsvc._store.upkeep import gc, repacking
@@ -33,16 +34,16 @@ def test_it_frees_what_a_dry_run_says_and_readers_follow_the_repacked_chunks(reg
     survivor = registry.save(weights(1, 5, 6), "other")
     assert_holds(survivor, 1, 5, 6)
     registry.delete("net")
-    before, predicted = stored_bytes(blobs), upkeep.collect(None, None, True)
+    before, predicted = stored_bytes(blobs), upkeep.collect(Retention(grace=0), dry_run=True)
     assert stored_bytes(blobs) == before
-    done = upkeep.collect(None, None, False)
+    done = upkeep.collect(Retention(grace=0))
     assert (done.chunks, done.repacked, done.freed) == (4, 1, before - stored_bytes(blobs))
     assert done == dataclasses.replace(predicted, freed=pytest.approx(predicted.freed, abs=200))
     assert 400_000 < stored_bytes(blobs) < 402_000
     assert_holds(survivor, 1, 5, 6)
-    assert upkeep.collect(None, None, False).freed == 0
+    assert upkeep.collect(Retention(grace=0)).freed == 0
     registry.delete("other")
-    upkeep.collect(None, None, False)
+    upkeep.collect(Retention(grace=0))
     assert stored_bytes(blobs) == 0
     with pytest.raises(NotFoundError):
         survivor.read()
@@ -51,18 +52,18 @@ def test_it_frees_what_a_dry_run_says_and_readers_follow_the_repacked_chunks(reg
 def test_keep_last_spares_what_is_tagged(registry, upkeep):
     for number, target in enumerate(["net", "net:prod", "net", "net", "net", "short"]):
         registry.save(weights(number), target)
-    assert upkeep.collect(2, None, True).versions == ["net:1", "net:3"]
+    assert upkeep.collect(Retention(keep_last=2, grace=0), dry_run=True).versions == ["net:1", "net:3"]
     assert len(registry.versions("net")) == 5
-    assert upkeep.collect(2, None, False).chunks == 2
+    assert upkeep.collect(Retention(keep_last=2, grace=0)).chunks == 2
     assert [version.number for version in registry.versions("net")] == [2, 4, 5]
 
 
 def test_drafts_keep_their_chunks_until_they_expire(registry, blobs, upkeep):
     for name in ("kept", "abandoned"):
         registry.draft("net", name).write("w1", weights(1)["w1"] + (name != "kept"))
-    assert upkeep.collect(None, None, False).freed == 0
+    assert upkeep.collect(Retention(grace=0)).freed == 0
     kept = registry.draft("net", "kept").commit()
-    assert upkeep.collect(None, 0, False).drafts == ["net/abandoned"]
+    assert upkeep.collect(Retention(expire_hours=0, grace=0)).drafts == ["net/abandoned"]
     assert stored_bytes(blobs) < 101_000
     assert_holds(kept, 1)
 
@@ -73,7 +74,7 @@ def test_garbage_that_a_push_was_told_not_to_send_stays(place, registry, upkeep)
     backend = backend_for(place.location)
     digest = digest_of(weights(1)["w1"].tobytes())
     assert backend.missing_chunks("net", backend.begin_upload("net"), [digest]) == []
-    assert upkeep.collect(None, None, False).chunks == 0
+    assert upkeep.collect(Retention(grace=0)).chunks == 0
 
 
 @pytest.mark.parametrize(
@@ -101,7 +102,7 @@ def test_a_push_that_reuses_garbage_between_any_two_steps(owner, step, monkeypat
         return real(*arguments)
 
     monkeypatch.setattr(owner, step, interrupted)
-    backend_for().upkeep.collect(None, None, False)
+    backend_for().upkeep.collect(Retention(grace=0))
     for push in pushes:
         push.join()
     assert_holds(weightsvc.open("net:3"), 2)
@@ -123,7 +124,7 @@ def test_beside_pushes_deletions_and_readers(registry, upkeep):
             work()
 
     with ThreadPoolExecutor(6) as pool:
-        chores = [lambda: upkeep.collect(None, None, False)] * 2 + [lambda: assert_holds(steady, 0)]
+        chores = [lambda: upkeep.collect(Retention(grace=0))] * 2 + [lambda: assert_holds(steady, 0)]
         background = [pool.submit(repeat, chore) for chore in chores]
         try:
             list(pool.map(churn, "abc"))
@@ -137,4 +138,4 @@ def test_beside_pushes_deletions_and_readers(registry, upkeep):
 def test_files_that_are_not_ours_are_left_alone(registry_path):
     weightsvc.save(weights(1), "net")
     (registry_path / "packs" / "notes.txt").write_text("mine")
-    assert backend_for().upkeep.collect(None, 0, False).freed == 0
+    assert backend_for().upkeep.collect(Retention(expire_hours=0, grace=0)).freed == 0

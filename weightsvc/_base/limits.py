@@ -24,3 +24,5 @@ MAX_SCOPE_DEPTH = 256
 # A compressed file may unpack to this many bytes, or to this many times its size if that is more.
 FREE_EXPANSION_BYTES = 256 * MIB
 MAX_EXPANSION = 200
+# By default, gc frees a version or a blob only this many days after it has first found it dead.
+GRACE_DAYS = 7

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from weightsvc._base.errors import FormatError
+from weightsvc._base.limits import GRACE_DAYS
 from weightsvc._base.names import abridge
 from weightsvc._cli.common import (
     DryRunOption,
@@ -18,6 +19,7 @@ from weightsvc._cli.common import (
     print_to_stderr,
     say,
     size_text,
+    time_text,
 )
 from weightsvc._registry.access import Actor, local_user
 from weightsvc._registry.refs import check_model, parse_ref
@@ -34,7 +36,9 @@ def gc(
     keep_last: Annotated[
         int | None,
         typer.Option(
-            min=1, metavar="N", help="Delete all but each model's newest N and its tagged versions."
+            min=1,
+            metavar="N",
+            help="Delete all but each model's newest N, and each tag's present and previous version.",
         ),
     ] = None,
     keep_days: Annotated[
@@ -44,14 +48,23 @@ def gc(
     expire_hours: Annotated[
         float | None,
         typer.Option(
-            min=0, help="Drop drafts and pushes that have been idle this long. Default: 168 and 24."
+            min=0,
+            help="Drop drafts and pushes that have been idle this long. "
+            "Default: 24 for pushes, 168 for empty drafts, and never for drafts with parts.",
         ),
     ] = None,
+    grace: Annotated[
+        float,
+        typer.Option(
+            min=0, metavar="DAYS", help="Free only what gc first found dead this long ago. 0 frees at once."
+        ),
+    ] = GRACE_DAYS,
     dry_run: DryRunOption = False,
     registry: RegistryOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Reclaim the space that nothing needs. It is safe beside pushes and readers."""
+    from weightsvc._registry.backend import Retention
     from weightsvc._sources import backend_for
 
     server = model_name = None
@@ -60,9 +73,11 @@ def gc(
         if ref.selector:
             raise typer.BadParameter(f"expected a model, such as {ref.model}.", param_hint="MODEL")
         server, model_name = ref.server, ref.model
-    if keep_days is not None and math.isnan(keep_days):
-        raise typer.BadParameter("expected a number.", param_hint="--keep-days")
-    collected = backend_for(server).upkeep.collect(keep_last, expire_hours, dry_run, keep_days, model_name)
+    for option, value in {"--keep-days": keep_days, "--expire-hours": expire_hours, "--grace": grace}.items():
+        if value is not None and math.isnan(value):
+            raise typer.BadParameter("expected a number.", param_hint=option)
+    retention = Retention(keep_last, expire_hours, keep_days, model_name, grace)
+    collected = backend_for(server).upkeep.collect(retention, dry_run=dry_run)
     if as_json:
         print_json(collected)
     else:
@@ -76,12 +91,28 @@ def _print_collected(collected: "Collected", dry_run: bool) -> None:
         say(f"{deleted} {version}")
     for draft in collected.drafts:
         say(f"{deleted} the draft {draft}")
+    for version in collected.purged:
+        say(f"{freed} {version} for good")
     chunks = count_text(collected.chunks, "chunk")
     packs = count_text(collected.repacked, "pack")
     say(f"{freed} {size_text(collected.freed)}: {chunks} unused, {packs} mostly unused.")
+    for waiting in collected.waiting:
+        line = f"A gc after {time_text(waiting.until)} will free {size_text(waiting.size)}."
+        if waiting.versions:
+            line += f" Until then, `weightsvc undelete` can bring back {', '.join(waiting.versions)}."
+        say(line)
+    if collected.waiting:
+        say("`weightsvc gc --grace 0` does not wait, and cannot be undone.")
+    if collected.damaged:
+        print_to_stderr(
+            "warning",
+            f"gc frees nothing while these versions lack data: {abridge(collected.damaged)}. "
+            "`weightsvc recover` looks for other copies in the registry. If it finds none, push the same "
+            "weights again to heal them, or delete them with `weightsvc rm`.",
+        )
     if collected.strays:
         manifests = count_text(collected.strays, "manifest")
-        say(f"Kept {manifests} that the journal does not mention; see `weightsvc recover`.")
+        say(f"Spared {manifests} that the journal does not mention; see `weightsvc recover`.")
 
 
 def check(registry: RegistryOption = None, as_json: JsonOption = False) -> None:
@@ -183,6 +214,6 @@ def _print_unrecorded_manifests(recovered: "Recovered", discard: bool) -> None:
         ]
         print_table(("MANIFEST", "VARIABLES", "METADATA"), rows)
         say(
-            "The journal does not mention these manifests. They may be lost versions, so gc keeps them. "
+            "The journal does not mention these manifests. They may be lost versions, so gc spares them. "
             "Run this again with --adopt MODEL, or with --discard."
         )

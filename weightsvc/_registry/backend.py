@@ -11,7 +11,7 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple, Protocol
 
 from weightsvc._base.errors import LimitError, MismatchError
-from weightsvc._base.limits import MAX_PARTS, MAX_VARIABLES
+from weightsvc._base.limits import GRACE_DAYS, MAX_PARTS, MAX_VARIABLES
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.boxes import Box, Shape, describe, tiling_fault
 from weightsvc._checkpoint.checkpoint import Checkpoint
@@ -129,12 +129,26 @@ class Retention(NamedTuple):
     expire_hours: float | None = None
     keep_days: float | None = None
     model: str | None = None
+    # How many days a version or a blob waits after gc has first found it dead.
+    grace: float = GRACE_DAYS
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """What the first gc after a certain time will free, if it has the same options."""
+
+    until: datetime
+    # The deleted versions, which can be undeleted until then.
+    versions: list[str]
+    # The bytes of the blobs.
+    size: int
 
 
 @dataclass(frozen=True)
 class Collected:
     """What gc removed, or in a dry run would remove."""
 
+    # The versions that it deleted, and the drafts that it dropped.
     versions: list[str]
     drafts: list[str]
     chunks: int
@@ -142,6 +156,12 @@ class Collected:
     freed: int
     # How many manifests it spared because no record of the journal explains them.
     strays: int = 0
+    # The versions that it freed for good, so that they can no longer be undeleted.
+    purged: list[str] = field(default_factory=list)
+    # What it will free later, the earliest first.
+    waiting: list[Waiting] = field(default_factory=list)
+    # The live versions that lack a chunk or their manifest. While there is one, gc frees nothing.
+    damaged: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -160,14 +180,8 @@ class Checked:
 
 
 class Upkeep(Protocol):
-    def collect(
-        self,
-        keep_last: int | None,
-        expire_hours: float | None,
-        dry_run: bool,
-        keep_days: float | None = None,
-        model: str | None = None,
-    ) -> Collected: ...
+    def collect(self, retention: Retention, *, dry_run: bool = False) -> Collected:
+        """Run gc, and report what it removed. A dry run changes nothing, and reports what gc would remove."""
 
     def check(self) -> Checked: ...
 

@@ -349,15 +349,7 @@ class StoreUpkeep:
     def __init__(self, persistence: Persistence, by: Actor) -> None:
         self._persistence, self._by = persistence, by
 
-    def collect(
-        self,
-        keep_last: int | None,
-        expire_hours: float | None,
-        dry_run: bool,
-        keep_days: float | None = None,
-        model: str | None = None,
-    ) -> Collected:
-        retention = Retention(keep_last, expire_hours, keep_days, model)
+    def collect(self, retention: Retention, *, dry_run: bool = False) -> Collected:
         return collect(self._persistence, retention, dry_run, self._by)
 
     def check(self) -> Checked:

@@ -8,8 +8,9 @@ from fastapi import Header, Query, Request, Response
 from pydantic import AwareDatetime, BaseModel, Field
 
 from weightsvc import UnavailableError
+from weightsvc._base.limits import GRACE_DAYS
 from weightsvc._registry.access import EVERY_MODEL, Role, Token, hash_of, new_secret
-from weightsvc._registry.backend import Checked, Collected
+from weightsvc._registry.backend import Checked, Collected, Retention
 from weightsvc._registry.refs import check_model
 from weightsvc._store.store import Store
 from weightsvc_api._access import ADMIN_OF_ALL, READ, store_of
@@ -82,13 +83,17 @@ async def collect_garbage(
         float | None, Query(ge=0, description="Spare what was made, tagged or deleted this recently.")
     ] = None,
     model: Annotated[str | None, Query(description="Delete only this model's versions and drafts.")] = None,
+    grace: Annotated[
+        float, Query(ge=0, description="Free only what gc first found dead this many days ago.")
+    ] = GRACE_DAYS,
 ) -> Collected:
     """Reclaim the space that no version, draft or push in flight needs."""
     if model is not None:
         check_model(model)
 
     def collect() -> Collected:
-        return store_of(request).upkeep.collect(keep_last, expire_hours, dry_run, keep_days, model)
+        retention = Retention(keep_last, expire_hours, keep_days, model, grace)
+        return store_of(request).upkeep.collect(retention, dry_run=dry_run)
 
     # The key is unique, so that no two requests share a run.
     return await queues_of(request).upkeep.run(request, object(), collect)

@@ -14,7 +14,16 @@ from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._registry import protocol
 from weightsvc._registry.access import Role, Token, hash_of, new_secret
-from weightsvc._registry.backend import Checked, Collected, DraftPart, HistoryEvent, Model, Version, Written
+from weightsvc._registry.backend import (
+    Checked,
+    Collected,
+    DraftPart,
+    HistoryEvent,
+    Model,
+    Retention,
+    Version,
+    Written,
+)
 from weightsvc._registry.chunking import Chunk, digest_of
 from weightsvc._registry.client.cache import configured_cache
 from weightsvc._registry.client.manifests import fetch_manifest
@@ -159,21 +168,8 @@ class RemoteUpkeep:
     def __init__(self, http: Transport) -> None:
         self._http = http
 
-    def collect(
-        self,
-        keep_last: int | None,
-        expire_hours: float | None,
-        dry_run: bool,
-        keep_days: float | None = None,
-        model: str | None = None,
-    ) -> Collected:
-        query = {
-            "keep_last": keep_last,
-            "expire_hours": expire_hours,
-            "dry_run": dry_run,
-            "keep_days": keep_days,
-            "model": model,
-        }
+    def collect(self, retention: Retention, *, dry_run: bool = False) -> Collected:
+        query = {**retention._asdict(), "dry_run": dry_run}
         return self._http.record_of(Collected, self._http.call("POST", "/v1/gc", query))
 
     def check(self) -> Checked:
