@@ -60,14 +60,21 @@ def serve_in_thread(directory, **environment):
                 handle.requests.append((scope["method"], scope["path"]))
             await app(scope, receive, send)
 
-        server = uvicorn.Server(uvicorn.Config(recording, log_config=None, ws="none", interface="asgi3"))
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
+        with run_uvicorn(recording, listener):
             yield handle
-        finally:
-            server.should_exit = True
-            thread.join()
+
+
+@contextlib.contextmanager
+def run_uvicorn(app, listener, **options):
+    """Run an ASGI application in a thread."""
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", interface="asgi3", **options))
+    thread = threading.Thread(target=server.run, args=([listener],))
+    thread.start()
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 @contextlib.contextmanager

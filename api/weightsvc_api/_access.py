@@ -4,13 +4,15 @@
 route then states the role that it needs, with `**READ`, `**WRITE` and the like. Only a route that has done so
 gets the store from `store_of`, so one that forgets fails, and is not left open.
 
-A server that asks for no token answers only its own machine. Listening on loopback is not enough for that,
-because any web page can make its visitor's browser send requests there. So it also checks Host and Origin.
+A server that asks for no token answers only its own Unix user. That user's programs may act for others: a
+proxy for its clients, and a browser for any web page. So it also refuses a request that was forwarded, or has
+a foreign Host or Origin.
 """
 
 import functools
+import hashlib
 import hmac
-import ipaddress
+import os
 from collections.abc import Hashable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -29,17 +31,26 @@ from weightsvc._store.catalog import tokens
 from weightsvc._store.persistence import Persistence
 from weightsvc._store.store import Store
 from weightsvc_api._bodies import BINARY_CONTENT, refuse_unread_input
+from weightsvc_api._connections import PEER_USER
 from weightsvc_api._middleware import route_path
+from weightsvc_api._peers import is_loopback, user_of_peer
 from weightsvc_api._problems import describe, respond
 from weightsvc_api._settings import Settings
 
 # Keys in a request's scope.
 _CALLER = "weightsvc.caller"
 _IS_ADMITTED = "weightsvc.is_admitted"
+_JSON_BODY = "weightsvc.json_body"
 
-# These hold no data. Supervisors, and the web page that asks for a token, must reach them without one.
+# These hold no data, and are open to all: to supervisors, and to the web page, which asks for a token or
+# shows a refusal.
 _PUBLIC_PATHS = ("", "/", "/healthz", "/readyz", "/docs", "/openapi.json")
 _USER_HEADER = protocol.USER_HEADER.lower().encode()
+# Proxies add these to the requests that they forward.
+_PROXY_HEADERS = frozenset(
+    b"forwarded via x-forwarded-for x-forwarded-host x-forwarded-port x-forwarded-prefix x-forwarded-proto "
+    b"x-forwarded-server x-real-ip x-client-ip true-client-ip cf-connecting-ip".split()
+)
 _MAX_USER_LENGTH = 128
 _FULL_ACCESS = Grant("admin")
 _CACHED_ITEMS = 16_384
@@ -81,25 +92,12 @@ class Authentication:
         self._cached_state: Hashable = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            headers, path = dict(scope["headers"]), route_path(scope)
+        if scope["type"] == "http" and not _is_public(route_path(scope)):
             try:
-                if path in _PUBLIC_PATHS or path.startswith("/static/"):
-                    await self._check_public_request(scope, headers)
-                else:
-                    scope[_CALLER] = await self._identify(scope, headers)
+                scope[_CALLER] = await self._identify(scope, dict(scope["headers"]))
             except WeightsvcError as error:
                 return await respond(describe(error))(scope, receive, send)
         return await self._app(scope, receive, send)
-
-    async def _check_public_request(self, scope: Scope, headers: _Headers) -> None:
-        """Refuse a request from outside, unless the server asks for tokens."""
-        if self._asks_for_tokens or not self._sign_of_outsider(scope, headers):
-            return
-        # The catalog is asked only now, before a refusal, so that /healthz does not wait for it.
-        await run_in_threadpool(self._look_up, None)
-        if not self._asks_for_tokens:
-            self._refuse_outsider(scope, headers)
 
     async def _identify(self, scope: Scope, headers: _Headers) -> Caller:
         cache = self._current_cache()
@@ -155,42 +153,68 @@ class Authentication:
         return claimed if claimed and claimed.isprintable() else self._local_user
 
     def _refuse_outsider(self, scope: Scope, headers: _Headers) -> None:
-        if sign := self._sign_of_outsider(scope, headers):
-            whom = "no other site's pages" if self._no_auth else "only its own machine"
+        host, origin = headers.get(b"host", b""), headers.get(b"origin")
+        if self._no_auth:
+            if sign := _sign_of_other_site(headers.get(b"x-forwarded-host") or host, origin, any_host=True):
+                raise AccessError(
+                    "This server asks for no token, so it answers no other site's pages. "
+                    f"It refuses the request: {sign}."
+                )
+            return
+        # The headers come first, since an ASGI server may have taken the client's address from them.
+        sign = _sign_of_proxy(scope, headers) or _sign_of_other_site(host, origin, any_host=False)
+        if sign := sign or _sign_of_other_user(scope):
             raise AccessError(
-                f"This server asks for no token, so it answers {whom}. It refuses the request: {sign}."
+                "This server asks for no token, so it answers only its own user on its own machine. "
+                f"It refuses the request: {sign}. Its owner can make tokens with `weightsvc token create`, "
+                "or let everyone in with --no-auth (WEIGHTSVC_NO_AUTH=1)."
             )
 
-    def _sign_of_outsider(self, scope: Scope, headers: _Headers) -> str | None:
-        client = scope["client"][0] if scope.get("client") else None
-        host = headers.get(b"host", b"")
-        if self._no_auth:
-            host = headers.get(b"x-forwarded-host") or host
-        origin = headers[b"origin"].decode("latin-1") if b"origin" in headers else None
-        return _sign_of_outsider(client, host.decode("latin-1"), origin, any_machine=self._no_auth)
+
+def _is_public(path: str) -> bool:
+    return path in _PUBLIC_PATHS or path.startswith("/static/")
+
+
+def _sign_of_proxy(scope: Scope, headers: _Headers) -> str | None:
+    """Return a clause that says what shows a request to have been forwarded, or None."""
+    if not _PROXY_HEADERS.isdisjoint(headers):
+        name = min(_PROXY_HEADERS.intersection(headers)).decode().title()
+        return f"its header {name} shows that a proxy forwarded it"
+    # By default nginx adds no header, and names this server as the Host. Only its HTTP gives it away.
+    if scope.get("http_version") == "1.0":
+        return "it uses HTTP/1.0, as a proxy does"
+    return None
 
 
 @functools.lru_cache(256)
-def _sign_of_outsider(client: str | None, host: str, origin: str | None, *, any_machine: bool) -> str | None:
-    """Return a clause that says what shows a request to come from another machine or site, or None."""
+def _sign_of_other_site(host: bytes, origin: bytes | None, *, any_host: bool) -> str | None:
+    """Return a clause that says what shows a request to be meant for another site or sent by one, or None."""
+    host_text = host.decode("latin-1")
     try:
-        if not any_machine and client is not None and not is_loopback(client):
-            return f"it comes from {client}"
-        if not any_machine and not is_loopback(urlsplit(f"//{host}").hostname or ""):
-            return f"its Host is {host!r:.100}"
-        if origin is not None and urlsplit(origin).netloc.lower() != host.lower():
-            return f"its Origin is {origin!r:.100}"
+        if not any_host and not is_loopback(urlsplit(f"//{host_text}").hostname or ""):
+            return f"its Host is {host_text!r:.100}"
+        if origin is not None:
+            origin_text = origin.decode("latin-1")
+            if urlsplit(origin_text).netloc.lower() != host_text.lower():
+                return f"its Origin is {origin_text!r:.100}"
     except ValueError:
         return "its Host or Origin is malformed"
     return None
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+def _sign_of_other_user(scope: Scope) -> str | None:
+    """Return a clause that says why a request is not known to come from this process's user, or None."""
+    client = scope.get("client")
+    # Under another server than `weightsvc serve`, nothing says which requests share a connection. The
+    # client's port does not, since another user may have it next.
+    user = scope[PEER_USER] if PEER_USER in scope else user_of_peer(client, scope.get("server"))
+    if user == os.geteuid():
+        return None
+    if user is not None:
+        return f"it comes from the user {user}"
+    if client and not is_loopback(client[0]):
+        return f"it comes from {client[0]}"
+    return "the system does not tell which user sent it"
 
 
 def asks_for_tokens(settings: Settings, persistence: Persistence) -> bool:
@@ -237,7 +261,10 @@ def _actor_of(request: Request) -> Actor:
     if not key:
         return Actor(caller.name)
     # An idempotency key counts only for the same request of the same caller.
-    identity = key, caller.token_id, request.method, request.scope["path"], request.scope["query_string"]
+    target = request.method, request.scope["path"], request.scope["query_string"]
+    conditions = request.headers.get("if-match"), request.headers.get("if-none-match")
+    body = hashlib.sha256(request.scope.get(_JSON_BODY, b"")).digest()
+    identity = key, caller.token_id, target, conditions, body
     return Actor(caller.name, hash_of(repr(identity)).hex()[:32])
 
 
@@ -254,6 +281,9 @@ def _needs(role: Role, *, for_every_model: bool = False, **openapi: Any) -> dict
             require_model(request, request.path_params["model"])
         request.scope[_IS_ADMITTED] = True
         refuse_unread_input(request)
+        if request.scope["route"].body_field is not None:
+            # FastAPI has received the body already.
+            request.scope[_JSON_BODY] = await request.body()
 
     return {
         "dependencies": [Depends(admit)],
@@ -262,6 +292,7 @@ def _needs(role: Role, *, for_every_model: bool = False, **openapi: Any) -> dict
 
 
 READ = _needs("read")
+READ_OF_ALL = _needs("read", for_every_model=True)
 WRITE = _needs("write")
 # For a route that reads a binary body by itself.
 WRITE_BYTES = _needs("write", requestBody={"required": True, "content": BINARY_CONTENT})

@@ -1,6 +1,6 @@
-"""What the server needs of a connection beyond ASGI: time limits, long URLs and sendfile.
+"""What the server needs of a connection beyond ASGI: time limits, long URLs, its user and sendfile.
 
-This is the only module that touches uvicorn's private state. For its sake, pyproject.toml allows only the
+Only this module and `_workers` touch uvicorn's private state. For their sake, pyproject.toml allows only the
 release of uvicorn that the tests run on.
 """
 
@@ -15,10 +15,13 @@ from typing import Any, NamedTuple
 from starlette.concurrency import run_in_threadpool
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from weightsvc_api._peers import user_of_peer
 from weightsvc_api._settings import load_settings
 
 # In a request's scope: a FileSender, if the connection allows one.
 FILE_SENDER = "weightsvc.file_sender"
+# In a request's scope: the id of the Unix user who opened the connection, or None if that is not known.
+PEER_USER = "weightsvc.peer_user"
 # In an ASGI message with no body: how many bytes a FileSender has sent in its place.
 SENT_BYTES = "weightsvc.sent_bytes"
 
@@ -43,6 +46,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._peer_user = user_of_peer(self.client, self.server)
         self._start_head_deadline()
 
     def data_received(self, data: bytes) -> None:
@@ -56,6 +60,7 @@ class LimitedProtocol(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self.scope[PEER_USER] = self._peer_user  # type: ignore[literal-required]
         # This head may have arrived together with the end of the last request, and so not have been counted.
         self._head_bytes = self._head_bytes or 1
 

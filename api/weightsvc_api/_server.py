@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import socket
 import ssl
@@ -11,21 +12,21 @@ from pathlib import Path
 from typing import Any
 
 import uvicorn
-from uvicorn.supervisors import Multiprocess
 
 from weightsvc import AccessError, FormatError, UnavailableError
-from weightsvc._registry.access import EVERY_MODEL, Actor, hash_of, local_user, new_secret
-from weightsvc._store.catalog import tokens
-from weightsvc._store.journal import Closed
-from weightsvc._store.persistence import Persistence
-from weightsvc._store.store import Store
-from weightsvc_api._access import asks_for_tokens, is_loopback
+from weightsvc._sources import registry_directory
+from weightsvc_api import _first_token
+from weightsvc_api._access import asks_for_tokens
 from weightsvc_api._app import app_for
 from weightsvc_api._connections import LimitedProtocol
 from weightsvc_api._observing import LOGGING, MULTIPROCESS_VARIABLE
+from weightsvc_api._peers import is_loopback
 from weightsvc_api._settings import PREFIX, load_settings
+from weightsvc_api._workers import run_workers
 
 _GRACE_SECONDS = 30
+# On SIGHUP, uvicorn starts new workers. It keeps an old one if the new one is not ready within this time.
+_RESTART_SECONDS = 120
 _BACKLOG = 2048
 
 
@@ -56,6 +57,7 @@ def serve(
         access_log=False,
         server_header=False,
         timeout_graceful_shutdown=_GRACE_SECONDS,
+        timeout_worker_healthcheck=_RESTART_SECONDS,
         proxy_headers=False,
         ssl_certfile=certfile,
         ssl_keyfile=keyfile,
@@ -73,7 +75,14 @@ def serve(
     with _listen(host, port) as listener, contextlib.ExitStack() as cleanup:
         # This also opens a registry that `recover` has closed because its tokens were lost.
         if make_first_token and not (settings.no_auth or settings.admin_token):
-            _make_first_token(persistence, say)
+            path = registry_directory(settings.registry).absolute() / _first_token.FILE_NAME
+            _first_token.make_first_token(persistence, path)
+            # Every start says this, since the one that made the token may have been killed before it could.
+            if _first_token.holds_a_token(persistence, path):
+                say(
+                    f"The admin token is in a private file. To read it, run `cat {shlex.quote(str(path))}`, "
+                    "in Docker after `docker exec CONTAINER`."
+                )
         # uvicorn stops gracefully and then raises the signal again, which would make that look like a crash.
         signal.signal(signal.SIGTERM, _exit)
         url = _url_of(host, listener.getsockname()[1], has_tls=certfile is not None)
@@ -84,7 +93,7 @@ def serve(
             # Each worker is a process of its own, and reads its settings from the environment.
             os.environ.update({PREFIX + name.upper(): str(value) for name, value in given_settings.items()})
             os.environ[MULTIPROCESS_VARIABLE] = cleanup.enter_context(tempfile.TemporaryDirectory())
-            Multiprocess(config, [listener]).run()
+            run_workers(config, listener)
 
 
 def _url_of(host: str, port: int, *, has_tls: bool) -> str:
@@ -96,21 +105,6 @@ def _url_of(host: str, port: int, *, has_tls: bool) -> str:
 
 def _exit(*_: object) -> None:
     raise SystemExit(0)
-
-
-def _make_first_token(persistence: Persistence, say: Callable[[str], None]) -> None:
-    """Make an admin token and say its secret, unless the registry has a token."""
-    secret = new_secret()
-
-    def make(connection: Any) -> None:
-        if not tokens.list_all(connection):
-            tokens.create(connection, "first start", "admin", EVERY_MODEL, None, hash_of(secret))
-            persistence.record(connection, [Closed()], Actor(local_user()))
-            # The secret is said before the commit, so that a crash cannot leave a token that nobody has seen.
-            say(f"The admin token, which is shown only this once: {secret}")
-
-    if not Store(persistence).upkeep.list_tokens():
-        persistence.change(None, make)
 
 
 def _check_certificate(certfile: Path | None, keyfile: Path | None) -> None:

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import urllib3
-from weightsvc_api import _access, _server
+from weightsvc_api import _access
 
 import weightsvc
 from tests.api.problems import assert_problem
@@ -185,25 +185,14 @@ def test_no_auth_answers_any_host_but_no_other_sites_pages(tmp_path):
         )
 
 
-def test_a_first_token_is_printed_once_and_logs_hold_no_secret(tmp_path):
-    with (
-        (tmp_path / "log").open("w") as log,
-        serve_in_process(tmp_path / "r", "--first-token", stderr=log, WEIGHTSVC_ACCESS_LOG="on") as server,
-    ):
-        secret = server.said[0].split()[-1]
-        assert ask(server, secret, "GET", f"/v1/models?cursor={secret}").status == 200
-        assert ask(server, secret, "DELETE", f"/v1/tokens/{secret}").status == 404
-    said_again = []
-    _server._make_first_token(backend_for(tmp_path / "r").persistence, said_again.append)
-    assert said_again == []
-    with serve_in_thread(tmp_path / "r") as restarted:
-        assert restarted.get("/v1/models").status == 401
-    lines = (tmp_path / "log").read_text()
-    assert secret not in lines
-    assert [(line["path"], line["status"]) for line in map(json.loads, lines.splitlines())] == [
-        ("/v1/models", 200),
-        ("/v1/tokens/{id}", 404),
-    ]
+def test_a_secret_makes_only_one_token(guarded):
+    def create(role):
+        headers = {"Authorization": "Bearer first-admin", "Weightsvc-Token-Hash": "ab" * 32}
+        wanted = {"role": role, "expires": "2999-01-01T00:00:00.5+02:00"}
+        return guarded.request("POST", "/v1/tokens", headers=headers, json=wanted)
+
+    assert create("admin").json()["id"] == create("admin").json()["id"]
+    assert_problem(create("read"), 409, "conflict", "Use a new secret")
 
 
 def test_tls_under_a_path_prefix(tmp_path, monkeypatch):

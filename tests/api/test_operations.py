@@ -1,6 +1,9 @@
 """Metrics, slow clients, stopping, and input that nobody thought of."""
 
 import contextlib
+import json
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -39,6 +42,43 @@ def test_metrics_count_every_workers_requests(serve, registry_path):
         for _ in range(10):
             server.get(PATH)
         eventually(check, seconds=5)
+
+
+@pytest.mark.slow
+def test_a_silent_worker_is_waited_for_and_one_that_dies_is_logged_and_replaced(tmp_path):
+    # Each worker notes its id, and stops itself before it can answer anybody.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, signal, sys\n"
+        "if '--multiprocessing-fork' in sys.orig_argv:\n"
+        f"    os.mkdir(f'{tmp_path}/worker-{{os.getpid()}}')\n"
+        "    signal.raise_signal(signal.SIGSTOP)\n"
+    )
+
+    def workers():
+        return [int(path.name.removeprefix("worker-")) for path in sorted(tmp_path.glob("worker-*"))]
+
+    def await_stopped(count):
+        living = [Path(f"/proc/{pid}/stat") for pid in workers() if Path(f"/proc/{pid}").exists()]
+        assert (len(workers()), [path.read_text().split()[2] for path in living]) == (count, ["T", "T"])
+
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    with (
+        (tmp_path / "log").open("w") as log,
+        serve_in_process(tmp_path / "r", "--workers", "2", stderr=log, PYTHONPATH=path) as server,
+    ):
+        try:
+            eventually(lambda: await_stopped(2))
+            slow, killed = workers()
+            os.kill(killed, signal.SIGKILL)
+            eventually(lambda: await_stopped(3), seconds=20)
+            os.kill(slow, signal.SIGCONT)
+            assert server.get("/readyz").status == 200
+        finally:
+            for pid in workers():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
+    [event] = [json.loads(line)["event"] for line in (tmp_path / "log").read_text().splitlines()]
+    assert event.startswith(f"The worker {killed} was killed by SIGKILL")
 
 
 def test_sigterm_lets_a_download_finish(registry_path):

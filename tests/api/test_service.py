@@ -27,7 +27,7 @@ def test_readiness_looks_at_the_registry(own_server):
     [{"Host": "rebound.example"}, {"Host": "["}, {"Origin": "http://page.example"}, {"Origin": "null"}],
 )
 def test_a_foreign_host_or_origin_is_refused(server, headers):
-    assert_problem(server.get("/v1/models", **headers), 403, "access", "only its own machine")
+    assert_problem(server.get("/v1/models", **headers), 403, "access", "on its own machine")
 
 
 def test_its_own_origin_is_accepted(server):

@@ -121,3 +121,21 @@ def test_a_stream_that_meets_damage_is_cut_off(own_server, path):
     flip_bit(pack, 20_000_000)
     with pytest.raises(urllib3.exceptions.ProtocolError, match="IncompleteRead"):
         own_server.get(f"{MODEL}/versions/1/{path}")
+
+
+def test_an_idempotency_key_stands_only_for_an_equal_request(own_server):
+    def move(number, **conditions):
+        headers = {"Idempotency-Key": "deploy", **conditions}
+        return own_server.request(
+            "PUT", "/v1/models/net/tags/prod", headers=headers, json={"version": number}
+        )
+
+    registry = weightsvc.connect(own_server.url)
+    for step in range(3):
+        registry.save({"w": step}, "net")
+    assert [move(number).json()["number"] for number in (1, 2)] == [1, 2]
+    assert registry.open("net:prod").ref.endswith("net:2")
+    assert_problem(move(2, **{"If-Match": '"3"'}), 412, "precondition")
+    registry.tag("net:3", "prod")
+    assert move(2).json()["number"] == 2
+    assert registry.open("net:prod").ref.endswith("net:3")

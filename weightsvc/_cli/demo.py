@@ -26,6 +26,7 @@ from weightsvc._calls.registries import connect
 from weightsvc._calls.restoring import restore
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._cli.common import say
+from weightsvc._registry.access import new_secret
 from weightsvc._registry.client.transport import Transport
 from weightsvc._registry.refs import is_url, normalise_server, parse_ref
 from weightsvc.layers import GravNet
@@ -56,18 +57,19 @@ def run_demo(registry: str) -> None:
     number = parse_ref(saved.ref).selector
     say(f"\n2. Saved its {len(saved)} variables as {saved.ref}")
 
-    with _serve(registry) as url:
+    with _serve(registry) as (url, token):
         say(f"\n3. Serving the registry at {url}")
 
         kernel = f"/v1/models/{_MODEL}/versions/{number}/variables/gravnet/output/kernel"
         path = f"{kernel}?slice=0:2,:3&format=json"
         say(f"\n4. Fetching a slice over REST\n   GET {path}")
-        for row in Transport(url, _sources.token_for(url)).call("GET", path)["values"]:
+        for row in Transport(url, token).call("GET", path)["values"]:
             say("   " + " ".join(f"{value:8.4f}" for value in row))
 
         say("\n5. Restoring by scope into a fresh model, whose layer has another name")
         fresh = _make_network(gravnet_name="encoder")
-        report = restore(fresh, f"{url}/{_MODEL}:{number}", {"encoder": "gravnet", "head": "head"})
+        served = connect(url, token=token).open(f"{_MODEL}:{number}")
+        report = restore(fresh, served, {"encoder": "gravnet", "head": "head"})
         say("   " + str(report).replace("\n", "\n   "))
 
     difference = np.abs(_predict(fresh, unseen) - _predict(trained, unseen)).max()
@@ -133,16 +135,19 @@ def _accuracy(network: Any, events: _Events) -> float:
 
 
 @contextlib.contextmanager
-def _serve(registry: str) -> Iterator[str]:
-    """Yield the URL of the registry's server. For a directory, one is started in another process."""
+def _serve(registry: str) -> Iterator[tuple[str, str | None]]:
+    """Yield the URL of the registry's server and a token. For a directory, another process is started."""
     if is_url(registry):
-        yield normalise_server(registry)
+        url = normalise_server(registry)
+        yield url, _sources.token_for(url)
         return
     # -P keeps a folder called weightsvc in the working directory from standing in for the package.
     command = [sys.executable, "-P", "-m", "weightsvc", "serve", "--port", "0", "--registry", registry]
     # None of the user's settings for a real server applies to this one.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("WEIGHTSVC_")}
     environment["WEIGHTSVC_ACCESS_LOG"] = "off"
+    # Without a token, the server would refuse us where the system does not tell it who is asking.
+    token = environment["WEIGHTSVC_ADMIN_TOKEN"] = new_secret()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
             assert server.stdout is not None
@@ -150,6 +155,6 @@ def _serve(registry: str) -> Iterator[str]:
             announcement = server.stdout.readline()
             if not announcement:
                 raise UnavailableError("The demo's server did not start.")
-            yield announcement.split()[-1]
+            yield announcement.split()[-1], token
         finally:
             server.terminate()

@@ -41,7 +41,9 @@ def serve(
     ] = False,
     first_token: Annotated[
         bool,
-        typer.Option("--first-token", help="If there is no token yet, make an admin token and print it."),
+        typer.Option(
+            "--first-token", help="If there is no token yet, write an admin token to DIR/admin-token."
+        ),
     ] = False,
     # Unlike the other verbs' option, this does not override WEIGHTSVC_DATABASE_URL and WEIGHTSVC_STORAGE_URL.
     registry: Annotated[

@@ -84,6 +84,12 @@ def test_no_answer_may_be_reused_unchecked(server):
             assert answer.headers.getlist("Cache-Control") in (["no-store"], ["private, no-cache"]), path
 
 
+def test_a_server_with_no_token_tells_an_outsider_the_ways_in(page, registry_path):
+    with serve_in_thread(registry_path) as server:
+        page.goto(f"http://weights.test:{server.port}/")
+        expect(page.get_by_role("alert")).to_contain_text("make tokens with `weightsvc token create`")
+
+
 def test_a_token_that_matches_nothing_is_told_so(page, server):
     page.goto(f"{server.url}/weights/")
     sign_in(page, backend_for().upkeep.create_token("", "write", "team-*", None)[1])

@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from weightsvc._base.errors import FormatError, NotFoundError
+from weightsvc._base.errors import ConflictError, FormatError, NotFoundError
 from weightsvc._base.limits import MAX_LABEL_LENGTH
 from weightsvc._registry.access import Role, Token, check_pattern
 from weightsvc._store.catalog.database import EPOCH, as_time, now
@@ -18,6 +18,10 @@ def create(
 ) -> Token:
     """Add a token and return it. If one has this hash already, as on a retry, return that one."""
     if earlier := find(connection, hashed):
+        if (earlier.name, earlier.role, earlier.models, earlier.expires) != (name, role, models, expires):
+            raise ConflictError(
+                f"The token {earlier.id} has this secret and other settings. Use a new secret."
+            )
         return earlier
     if not name.isprintable() or len(name) > MAX_LABEL_LENGTH:
         raise FormatError(
