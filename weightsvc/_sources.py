@@ -11,9 +11,13 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_data_path
-
-from weightsvc._base.environment import DATABASE_VARIABLE, REGISTRY_VARIABLE, STORAGE_VARIABLE, TOKEN_VARIABLE
+from weightsvc._base.environment import (
+    DATABASE_VARIABLE,
+    REGISTRY_VARIABLE,
+    STORAGE_VARIABLE,
+    TOKEN_VARIABLE,
+    default_registry_path,
+)
 from weightsvc._base.errors import AccessError, FormatError, NotFoundError, UnauthenticatedError
 from weightsvc._base.names import near_matches
 from weightsvc._checkpoint.checkpoint import Checkpoint, with_sources
@@ -60,11 +64,7 @@ def default_registry(location: str) -> Iterator[None]:
 
 def default_location() -> str:
     """Return the directory or URL of the registry for refs that name no server."""
-    return (
-        _chosen_default.get()
-        or os.environ.get(REGISTRY_VARIABLE)
-        or str(user_data_path("weightsvc", appauthor=False) / "registry")
-    )
+    return _chosen_default.get() or os.environ.get(REGISTRY_VARIABLE) or str(default_registry_path())
 
 
 def backend_for(location: PathOrUrl | None = None, token: str | None = None) -> Backend:

@@ -1,6 +1,7 @@
 """What weightsvc finds around it: environment variables, its own distribution, and optional packages."""
 
 import importlib.util
+from pathlib import Path
 
 from weightsvc._base.errors import MissingPackageError
 
@@ -11,9 +12,17 @@ STORAGE_VARIABLE = "WEIGHTSVC_STORAGE_URL"
 CACHE_VARIABLE = "WEIGHTSVC_CACHE"
 CACHE_SIZE_VARIABLE = "WEIGHTSVC_CACHE_BYTES"
 FROM_TOKEN_VARIABLE = "WEIGHTSVC_FROM_TOKEN"
+ALLOW_HTTP_VARIABLE = "WEIGHTSVC_ALLOW_HTTP"
 
 # The same code is installed under either of these names, and advice must give the right one.
 _FULL, _LITE = "weightsvc", "weightsvc-lite"
+
+
+def default_registry_path() -> Path:
+    """Return the directory of the user's registry, for when nothing names another."""
+    from platformdirs import user_data_path
+
+    return user_data_path("weightsvc", appauthor=False) / "registry"
 
 
 def installed_name() -> str:

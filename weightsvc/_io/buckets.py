@@ -87,6 +87,10 @@ class NoSuchBucketError(NotFoundError):
     """The bucket itself does not exist."""
 
 
+class NoConditionalPutsError(UnavailableError):
+    """The service cannot write an object on the condition that it is absent."""
+
+
 def _fork_safe(method: Method) -> Method:
     """Make a method of Bucket run in a helper process where obstore would hang. See `_Helper`."""
 
@@ -196,15 +200,20 @@ class Bucket:
 
     @_fork_safe
     def put_if_absent(self, key: str, data: bytes) -> bool:
-        """Write an object atomically unless it exists. Return False if the service cannot do that."""
-        with self._client() as client, contextlib.suppress(exceptions.AlreadyExistsError):
+        """Ask for an object to be written unless it exists, and return whether it was written.
+
+        Raise NoConditionalPutsError if the service rejects such a request. Some ignore the condition instead.
+        """
+        with self._client() as client:
             try:
                 client.put(key, data, mode="create")
-            except NotImplementedError:
+            except exceptions.AlreadyExistsError:
                 return False
-            except exceptions.GenericError as error:
-                if _answer_in(error).code == "NotImplemented":
-                    return False
+            except (NotImplementedError, exceptions.GenericError) as error:
+                answer = _answer_in(error)
+                is_rejected = answer.status == 501 or answer.code == "NotImplemented"
+                if is_rejected or isinstance(error, NotImplementedError):
+                    raise NoConditionalPutsError("the store rejects conditional puts.") from None
                 raise
         return True
 

@@ -8,14 +8,19 @@ import contextlib
 import errno
 import os
 import secrets
-import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from weightsvc._base.errors import CorruptionError, from_os_error
+from weightsvc._base.errors import CorruptionError, NotFoundError, from_os_error
 from weightsvc._base.threads import MAX_THREADS, run_all, run_on_threads
 from weightsvc._io.local import can_read_at_once, read_at, sync
+from weightsvc._store.directories import (
+    keep_default_private,
+    make_directory,
+    share_with_group,
+    sync_directory,
+)
 
 T = TypeVar("T")
 # An offset in a blob, and the buffer to fill from there.
@@ -26,6 +31,9 @@ _WRITE_BUFFER_BYTES = 256 * 1024
 _GAP = memoryview(bytearray(1024))
 # `preadv` takes at most 1,024 buffers.
 _BUFFERS_PER_READ = 1000
+_PARTIAL_SUFFIX = ".partial"
+_NO_HARD_LINKS = {errno.EPERM, errno.EACCES, errno.EMLINK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
+_CREATE_ATTEMPTS = 8
 
 
 class Blobs(Protocol):
@@ -71,6 +79,7 @@ class DirectoryBlobs:
     is_local = True
 
     def __init__(self, root: Path) -> None:
+        keep_default_private(root)
         self._root = root
         self.label = str(root)
 
@@ -78,26 +87,30 @@ class DirectoryBlobs:
         self._write(key, pieces, Path.replace)
 
     def create(self, key: str, data: bytes) -> None:
-        self._write(key, [data], _link)
+        # Another writer of this key may delete our temporary file. See `_rename_unless_taken`.
+        for _ in range(_CREATE_ATTEMPTS - 1):
+            with contextlib.suppress(NotFoundError):
+                return self._write(key, [data], _link)
+        return self._write(key, [data], _link)
 
     def _write(
         self, key: str, pieces: Iterable[bytes | memoryview], give_name: Callable[[Path, Path], object]
     ) -> None:
         """Write and sync a temporary file, and only then let `give_name` give it the name of the blob."""
         path = self._root / key
-        partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+        partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}{_PARTIAL_SUFFIX}")
         with _explained("write", path):
-            make_directory(path.parent)
+            make_directory(path.parent, self._root)
             try:
                 with partial.open("xb", _WRITE_BUFFER_BYTES) as file:
-                    share_with_group(partial)
+                    share_with_group(partial, self._root)
                     file.writelines(pieces)
                     file.flush()
                     sync(file.fileno())
                 give_name(partial, path)
             finally:
                 partial.unlink(missing_ok=True)
-            _sync_directory(path.parent)
+            sync_directory(path.parent)
 
     def get(self, key: str) -> bytes:
         path = self._root / key
@@ -165,48 +178,31 @@ def _read_in_turn(descriptor: int, buffers: Sequence[memoryview], offset: int, p
         offset += count
 
 
-def make_directory(path: Path) -> None:
-    """Create a directory and its parents, durably."""
-    if not path.is_dir():
-        make_directory(path.parent)
-        path.mkdir(exist_ok=True)
-        share_with_group(path)
-        _sync_directory(path.parent)
-
-
-def share_with_group(path: Path) -> None:
-    """If its directory's group may write there, give that group the new path too, whatever the umask.
-
-    A sticky directory, such as /tmp, is everybody's, so nothing in it is shared.
-    """
-    parent = path.parent.stat()
-    if not parent.st_mode & stat.S_IWGRP or parent.st_mode & stat.S_ISVTX:
-        return
-    mode = path.stat().st_mode
-    group_rights = stat.S_IRWXG if stat.S_ISDIR(mode) else stat.S_IRGRP | stat.S_IWGRP
-    with contextlib.suppress(OSError):
-        os.chown(path, -1, parent.st_gid)
-        path.chmod(mode | group_rights)
-
-
 def _link(partial: Path, path: Path) -> None:
     """Give the file `partial` the name `path`, unless that name is taken."""
     try:
         os.link(partial, path)
+    except FileExistsError:
+        pass
     except OSError as error:
-        if error.errno not in (errno.EEXIST, errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+        if error.errno not in _NO_HARD_LINKS:
             raise
-        # Without hard links, only the catalog's lock keeps two writers apart.
-        if not path.exists():
-            partial.replace(path)
+        _rename_unless_taken(partial, path)
 
 
-def _sync_directory(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        sync(descriptor)
-    finally:
-        os.close(descriptor)
+def _rename_unless_taken(partial: Path, path: Path) -> None:
+    """Do what `_link` does, on a file system without hard links.
+
+    A rename replaces its target, and a writer may stall for any time between its check and its rename. So
+    each writer first deletes the temporary files of all others. Of two writers, the one that made its file
+    later finds the other's: either renamed, which the check sees, or not yet, and then that rename fails.
+    A crash leaves no lock behind.
+    """
+    for name in os.listdir(path.parent):  # noqa: PTH208 (a Path for each record would be slow)
+        if name.startswith(f"{path.name}.") and name.endswith(_PARTIAL_SUFFIX) and name != partial.name:
+            path.with_name(name).unlink(missing_ok=True)
+    if not path.exists():
+        partial.replace(path)
 
 
 @contextlib.contextmanager

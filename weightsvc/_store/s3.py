@@ -1,6 +1,7 @@
 """A registry's blobs in an S3-compatible store. The endpoint and the credentials are found as AWS's are."""
 
 import contextlib
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from urllib.parse import urlsplit
 
@@ -16,7 +17,7 @@ from weightsvc._base.errors import (
 from weightsvc._store.blobs import ByteRange
 
 try:
-    from weightsvc._io.buckets import Bucket, BucketSettings, NoSuchBucketError
+    from weightsvc._io.buckets import Bucket, BucketSettings, NoConditionalPutsError, NoSuchBucketError
 except MissingPackageError:
     raise missing_extra("S3 storage needs a client", "s3") from None
 
@@ -26,6 +27,9 @@ _MAX_GAP_BYTES = 4096
 _TIMEOUT_SECONDS = 100
 # A failed request is repeated only briefly, since the server's clients retry too.
 _RETRY_SECONDS = 15
+_CONDITIONAL_PUT_VARIABLE = "AWS_CONDITIONAL_PUT"
+# An empty object that is written again and again, to see the store refuse that.
+_PROBE = "conditional-put"
 
 
 class S3Blobs:
@@ -45,20 +49,25 @@ class S3Blobs:
             "s3", parts.netloc, parts.path.strip("/"), _TIMEOUT_SECONDS, _RETRY_SECONDS, may_be_public=False
         )
         self._bucket = Bucket(settings)
+        self._uses_conditional_puts = os.environ.get(_CONDITIONAL_PUT_VARIABLE, "").strip() != "disabled"
+        self._has_passed_probe = False
         with self._explained("use", ""):
             self._bucket.connect()
 
     def put(self, key: str, pieces: Iterable[bytes | memoryview]) -> None:
         data = b"".join(pieces)
         with self._explained("write", key):
+            # Without this, a push would be refused only at its commit, after it has sent everything.
+            self._require_safe_commits()
             self._bucket.put(key, data)
 
     def create(self, key: str, data: bytes) -> None:
         with self._explained("write", key):
-            if self._bucket.put_if_absent(key, data):
-                return
-            # Without conditional puts, only the catalog's lock keeps two writers apart.
-            if self._bucket.version(key) is None:
+            self._require_safe_commits()
+            if self._uses_conditional_puts:
+                self._bucket.put_if_absent(key, data)
+            elif self._bucket.version(key) is None:
+                # Only the catalog's lock keeps two writers apart here.
                 self._bucket.put(key, data)
 
     def get(self, key: str) -> bytes:
@@ -81,6 +90,17 @@ class S3Blobs:
         with contextlib.suppress(NotFoundError), self._explained("delete", key):
             self._bucket.delete(key)
 
+    def _require_safe_commits(self) -> None:
+        """Raise unless the store honours conditional puts, or the user has chosen to do without them."""
+        if self._has_passed_probe or not self._uses_conditional_puts:
+            return
+        # The first put may find the probe absent. The second cannot.
+        if self._bucket.put_if_absent(_PROBE, b"") and self._bucket.put_if_absent(_PROBE, b""):
+            with contextlib.suppress(WeightsvcError):
+                self._bucket.delete(_PROBE)
+            raise NoConditionalPutsError("the store ignores the condition of a conditional put.")
+        self._has_passed_probe = True
+
     @contextlib.contextmanager
     def _explained(self, verb: str, key: str) -> Iterator[None]:
         """Raise the bucket's errors as `Blobs` promises them, with the blob's name.
@@ -94,6 +114,12 @@ class S3Blobs:
         except NoSuchBucketError:
             raise UnavailableError(
                 f"{failed}: its bucket does not exist. Create it, or correct {STORAGE_VARIABLE}."
+            ) from None
+        except NoConditionalPutsError as error:
+            raise UnavailableError(
+                f"{failed}: {error} A write that arrives late could then replace a record of the journal. "
+                f"Use a store that has conditional puts, or accept that risk with "
+                f"{_CONDITIONAL_PUT_VARIABLE}=disabled."
             ) from None
         except CorruptionError as error:
             raise CorruptionError(f"{failed}: {error}") from None

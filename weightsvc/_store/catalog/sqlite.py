@@ -8,7 +8,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Hashable
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -21,16 +21,11 @@ from weightsvc._base.errors import (
     WeightsvcError,
     from_os_error,
 )
-from weightsvc._store.blobs import make_directory, share_with_group
 from weightsvc._store.catalog import schema
 from weightsvc._store.catalog.database import LOCK_WAIT_SECONDS, RECOVER_ADVICE, Database, now
+from weightsvc._store.directories import make_directory, share_with_group, sync_directory
 
-_TO_WRITE = (
-    "PRAGMA foreign_keys = ON",
-    "PRAGMA synchronous = EXTRA",
-    "PRAGMA fullfsync = ON",
-    "BEGIN IMMEDIATE",
-)
+_TO_WRITE = ("PRAGMA foreign_keys = ON", "PRAGMA fullfsync = ON", "BEGIN IMMEDIATE")
 _DAMAGE_CODES = ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR", "SQLITE_CONSTRAINT", "SQLITE_MISMATCH")
 _SCHEMA_QUERIES = (
     'SELECT t.name, c.name, c.type, c."notnull", c.pk FROM sqlite_master t, pragma_table_info(t.name) c',
@@ -51,6 +46,18 @@ class SqliteDatabase(Database):
         engine = sa.create_engine("sqlite://", creator=lambda: self._connect("rw"), poolclass=sa.NullPool)
         super().__init__(str(path), engine, ["BEGIN"], _TO_WRITE)
 
+    def writing(self) -> contextlib.AbstractContextManager[sa.Connection]:
+        return self._transaction([f"PRAGMA synchronous = {self._synchronous}", *self._to_write])
+
+    @cached_property
+    def _synchronous(self) -> str:
+        """EXTRA also syncs the directory after a commit, and fails where a directory cannot be synced."""
+        # Any other fault of the directory is for the transaction to report.
+        with contextlib.suppress(OSError):
+            if not sync_directory(self._path.parent):
+                return "FULL"
+        return "EXTRA"
+
     def revision(self) -> str | None:
         try:
             return super().revision() if self._path.exists() else None
@@ -59,9 +66,9 @@ class SqliteDatabase(Database):
 
     def create(self) -> None:
         try:
-            make_directory(self._path.parent)
+            make_directory(self._path.parent, self._path.parent)
             self._connect("rwc").close()
-            share_with_group(self._path)
+            share_with_group(self._path, self._path.parent)
         except OSError as error:
             raise from_os_error(error, f"create the registry {self._path.parent}") from error
         except sqlite3.Error as error:
@@ -96,7 +103,7 @@ class SqliteDatabase(Database):
         copy = SqliteDatabase(Path(directory, self._path.name))
         weakref.finalize(copy, _remove, directory, os.getpid())
         copy.label = self.label
-        copy.create()
+        copy._path.touch(0o600)
         with self.reading() as connection, contextlib.closing(copy._connect("rw")) as target:
             try:
                 connection.connection.backup(target)
