@@ -23,7 +23,7 @@ services:
     stop_grace_period: 40s
     environment:
       <<: *s3-keys
-      AWS_ENDPOINT_URL: http://storage:8333
+      AWS_ENDPOINT_URL: http://s3:8333
       AWS_REGION: us-east-1
       WEIGHTSVC_STORAGE_URL: s3://weights/registry
       WEIGHTSVC_DATABASE_URL: postgresql://weightsvc@catalog/weightsvc
@@ -31,7 +31,7 @@ services:
       WEIGHTSVC_ADMIN_TOKEN: ${WEIGHTSVC_ADMIN_TOKEN:?Set WEIGHTSVC_ADMIN_TOKEN in deploy/.env}
     depends_on:
       catalog: { condition: service_healthy }
-      storage: { condition: service_healthy }
+      s3: { condition: service_started }
 
   catalog:
     image: postgres:17
@@ -45,10 +45,20 @@ services:
       interval: 5s
       retries: 20
 
+  # The one way to the storage.
+  s3:
+    image: nginx:1.28-alpine
+    restart: unless-stopped
+    volumes: ["./s3.conf:/etc/nginx/nginx.conf:ro", "sockets:/sockets:ro"]
+    depends_on:
+      storage: { condition: service_healthy }
+
   storage:
     image: chrislusf/seaweedfs:4.18
     restart: unless-stopped
-    # Only the S3 port asks for keys, so the others stay inside the container.
+    # Only the S3 port asks for keys, and SeaweedFS opens a gRPC port on every address on which it opens that.
+    # So it gets no network, and offers S3 on a Unix socket.
+    network_mode: none
     command:
       - server
       - -dir=/data
@@ -58,10 +68,11 @@ services:
       - -master.volumeSizeLimitMB=1024
       - -volume.max=0
       - -s3
-      - -s3.ip.bind=0.0.0.0
+      - -s3.localSocket=/tmp/s3.sock
       - -s3.port.iceberg=0
     environment: *s3-keys
-    volumes: ["storage:/data"]
+    # A volume takes the mode of the directory that it covers, so SeaweedFS's user may write to this one.
+    volumes: ["storage:/data", "sockets:/tmp"]
     # It also makes the bucket, without which a replica does not start.
     healthcheck:
       test: >-
@@ -73,4 +84,5 @@ services:
 
 volumes:
   catalog:
+  sockets:
   storage:

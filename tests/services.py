@@ -173,8 +173,8 @@ def self_signed(directory):
 
 
 class S3:
-    def __init__(self, port):
-        self.port = port
+    def __init__(self, port, pid=None):
+        self.port, self.pid = port, pid
 
     def environment(self, port=None):
         """Return the variables that point a client at this server, or at a relay to it on `port`."""
@@ -191,8 +191,8 @@ class S3:
 
 
 @contextlib.contextmanager
-def seaweedfs():
-    """Yield an S3 server that has the empty bucket "weights"."""
+def seaweedfs(*flags):
+    """Yield an S3 server that has the empty bucket "weights". `flags` override the usual ones."""
     weed = program("weed")
     options = []
     for component in ("master", "volume", "filer", "s3"):
@@ -214,6 +214,7 @@ def seaweedfs():
             f"-s3.config={directory}/identities.json",
             "-volume.preStopSeconds=0",
             "-volume.max=30",
+            *flags,
             *(f"-{option}={port}" for option, port in ports.items()),
         ]
         with subprocess.Popen(
@@ -221,7 +222,7 @@ def seaweedfs():
         ) as process:
             try:
                 eventually(lambda: _make_bucket(ports), (AssertionError, urllib3.exceptions.HTTPError))
-                yield S3(ports["s3.port"])
+                yield S3(ports["s3.port"], process.pid)
             finally:
                 process.kill()
 
