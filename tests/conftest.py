@@ -80,3 +80,4 @@ def pytest_collection_finish():
 def pytest_addoption(parser):
     parser.addoption("--fuzz-rounds", type=int, default=400, help="Mutations of each kind of file.")
     parser.addoption("--parity-seeds", type=int, default=2, help="Generated models for each Keras.")
+    parser.addoption("--store-seeds", type=int, default=2, help="Long stories of the simulated store.")
