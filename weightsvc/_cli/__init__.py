@@ -4,6 +4,7 @@
     checkpoints.py   push, pull and diff
     history.py       log, tag, rollback, rm and undelete
     upkeep.py        gc, check and recover
+    backup.py        backup
     serving.py       serve and token
     running.py       demo, run, verify and doctor, the only verbs that load Keras or TensorFlow
     demo.py          the steps of the demo
@@ -24,7 +25,7 @@ import typer
 
 from weightsvc._base.environment import installed_version
 from weightsvc._base.errors import WeightsvcError
-from weightsvc._cli import checkpoints, history, ls, running, serving, upkeep
+from weightsvc._cli import backup, checkpoints, history, ls, running, serving, upkeep
 from weightsvc._cli.common import print_to_stderr
 
 # In the order in which `--help` lists them.
@@ -45,6 +46,7 @@ _VERBS = (
     upkeep.gc,
     upkeep.check,
     upkeep.recover,
+    backup.backup,
     running.doctor,
 )
 

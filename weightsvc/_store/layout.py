@@ -23,6 +23,8 @@ MARKER = "weightsvc.json"
 RESERVE = "reserve"
 CATALOG = "catalog.sqlite"
 PACKS, MANIFESTS, INDEXES = "packs", "manifests", "indexes"
+# Only a backup has this folder. An empty blob in it is named after the last record of each run.
+BACKUPS = "backups"
 
 _KEY = re.compile(rf"(?:{PACKS}|{MANIFESTS}|{INDEXES})/([0-9a-f]{{32}})-[0-9a-f]{{8}}(\.[0-9a-f]+\.partial)?")
 
@@ -52,6 +54,9 @@ class Marker(NamedTuple):
     format: int
     id: str
 
+    def encode(self) -> bytes:
+        return json.dumps(self._asdict()).encode() + b"\n"
+
 
 def read_marker(blobs: Blobs) -> Marker | None:
     """Return the marker, or None if there is none. Raise if it is damaged or of a newer format."""
@@ -72,7 +77,7 @@ def read_marker(blobs: Blobs) -> Marker | None:
 
 
 def write_marker(blobs: Blobs, marker: Marker) -> Marker:
-    blobs.put(MARKER, [json.dumps(marker._asdict()).encode() + b"\n"])
+    blobs.put(MARKER, [marker.encode()])
     return marker
 
 
@@ -85,6 +90,9 @@ def prepare(blobs: Blobs, database: Database, *, create: bool) -> Marker | None:
     # The storage is asked before the catalog, since another process may be creating both.
     is_in_use = marker is not None or has_history(blobs)
     if database.revision() is None:
+        if marker and _is_unchanged_backup(blobs):
+            create_catalog(database, marker)
+            return marker
         # A new registry gets its catalog before any blob, so blobs without a catalog mean that it was lost.
         if is_in_use:
             raise CorruptionError(
@@ -104,6 +112,27 @@ def prepare(blobs: Blobs, database: Database, *, create: bool) -> Marker | None:
         identity = connection.scalar(sa.select(schema.registry.c.id))
     store_format = 1 if revision == format_1.REVISION else STORE_FORMAT
     return write_marker(blobs, Marker(store_format, str(identity)))
+
+
+def create_catalog(database: Database, marker: Marker) -> None:
+    """Give a storage an empty catalog, unless it has one. The first transaction fills it from the blobs."""
+    database.create()
+    with database.writing() as connection:
+        if database.revision_in(connection) is None:
+            database.migrate(connection)
+            connection.execute(sa.update(schema.registry).values(id=marker.id))
+
+
+def backup_key(position: int) -> str:
+    """Return the key of the blob which says that a backup has gone up to this record."""
+    return f"{BACKUPS}/{position:012}"
+
+
+def _is_unchanged_backup(blobs: Blobs) -> bool:
+    """Return whether the storage is a backup with no record of its own, so that no catalog has been lost."""
+    last = journal.last_number(blobs)
+    names = [key.removeprefix(f"{BACKUPS}/") for key in blobs.sizes(BACKUPS)]
+    return any(name.isdecimal() and int(name) >= last for name in names)
 
 
 def has_history(blobs: Blobs) -> bool:

@@ -111,10 +111,13 @@ def piece_in(pack: str, row: Any) -> Piece:
 
 
 class PackEncoder:
-    """Yields the bytes of a pack. Afterwards, `placements` and `size` describe what it wrote."""
+    """Yields the bytes of a pack. Afterwards, `placements` and `size` describe what it wrote.
 
-    def __init__(self, items: Iterable[PackItem]) -> None:
-        self._items = items
+    For a copy of a pack, `offsets` says where each chunk must lie. Zeros stand in for any that is left out.
+    """
+
+    def __init__(self, items: Iterable[PackItem], offsets: Mapping[bytes, int] | None = None) -> None:
+        self._items, self._offsets = items, offsets
         self.placements: dict[bytes, Placement] = {}
         self.size = 0
 
@@ -128,6 +131,8 @@ class PackEncoder:
         for digest, data, size, base in self._items:
             if digest in self.placements:
                 continue
+            while self._offsets and self.size < self._offsets[digest]:
+                yield bytes(min(self._offsets[digest] - self.size, BLOCK_BYTES))
             patch_size = len(data) if base else None
             self.placements[digest] = Placement(digest, self.size, size, base, patch_size)
             yield data

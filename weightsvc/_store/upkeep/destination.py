@@ -1,0 +1,278 @@
+"""The place that a backup goes to: whether it may be used, and its journal, its catalog and its notes."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+
+from weightsvc._base.errors import (
+    ConflictError,
+    CorruptionError,
+    FormatError,
+    NotFoundError,
+    from_os_error,
+)
+from weightsvc._io.local import expand_user
+from weightsvc._registry.chunking import digest_of
+from weightsvc._store import journal, layout
+from weightsvc._store.blobs import Blobs, DirectoryBlobs, run_on
+from weightsvc._store.catalog import format_1, journal_catalog, schema
+from weightsvc._store.catalog.database import Database
+from weightsvc._store.catalog.sqlite import SqliteDatabase
+from weightsvc._store.rebuilding import rebuild
+
+# The lines of a journal, by the numbers of their records.
+Lines = Mapping[int, bytes]
+
+_NOTES = f"{layout.BACKUPS}/notes"
+_NOT_OWNER = stat.S_IRWXG | stat.S_IRWXO
+_ADVICE = "Back up to an empty directory or prefix."
+
+
+class Notes(msgspec.Struct):
+    """What one backup tells the next. Without them, each pack is read again and each wait starts anew."""
+
+    # The packs that were intact when they were last read, with the longest unread first.
+    verified: list[str] = []
+    # When a backup first found that the source had freed a blob, by the blob's key.
+    dead_since: dict[str, int] = {}
+
+
+class History(NamedTuple):
+    """The records that a destination has."""
+
+    # The numbers of its journal's blobs, and the intact lines in them.
+    numbers: list[int]
+    stored: Lines
+    # The lines in its catalog, of which some may be in no blob.
+    copied: Lines
+
+    @property
+    def position(self) -> int:
+        return max([0, *self.numbers, *self.stored])
+
+
+class Destination:
+    """A directory or an S3 prefix. A directory has its own SQLite catalog, and a prefix has none."""
+
+    def __init__(self, location: str, source: Blobs) -> None:
+        self._source = source
+        self._root: Path | None = None
+        self._database: Database | None = None
+        self.blobs: Blobs
+        if location.startswith("s3://"):
+            from weightsvc._store.s3 import S3Blobs
+
+            self.blobs = S3Blobs(location)
+        elif "://" in location or not location:
+            raise FormatError(
+                "A backup goes to a directory or to s3://BUCKET/PREFIX. To copy a version to a server, use "
+                "`weightsvc push --from`."
+            )
+        else:
+            self._root = expand_user(location).absolute()
+            if os.path.isfile(self._root):  # noqa: PTH113 (Path.is_file raises for a path that may not be read)
+                raise FormatError(f"{self._root} is a file. {_ADVICE}")
+            self.blobs = DirectoryBlobs(self._root)
+            self._database = SqliteDatabase(self._root / layout.CATALOG)
+        if _full_name(self.blobs).startswith(_full_name(source)):
+            raise FormatError(f"{self.blobs.label} is the registry itself, or lies inside it. {_ADVICE}")
+
+    @contextlib.contextmanager
+    def narrowed_umask(self) -> Iterator[None]:
+        """Within this, no new file is more open than the backup's directory, which starts as private."""
+        closed = _NOT_OWNER
+        with contextlib.suppress(OSError):
+            if self._root and (self._root / layout.MARKER).exists():
+                closed &= ~self._root.stat().st_mode
+        previous = os.umask(_NOT_OWNER)
+        os.umask(previous | closed)
+        try:
+            yield
+        finally:
+            os.umask(previous)
+
+    def history(self) -> History:
+        numbers = journal.numbers_in(self.blobs)
+        copied: list[bytes] = []
+        with contextlib.suppress(CorruptionError):
+            if self._database and self._database.revision() not in (None, format_1.REVISION):
+                with self._database.reading() as connection:
+                    copied = journal_catalog.lines_after(connection, 0)
+        return History(numbers, journal.read_all(self.blobs, numbers), journal.lines_by_number(copied))
+
+    def claim(self, identity: str, history: History, lines: Lines) -> None:
+        """Give the destination the source's marker. Raise unless it is empty or an earlier copy."""
+        wanted = layout.Marker(layout.STORE_FORMAT, identity)
+        is_ours = bool(history.stored) and all(lines.get(n) == line for n, line in history.stored.items())
+        try:
+            marker = layout.read_marker(self.blobs)
+        except CorruptionError:
+            if not is_ours:
+                raise
+            marker = None
+        if is_ours and (marker is None or marker.id != identity):
+            # The records prove whose backup this is, so the marker is damaged.
+            marker = layout.write_marker(self.blobs, wanted)
+        if marker is None and self._is_empty():
+            self._make_private()
+            self.blobs.create(layout.MARKER, wanted.encode())
+        # Another backup may have begun meanwhile.
+        marker = marker or layout.read_marker(self.blobs)
+        if marker is None:
+            raise ConflictError(f"{self.blobs.label} is not empty, and holds no backup. {_ADVICE}")
+        if marker.id != identity:
+            raise ConflictError(
+                f"{self.blobs.label} holds another registry than {self._source.label}, with a history of its "
+                f"own. {_ADVICE}"
+            )
+        if marker.format == 1:
+            raise self._format_1_error()
+        self._require_earlier_copy(history, lines)
+
+    def extend_journal(self, history: History, lines: Lines) -> bool:
+        """Store the records that are new since `history`. Return False if somebody else has stored one first.
+
+        One blob with all the new lines is the commit. So the backup is never at a record in between, where
+        a version may be live that the source has freed since, and that was never copied.
+        """
+        last = max(lines, default=0)
+        self.blobs.create(layout.backup_key(last), b"")
+        new = [line for number, line in lines.items() if number > history.position]
+        if new:
+            number = last
+            if history.position:
+                number = min(number for number in lines if number > history.position)
+            data = _blob_of(number, lines, new)
+            self.blobs.create(journal.key_of(number), data)
+            if self.blobs.get(journal.key_of(number)) != data:
+                return False
+        self._fill_gaps(lines, history.position)
+        return True
+
+    def mend_journal(self, history: History, lines: Lines) -> list[str]:
+        """Store again the records that the destination has lost, and return the keys of their blobs."""
+        lost = [number for number in lines if number <= history.position and number not in history.stored]
+        if not lost:
+            return []
+        known = [line for number, line in lines.items() if number <= history.position]
+        # The last blob repeats every record, before any other blob loses those that it repeats.
+        last = max(history.numbers)
+        self.blobs.put(journal.key_of(last), [_blob_of(last, lines, known)])
+        for number in set(lost).intersection(history.numbers) - {last}:
+            self.blobs.put(journal.key_of(number), [_blob_of(number, lines, [])])
+        return [journal.key_of(number) for number in lost]
+
+    def rebuild_catalog(self, identity: str) -> None:
+        """Make the catalog of a directory say what its blobs say. A damaged one is set aside."""
+        if self._database is None:
+            return
+        try:
+            self._rebuild(self._database, identity)
+        except CorruptionError:
+            self._database.set_aside()
+            self._rebuild(self._database, identity)
+
+    def packs_marked_damaged(self) -> set[str]:
+        """Return the packs in which a `check` of the destination has found damage."""
+        with contextlib.suppress(CorruptionError):
+            if self._database and self._database.revision():
+                marked = sa.select(schema.chunks.c.pack).where(schema.chunks.c.damaged)
+                with self._database.reading() as connection:
+                    return set(connection.scalars(marked))
+        return set()
+
+    def read_notes(self) -> Notes:
+        with contextlib.suppress(NotFoundError, msgspec.DecodeError):
+            checksum, _, document = self.blobs.get(_NOTES).partition(b" ")
+            if checksum == digest_of(document).hex().encode():
+                return msgspec.json.decode(document, type=Notes)
+        return Notes()
+
+    def write_notes(self, notes: Notes) -> None:
+        document = msgspec.json.encode(notes)
+        # Another backup may take the half-written file for a leftover. Its own notes will do then.
+        with contextlib.suppress(NotFoundError):
+            self.blobs.put(_NOTES, [digest_of(document).hex().encode(), b" ", document])
+
+    def _is_empty(self) -> bool:
+        sizes = self.blobs.sizes("")
+        if not self.blobs.is_local:
+            # Empty objects stand for folders, or have served to try the store.
+            return not any(sizes.values())
+        return all(key == "/lost+found" or key.startswith(f"/{layout.MARKER}.") for key in sizes)
+
+    def _make_private(self) -> None:
+        """Shut other users out of a directory. Who may read the source says nothing about them."""
+        if self._root is None:
+            return
+        try:
+            self._root.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
+            if self._root.stat().st_mode & _NOT_OWNER:
+                self._root.chmod(stat.S_IRWXU)
+        except OSError as error:
+            raise from_os_error(error, f"make {self._root} a directory that only you may use") from error
+
+    def _require_earlier_copy(self, history: History, lines: Lines) -> None:
+        label, last = self.blobs.label, max(lines, default=0)
+        theirs = [*history.stored.items(), *history.copied.items()]
+        if differing := [n for n, line in theirs if n <= last and lines.get(n, line) != line]:
+            record = journal.record_in(history.stored.get(1))
+            if min(differing) == 1 and record and isinstance(record.events[0], journal.Numbered):
+                raise self._format_1_error()
+            raise ConflictError(
+                f"{label} has a history of its own: from record {min(differing)} on, it differs from "
+                f"{self._source.label}. {_ADVICE}"
+            )
+        if (position := max([history.position, *history.copied])) > last:
+            raise ConflictError(
+                f"{label} has a history of its own: it is at record {position}, and {self._source.label} "
+                f"only at {last}. If it is the newer one, swap the two. Otherwise: {_ADVICE}"
+            )
+
+    def _format_1_error(self) -> ConflictError:
+        return ConflictError(
+            f"{self.blobs.label} is a copy of a registry of format 1, which has no journal that a backup "
+            f"could continue. {_ADVICE}"
+        )
+
+    def _fill_gaps(self, lines: Lines, old_position: int) -> None:
+        """Give each record from the journal's first blob on a blob of its own, as a catalog expects."""
+        present = set(journal.numbers_in(self.blobs))
+        last = max(lines, default=0)
+        gaps = [number for number in range(min(present, default=last), last) if number not in present]
+
+        def fill(number: int) -> None:
+            self.blobs.create(journal.key_of(number), _blob_of(number, lines, []))
+
+        run_on(self.blobs, fill, gaps, total_bytes=0)
+        if last and last not in present:
+            new = [line for number, line in lines.items() if number > old_position]
+            self.blobs.create(journal.key_of(last), _blob_of(last, lines, new))
+
+    def _rebuild(self, database: Database, identity: str) -> None:
+        layout.create_catalog(database, layout.Marker(layout.STORE_FORMAT, identity))
+        with database.writing() as connection:
+            database.check_integrity(connection)
+            if connection.scalar(sa.select(schema.registry.c.id)) != identity:
+                raise database.damaged("it has another registry's id")
+            database.migrate(connection)
+            # The journal is read under the catalog's lock, since another backup may have gone further.
+            lines = journal.read_all(self.blobs, journal.numbers_in(self.blobs))
+            rebuild(self.blobs, connection, journal.in_order(lines))
+
+
+def _blob_of(number: int, lines: Lines, repeated: list[bytes]) -> bytes:
+    """Return the journal's blob with this number, which starts with its own record."""
+    first = lines.get(number, b"lost")
+    return b"".join(line + b"\n" for line in [first, *(line for line in repeated if line != first)])
+
+
+def _full_name(blobs: Blobs) -> str:
+    """Return where a storage is, with symbolic links resolved and a slash at the end."""
+    return (os.path.realpath(blobs.label) if blobs.is_local else blobs.label).rstrip("/") + "/"
