@@ -66,6 +66,18 @@ def test_rollback_goes_further_back_each_time(registry):
         registry.rollback("net", "prd")
 
 
+def test_a_rollback_to_a_freed_version_names_the_earlier_one_that_is_left(registry, upkeep):
+    saved(registry, *["net:prod"] * 3)
+    registry.delete("net:2")
+    upkeep.collect(Retention(grace=0))
+    with pytest.raises(NotFoundError, match=r"to version 2.*net:1 is left: `weightsvc tag net:1 prod`"):
+        registry.rollback("net", "prod")
+    registry.delete("net:1")
+    with pytest.raises(NotFoundError, match="None of the tag's earlier versions is left"):
+        registry.rollback("net", "prod")
+    assert tags_of(registry) == {3: ["prod"]}
+
+
 def test_a_tag_moves_only_from_where_it_is_expected(registry):
     saved(registry, "net", "net")
     for wrong, right, ref in ((1, 0, "net:1"), (0, 1, "net:2"), (1, 2, "net:1")):

@@ -11,7 +11,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from weightsvc._base.errors import ConflictError, FormatError, NotFoundError, UnavailableError
+from weightsvc._base.errors import FormatError, NotFoundError, UnavailableError
 from weightsvc._base.names import PROBE_SCOPE
 from weightsvc._checkpoint.checkpoint import Checkpoint, sources_of
 from weightsvc._checkpoint.memory import with_hidden
@@ -29,6 +29,7 @@ from weightsvc._registry.refs import (
     parse_target,
     parse_version_ref,
 )
+from weightsvc._registry.rollback import roll_back
 from weightsvc._sources import PathOrUrl, backend_for
 
 Parents = Iterable[Checkpoint | PathOrUrl] | None
@@ -235,30 +236,6 @@ def _keras_mask_of(tensor: Any) -> Any:
     from weightsvc._frameworks.keras.private import mask_of
 
     return mask_of(tensor)
-
-
-def roll_back(backend: Backend, model: str, tag: str) -> Version:
-    """Move a tag to the version that it had before its present one, and return that version."""
-    moves = backend.history(model, tag)
-    if not moves:
-        # The tag has never existed, so this raises an error that names the tags that do.
-        backend.resolve(model, tag)
-    # The versions at which the tag has been, oldest first, without those from which it was rolled back.
-    trail: list[int | None] = []
-    for move in reversed(moves):
-        if move.is_rollback and move.version in trail:
-            while trail[-1] != move.version:
-                trail.pop()
-        else:
-            trail.append(move.version)
-    present = trail[-1] if trail else None
-    earlier = next((number for number in reversed(trail) if number not in (None, present)), None)
-    if earlier is None:
-        raise ConflictError(f"Cannot roll back {model}:{tag}: it has been at no earlier version.")
-    try:
-        return backend.set_tag(model, tag, str(earlier), if_at=present or 0, is_rollback=True)
-    except NotFoundError as error:
-        raise NotFoundError(f"Cannot roll back {model}:{tag} to version {earlier}. {error}") from None
 
 
 def _follow_tag(backend: Backend, model: str, tag: str, interval: float) -> Iterator[Checkpoint]:

@@ -66,7 +66,7 @@ def rollback(
     ref: Annotated[str, typer.Argument(metavar="MODEL:TAG")], registry: RegistryOption = None
 ) -> None:
     """Return a tag to its previous version. A second call goes further back."""
-    from weightsvc._calls.registries import roll_back
+    from weightsvc._registry.rollback import roll_back
     from weightsvc._sources import backend_for
 
     parsed = parse_ref(ref)

@@ -13,7 +13,14 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from weightsvc._base.errors import AccessError, DiskFullError, FormatError, NotFoundError, UnavailableError
+from weightsvc._base.errors import (
+    AccessError,
+    CorruptionError,
+    DiskFullError,
+    FormatError,
+    NotFoundError,
+    UnavailableError,
+)
 from weightsvc._base.limits import MIB
 from weightsvc._registry.access import Actor
 from weightsvc._store import journal, layout
@@ -30,6 +37,8 @@ T = TypeVar("T")
 
 _ATTEMPTS = 8
 _RESERVE_BYTES = 1 * MIB
+# A reserve that no longer fits is put back smaller, by as few of these steps as it takes.
+_RESERVE_STEP = 32 * 1024
 
 
 class Persistence:
@@ -103,6 +112,17 @@ class Persistence:
         with self.writing(model) as connection:
             return decide(connection)
 
+    def change_even_if_full(self, model: str | None, decide: Callable[[sa.Connection], T]) -> T:
+        """Like `change`, but use the reserve if the disk is full.
+
+        The first attempt may fail after its record is written, so `decide` must recognise that record.
+        """
+        try:
+            return self.change(model, decide)
+        except DiskFullError:
+            with self.using_reserve():
+                return self.change(model, decide)
+
     def record(
         self,
         connection: sa.Connection,
@@ -142,16 +162,29 @@ class Persistence:
         return last
 
     def keep_reserve(self) -> None:
-        """Write the reserve of a local registry, if it is missing."""
+        """Write the reserve of a local registry, if it is missing or has shrunk."""
         if self.blobs.is_local:
             try:
-                self.blobs.read_into(layout.RESERVE, [])
-            except NotFoundError:
-                # The bytes are random, or a file system that compresses would keep no room for them.
-                self.blobs.put(layout.RESERVE, [os.urandom(_RESERVE_BYTES)])
+                self.blobs.read_into(layout.RESERVE, [(_RESERVE_BYTES - 1, memoryview(bytearray(1)))])
+            except (NotFoundError, CorruptionError):
+                self._write_reserve(_RESERVE_BYTES)
 
-    def release_reserve(self) -> None:
+    @contextlib.contextmanager
+    def using_reserve(self) -> Iterator[None]:
+        """Delete the reserve, and afterwards take back what is left of its room before others do."""
         self.blobs.delete(layout.RESERVE)
+        try:
+            yield
+        finally:
+            if self.blobs.is_local:
+                for size in range(_RESERVE_BYTES, 0, -_RESERVE_STEP):
+                    with contextlib.suppress(DiskFullError):
+                        self._write_reserve(size)
+                        break
+
+    def _write_reserve(self, size: int) -> None:
+        # The bytes are random, or a file system that compresses would keep no room for them.
+        self.blobs.put(layout.RESERVE, [os.urandom(size)])
 
     def _caught_up(self, follower: Follower) -> Database:
         """Return an up-to-date catalog to read: the real one, or a copy if that cannot be written."""

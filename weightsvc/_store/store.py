@@ -16,7 +16,6 @@ import sqlalchemy as sa
 
 from weightsvc._base.errors import (
     CorruptionError,
-    DiskFullError,
     NotFoundError,
     PreconditionError,
     UnavailableError,
@@ -175,7 +174,7 @@ class Store:
             return version_catalog.events_to_tag(connection, model, tag, number, is_rollback=is_rollback)
 
         # A repeated request does not call `decide`, so its version is that of its first attempt's event.
-        for event in self._change(model, decide, self._by):
+        for event in self._change(model, decide, even_if_full=is_rollback):
             if isinstance(event, journal.Tagged):
                 number = event.version
         return self.resolve(model, str(number))
@@ -186,25 +185,26 @@ class Store:
                 check_present(version_catalog.number_of_tag(connection, model, tag))
             return version_catalog.events_to_untag(connection, model, tag)
 
-        self._change_even_if_full(model, decide)
+        self._change(model, decide, even_if_full=True)
 
     def delete_version(self, model: str, selector: str, *, force: bool) -> None:
         def decide(connection: sa.Connection) -> list[journal.AnyEvent]:
             number = version_catalog.find(connection, model, selector, only_one=True).number
             return version_catalog.events_to_delete(connection, model, number, force=force)
 
-        self._change_even_if_full(model, decide)
+        self._change(model, decide, even_if_full=True)
 
     def delete_model(self, model: str, *, force: bool) -> None:
-        self._change_even_if_full(
-            model, lambda connection: version_catalog.events_to_delete(connection, model, None, force=force)
-        )
+        def decide(connection: sa.Connection) -> list[journal.AnyEvent]:
+            return version_catalog.events_to_delete(connection, model, None, force=force)
+
+        self._change(model, decide, even_if_full=True)
 
     def undelete(self, model: str, selector: str | None) -> list[Version]:
         def decide(connection: sa.Connection) -> list[journal.AnyEvent]:
             return version_catalog.events_to_undelete(connection, model, selector)
 
-        events = self._change(model, decide, self._by)
+        events = self._change(model, decide, even_if_full=True)
         numbers = {event.version for event in events if isinstance(event, journal.Undeleted)}
         first, last = min(numbers), max(numbers)
         listed = self.list_versions(model, after=first - 1, limit=last - first + 1)
@@ -300,11 +300,15 @@ class Store:
                 parents.append(parent)
         return dataclasses.replace(version, parents=parents)
 
-    def _change(self, model: str, decide: _Decide, by: Actor) -> Sequence[journal.AnyEvent]:
+    def _change(self, model: str, decide: _Decide, *, even_if_full: bool) -> Sequence[journal.AnyEvent]:
         """Record the events that `decide` returns, and return them.
 
-        A repeated request changes nothing, and returns the events of its first attempt.
+        A repeated request changes nothing, and returns the events of its first attempt. Only a change that
+        frees space or undoes a mistake is made `even_if_full`, so that others do not use up the reserve.
         """
+        by = self._by
+        if even_if_full:
+            by = Actor(by.name, by.request or secrets.token_hex(16))
 
         def change(connection: sa.Connection) -> Sequence[journal.AnyEvent]:
             if earlier := journal_catalog.record_for(connection, by.request):
@@ -314,17 +318,9 @@ class Store:
                 self.persistence.record(connection, events, by)
             return events
 
+        if even_if_full:
+            return self.persistence.change_even_if_full(model, change)
         return self.persistence.change(model, change)
-
-    def _change_even_if_full(self, model: str, decide: _Decide) -> None:
-        """Make a change that frees space. If the disk is full, delete the reserve and try again."""
-        # The first attempt may fail after its record is written. By this id, the second recognises that.
-        by = Actor(self._by.name, self._by.request or secrets.token_hex(16))
-        try:
-            self._change(model, decide, by)
-        except DiskFullError:
-            self.persistence.release_reserve()
-            self._change(model, decide, by)
 
     @contextlib.contextmanager
     def _reading(self, model: str) -> Iterator[sa.Connection]:
@@ -384,7 +380,7 @@ class StoreUpkeep:
                 self._persistence.record(connection, [journal.Revoked(token_id)], self._by)
             return tokens.by_id(connection, token_id)
 
-        return self._persistence.change(None, revoke)
+        return self._persistence.change_even_if_full(None, revoke)
 
 
 def reopen(persistence: Persistence, ref: str, digest: str) -> Checkpoint | None:

@@ -72,11 +72,11 @@ def collect(persistence: Persistence, retention: Retention, dry_run: bool, by: A
         collector = _Collector(persistence, retention, by)
         collector.run(is_disk_full=False)
     except DiskFullError:
-        persistence.release_reserve()
-        _upgrade(persistence)
-        # The same collector goes on, so that its report includes what it has removed so far.
-        collector = collector or _Collector(persistence, retention, by)
-        collector.run(is_disk_full=True)
+        with persistence.using_reserve():
+            _upgrade(persistence)
+            # The same collector goes on, so that its report includes what it has removed so far.
+            collector = collector or _Collector(persistence, retention, by)
+            collector.run(is_disk_full=True)
     with contextlib.suppress(DiskFullError):
         persistence.keep_reserve()
     return collector.report()
