@@ -49,7 +49,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve_in_thread(directory, **environment):
+def serve_in_thread(directory, http="auto", **environment):
+    """`http` is uvicorn's protocol class. By default it is not that of `weightsvc serve`."""
     with mock.patch.dict(os.environ, WEIGHTSVC_REGISTRY=str(directory), **environment):
         app = weightsvc_api.create_app()
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -60,7 +61,7 @@ def serve_in_thread(directory, **environment):
                 handle.requests.append((scope["method"], scope["path"]))
             await app(scope, receive, send)
 
-        with run_uvicorn(recording, listener):
+        with run_uvicorn(recording, listener, http=http):
             yield handle
 
 

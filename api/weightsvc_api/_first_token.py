@@ -11,8 +11,8 @@ import sqlalchemy as sa
 from weightsvc import AccessError
 from weightsvc._io.local import sync
 from weightsvc._registry.access import EVERY_MODEL, Actor, hash_of, local_user, new_secret
-from weightsvc._store.blobs import make_directory
 from weightsvc._store.catalog import tokens
+from weightsvc._store.directories import make_directory, sync_directory
 from weightsvc._store.journal import Closed
 from weightsvc._store.persistence import Persistence
 
@@ -50,13 +50,14 @@ def holds_a_token(persistence: Persistence, path: Path) -> bool:
 
 def _write_privately(path: Path, secret: str) -> None:
     try:
-        make_directory(path.parent)
+        make_directory(path.parent, root=path.parent)
         # A file that is there already may be a link, or be open to others.
         path.unlink(missing_ok=True)
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
             file.write(secret + "\n")
             file.flush()
             sync(file.fileno())
+        sync_directory(path.parent)
     except OSError as error:
         raise AccessError(
             f"Cannot write the first token to {path}: {error.strerror}. Give the server a directory that it "

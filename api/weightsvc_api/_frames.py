@@ -3,6 +3,9 @@
 Most frames hold values that the server has read and verified, with a new checksum for their way to the
 client. If the client agrees, a frame that is all of a large, plain chunk is instead sent unread from its
 pack, with the checksum that is stored there. The client verifies both kinds alike.
+
+A large chunk that is stored as a patch gets the very frame that it would get if it were plain. Otherwise the
+answer would tell whether another model had the chunk first.
 """
 
 import contextlib
@@ -33,6 +36,8 @@ class _Frame(NamedTuple):
     slice: Slice
     # Where its bytes are stored, if they are to be sent unread.
     piece: Piece | None = None
+    # The seed of its checksum. It is 0 unless the frame is all of a large chunk.
+    seed: int = 0
 
 
 class Frames:
@@ -46,7 +51,7 @@ class Frames:
         if may_send_unread and blobs.is_local and self._has_length:
             frames = list(_cut_at_chunks(wanted))
         self.has_file_parts = any(frame.piece for frame in frames)
-        if self.has_file_parts:
+        if any(frame.seed for frame in frames):
             self._batches = list(batches(frames, _share_of_batch, BATCH_BYTES))
         else:
             self._batches = [list(map(_Frame, batch)) for batch in plan_batches(wanted, BATCH_BYTES)]
@@ -87,14 +92,12 @@ class Frames:
         for frame in batch:
             elements, piece = size_of(frame.slice.selection), frame.piece
             if piece and piece in sums:
-                buffers.append(
-                    FRAME_HEADER.pack(elements, piece.size, sums[piece], seed_as_integer(piece.seed))
-                )
+                buffers.append(FRAME_HEADER.pack(elements, piece.size, sums[piece], frame.seed))
                 items += protocol.join_small(buffers)
                 items.append(FilePart(descriptors[piece.pack], piece.offset, piece.size))
                 buffers = []
             else:
-                buffers += _checksummed(elements, to_bytes(next(arrays)))
+                buffers += _checksummed(elements, to_bytes(next(arrays)), frame.seed)
         return [*items, *protocol.join_small(buffers)]
 
     def _open(self, packs: set[str], open_packs: contextlib.ExitStack) -> dict[str, int]:
@@ -109,9 +112,10 @@ class Frames:
 
 def _cut_at_chunks(wanted: Sequence[Wanted]) -> Iterator[_Frame]:
     for variable, selection in wanted:
-        for cut, piece in cut_at_chunks(variable, selection):
-            if piece:
-                yield _Frame(Slice(0, variable, cut), piece)
+        for cut, chain in cut_at_chunks(variable, selection):
+            if chain:
+                piece = chain[0] if len(chain) == 1 else None
+                yield _Frame(Slice(0, variable, cut), piece, seed_as_integer(chain[-1].digest))
             else:
                 for batch in plan_batches([(variable, cut)], BATCH_BYTES):
                     yield from map(_Frame, batch)
@@ -123,9 +127,9 @@ def _share_of_batch(frame: _Frame) -> int:
     return frame.slice.nominal_bytes
 
 
-def _checksummed(elements: int, data: bytes | memoryview) -> Buffers:
-    """Return a frame for bytes that the server has verified. Its checksum has the seed 0."""
-    return [FRAME_HEADER.pack(elements, len(data), protocol.checksum(data), 0), data]
+def _checksummed(elements: int, data: bytes | memoryview, seed: int = 0) -> Buffers:
+    """Return a frame for bytes that the server has verified."""
+    return [FRAME_HEADER.pack(elements, len(data), protocol.checksum(data, seed), seed), data]
 
 
 def _problem_document(error: WeightsvcError) -> bytes:

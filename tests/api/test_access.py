@@ -72,7 +72,7 @@ def test_every_route_with_every_role(guarded):
         body = b"{}" if method in ("PUT", "POST") else None
         for token, rank, is_confined in callers:
             status = ask(guarded, token, method, url, body=body).status
-            is_foreign = is_confined and ("{model}" in path or needed == 3)
+            is_foreign = is_confined and ("{model}" in path or needed == 3 or path == "/metrics")
             if needed and not rank:
                 assert status == 401, (method, path)
             elif needed and (rank < needed or is_foreign):
@@ -98,7 +98,7 @@ def test_a_confined_token_learns_nothing_of_other_models(guarded):
         )
         assert_problem(present, 403, "access")
         assert present.data.replace(b"secret", b"hidden") == absent.data
-    assert b"secret" not in ask(guarded, token, "GET", "/metrics").data
+    assert_problem(ask(guarded, token, "GET", "/metrics"), 403, "access", "concerns every model")
 
 
 def test_knowing_a_digest_gives_nothing(guarded):
@@ -119,7 +119,8 @@ def test_knowing_a_digest_gives_nothing(guarded):
 
     registry = weightsvc.connect(guarded.url, token=token)
     registry.save({"theirs": SECRET_VALUES, "ours": counting(3)}, "team-b")
-    assert registry.versions("team-b")[0].new_size == SECRET_VALUES.nbytes
+    # The token had to send the hidden model's chunk, but not that of its own.
+    assert weightsvc.connect().versions("team-b")[0].new_size == SECRET_VALUES.nbytes
 
 
 def assert_reads(server, secret):

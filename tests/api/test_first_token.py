@@ -87,3 +87,10 @@ def test_without_a_place_for_the_file_no_token_is_made(persistence, registry_pat
         make_first_token(persistence, registry_path / "admin-token")
     with persistence.reading() as connection:
         assert not tokens.were_ever_made(connection)
+
+
+@pytest.mark.slow
+def test_with_its_registry_on_s3_the_directory_holds_only_the_token(shared_persistence, tmp_path):
+    with serve_in_process(tmp_path / "new", "--first-token", **shared_persistence) as server:
+        [path] = (tmp_path / "new").iterdir()
+        assert server.get("/v1/tokens", Authorization=f"Bearer {path.read_text().strip()}").status == 200

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from weightsvc_api._connections import LimitedProtocol
 
 import weightsvc
 from tests.api.problems import assert_problem
 from tests.registry.tables import save_all, versions_of_rows
 from tests.relay import Relay, once
-from tests.servers import serve_in_process
+from tests.servers import serve_in_process, serve_in_thread
 from tests.services import eventually
 from tests.values import assert_same, counting
 from weightsvc import CorruptionError
@@ -168,3 +169,33 @@ def test_the_bytes_are_counted(served):
     read_table(served)
     # The server counts an answer only after its last byte has gone out.
     eventually(check, seconds=5)
+
+
+def test_a_scoped_token_cannot_tell_that_a_hidden_model_had_a_chunk_first(tmp_path):
+    old, new = versions_of_rows(2, rows=400)
+    selection = [{"start": 0, "stop": size, "step": 1} for size in new.shape]
+    change = {"base": digest_of(old.tobytes()).hex(), "digest": digest_of(new.tobytes()).hex()}
+    bodies = {
+        "read": {"reads": [{"name": "table", "selection": selection}], "unread": True},
+        "patches": {"changes": [{**change, "row_bytes": size} for size in (0, 512)]},
+    }
+
+    def seen_beside(hidden, directory):
+        owner = weightsvc.connect(directory)
+        owner.save({"table": hidden}, "secret")
+        save_all(owner, [old, new], "team-a")
+        token = backend_for(directory).upkeep.create_token("", "write", "team-*", None)[1]
+        with serve_in_thread(directory, LimitedProtocol) as server:
+            path, headers = "/v1/models/team-a/versions/2/", {"Authorization": f"Bearer {token}"}
+            answers = [
+                server.post_as_client(path + route, headers, json=body) for route, body in bodies.items()
+            ]
+            assert [answer.status for answer in answers] == [200, 200]
+            sizes = [v.new_size for v in weightsvc.connect(server.url, token=token).versions("team-a")]
+            draft = backend_for(server.url, token).drafts
+            weightsvc.connect(server.url, token=token).draft("team-b", "d").write("table", new)
+            sizes.append(draft.commit("team-b", "d", None, None, None).new_size)
+            assert sizes == [new.nbytes] * 3
+        return [answer.data for answer in answers]
+
+    assert seen_beside(new, tmp_path / "same") == seen_beside(-new, tmp_path / "other")

@@ -143,9 +143,8 @@ def test_serve_looks_the_user_up_once_for_a_connection(registry_path, monkeypatc
     for module in (_access, _connections):
         monkeypatch.setattr(module, "user_of_peer", counting_lookup)
     with (
-        socket.create_server(("127.0.0.1", 0)) as listener,
-        run_uvicorn(weightsvc_api.create_app(), listener, http=_connections.LimitedProtocol),
-        connection_of(os.geteuid(), listener.getsockname()[1]) as ask,
+        serve_in_thread(registry_path, _connections.LimitedProtocol) as server,
+        connection_of(os.geteuid(), server.port) as ask,
     ):
         assert [ask("/v1/models")[0] for _ in range(3)] == [200] * 3
     assert len(lookups) == 1

@@ -138,7 +138,7 @@ def test_a_patch_that_does_not_give_its_digest_is_sent_again_whole(server, monke
 
 
 def test_a_patch_tells_a_token_nothing_of_other_models(server):
-    tables = versions_of_rows(9, rows=400)
+    tables = versions_of_rows(8, rows=400)
     hidden, seen = (digest_of(table.tobytes()) for table in tables[5:7])
     secret = save_all(weightsvc.connect(), tables[:6], "secret")[-1]
     weightsvc.save({"table": tables[6]}, "team-a", parents=[secret])
@@ -170,10 +170,8 @@ def test_a_patch_tells_a_token_nothing_of_other_models(server):
     assert store.put_chunks("team-a", path, [empty]) == [hidden]
     assert backend.missing_chunks("team-a", path, [seen, hidden]) == [hidden]
 
-    # The chain is full. Merging into its hidden part would show how near a guess is to that.
-    registry.save({"table": tables[7]}, "team-a")
-    assert registry.versions("team-a")[-1].new_size == tables[7].nbytes
-    # And a chunk that a hidden model has counts for as much as one that none has.
-    weightsvc.save({"table": tables[8]}, "secret-too")
-    registry.save({"table": tables[8]}, "team-a")
-    assert registry.versions("team-a")[-1].new_size < 0.015 * tables[8].nbytes
+    # The chain is full, so this merges into its hidden part. The size of that patch would show how near a
+    # guess is to the hidden model.
+    assert_same(registry.save({"table": tables[7]}, "team-a")["table"][...], tables[7])
+    assert [version.new_size for version in registry.versions("team-a")] == [tables[7].nbytes] * 2
+    assert weightsvc.connect().versions("team-a")[-1].new_size < 0.1 * tables[7].nbytes

@@ -6,7 +6,6 @@ encoded by `_registry.patches`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import sqlalchemy as sa
@@ -16,6 +15,7 @@ from weightsvc._base.limits import MIB
 from weightsvc._base.threads import batches
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._registry import patches
+from weightsvc._registry.access import EVERY_MODEL
 from weightsvc._registry.chunking import Chunk, digest_of
 from weightsvc._registry.patches import Change, Offer
 from weightsvc._store import packs
@@ -33,18 +33,10 @@ _MAX_PATCH_SHARE = 0.6
 _GROUP_BYTES = 16 * MIB
 
 
-class _Base(NamedTuple):
-    """The chain of a chunk that was chosen as a base."""
-
-    chain: Chain
-    # The chain may be cut to this length but no shorter, or it would end in a chunk that is not visible.
-    min_length: int
-
-
 class Patcher:
     """Makes patches from the chunks of the models that match `visible`.
 
-    It uses no other chunk, because even the size of a patch tells something about its base.
+    It uses no other chunk, because a patch or a signature tells something about its base.
     """
 
     def __init__(self, persistence: Persistence, visible: str) -> None:
@@ -73,10 +65,10 @@ class Patcher:
             base, row_bytes = bases[number], offers[number].row_bytes
             if base is None:
                 return
-            data = self._read(base.chain)
+            data = self._read(base)
             if data is not None:
                 signature = patches.signature_of(data.data, row_bytes) if row_bytes else b""
-                found[number] = base.chain[-1].digest, signature
+                found[number] = base[-1].digest, signature
 
         run_on(self._persistence.blobs, sign, range(len(offers)), sum(offer.size for offer in offers))
         return found
@@ -98,9 +90,13 @@ class Patcher:
             old, new = chains.get(change.base), chains.get(change.digest)
             if not old or not new or old[0].size != new[0].size or not patches.is_patchable(new[0].size):
                 return
-            if new[:-1] == old:
-                found[number] = self._read_patch(new[-1])
-            elif may_compute and patches.may_be_near(rows[change.base].sketch, rows[change.digest].sketch):
+            stored = self._read_patch(new[-1]) if new[:-1] == old else None
+            may_be_near = patches.may_be_near(rows[change.base].sketch, rows[change.digest].sketch)
+            # How a chunk is stored depends on which model had it first. So a caller who may not read all
+            # models gets a stored patch only if computing one would give the same.
+            if stored and (self._visible == EVERY_MODEL or (may_be_near and _has_rows(stored, change))):
+                found[number] = stored
+            elif may_compute and may_be_near:
                 before, after = self._read(old), self._read(new)
                 if before is not None and after is not None:
                     found[number] = patches.make_patch(before.data, after.data, change.row_bytes)
@@ -126,25 +122,22 @@ class Patcher:
             jobs = [(chunk, base) for chunk, base in zip(with_bases, bases, strict=True) if base]
             already_stored = chunk_catalog.rows_of(connection, [chunk.digest for chunk, _ in jobs])
 
-        def patch(job: tuple[Chunk, _Base]) -> None:
+        def patch(job: tuple[Chunk, Chain]) -> None:
             chunk, base = job
-            base_data = self._read(base.chain)
+            base_data = self._read(base)
             if base_data is None:
                 return
             data = self._plain_bytes_of(chunk, base_data)
             if data is None:
                 return
             stored[chunk.digest] = packs.plain(chunk.digest, data)
-            patched = self._as_patch(chunk._replace(data=data), base, base_data)
-            if patched is None:
+            if chunk.digest in already_stored:
                 return
-            # The patch's size is counted even if the chunk is stored already. Otherwise `new_size` would
-            # reveal that a model which is not visible has this chunk.
-            self.patch_sizes[chunk.digest] = len(patched.data)
-            if chunk.digest not in already_stored:
+            if patched := self._as_patch(chunk._replace(data=data), base, base_data):
                 stored[chunk.digest] = patched
+                self.patch_sizes[chunk.digest] = len(patched.data)
 
-        run_on(self._persistence.blobs, patch, jobs, sum(base.chain[0].size for _, base in jobs))
+        run_on(self._persistence.blobs, patch, jobs, sum(base[0].size for _, base in jobs))
         self.refused += [chunk.digest for chunk in group if chunk.digest not in stored]
         return [stored[chunk.digest] for chunk in group if chunk.digest in stored]
 
@@ -153,7 +146,7 @@ class Patcher:
         size = 0 if chunk.is_patch else len(chunk.data)
         return Offer(chunk.bases, size, chunk.row_bytes, self.sketches.get(chunk.digest, b""))
 
-    def _choose_bases(self, connection: sa.Connection, offers: Sequence[Offer]) -> list[_Base | None]:
+    def _choose_bases(self, connection: sa.Connection, offers: Sequence[Offer]) -> list[Chain | None]:
         rows = chunk_catalog.rows_of(connection, [digest for offer in offers for digest in offer.bases])
         readable = chunk_catalog.find_present(connection, list(rows), self._visible)
         return [_choose_base(offer, rows, readable) for offer in offers]
@@ -172,20 +165,19 @@ class Patcher:
         self.sketches[chunk.digest] = patches.sketch_of(data.data)
         return data.data
 
-    def _as_patch(self, chunk: Chunk, base: _Base, base_data: Array) -> PackItem | None:
+    def _as_patch(self, chunk: Chunk, base: Chain, base_data: Array) -> PackItem | None:
         """Return a chunk as a patch of its base or of one earlier in that chain, or None if none fits."""
         patch = patches.make_patch(base_data.data, chunk.data, chunk.row_bytes)
         if patch is None:
             return None
-        length = max(_length_to_keep(base.chain, len(patch)), base.min_length)
-        chain = base.chain[:length]
-        if length < len(base.chain):
+        chain = base[: _length_to_keep(base, len(patch))]
+        if len(chain) < len(base):
             # A patch of the earlier chunk takes the place of the patches that were cut off.
             earlier = self._read(chain)
             if earlier is None:
                 return None
             patch = patches.make_patch(earlier.data, chunk.data, chunk.row_bytes)
-        if patch is None or len(chain) > MAX_DEPTH:
+        if patch is None:
             return None
         all_patches = len(patch) + sum(piece.size for piece in chain[1:])
         if all_patches > _MAX_PATCH_SHARE * len(chunk.data):
@@ -208,20 +200,21 @@ def _size_in_memory(chunk: Chunk) -> int:
     return MIB if chunk.is_patch else len(chunk.data)
 
 
-def _choose_base(offer: Offer, rows: chunk_catalog.Rows, readable: set[bytes]) -> _Base | None:
-    """Return the first of an offer's bases that is readable, has the right size and may be near."""
+def _has_rows(patch: bytes, change: Change) -> bool:
+    """Return whether a patch consists of rows, of the size that the change names."""
+    row_bytes, _ = patches.HEADER.unpack_from(patch)
+    return bool(row_bytes) and row_bytes == change.row_bytes
+
+
+def _choose_base(offer: Offer, rows: chunk_catalog.Rows, readable: set[bytes]) -> Chain | None:
+    """Return the chain of an offer's first base that is readable, has the right size and may be near."""
     for digest in offer.bases:
         if digest not in readable:
             continue
         row = rows[digest]
         fits = offer.size in (0, row.size) and patches.is_patchable(row.size)
-        if not fits or not patches.may_be_near(offer.sketch, row.sketch):
-            continue
-        chain = chunk_catalog.chain_in(rows, digest)
-        min_length = len(chain)
-        while min_length > 1 and chain[min_length - 2].digest in readable:
-            min_length -= 1
-        return _Base(chain, min_length)
+        if fits and patches.may_be_near(offer.sketch, row.sketch):
+            return chunk_catalog.chain_in(rows, digest)
     return None
 
 

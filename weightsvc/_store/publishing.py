@@ -36,6 +36,7 @@ from weightsvc._store.catalog.database import now, upsert
 from weightsvc._store.catalog.journal_catalog import ManifestContents
 from weightsvc._store.catalog.schema import draft_parts, uploads, versions
 from weightsvc._store.persistence import Persistence
+from weightsvc._store.visibility import as_shown
 
 _COMMIT_ATTEMPTS = 5
 
@@ -136,8 +137,8 @@ class Drafts:
     with the version that the draft has become.
     """
 
-    def __init__(self, persistence: Persistence, by: Actor) -> None:
-        self._persistence, self._by = persistence, by
+    def __init__(self, persistence: Persistence, visible: str, by: Actor) -> None:
+        self._persistence, self._visible, self._by = persistence, visible, by
 
     def join(self, model: str, draft: str) -> str:
         self._persistence.prepare(create=True)
@@ -219,7 +220,7 @@ class Drafts:
             with contextlib.suppress(_DraftChangedError):
                 publish(self._persistence, model, upload.id, manifest, encoded, tag, self._by, draft=seen)
         assert version is not None
-        return self._confirm(version, tag, expect or (), metadata)
+        return as_shown(self._confirm(version, tag, expect or (), metadata), self._visible)
 
     def _names_of_latest(self, model: str) -> Expected:
         """Return what a commit expects by default: the listed variables of the model's latest version."""

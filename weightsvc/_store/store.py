@@ -6,7 +6,6 @@ is `begin_upload`, then `missing_chunks` and `put_chunks` for each batch, and th
 """
 
 import contextlib
-import dataclasses
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
@@ -37,7 +36,7 @@ from weightsvc._registry.backend import Checked, Collected, HistoryEvent, Model,
 from weightsvc._registry.chunking import Chunk
 from weightsvc._registry.manifest import Manifest, accept_manifest, encode_manifest, encode_variable
 from weightsvc._registry.patches import Change, Offer
-from weightsvc._registry.refs import check_parents, model_in
+from weightsvc._registry.refs import check_parents
 from weightsvc._store import journal, layout
 from weightsvc._store.catalog import chunk_catalog, journal_catalog, tokens, version_catalog
 from weightsvc._store.packs import PackEncoder
@@ -47,6 +46,7 @@ from weightsvc._store.publishing import Drafts, publish
 from weightsvc._store.upkeep.check import check, check_chunks
 from weightsvc._store.upkeep.gc import collect
 from weightsvc._store.version_reader import VersionReader
+from weightsvc._store.visibility import as_shown
 
 T = TypeVar("T")
 # A precondition on a tag. It is given the tag's version number, or None, and raises to refuse the change.
@@ -63,7 +63,7 @@ class Store:
 
     def __init__(self, persistence: Persistence, visible: str = EVERY_MODEL, by: Actor | None = None) -> None:
         self.persistence, self._by = persistence, by or Actor(local_user())
-        self.drafts = Drafts(persistence, self._by)
+        self.drafts = Drafts(persistence, visible, self._by)
         self.upkeep = StoreUpkeep(persistence, self._by)
         self._visible = visible
 
@@ -89,7 +89,7 @@ class Store:
     def list_versions(self, model: str, after: int = 0, limit: int | None = None) -> list[Version]:
         with self._reading(model) as connection:
             found = version_catalog.list_versions(connection, model, after, limit)
-        return list(map(self._without_hidden_parents, found))
+        return list(map(self._shown, found))
 
     def page_of_versions(
         self, model: str, after: int, limit: int, max_bytes: int
@@ -98,12 +98,12 @@ class Store:
         with self._reading(model) as connection:
             count, has_more = version_catalog.count_within(connection, model, after, limit, max_bytes)
             found = version_catalog.list_versions(connection, model, after, count)
-        return list(map(self._without_hidden_parents, found)), has_more
+        return list(map(self._shown, found)), has_more
 
     def resolve(self, model: str, selector: str) -> Version:
         with self._reading(model) as connection:
             row = version_catalog.find(connection, model, selector)
-            return self._without_hidden_parents(version_catalog.describe_one(connection, row))
+            return self._shown(version_catalog.describe_one(connection, row))
 
     def open_version(self, model: str, selector: str) -> Checkpoint:
         def load(row: sa.Row[Any], ref: str) -> Checkpoint:
@@ -270,7 +270,7 @@ class Store:
     ) -> Version:
         accepted, parents = accept_manifest(manifest), check_parents(parents)
         version = publish(self.persistence, model, upload, accepted, manifest, tag, self._by, parents)
-        return self._without_hidden_parents(version)
+        return self._shown(version)
 
     def _with_manifest(self, model: str, selector: str, load: Callable[[sa.Row[Any], str], T]) -> T:
         """Call `load` with a version's row and ref, and again if its manifest has moved meanwhile."""
@@ -289,16 +289,8 @@ class Store:
     def _model_names(self, connection: sa.Connection) -> list[str]:
         return [name for name in version_catalog.model_names(connection) if matches(name, self._visible)]
 
-    def _without_hidden_parents(self, version: Version) -> Version:
-        """Return a version without those of its parents that are not visible."""
-        if self._visible == EVERY_MODEL:
-            return version
-        parents = []
-        for parent in version.parents:
-            model = model_in(parent)
-            if model is None or matches(model, self._visible):
-                parents.append(parent)
-        return dataclasses.replace(version, parents=parents)
+    def _shown(self, version: Version) -> Version:
+        return as_shown(version, self._visible)
 
     def _change(self, model: str, decide: _Decide, *, even_if_full: bool) -> Sequence[journal.AnyEvent]:
         """Record the events that `decide` returns, and return them.

@@ -200,10 +200,11 @@ class _PageCache:
             os.close(descriptor)
 
 
-def cut_at_chunks(variable: Variable, selection: Selection) -> Iterator[tuple[Selection, Piece | None]]:
+def cut_at_chunks(variable: Variable, selection: Selection) -> Iterator[tuple[Selection, Chain]]:
     """Cut a selection of a stored variable at the borders of its chunks, in C order.
 
-    A cut that is all of a large, plain chunk comes with its piece, so that the server can send it unread.
+    A cut that is all of a large chunk comes with its chain, so that the server can send a plain one unread.
+    The chain of any other cut is empty.
     """
     reader = reader_of(checkpoint_of(variable))
     assert isinstance(reader, VersionReader)
@@ -213,19 +214,19 @@ def cut_at_chunks(variable: Variable, selection: Selection) -> Iterator[tuple[Se
     is_large = entry.dtype != STRING and math.prod(shape) * entry.itemsize >= _MIN_UNREAD_BYTES
     # Only where the parts too hold whole rows do the chunks follow each other in C order.
     if not (is_large and is_run_of_rows(request) and all(p.shape[1:] == shape[1:] for p in entry.parts)):
-        yield selection, None
+        yield selection, ()
         return
     # The plan needs a result to point into. This one takes no memory.
     placeholder = np.broadcast_to(np.empty((), DTYPES[entry.dtype]), shape)
     reads = sorted(plan_chunk_reads(reader.manifest, request, placeholder), key=lambda read: read.part_offset)
     chains = reader.chains_of(entry, [read.digest for read in reads])
     for read in reads:
-        plain, *patches = chains[read.digest]
-        is_whole = read.out.shape == read.chunk_shape and read.out.nbytes == plain.size
-        if is_whole and not patches and plain.size >= _MIN_UNREAD_BYTES:
-            yield read.within_variable, plain
+        chain = chains[read.digest]
+        is_whole = read.out.shape == read.chunk_shape and read.out.nbytes == chain[0].size
+        if is_whole and chain[0].size >= _MIN_UNREAD_BYTES:
+            yield read.within_variable, chain
         else:
-            yield read.within_variable, None
+            yield read.within_variable, ()
 
 
 def stored_sums(blobs: Blobs, pieces: Sequence[Piece]) -> dict[Piece, int]:

@@ -13,7 +13,7 @@ from weightsvc._registry.access import EVERY_MODEL, Role, Token, hash_of, new_se
 from weightsvc._registry.backend import Checked, Collected, Retention
 from weightsvc._registry.refs import check_model
 from weightsvc._store.store import Store
-from weightsvc_api._access import ADMIN_OF_ALL, READ, store_of
+from weightsvc_api._access import ADMIN_OF_ALL, READ_OF_ALL, store_of
 from weightsvc_api._routes.common import DEFAULT_PAGE, Cursor, Limit, Page, new_router, number_in, page_of
 from weightsvc_api._slow_work import queues_of
 
@@ -126,7 +126,7 @@ async def is_ready(request: Request) -> dict[str, str]:
 
 
 @health_router.get(
-    "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}, **READ
+    "/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}}, **READ_OF_ALL
 )
 def get_metrics(request: Request) -> Response:
     """Count requests, their durations and the bytes sent, by route and status, for Prometheus."""
