@@ -1,13 +1,20 @@
 """Damaged bytes are never returned as data, `check` names them, and the same push heals them."""
 
+from pathlib import Path
+
 import pytest
 
 import weightsvc
+from tests.cli.commands import run_cli
+from tests.registry.tables import versions_of_rows
+from tests.store.operations import run_recover
 from tests.values import assert_same, counting
 from weightsvc import CorruptionError
 from weightsvc._checkpoint.checkpoint import standalone_entry
+from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
 from weightsvc._store.chunk_reads import are_scattered_rows
+from weightsvc._store.packs import read_index, salvage_index
 
 TABLE = counting(2000, 256)
 PACK_HEADER_BYTES = 64
@@ -56,7 +63,7 @@ def test_pushing_the_same_weights_heals(registry, blobs, upkeep, how, found_by):
     spoil(blobs, "packs", how, pack)
     if found_by == "check":
         assert upkeep.check().damaged == {"net:1": ["table"], "tuned:1": ["copy"]}
-        upkeep.collect(None, None, False)
+        upkeep.collect(Retention(grace=0))
     elif found_by == "a read":
         with pytest.raises(CorruptionError):
             first["table"][4]
@@ -75,7 +82,7 @@ def test_a_damaged_manifest_is_named_spared_by_gc_and_healed(registry, blobs, up
     registry.save({"table": TABLE}, "net")
     spoil(blobs, "manifests", 40)
     assert upkeep.check().unreadable == ["net:1"]
-    assert upkeep.collect(None, None, False).chunks == 0
+    assert upkeep.collect(Retention(grace=0)).chunks == 0
     registry.save({"table": TABLE}, "net")
     assert upkeep.check().unreadable == []
 
@@ -99,3 +106,66 @@ def test_scattered_rows_are_verified_too(registry, blobs, columns):
     spoil(blobs, "packs", PACK_HEADER_BYTES + 55 * columns * 4 - 1)
     with pytest.raises(CorruptionError, match="'table' in net:1 is damaged"):
         stored[rows]
+
+
+def test_check_and_recover_name_a_deleted_version_that_could_not_be_undeleted():
+    weightsvc.save({"w": counting(300)}, "net")
+    weightsvc.connect().delete("net")
+    spoil(backend_for().persistence.blobs, "packs", "gone")
+    assert "net:1 (deleted)" in run_cli("check", status=1).stdout
+    assert run_recover().lost == {"net:1": "it is deleted, and it lacks 1 of its 1 chunks"}
+    weightsvc.save({"w": counting(300)}, "again")
+    assert backend_for().upkeep.check().damaged == {}
+
+
+def save_a_patch():
+    """Save two versions. Return the second's values, and its pack, which has a patch and a plain chunk."""
+    blobs = backend_for().persistence.blobs
+    first, second = versions_of_rows(2, rows=195, share=0.08)
+    weightsvc.save({"table": first}, "net")
+    older = blobs.sizes("packs").keys()
+    values = {"table": second, "bias": counting(5)}
+    weightsvc.save(values, "net")
+    [pack] = blobs.sizes("packs").keys() - older
+    return values, pack
+
+
+@pytest.mark.parametrize("how", ["the index is cut off", "a bit is flipped and the catalog lost"])
+def test_a_damaged_index_of_a_pack_is_mended_without_loss(registry_path, how):
+    values, pack = save_a_patch()
+    blobs = backend_for().persistence.blobs
+    if how == "the index is cut off":
+        blobs.put(pack, [blobs.get(pack)[:-150]])
+    else:
+        spoil(blobs, "packs", -30, pack)
+    said = run_cli("check", status=1).stdout
+    assert pack in said
+    assert "weightsvc recover" in said
+    if how != "the index is cut off":
+        (registry_path / "catalog.sqlite").unlink()
+    done = run_recover()
+    assert (done.mended_packs, done.lost) == ([pack], {})
+    assert "All is intact" in run_cli("check").stdout
+    blobs.delete(pack)
+    (registry_path / "catalog.sqlite").unlink()
+    assert run_recover().lost == {}
+    for name, value in values.items():
+        assert_same(weightsvc.open("net:2")[name][...], value)
+
+
+def test_every_row_of_an_index_survives_a_flipped_bit_in_any_byte():
+    _, pack = save_a_patch()
+    blobs = backend_for().persistence.blobs
+    intact = blobs.get(pack)
+    rows = read_index(blobs, pack, len(intact))
+    assert {bool(row.base) for row in rows} == {False, True}
+
+    def places(rows):
+        # The rebuild takes a patch's plain size from its base.
+        return {(row.digest, row.offset, row.base, row.patch_size or row.size) for row in rows}
+
+    for at in range(-200, 0):
+        damaged = bytearray(intact)
+        damaged[at] ^= 1 << at % 8
+        Path(blobs.label, pack).write_bytes(damaged)
+        assert places(salvage_index(blobs, pack)) == places(rows), at

@@ -9,12 +9,14 @@ import pytest
 import weightsvc
 from tests.cli.commands import run_cli
 from tests.servers import serve_in_thread
-from tests.store.operations import alter_catalog, run_recover
+from tests.store.operations import alter_catalog, files_in, run_recover
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import CorruptionError, WeightsvcError
+from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
 from weightsvc._store import journal
 from weightsvc._store.blobs import DirectoryBlobs
+from weightsvc._store.upkeep import recover
 
 
 def weights(*numbers):
@@ -22,7 +24,7 @@ def weights(*numbers):
 
 
 def gc(keep_days=None):
-    return backend_for().upkeep.collect(None, None, False, keep_days=keep_days)
+    return backend_for().upkeep.collect(Retention(keep_days=keep_days, grace=0))
 
 
 def observe():
@@ -88,7 +90,7 @@ def assert_nothing_is_lost(past):
     assert all(token.revoked for token in backend_for().upkeep.list_tokens())
     assert [weightsvc.save(weights(1), model).ref for model in ("net", "other")] == ["net:4", "other:3"]
     found = backend_for().upkeep.check()
-    assert (found.damaged, found.unreadable, found.records) == ({}, [], [])
+    assert (found.damaged, found.unreadable, found.records, found.packs) == ({}, [], [], [])
 
 
 # The catalog after the first save, in the middle of a draft, before the gc, and before the last deletion.
@@ -220,7 +222,7 @@ def test_a_record_that_is_lost_with_the_catalog_is_named_and_its_version_offered
     with pytest.raises(CorruptionError, match="weightsvc recover"):
         gc()
     done = run_recover()
-    assert done.lost_records == [3]
+    assert (done.lost_records, done.lost) == ([3], {"net:2": "its record is lost"})
     assert [manifest.metadata for manifest in done.strays] == [{"loss": 1}]
     gc()
     assert run_recover(adopt="net").adopted == ["net:4"]
@@ -261,7 +263,7 @@ def test_gc_keeps_the_copy_that_healed_though_the_catalog_forgot_it(registry_pat
 def test_a_lost_pack_is_named_after_recover_and_healed(registry_path):
     weightsvc.save(weights(1), "net")
     shutil.rmtree(registry_path / "packs")
-    run_recover()
+    assert "Could not bring back net:1: it lacks 1 of its 1 chunks" in run_cli("recover", status=1).stdout
     gc()
     assert backend_for().upkeep.check().damaged == {"net:1": ["w1"]}
     weightsvc.save(weights(1), "net")
@@ -315,10 +317,13 @@ def test_an_older_catalog_does_not_take_a_gap_for_the_journals_end(past, catalog
     assert weightsvc.save(weights(1), "net").ref == "net:4"
 
 
-def test_a_catalog_that_is_ahead_leaves_no_gap(past, catalog, registry_path):
+def test_a_catalog_that_is_ahead_is_read_and_recover_leaves_no_gap(past, catalog, registry_path):
     for path in sorted((registry_path / "journal").iterdir())[1:]:
         path.unlink()
-    gc(keep_days=1)
+    assert observe() == past.observed
+    with pytest.raises(CorruptionError, match=r"lacks its last records.*weightsvc recover"):
+        weightsvc.save(weights(1), "net")
+    assert run_recover().lost_records == []
     catalog.write_bytes(past.catalogs[0])
     assert_nothing_is_lost(past)
 
@@ -355,7 +360,7 @@ def test_an_unreadable_manifest_keeps_its_chunks_through_recover(registry_path, 
     flip_bit(manifest, 20)
     if loses_catalog:
         (registry_path / "catalog.sqlite").unlink()
-    run_recover()
+    assert run_recover().lost == {"net:1": "its manifest is missing or damaged"}
     gc()
     flip_bit(manifest, 20)
     run_recover()
@@ -427,3 +432,117 @@ def test_a_backup_without_a_journal_after_a_record_was_lost(past, catalog, regis
     assert weightsvc.save(weights(1), "net").ref == "net:4"
     catalog.unlink()
     assert (run_recover().lost_records, list(weightsvc.open("net:4").read())) == ([], ["w1"])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "UPDATE versions_2 SET author = 'somebody else'",
+        "UPDATE deleted SET size = size + 1",
+        "UPDATE history SET previous = 2 WHERE previous = 1",
+        "UPDATE records SET request = 'another'",
+        "UPDATE chunks SET offset = 'x'",
+        "UPDATE tokens_2 SET expires = 'x'",
+    ],
+)
+def test_check_finds_any_wrong_row_and_recover_mends_it(past, catalog, registry_path, change):
+    alter_catalog(registry_path, change)
+    with pytest.raises(CorruptionError, match="weightsvc recover"):
+        backend_for().upkeep.check()
+    assert run_recover().lost == {}
+    backend_for().upkeep.check()
+    assert observe() == past.observed
+
+
+def test_recover_changes_no_blob_of_a_whole_registry(past, catalog, registry_path):
+    catalog.unlink()
+    before = files_in(registry_path)
+    for options in ({}, {"adopt": "found"}, {"discard": True}):
+        assert run_recover(**options).lost == {}
+    catalog.unlink()
+    assert files_in(registry_path) == before
+
+
+def test_recover_does_not_take_a_bug_for_damage(past, catalog, registry_path, monkeypatch):
+    monkeypatch.setattr(recover, "rebuild", lambda: None)
+    with pytest.raises(TypeError):
+        run_recover()
+    assert list(registry_path.glob("catalog*")) == [catalog]
+
+
+@pytest.mark.parametrize("how", ["flipped", "gone", "flipped in the summary"])
+def test_check_reads_also_the_blobs_that_a_summary_repeats(registry_path, monkeypatch, how):
+    monkeypatch.setattr(journal, "RECORDS_PER_SUMMARY", 3)
+    weightsvc.save(weights(1), "net")
+    for tag in ("a", "b"):
+        weightsvc.connect().tag("net:1", tag)
+    number = 3 if how == "flipped in the summary" else 2
+    path = registry_path / journal.key_of(number)
+    if how == "gone":
+        path.unlink()
+    else:
+        flip_bit(path, path.stat().st_size - 10)
+    assert backend_for().upkeep.check().records == [number]
+    assert run_recover().lost_records == []
+    assert backend_for().upkeep.check().records == []
+
+
+def merge(copy, registry_path, *ignored):
+    """Copy one registry over another, as `cp -r` would."""
+    shutil.copytree(copy, registry_path, ignore=shutil.ignore_patterns(*ignored), dirs_exist_ok=True)
+
+
+@pytest.fixture
+def copy(registry_path, tmp_path):
+    """Return a copy of the registry that has made its own net:2."""
+    weightsvc.save(weights(1), "net")
+    shutil.copytree(registry_path, tmp_path / "copy")
+    weightsvc.connect(tmp_path / "copy").save(weights(20), "net")
+    return tmp_path / "copy"
+
+
+def assert_the_copys_version_is_named_spared_and_adopted():
+    assert "bring back net:2: two copies of the registry were merged" in run_cli("recover", status=1).stdout
+    assert gc().strays == 1
+    done = run_recover(adopt="found")
+    assert (done.adopted, done.lost) == (["found:1"], {})
+    assert gc().strays == 0
+    assert list(weightsvc.open("found:1").read()) == ["w20"]
+    assert "All is intact" in run_cli("check").stdout
+
+
+def test_a_version_that_loses_its_number_in_a_merge_stays(copy, registry_path):
+    weightsvc.connect().tag("net:1", "prod")
+    weightsvc.save(weights(2), "net")
+    merge(copy, registry_path)
+    assert_the_copys_version_is_named_spared_and_adopted()
+    assert list(weightsvc.open("net:2").read()) == ["w2"]
+
+
+def test_a_version_that_the_other_history_purges_in_a_merge_stays(copy, registry_path):
+    weightsvc.save(weights(2), "net")
+    weightsvc.connect().delete("net:2")
+    gc()
+    merge(copy, registry_path)
+    assert_the_copys_version_is_named_spared_and_adopted()
+
+
+def test_check_finds_a_record_of_another_history_and_the_catalog_mends_it(copy, registry_path):
+    for number in (2, 3):
+        weightsvc.save(weights(number), "net")
+    expected = observe()
+    merge(copy, registry_path, "catalog*")
+    assert backend_for().upkeep.check().records == [2]
+    assert_the_copys_version_is_named_spared_and_adopted()
+    (registry_path / "catalog.sqlite").unlink()
+    assert run_recover().lost_records == []
+    assert observe()["net"] == expected["net"]
+
+
+def test_a_discarded_version_of_another_history_is_freed(copy, registry_path):
+    weightsvc.connect().tag("net:1", "prod")
+    weightsvc.save(weights(2), "net")
+    merge(copy, registry_path)
+    assert run_recover(discard=True).lost == {}
+    assert gc().strays == 0
+    assert len(list((registry_path / "packs").iterdir())) == 2

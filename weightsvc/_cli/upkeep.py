@@ -116,7 +116,7 @@ def _print_collected(collected: "Collected", dry_run: bool) -> None:
 
 
 def check(registry: RegistryOption = None, as_json: JsonOption = False) -> None:
-    """Verify every stored byte, and name the versions and variables that are damaged."""
+    """Verify that the blobs alone would restore the registry, and name what is damaged."""
     from weightsvc._sources import backend_for
 
     checked = backend_for().upkeep.check()
@@ -124,13 +124,14 @@ def check(registry: RegistryOption = None, as_json: JsonOption = False) -> None:
         print_json(checked)
     else:
         _print_checked(checked)
-    if checked.damaged or checked.unreadable or checked.records:
+    if checked.damaged or checked.unreadable or checked.records or checked.packs:
         raise typer.Exit(1)
 
 
 def _print_checked(checked: "Checked") -> None:
     rows = [(ref, name) for ref, names in checked.damaged.items() for name in names]
     rows += [(ref, "(all, since its manifest is damaged)") for ref in checked.unreadable]
+    rows = [(f"{ref} (deleted)" if ref in checked.deleted else ref, name) for ref, name in rows]
     if rows:
         print_table(("VERSION", "DAMAGED VARIABLE"), rows)
 
@@ -139,6 +140,11 @@ def _print_checked(checked: "Checked") -> None:
         advice.append("Push the same weights, with the same metadata, to heal them, or restore a backup.")
     elif checked.damaged:
         advice.append("Push the same weights again to heal them, or restore a backup.")
+    if checked.deleted:
+        advice.append("A deleted version needs no healing once `weightsvc gc` has freed it.")
+    if checked.packs:
+        say(f"The index is damaged in {count_text(len(checked.packs), 'pack')}: {abridge(checked.packs)}.")
+        advice.append("`weightsvc recover` moves their chunks into new packs.")
     if checked.records:
         say(f"The journal has {count_text(len(checked.records), 'damaged or missing record')}.")
         advice.append("`weightsvc recover` heals the journal.")
@@ -176,6 +182,10 @@ def recover(
     else:
         _print_recovered(recovered)
         _print_unrecorded_manifests(recovered, discard)
+    # A lost record may have saved any stray, whose name is then unknown.
+    may_have_lost_more = recovered.lost_records and recovered.strays and not (adopt or discard)
+    if recovered.lost or may_have_lost_more:
+        raise typer.Exit(1)
 
 
 def _print_recovered(recovered: "Recovered") -> None:
@@ -185,6 +195,17 @@ def _print_recovered(recovered: "Recovered") -> None:
     say(f"Rebuilt the catalog: {models}, {versions} and {tags}. `weightsvc check` verifies their values.")
     if recovered.set_aside:
         say(f"The old catalog is kept as {recovered.set_aside}.")
+    if recovered.mended_packs:
+        say(
+            f"Moved the chunks out of {count_text(len(recovered.mended_packs), 'pack')} with a damaged index."
+        )
+    for ref, reason in recovered.lost.items():
+        say(f"Could not bring back {ref}: {reason}.")
+    if recovered.lost:
+        say(
+            "To heal a version that lacks chunks or its manifest, push the same weights with the same "
+            "metadata, or copy the missing blobs from a backup and run this again."
+        )
     if recovered.lost_records:
         numbers = abridge([str(number) for number in recovered.lost_records])
         print_to_stderr(
@@ -214,6 +235,6 @@ def _print_unrecorded_manifests(recovered: "Recovered", discard: bool) -> None:
         ]
         print_table(("MANIFEST", "VARIABLES", "METADATA"), rows)
         say(
-            "The journal does not mention these manifests. They may be lost versions, so gc spares them. "
+            "No version has these manifests. They may be those of lost versions, so gc spares them. "
             "Run this again with --adopt MODEL, or with --discard."
         )

@@ -175,8 +175,12 @@ class Checked:
     damaged: dict[str, list[str]]
     # The versions whose manifest is damaged, so that nothing of them can be read.
     unreadable: list[str]
-    # The journal's records of which only the catalog has an intact copy.
+    # The records that the journal's blobs lack, or hold otherwise than the catalog does.
     records: list[int] = field(default_factory=list)
+    # The packs whose own index is damaged, or disagrees with the catalog.
+    packs: list[str] = field(default_factory=list)
+    # Those of the damaged and unreadable versions that are deleted, and that gc has not yet freed.
+    deleted: list[str] = field(default_factory=list)
 
 
 class Upkeep(Protocol):

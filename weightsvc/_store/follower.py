@@ -3,6 +3,8 @@
 A change is committed when its record is written, so the catalog can fall behind: the writer was killed, or
 somebody put back an old backup. Each transaction therefore asks `Follower.is_current` first. While the answer
 is no, it calls `Follower.step`, commits, and asks again. docs/storage.md has a table of the cases.
+
+Records go only from the journal to the catalog here. `upgrading` has the exception, a store with no journal.
 """
 
 import time
@@ -11,13 +13,13 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from weightsvc._base.errors import CorruptionError
-from weightsvc._store import journal, layout
+from weightsvc._store import journal, layout, upgrading
 from weightsvc._store.blobs import Blobs
-from weightsvc._store.catalog import chunk_catalog, format_1, journal_catalog
+from weightsvc._store.catalog import chunk_catalog, format_1, journal_catalog, schema
 from weightsvc._store.catalog.database import RECOVER_ADVICE, Database, in_batches
 from weightsvc._store.catalog.journal_catalog import ManifestContents
 from weightsvc._store.journal import JournalState, Record
-from weightsvc._store.rebuilding import clear_journal_tables, read_contents, rebuild
+from weightsvc._store.rebuilding import read_contents, rebuild
 
 # For this long, remote storage is not asked again about a catalog that has not changed.
 _TRUST_SECONDS = 1.0
@@ -30,6 +32,8 @@ class Head(NamedTuple):
 
     position: int
     hash: str
+    # Whether the catalog lacks a migration. It can be read as it is, and the first write migrates it.
+    has_old_tables: bool = False
 
 
 class _Trust(NamedTuple):
@@ -40,7 +44,7 @@ class _Trust(NamedTuple):
 
 
 class Follower:
-    """Compares a catalog with the journal in one storage, and updates whichever is behind.
+    """Compares a catalog with the journal in one storage, and updates the catalog if it is behind.
 
     A head of None stands for a catalog of format 1, which has no journal.
     """
@@ -59,10 +63,11 @@ class Follower:
         """
         row = connection.exec_driver_sql("SELECT * FROM registry, alembic_version").first()
         values = row._asdict() if row else {}
-        if database.check_revision(values.get("version_num")) == format_1.REVISION:
+        revision = database.check_revision(values.get("version_num"))
+        if revision == format_1.REVISION:
             head = None
         elif isinstance(values.get("position"), int) and isinstance(values.get("head"), str):
-            head = Head(values["position"], values["head"])
+            head = Head(values["position"], values["head"], has_old_tables=revision != schema.REVISION)
         else:
             raise database.damaged("it does not say which record of the journal it applied last")
         # With another registry's catalog, gc would take every blob for garbage.
@@ -72,7 +77,7 @@ class Follower:
 
     def is_current(self, database: Database, head: Head | None, *, to_write: bool) -> bool:
         """Return whether a catalog with this head may be read, or written, without a `step` first."""
-        if to_write and (head is None or self._marker.format < layout.STORE_FORMAT):
+        if to_write and (head is None or head.has_old_tables or self._marker.format < layout.STORE_FORMAT):
             return False
         if self._is_trusted(head):
             return True
@@ -88,7 +93,7 @@ class Follower:
             return True
         if head != self._head_beyond_journal and journal.last_number(self._blobs) > head.position:
             return False
-        # The catalog is ahead of the journal. It can be read, but a writer must first store its records.
+        # The catalog is ahead of the journal. It can be read, but a new record would follow a gap.
         self._head_beyond_journal = head
         return not to_write or head.position == 0
 
@@ -97,19 +102,28 @@ class Follower:
     ) -> None:
         """Mend one difference between the catalog and the storage. The caller commits, and asks again."""
         database.lift_time_limit(connection)
-        if head is None:
-            upgrade_from_format_1(self._blobs, database, connection)
+        if head is None or head.has_old_tables:
+            upgrading.upgrade_catalog(self._blobs, database, connection)
         elif to_write and self._marker.format < layout.STORE_FORMAT:
             self._marker = layout.write_marker(self._blobs, self._marker._replace(format=layout.STORE_FORMAT))
         elif self._has_record(head.position + 1):
             self._roll_forward(database, connection, head)
         elif journal.last_number(self._blobs) > head.position:
             self._rebuild(database, connection, head)
+        elif journal.last_number(self._blobs) == 0:
+            # The store was just upgraded, or is a backup without a journal.
+            state = journal.replay(journal_catalog.lines_after(connection, 0))
+            require_unbroken(database, state, head)
+            upgrading.begin_journal(self._blobs, state)
         else:
-            # The store was just upgraded, or was copied without its journal.
-            lines = journal_catalog.lines_after(connection, 0)
-            require_unbroken(database, journal.replay(lines), head)
-            journal.write_all(self._blobs, journal.lines_by_number(lines))
+            # An interrupted backup may have its last records only in an earlier blob.
+            stored = journal.read_all(self._blobs, journal.numbers_in(self._blobs))
+            if journal.hash_in(stored.get(head.position, b"")) != head.hash:
+                raise CorruptionError(
+                    f"The journal of {self._blobs.label} lacks its last records, of which the catalog has a "
+                    "copy. `weightsvc recover` stores them again."
+                )
+            journal.write_all(self._blobs, stored)
 
     def trust(self, head: Head | None) -> None:
         """Assume for a short while that the journal ends at this head, if the storage is remote."""
@@ -158,9 +172,11 @@ class Follower:
         """Apply the records after `head` one by one. Where that cannot be done, rebuild the catalog."""
         for _ in range(_MAX_RECORDS_TO_APPLY):
             number = head.position + 1
-            line = journal.lines_at(self._blobs, number).get(number, b"")
+            lines = journal.lines_at(self._blobs, number)
+            line = lines.get(number, b"")
             record = journal.record_in(line)
-            if record is None or record.previous != head.hash:
+            # A blob of a backup may hold later records too, which take effect together with its own.
+            if record is None or record.previous != head.hash or max(lines) > number:
                 break
             contents = self._contents_for(connection, record)
             if contents is None:
@@ -198,8 +214,7 @@ class Follower:
         """Rebuild the catalog, unless records are lost or contradict it. Only `recover` may accept that."""
         numbers = journal.numbers_in(self._blobs)
         stored = journal.read_all(self._blobs, numbers)
-        copied = journal.lines_by_number(journal_catalog.lines_after(connection, 0))
-        lines = journal.in_order(copied | stored)
+        lines = journal.in_order(stored)
         state = journal.replay(lines)
         if not state.is_unbroken or state.position < max(numbers, default=0):
             raise CorruptionError(
@@ -211,26 +226,9 @@ class Follower:
         rebuild(self._blobs, connection, lines)
 
 
-def upgrade_from_format_1(blobs: Blobs, database: Database, connection: sa.Connection) -> None:
-    """Migrate a catalog of format 1, and give it a first record that says what it holds.
-
-    That record goes only into the catalog. A later step stores it, once the migration is committed and so
-    has shut out any process of format 1.
-    """
-    database.check_integrity(connection)
-    database.migrate(connection)
-    if journal.numbers_in(blobs):
-        # The catalog is a backup from before the upgrade. The next step fills it from the journal.
-        clear_journal_tables(connection)
-        return
-    record = format_1.first_record(connection)
-    if record.events:
-        journal_catalog.append(connection, record, journal.line_of(record))
-
-
 def require_unbroken(database: Database, state: JournalState, head: Head) -> None:
     """Raise unless the catalog's copy of the journal, replayed into `state`, leads unbroken to `head`."""
-    if not state.is_unbroken or Head(state.position, state.head) != head:
+    if not state.is_unbroken or (state.position, state.head) != (head.position, head.hash):
         raise database.damaged("its copy of the journal fails its hashes")
 
 

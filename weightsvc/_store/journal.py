@@ -1,16 +1,19 @@
 """The journal: a numbered record of each change, from which the catalog can be rebuilt.
 
 A `Record` holds the events of one change and the hash of the record before it. It is stored as a line: its
-own hash, a space, and its JSON. Blob n starts with the line of record n, and may repeat earlier lines after
-it. `JournalState` replays lines into what the registry holds.
+own hash, a space, and its JSON. Blob n starts with the line of record n, and may have other lines after
+it.
+
+`JournalState` is the only code that says what an event does. The catalog is its rows, kept in SQL.
 """
 
+import itertools
+import json
 import re
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from blake3 import blake3
@@ -28,6 +31,8 @@ _KEY = re.compile(rf"{FOLDER}/([0-9]{{12}})")
 # The line of a blob whose record is lost.
 _LOST = b"lost"
 _PARALLEL_READS = 16
+# An id in the history is its record's number times this, plus the event's place in the record.
+_EVENTS_PER_RECORD = 1 << 24
 
 
 class Event(msgspec.Struct, frozen=True, tag_field="event", tag=str.lower, omit_defaults=True):
@@ -187,15 +192,17 @@ def write(blobs: Blobs, number: int, lines: Iterable[bytes]) -> None:
 
 
 def write_all(blobs: Blobs, lines: Mapping[int, bytes]) -> None:
-    """Create the blob of the last of these records, and repeat all the others in it.
+    """Create the blob of the last of these records, and repeat all the others in it."""
+    fill_gaps(blobs, lines)
+    write(blobs, max(lines), reversed(in_order(lines)))
 
-    Each gap in the journal is filled first, since an older catalog would take a gap for the journal's end.
-    """
-    last, present = max(lines), set(numbers_in(blobs))
+
+def fill_gaps(blobs: Blobs, lines: Mapping[int, bytes]) -> None:
+    """Create each missing blob before the last of these records. A catalog would take it for the end."""
+    last, present = max(lines, default=0), set(numbers_in(blobs))
     for number in range(min(present, default=last), last):
         if number not in present:
             blobs.create(key_of(number), lines.get(number, _LOST) + b"\n")
-    write(blobs, last, reversed(in_order(lines)))
 
 
 def hash_at(blobs: Blobs, number: int) -> str | None:
@@ -250,6 +257,29 @@ def read_all(blobs: Blobs, numbers: list[int]) -> dict[int, bytes]:
     return lines
 
 
+def find_faults(blobs: Blobs, numbers: list[int], state: "JournalState") -> list[int]:
+    """Return the numbers of the blobs that are missing, or hold anything else than the lines of `state`.
+
+    `numbers` are those that the journal has. The blobs before the last one that `recover` wrote do not count,
+    since that one repeats their records.
+    """
+    known = set(state.lines.values())
+
+    def is_faulty(number: int) -> bool:
+        try:
+            *lines, rest = blobs.get(key_of(number)).split(b"\n")
+        except NotFoundError:
+            return True
+        return bool(rest) or lines[:1] != [state.lines.get(number)] or not known.issuperset(lines)
+
+    # The journal of a restored backup may begin with any number.
+    first = max(min(numbers, default=1), state.resumed_at)
+    expected = range(first, min(max(numbers, default=0), state.position) + 1)
+    with ThreadPoolExecutor(_PARALLEL_READS, "weightsvc-journal") as pool:
+        map_over = map if blobs.is_local else pool.map
+        return list(itertools.compress(expected, map_over(is_faulty, expected)))
+
+
 def half_written_before(blobs: Blobs, position: int) -> list[str]:
     """Return the keys of the files that killed writers left for records before `position`."""
     keys = []
@@ -264,40 +294,73 @@ def half_written_before(blobs: Blobs, position: int) -> list[str]:
 VersionKey = tuple[str, int]
 
 
-class Deletion(NamedTuple):
-    """The number of the record that deleted a version, and the tags that the version had."""
+class VersionState(NamedTuple):
+    """A version that is live, or deleted but not yet purged. Its fields are the catalog's columns."""
 
-    record: int
-    tags: tuple[str, ...]
-
-
-@dataclass
-class VersionState:
-    """What the journal says of a version that is live, or deleted but not yet purged."""
-
-    saved: Saved
+    model: str
+    number: int
+    digest: str
+    upload: str
+    manifest: str
+    created: int
+    variables: int
+    size: int
+    new_size: int
     author: str | None
-    # When it was last saved, tagged, untagged, deleted or undeleted.
-    touched: int
-    deletion: Deletion | None = None
+    # A JSON list.
+    parents: str
     # The name of the draft that it was committed from, while it still owns that name.
     draft: str | None = None
+    # If it is deleted: the number of the record that did so, and a JSON list of the tags that it had.
+    record: int | None = None
+    tags: str | None = None
+    # As JSON. No record has the metadata, so whoever fills the catalog takes it from the manifest.
+    metadata: str = "{}"
+    # When it was last saved, tagged, untagged, deleted or undeleted. The catalog does not keep this.
+    touched: int = 0
+
+    @property
+    def ref(self) -> str:
+        return f"{self.model}:{self.number}"
+
+    @property
+    def deletion(self) -> int | None:
+        """The number of the record that deleted the version, or None if it is live."""
+        return self.record
+
+
+class HistoryRow(NamedTuple):
+    """A save, a deletion, an undeletion or a change of a tag, as the catalog's history keeps it."""
+
+    model: str
+    id: int
+    time: int
+    actor: str | None
+    action: str
+    version: int | None
+    tag: str | None = None
+    previous: int | None = None
+    is_rollback: bool = False
 
 
 class JournalState:
     """What a registry holds according to the lines that have been added, in their order.
 
-    Records may be lost, so an event may name a version that is not known.
+    Records may be lost, so an event may name a version that is not known. And if two copies of a registry
+    were merged, the records of one follow those of the other, and may mean another version by a number.
     """
 
     def __init__(self) -> None:
-        # The number and the hash of the last record.
-        self.position, self.head = 0, ""
-        # Whether each record follows the one before it, or was accepted by `recover`.
-        self.is_unbroken = True
+        # The number and the hash of the last record, and the latest time that any record has.
+        self.position, self.head, self.newest_time = 0, "", 0
+        self.lines: dict[int, bytes] = {}
+        # The id of the request that made a record, by the record's number.
+        self.requests: dict[int, str] = {}
+        self.history: list[HistoryRow] = []
         self.versions: dict[VersionKey, VersionState] = {}
-        # The version's number, by model and tag.
+        # By model and tag: the number of the version that has the tag, and of the last one that lost it.
         self.tags: dict[tuple[str, str], int] = {}
+        self.previous_tags: dict[tuple[str, str], int] = {}
         # The highest number that each model has given out.
         self.last_numbers: dict[str, int] = {}
         # The uploads that became a version or were abandoned.
@@ -306,6 +369,19 @@ class JournalState:
         self.swept: set[str] = set()
         self.revoked_tokens: set[str] = set()
         self.is_closed = False
+
+        # Whether each record follows the one before it, or was accepted by `recover`.
+        self.is_unbroken = True
+        # The number of the last record in which `recover` accepted the journal, or 0.
+        self.resumed_at = 0
+        # The versions that were numbered since the journal began, but that no record saves or purges.
+        self.unrecorded: set[VersionKey] = set()
+        # The versions that a record of another history has replaced or deleted, by their manifests' keys.
+        # They stay here until `recover` adopts or discards them.
+        self.displaced: dict[str, VersionState] = {}
+        # The manifests of the versions that existed when the journal passed from one history to another.
+        self._before_merge: set[str] = set()
+        self._draft_owners: dict[tuple[str, str], VersionKey] = {}
         self._seal = blake3()
 
     @property
@@ -313,19 +389,25 @@ class JournalState:
         """The hash of all the records so far, as a `Resumed` event holds it."""
         return self._seal.hexdigest()
 
-    def add(self, line: bytes) -> Record | None:
-        """Apply a line and return its record, or return None if the line is damaged."""
+    def add(self, line: bytes) -> None:
+        """Apply a line. A damaged line only makes the journal count as broken."""
         record = record_in(line)
         if record is None:
             self.is_unbroken = False
-            return None
-        if record.number != self.position + 1 or record.previous != self.head:
+            return
+        if record.number != self.position + 1:
             self.is_unbroken = False
-        for event in record.events:
-            self._apply(event, record)
+        elif record.previous != self.head:
+            self.is_unbroken = False
+            self._before_merge = {version.manifest for version in self.versions.values()}
+        for place, event in enumerate(record.events):
+            self._apply(event, record, record.number * _EVENTS_PER_RECORD + place)
         self.position, self.head = record.number, hash_in(line)
+        self.newest_time = max(self.newest_time, record.time)
+        self.lines[record.number] = line
+        if record.request:
+            self.requests[record.number] = record.request
         self._seal.update(self.head.encode())
-        return record
 
     def live_versions(self) -> dict[VersionKey, VersionState]:
         return {key: version for key, version in self.versions.items() if version.deletion is None}
@@ -335,14 +417,43 @@ class JournalState:
         live = self.live_versions()
         return {(model, tag): number for (model, tag), number in self.tags.items() if (model, number) in live}
 
-    def _apply(self, event: Event, record: Record) -> None:
+    def _apply(self, event: AnyEvent, record: Record, event_id: int) -> None:
         match event:
-            case VersionEvent():
-                self._apply_to_version(event, record)
-            case Tagged():
-                self._apply_to_tag(event, record)
+            case Tagged(model, tag, number, previous, is_rollback):
+                self._move_tag(event, record.time)
+                action = "tag" if number else "untag"
+                self.history.append(
+                    HistoryRow(
+                        model, event_id, record.time, record.actor, action, number, tag, previous, is_rollback
+                    )
+                )
+            case Saved(model, number):
+                self._save(event, record.actor)
+                # The first record of an upgraded store tells of versions that were saved long before it.
+                self.history.append(HistoryRow(model, event_id, event.created, record.actor, "save", number))
+            case Deleted(model, number, tags):
+                self._note_removal(model, number)
+                # A deletion frees the draft's name, and an undeletion does not take it back.
+                self._touch(
+                    model, number, record.time, draft=None, record=record.number, tags=json.dumps(tags)
+                )
+                self.history.append(HistoryRow(model, event_id, record.time, record.actor, "delete", number))
+            case Undeleted(model, number):
+                self._touch(model, number, record.time, draft=None, record=None, tags=None)
+                self.history.append(
+                    HistoryRow(model, event_id, record.time, record.actor, "undelete", number)
+                )
+            case Purged(model, number):
+                self._note_removal(model, number)
+                self._note_number(model, number)
+                self.versions.pop((model, number), None)
+                self.unrecorded.discard((model, number))
+            case Numbered(model, number):
+                self.last_numbers[model] = max(self.last_numbers.get(model, 0), number)
             case Abandoned(uploads):
                 self.ended_uploads.update(uploads)
+                for key in [key for key in self.displaced if _upload_in(key) in uploads]:
+                    del self.displaced[key]
             case Swept(keys):
                 self.swept.update(keys)
             case Closed():
@@ -351,40 +462,72 @@ class JournalState:
                 self.revoked_tokens.add(token)
                 self.is_closed = True
             case Resumed(seal):
-                self.is_unbroken = seal == self.seal
+                self.is_unbroken, self.resumed_at = seal == self.seal, record.number
+                self.tags = self.live_tags()
+                self._before_merge = set()
 
-    def _apply_to_version(self, event: VersionEvent, record: Record) -> None:
-        key = event.model, event.version
+    def _save(self, saved: Saved, author: str | None) -> None:
+        key = saved.model, saved.version
         self._note_number(*key)
-        version = self.versions.get(key)
-        match event:
-            case Saved():
-                self.versions[key] = VersionState(event, record.actor, event.created, draft=event.draft)
-                # The manifest's key is "manifests/UPLOAD-RANDOM". That is another upload than the event's if
-                # the manifest was healed in format 1, or was adopted by `recover`.
-                manifest_upload = event.manifest.partition("/")[2].partition("-")[0]
-                self.ended_uploads.update((event.upload, manifest_upload))
-            case Purged():
-                self.versions.pop(key, None)
-            case Deleted() if version:
-                # A deletion frees the draft's name, and an undeletion does not take it back.
-                version.touched, version.draft = record.time, None
-                version.deletion = Deletion(record.number, event.tags)
-            case Undeleted() if version:
-                version.touched, version.draft = record.time, None
-                version.deletion = None
+        self.unrecorded.discard(key)
+        if loser := self.versions.get(key):
+            self.displaced[loser.manifest] = loser
+        if saved.draft:
+            # An older version still has the draft's name only if its deletion was lost.
+            owner = self._draft_owners.get((saved.model, saved.draft))
+            if owner in self.versions and self.versions[owner].draft == saved.draft:
+                self.versions[owner] = self.versions[owner]._replace(draft=None)
+            self._draft_owners[saved.model, saved.draft] = key
+        self.versions[key] = VersionState(
+            model=saved.model,
+            number=saved.version,
+            digest=saved.digest,
+            upload=saved.upload,
+            manifest=saved.manifest,
+            created=saved.created,
+            variables=saved.variables,
+            size=saved.size,
+            new_size=saved.new_size,
+            author=author,
+            parents=json.dumps(saved.parents),
+            draft=saved.draft,
+            touched=saved.created,
+        )
+        # The manifest is another upload's if it was healed in format 1, or was adopted by `recover`.
+        self.ended_uploads.update((saved.upload, _upload_in(saved.manifest)))
 
-    def _apply_to_tag(self, event: Tagged, record: Record) -> None:
-        self.tags.pop((event.model, event.tag), None)
+    def _move_tag(self, event: Tagged, time: int) -> None:
+        key = event.model, event.tag
+        self.tags.pop(key, None)
+        if event.previous is not None:
+            self.previous_tags[key] = event.previous
+            self._touch(event.model, event.previous, time)
         if event.version is not None:
-            self.tags[event.model, event.tag] = event.version
-        for number in filter(None, (event.version, event.previous)):
-            self._note_number(event.model, number)
-            if version := self.versions.get((event.model, number)):
-                version.touched = record.time
+            self.tags[key] = event.version
+            self._touch(event.model, event.version, time)
+
+    def _touch(self, model: str, number: int, time: int, **changes: Any) -> None:
+        """Note that a version was touched at this time, and change its fields, if the version is known."""
+        self._note_number(model, number)
+        if version := self.versions.get((model, number)):
+            self.versions[model, number] = version._replace(touched=time, **changes)
+
+    def _note_removal(self, model: str, number: int) -> None:
+        """Count a version as displaced if the record that removes it may be of another history."""
+        version = self.versions.get((model, number))
+        if version and version.manifest in self._before_merge:
+            self.displaced[version.manifest] = version
 
     def _note_number(self, model: str, number: int) -> None:
-        self.last_numbers[model] = max(self.last_numbers.get(model, 0), number)
+        last = self.last_numbers.get(model, 0)
+        if number > last:
+            self.unrecorded.update((model, new) for new in range(last + 1, number + 1))
+            self.last_numbers[model] = number
+
+
+def _upload_in(manifest_key: str) -> str:
+    """Return the upload that wrote a manifest, whose key is "manifests/UPLOAD-RANDOM"."""
+    return manifest_key.partition("/")[2].partition("-")[0]
 
 
 def replay(lines: Iterable[bytes]) -> JournalState:

@@ -6,6 +6,7 @@ can be verified without the rest. docs/storage.md has the exact format.
 """
 
 import math
+import operator
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,7 @@ from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.dtypes import ALIGNMENT
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._registry import patches
-from weightsvc._registry.chunking import DIGEST_BYTES
+from weightsvc._registry.chunking import DIGEST_BYTES, digest_of
 from weightsvc._store.blobs import Blobs
 
 BLOCK_BYTES = 16 * 1024
@@ -37,6 +38,8 @@ _WIDE_INDEX_ROW = struct.Struct(f"<{DIGEST_BYTES}sQQ{DIGEST_BYTES}sQ")
 _FOOTER = struct.Struct("<Q8s8s")
 EMPTY_PACK_BYTES = len(_HEADER) + _FOOTER.size
 _PARALLEL_READS = 16
+# `salvage_index` gives up after this many rows, which is more than a disk's sector of 4 KiB holds.
+_MAX_DAMAGED_ROWS = 100
 
 
 class Piece(NamedTuple):
@@ -192,6 +195,53 @@ def read_indexes(blobs: Blobs, sizes: Mapping[str, int]) -> Iterator[tuple[str, 
     with ThreadPoolExecutor(1 if blobs.is_local else _PARALLEL_READS, "weightsvc-index") as pool:
         indexes = pool.map(lambda pack: read_index(blobs, pack, sizes[pack]), sizes)
         yield from zip(sizes, indexes, strict=True)
+
+
+def salvage_index(blobs: Blobs, pack: str) -> list[Placement]:
+    """Return the rows of a damaged index that the pack's own bytes confirm, also after one flipped bit."""
+    try:
+        data = memoryview(blobs.get(pack))
+    except NotFoundError:
+        return []
+    # The magic may be what is damaged, so the one that it resembles more decides.
+    magic = data[-len(_MAGIC) :]
+    is_wide = sum(map(operator.eq, magic, _MAGIC_WITH_PATCHES)) > sum(map(operator.eq, magic, _MAGIC))
+    row = _WIDE_INDEX_ROW if is_wide else _INDEX_ROW
+    found, failures = [], 0
+    # The count may be damaged too, so the rows are read from the last back to the end of the pieces.
+    start, end_of_pieces = len(data) - _FOOTER.size - row.size, len(_HEADER)
+    while start >= end_of_pieces and failures < _MAX_DAMAGED_ROWS:
+        for candidate in _with_one_bit_flipped(bytes(data[start : start + row.size])):
+            placement = _placement_in(*row.unpack(candidate))
+            piece = piece_in(pack, placement)
+            if _lies_in(data, piece, is_patch=placement.base is not None):
+                found.append(placement)
+                end_of_pieces = max(end_of_pieces, piece.offset + size_with_sums(piece.size))
+                break
+        else:
+            failures += 1
+        start -= row.size
+    return found
+
+
+def _with_one_bit_flipped(data: bytes) -> Iterator[bytes]:
+    """Yield the bytes as they are, and then with each of their bits flipped in turn."""
+    yield data
+    number = int.from_bytes(data)
+    for bit in range(8 * len(data)):
+        yield (number ^ (1 << bit)).to_bytes(len(data))
+
+
+def _lies_in(pack: memoryview, piece: Piece, *, is_patch: bool) -> bool:
+    """Return whether the bytes of a pack have this piece at its offset."""
+    end = piece.offset + piece.size
+    if piece.size == 0 or piece.offset % ALIGNMENT or end + SUM_BYTES > len(pack):
+        return False
+    data = pack[piece.offset : end]
+    if sum_of(piece.seed, data) != pack[end : end + SUM_BYTES]:
+        return False
+    # The sum of a plain chunk covers only the start of its digest.
+    return is_patch or digest_of(data) == piece.digest
 
 
 def sum_of(seed: bytes, data: memoryview, block: int = WHOLE_CHUNK) -> bytes:

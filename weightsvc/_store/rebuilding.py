@@ -15,14 +15,14 @@ import sqlalchemy as sa
 from weightsvc._base.errors import NotFoundError
 from weightsvc._registry.chunking import digest_of
 from weightsvc._registry.manifest import decode_manifest
-from weightsvc._store import layout
+from weightsvc._store import journal, layout
 from weightsvc._store.blobs import Blobs
 from weightsvc._store.catalog import chunk_catalog, journal_catalog, schema
-from weightsvc._store.catalog.database import in_batches, insert
+from weightsvc._store.catalog.database import insert
 from weightsvc._store.catalog.journal_catalog import ManifestContents
 from weightsvc._store.chunk_reads import intact_among
 from weightsvc._store.journal import JournalState
-from weightsvc._store.packs import Chain, Copy, Placement, piece_in, read_indexes
+from weightsvc._store.packs import Chain, Copy, Placement, piece_in, read_indexes, salvage_index
 
 # Where the catalog places a chunk that no pack holds. The chunk counts as damaged, so a push heals it.
 _NOWHERE = f"{layout.PACKS}/lost"
@@ -30,32 +30,14 @@ _NOWHERE = f"{layout.PACKS}/lost"
 
 def rebuild(blobs: Blobs, connection: sa.Connection, lines: Sequence[bytes]) -> JournalState:
     """Make the catalog say what these lines of the journal say, and return their state."""
-    clear_journal_tables(connection)
-    state = _add_records(connection, lines)
-    _update_tokens_and_uploads(connection, state)
-    models = [{"name": name, "last_number": number} for name, number in state.last_numbers.items()]
-    insert(connection, schema.models, models)
-    used = _add_versions(blobs, connection, state)
-    tags = [{"model": model, "name": tag, "number": n} for (model, tag), n in state.live_tags().items()]
-    insert(connection, schema.tags, tags)
+    state = journal.replay(lines)
+    used = _read_manifests(blobs, state)
+    journal_catalog.clear(connection)
+    journal_catalog.store(connection, state, before={})
     _replace_chunks(blobs, connection, set().union(*used.values()), state.swept)
     for model, digests in used.items():
         chunk_catalog.add_uses(connection, model, state.last_numbers[model], digests)
     return state
-
-
-def clear_journal_tables(connection: sa.Connection) -> None:
-    """Empty the tables whose rows follow from the journal."""
-    for table in (
-        schema.tags,
-        schema.versions,
-        schema.deleted,
-        schema.uses,
-        schema.models,
-        schema.history,
-        schema.records,
-    ):
-        connection.execute(sa.delete(table))
 
 
 def read_contents(blobs: Blobs, key: str, digest: str) -> ManifestContents | None:
@@ -67,64 +49,24 @@ def read_contents(blobs: Blobs, key: str, digest: str) -> ManifestContents | Non
     return ManifestContents(manifest.metadata, set(manifest.digests()))
 
 
-def _add_records(connection: sa.Connection, lines: Sequence[bytes]) -> JournalState:
-    """Fill the catalog's copy of the journal and its history, and return the state that they lead to."""
-    state = JournalState()
-    for batch in in_batches(lines):
-        records, history = [], []
-        for line in batch:
-            if record := state.add(line):
-                records.append(journal_catalog.record_row(record, line))
-                history += journal_catalog.history_rows(record)
-        insert(connection, schema.records, records)
-        insert(connection, schema.history, history)
-    connection.execute(sa.update(schema.registry).values(position=state.position, head=state.head))
-    return state
-
-
-def _update_tokens_and_uploads(connection: sa.Connection, state: JournalState) -> None:
-    """Revoke the tokens that the journal has revoked, and end the uploads that it has ended."""
-    if state.is_closed:
-        connection.execute(sa.update(schema.registry).values(closed=True))
-    for ids in in_batches(list(state.revoked_tokens)):
-        connection.execute(sa.update(schema.tokens).where(schema.tokens.c.id.in_(ids)).values(revoked=True))
-    for upload in state.ended_uploads.intersection(connection.scalars(sa.select(schema.uploads.c.id))):
-        chunk_catalog.end_upload(connection, upload)
-
-
-def _add_versions(blobs: Blobs, connection: sa.Connection, state: JournalState) -> dict[str, set[bytes]]:
-    """Fill the tables of live and of deleted versions, and return the chunks that each model uses."""
+def _read_manifests(blobs: Blobs, state: JournalState) -> dict[str, set[bytes]]:
+    """Give each version its metadata and its manifest's present key. Return the chunks of each model."""
     used: dict[str, set[bytes]] = defaultdict(set)
     keys_by_digest = cache(lambda: _manifest_keys_by_digest(blobs, state.swept))
-    live: list[dict[str, Any]] = []
-    deleted: list[dict[str, Any]] = []
-    drafts = set()
-    for version in reversed(state.versions.values()):
-        saved = version.saved
-        key, contents = saved.manifest, None
+    for version in list(state.versions.values()):
+        key, contents = version.manifest, None
         if key not in state.swept:
-            contents = read_contents(blobs, key, saved.digest)
+            contents = read_contents(blobs, key, version.digest)
         if contents is None:
             # A push may have healed the manifest, which put it into another blob.
-            key = keys_by_digest().get(saved.digest, key)
-            contents = read_contents(blobs, key, saved.digest)
+            key = keys_by_digest().get(version.digest, key)
+            contents = read_contents(blobs, key, version.digest)
         if contents is None:
             # The manifest's own digest stands in for its chunks, which tells gc that they are unknown.
-            contents = ManifestContents({}, [bytes.fromhex(saved.digest)])
-        used[saved.model].update(contents.digests)
-
-        row = journal_catalog.version_row(saved, version.author, contents.metadata) | {"manifest": key}
-        if version.deletion:
-            deleted.append(
-                row | {"record": version.deletion.record, "tags": json.dumps(version.deletion.tags)}
-            )
-        else:
-            # Two versions have one draft's name only if a deletion was lost. The newer one keeps the name.
-            is_taken = (saved.model, version.draft) in drafts
-            live.append(row | {"draft": None if is_taken else version.draft})
-            drafts.add((saved.model, version.draft))
-    insert(connection, schema.versions, live)
-    insert(connection, schema.deleted, deleted)
+            contents = ManifestContents({}, [bytes.fromhex(version.digest)])
+        used[version.model].update(contents.digests)
+        metadata = json.dumps(contents.metadata)
+        state.versions[version.model, version.number] = version._replace(manifest=key, metadata=metadata)
     return used
 
 
@@ -153,16 +95,19 @@ def _replace_chunks(
     old_leases = connection.execute(sa.select(schema.leases)).all()
     old_rows = {row.digest: row for row in connection.execute(sa.select(schema.chunks))}
     pack_sizes = _usable_blobs(blobs, layout.PACKS, swept)
-    copies = _find_copies(blobs, pack_sizes, old_rows.values())
+    copies, suspects = _find_copies(blobs, pack_sizes, old_rows.values())
     leases = [lease for lease in old_leases if lease.digest in copies]
     wanted = used.union(lease.digest for lease in leases)
-    suspects = {digest for digest, row in old_rows.items() if row.damaged}
+    suspects.update(digest for digest, row in old_rows.items() if row.damaged)
     chosen, intact = _CopyChooser(blobs, copies, suspects).choose(wanted)
 
     base_of = {digest: copy.placement.base for digest, copy in chosen.items() if copy.placement.base}
     rows = []
     for digest in chunk_catalog.with_bases(wanted, base_of):
         pack, placement = chosen[digest]
+        if placement.base and digest in intact:
+            # No sum covers this size in a salvaged row, but a patch gives as many bytes as its base has.
+            placement = placement._replace(size=_plain_size(chosen, digest))
         sketch = old_rows[digest].sketch if digest in old_rows else None
         rows.append({**placement._asdict(), "pack": pack, "damaged": digest not in intact, "sketch": sketch})
     for table in (schema.leases, schema.chunks, schema.packs):
@@ -173,23 +118,36 @@ def _replace_chunks(
     insert(connection, schema.leases, [lease._asdict() for lease in leases])
 
 
+def _plain_size(chosen: Mapping[bytes, Copy], digest: bytes) -> int:
+    placement = chosen[digest].placement
+    return _plain_size(chosen, placement.base) if placement.base else placement.size
+
+
 def _find_copies(
     blobs: Blobs, pack_sizes: Mapping[str, int], old_rows: Iterable[sa.Row[Any]]
-) -> dict[bytes, list[Copy]]:
-    """Return every copy of each chunk. The catalog's old rows stand in for a pack's damaged index."""
+) -> tuple[dict[bytes, list[Copy]], set[bytes]]:
+    """Return every copy of each chunk, and the chunks that have a copy in a pack with a damaged index.
+
+    Those copies come last. They are found by the catalog's old rows, and in what remains of the index.
+    """
     copies: dict[bytes, list[Copy]] = defaultdict(list)
-    without_index = set()
+    without_index: dict[str, list[Placement]] = {}
     for pack, index in read_indexes(blobs, pack_sizes):
         if index is None:
-            without_index.add(pack)
+            without_index[pack] = []
             continue
         for placement in index:
             copies[placement.digest].append(Copy(pack, placement))
     for row in old_rows:
         if row.pack in without_index:
             placement = Placement(row.digest, row.offset, row.size, row.base, row.patch_size)
-            copies[row.digest].append(Copy(row.pack, placement))
-    return dict(copies)
+            without_index[row.pack].append(placement)
+    doubtful = set()
+    for pack, placements in without_index.items():
+        for placement in dict.fromkeys(placements + salvage_index(blobs, pack)):
+            copies[placement.digest].append(Copy(pack, placement))
+            doubtful.add(placement.digest)
+    return dict(copies), doubtful
 
 
 class _CopyChooser:
@@ -201,7 +159,7 @@ class _CopyChooser:
 
     def __init__(self, blobs: Blobs, copies: Mapping[bytes, list[Copy]], suspects: Collection[bytes]) -> None:
         self._blobs, self._copies = blobs, copies
-        # The chunks that the old catalog had marked as damaged.
+        # The chunks that the old catalog had marked as damaged, or that no intact index vouches for.
         self._suspects = suspects
         self._waiting: set[bytes] = set()
         self._chosen: dict[bytes, Copy] = {}

@@ -1,19 +1,25 @@
-"""Applying the journal's records to the catalog, and the queries on its copy of the journal.
+"""The tables that hold the journal's state, and the queries on the history and on the copy of the journal.
 
-`apply` does to the tables what `journal.JournalState` does in memory. `upkeep.audit` compares the two.
+This module does not know what an event does. It moves rows between the tables and a `journal.JournalState`:
+
+- A write loads the rows that its record names, adds the record to that state, and stores what has changed.
+- A rebuild replays the whole journal, and stores all the rows.
+- An audit loads all the rows, and compares them with those of a replay.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-import msgspec
 import sqlalchemy as sa
 
+from weightsvc._base.errors import CorruptionError
 from weightsvc._registry.backend import HistoryEvent
 from weightsvc._store import journal
 from weightsvc._store.catalog import chunk_catalog
-from weightsvc._store.catalog.database import as_time, in_batches, insert, upsert
+from weightsvc._store.catalog.database import RECOVER_ADVICE, as_time, in_batches, insert, upsert
 from weightsvc._store.catalog.schema import (
     chunks,
     deleted,
@@ -24,14 +30,17 @@ from weightsvc._store.catalog.schema import (
     registry,
     tags,
     tokens,
+    uploads,
+    uses,
     versions,
 )
+from weightsvc._store.journal import JournalState, VersionState
 
-# An id in the history is its record's number times this, plus the event's place in the record.
-_EVENTS_PER_RECORD = 1 << 24
-_ACTIONS = {journal.Saved: "save", journal.Deleted: "delete", journal.Undeleted: "undelete"}
-# What is copied when a version is deleted or undeleted.
-_SHARED_COLUMNS = [column.name for column in versions.c if column.name in deleted.c]
+# The rows of some tables. A row is a tuple of its table's columns, of which the primary key comes first.
+Rows = dict[sa.Table, set[tuple[Any, ...]]]
+
+# The tables that follow from the journal. Each comes after those that it refers to.
+TABLES = (models, versions, deleted, tags, history, records)
 
 
 class ManifestContents(NamedTuple):
@@ -44,64 +53,124 @@ class ManifestContents(NamedTuple):
 def apply(
     connection: sa.Connection, record: journal.Record, line: bytes, by_digest: Mapping[str, ManifestContents]
 ) -> None:
-    """Make the changes of a record, and `append` it. `by_digest` describes the manifests that it saves."""
+    """Make the changes of the record that follows the head. `by_digest` has the manifests that it saves."""
+    state = _load_for(connection, record)
+    before = rows_of(state)
+    known = set(state.versions)
+    state.add(line)
+    if state.displaced:
+        raise CorruptionError(f"The catalog is damaged: it would give a number out twice. {RECOVER_ADVICE}")
+    new = [version for key, version in state.versions.items() if key not in known]
+    for version in new:
+        metadata = json.dumps(by_digest[version.digest].metadata)
+        state.versions[version.model, version.number] = version._replace(metadata=metadata)
+    store(connection, state, before)
+    for version in new:
+        chunk_catalog.add_uses(connection, version.model, version.number, by_digest[version.digest].digests)
+        # The newest copy of a manifest wins, which is what heals a damaged one.
+        for table in (versions, deleted):
+            equals = sa.update(table).filter_by(digest=version.digest)
+            connection.execute(equals.values(manifest=version.manifest))
+    for batch in in_batches(list(state.swept)):
+        connection.execute(sa.delete(packs).where(packs.c.key.in_(batch)))
+
+
+def _load_for(connection: sa.Connection, record: journal.Record) -> JournalState:
+    """Return the catalog's state before a record, with only the models, versions and tags that it names."""
+    numbers: dict[str, set[int]] = defaultdict(set)
+    state = JournalState()
+    state.position, state.head = record.number - 1, record.previous
     for event in record.events:
-        if isinstance(event, journal.Saved):
-            _add_version(connection, event, record.actor, by_digest[event.digest])
-        elif isinstance(event, journal.VersionEvent):
-            _move_version(connection, event, record.number)
-        else:
-            _apply_other(connection, event)
-    append(connection, record, line)
+        if isinstance(event, journal.VersionEvent):
+            numbers[event.model].add(event.version)
+        elif isinstance(event, journal.Tagged):
+            if event.version:
+                numbers[event.model].add(event.version)
+            query = sa.select(tags.c.number).filter_by(model=event.model, name=event.tag)
+            if number := connection.scalar(query):
+                state.tags[event.model, event.tag] = number
+                numbers[event.model].add(number)
+    for model, its_numbers in numbers.items():
+        last_number = connection.scalar(sa.select(models.c.last_number).filter_by(name=model))
+        if last_number is not None:
+            state.last_numbers[model] = last_number
+        for table in (versions, deleted):
+            for batch in in_batches(list(its_numbers)):
+                query = sa.select(table).where(table.c.model == model, table.c.number.in_(batch))
+                for row in connection.execute(query):
+                    state.versions[model, row.number] = VersionState(**row._asdict())
+    return state
 
 
-def append(connection: sa.Connection, record: journal.Record, line: bytes) -> None:
-    """Add a record to the history and to the copy of the journal, and make it the head."""
-    insert(connection, history, history_rows(record))
-    insert(connection, records, [record_row(record, line)])
-    connection.execute(sa.update(registry), {"position": record.number, "head": journal.hash_in(line)})
-
-
-def record_row(record: journal.Record, line: bytes) -> dict[str, Any]:
-    return {"number": record.number, "line": line, "request": record.request}
-
-
-def version_row(saved: journal.Saved, author: str | None, metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the columns that the tables of live and of deleted versions share."""
-    return {
-        "model": saved.model,
-        "number": saved.version,
-        "digest": saved.digest,
-        "upload": saved.upload,
-        "manifest": saved.manifest,
-        "created": saved.created,
-        "variables": saved.variables,
-        "size": saved.size,
-        "new_size": saved.new_size,
-        "metadata": json.dumps(metadata),
-        "author": author,
-        "parents": json.dumps(saved.parents),
+def rows_of(state: JournalState) -> Rows:
+    """Return the rows that stand for a state."""
+    rows: Rows = {
+        models: set(state.last_numbers.items()),
+        versions: set(),
+        deleted: set(),
+        tags: {(model, tag, number) for (model, tag), number in state.live_tags().items()},
+        history: set(state.history),
+        records: {(number, line, state.requests.get(number)) for number, line in state.lines.items()},
     }
-
-
-def history_rows(record: journal.Record) -> list[dict[str, Any]]:
-    """Return a row of the history for each save, deletion, undeletion and change of a tag in a record."""
-    rows = []
-    for place, event in enumerate(record.events):
-        row = {"id": record.number * _EVENTS_PER_RECORD + place, "actor": record.actor, "time": record.time}
-        if isinstance(event, journal.Tagged):
-            row |= msgspec.structs.asdict(event)
-            row["action"] = "tag" if event.version else "untag"
-        elif isinstance(event, journal.Saved | journal.Deleted | journal.Undeleted):
-            row |= {"model": event.model, "version": event.version, "action": _ACTIONS[type(event)]}
-            row |= {"tag": None, "previous": None, "is_rollback": False}
-        else:
-            continue
-        if isinstance(event, journal.Saved):
-            # The first record of an upgraded store tells of versions that were saved long before it.
-            row["time"] = event.created
-        rows.append(row)
+    row_in = {table: attrgetter(*table.c.keys()) for table in (versions, deleted)}
+    for version in state.versions.values():
+        table = deleted if version.deletion else versions
+        rows[table].add(row_in[table](version))
     return rows
+
+
+def store(connection: sa.Connection, state: JournalState, before: Rows) -> None:
+    """Write the rows in which a state differs from the rows `before`, and make its last record the head."""
+    after = rows_of(state)
+    for table in TABLES:
+        existing = before.get(table, set())
+        _write_rows(connection, table, after[table] - existing, may_exist=bool(existing))
+    for table in reversed(TABLES):
+        if before.get(table):
+            _delete_rows(connection, table, before[table], but_for=after[table])
+    connection.execute(sa.update(registry), {"position": state.position, "head": state.head})
+
+    # Tokens and uploads exist in the catalog alone. The journal only says when they end.
+    if state.is_closed:
+        connection.execute(sa.update(registry).values(closed=True))
+    for batch in in_batches(list(state.revoked_tokens)):
+        connection.execute(sa.update(tokens).where(tokens.c.id.in_(batch)).values(revoked=True))
+    for batch in in_batches(list(state.ended_uploads)):
+        for upload in connection.scalars(sa.select(uploads.c.id).where(uploads.c.id.in_(batch))).all():
+            chunk_catalog.end_upload(connection, upload)
+
+
+def _write_rows(
+    connection: sa.Connection, table: sa.Table, rows: Collection[tuple[Any, ...]], *, may_exist: bool
+) -> None:
+    names = table.c.keys()
+    # In the order of their keys, the database takes many rows far quicker.
+    for batch in in_batches(sorted(rows)):
+        values = [dict(zip(names, row, strict=True)) for row in batch]
+        if may_exist:
+            upsert(connection, table, values, *names[len(table.primary_key) :])
+        else:
+            insert(connection, table, values)
+
+
+def _delete_rows(
+    connection: sa.Connection,
+    table: sa.Table,
+    rows: Collection[tuple[Any, ...]],
+    but_for: Collection[tuple[Any, ...]],
+) -> None:
+    """Delete those of the rows whose key no row in `but_for` has."""
+    names = table.primary_key.columns.keys()
+    keys = {row[: len(names)] for row in rows} - {row[: len(names)] for row in but_for}
+    if keys:
+        by_key = sa.delete(table).filter_by(**{name: sa.bindparam(name) for name in names})
+        connection.execute(by_key, [dict(zip(names, key, strict=True)) for key in keys])
+
+
+def clear(connection: sa.Connection) -> None:
+    """Empty the tables that follow from the journal, and the uses of chunks, which refer to them."""
+    for table in (uses, *reversed(TABLES)):
+        connection.execute(sa.delete(table))
 
 
 def list_history(
@@ -151,53 +220,3 @@ def record_for(connection: sa.Connection, request: str | None) -> journal.Record
     if not request:
         return None
     return journal.record_in(connection.scalar(sa.select(records.c.line).filter_by(request=request)))
-
-
-def _add_version(
-    connection: sa.Connection, saved: journal.Saved, author: str | None, contents: ManifestContents
-) -> None:
-    upsert(connection, models, [{"name": saved.model, "last_number": saved.version}], "last_number")
-    # The newest copy of a manifest wins, which is what heals a damaged one.
-    for table in (versions, deleted):
-        connection.execute(sa.update(table).filter_by(digest=saved.digest).values(manifest=saved.manifest))
-    insert(connection, versions, [version_row(saved, author, contents.metadata) | {"draft": saved.draft}])
-    chunk_catalog.add_uses(connection, saved.model, saved.version, contents.digests)
-    chunk_catalog.end_upload(connection, saved.upload)
-
-
-def _move_version(connection: sa.Connection, event: journal.VersionEvent, record: int) -> None:
-    """Delete, undelete or purge a version. `record` is the number of the record that does so."""
-    key = {"model": event.model, "number": event.version}
-
-    def row_in(table: sa.Table) -> dict[str, Any]:
-        return connection.execute(sa.select(*table.c[*_SHARED_COLUMNS]).filter_by(**key)).one()._asdict()
-
-    match event:
-        case journal.Deleted():
-            insert(
-                connection, deleted, [row_in(versions) | {"record": record, "tags": json.dumps(event.tags)}]
-            )
-            connection.execute(sa.delete(versions).filter_by(**key))
-        case journal.Undeleted():
-            insert(connection, versions, [row_in(deleted)])
-            connection.execute(sa.delete(deleted).filter_by(**key))
-        case journal.Purged():
-            connection.execute(sa.delete(deleted).filter_by(**key))
-
-
-def _apply_other(connection: sa.Connection, event: journal.Event) -> None:
-    match event:
-        case journal.Tagged(model, tag, None):
-            connection.execute(sa.delete(tags).filter_by(model=model, name=tag))
-        case journal.Tagged(model, tag, version):
-            upsert(connection, tags, [{"model": model, "name": tag, "number": version}], "number")
-        case journal.Abandoned(uploads):
-            for upload in uploads:
-                chunk_catalog.end_upload(connection, upload)
-        case journal.Swept(keys):
-            for batch in in_batches(keys):
-                connection.execute(sa.delete(packs).where(packs.c.key.in_(batch)))
-        case journal.Closed():
-            connection.execute(sa.update(registry).values(closed=True))
-        case journal.Revoked(token):
-            connection.execute(sa.update(tokens).filter_by(id=token).values(revoked=True))

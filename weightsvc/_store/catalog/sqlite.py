@@ -33,6 +33,7 @@ _SCHEMA_QUERIES = (
     'SELECT t.name, i.name, i."unique", c.seqno, c.name FROM sqlite_master t, pragma_index_list(t.name) i, '
     "pragma_index_info(i.name) c WHERE i.origin = 'c'",
 )
+_STORED_TYPES = {"BIGINT": "integer", "INTEGER": "integer", "BOOLEAN": "integer", "BLOB": "blob"}
 
 
 class SqliteDatabase(Database):
@@ -97,6 +98,9 @@ class SqliteDatabase(Database):
         # SQLite's checks accept a damaged schema, as long as it parses.
         if self.revision_in(connection) == schema.REVISION and not _intact_schema() <= _schema_in(connection):
             raise self.damaged("its tables have been altered")
+        # SQLite also lets a column hold a value of any type.
+        if table := _table_with_a_wrong_type(connection):
+            raise self.damaged(f"a value in the table {table} has the wrong type")
 
     def private_copy(self) -> Database:
         directory = tempfile.mkdtemp(prefix="weightsvc-")
@@ -149,6 +153,20 @@ class SqliteDatabase(Database):
 def _schema_in(connection: sa.Connection) -> set[tuple[object, ...]]:
     """Return the database's columns, references and indexes, in a form that can be compared."""
     return {tuple(row) for query in _SCHEMA_QUERIES for row in connection.exec_driver_sql(query)}
+
+
+def _table_with_a_wrong_type(connection: sa.Connection) -> str | None:
+    """Return the name of a table in which a value has another type than its column, if there is one."""
+    quote = connection.dialect.identifier_preparer.quote_identifier
+    for table in sa.inspect(connection).get_table_names():
+        columns = connection.exec_driver_sql("SELECT name, type FROM pragma_table_info(?)", (table,))
+        is_wrong = " OR ".join(
+            f"typeof({quote(name)}) NOT IN ('null', '{_STORED_TYPES.get(declared, 'text')}')"
+            for name, declared in columns
+        )
+        if connection.exec_driver_sql(f"SELECT 1 FROM {quote(table)} WHERE {is_wrong} LIMIT 1").first():
+            return table
+    return None
 
 
 @cache

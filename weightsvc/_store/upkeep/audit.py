@@ -5,8 +5,7 @@ healed while they read it.
 """
 
 import contextlib
-import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -22,33 +21,35 @@ from weightsvc._store.follower import require_unbroken
 from weightsvc._store.journal import JournalState
 from weightsvc._store.persistence import Persistence
 
-# Sets of rows, by the name that an error gives to their table.
-_Tables = dict[str, set[tuple[Any, ...]]]
+# The columns that follow from the manifests, and not from the journal.
+_FROM_MANIFESTS = ("manifest", "metadata")
 
 
 def audit(persistence: Persistence) -> JournalState:
-    """Return what the journal says, and raise CorruptionError if the catalog says anything else."""
+    """Return what the journal says, and raise CorruptionError if the catalog says anything else.
+
+    It replays the catalog's copy of the journal, which the hashes tie to the last record in the storage.
+    """
     database = persistence.database
     last_record = persistence.last_record()
     with persistence.reading() as connection:
         database.check_integrity(connection)
         head = persistence.head_in(connection)
         if head is None:
-            lines = [journal.line_of(format_1.first_record(connection))]
-        else:
-            lines = journal_catalog.lines_after(connection, 0)
-        found = _tables_in_catalog(connection)
+            # A catalog of format 1 has no journal to disagree with.
+            return journal.replay([journal.line_of(format_1.first_record(connection))])
+        lines = journal_catalog.lines_after(connection, 0)
+        found = {table: connection.execute(sa.select(table)).all() for table in journal_catalog.TABLES}
         valid_tokens = set(connection.scalars(sa.select(schema.tokens.c.id).where(~schema.tokens.c.revoked)))
         is_closed = tokens.were_ever_made(connection)
 
     state = journal.replay(lines)
-    if head is not None:
-        require_unbroken(database, state, head)
+    require_unbroken(database, state, head)
     if state.position < last_record:
         raise CorruptionError(f"The journal of {persistence.blobs.label} has lost a record. {RECOVER_ADVICE}")
-    for name, expected in _tables_in_journal(state).items():
-        if found[name] != expected:
-            raise database.damaged(f"its {name} are not those of the journal")
+    for table, expected in journal_catalog.rows_of(state).items():
+        if _comparable(table, found[table]) != _comparable(table, expected):
+            raise database.damaged(f"its table {table.name} disagrees with the journal")
     if valid_tokens & state.revoked_tokens:
         raise database.damaged("it accepts a token that was revoked")
     if state.is_closed and not is_closed:
@@ -56,33 +57,17 @@ def audit(persistence: Persistence) -> JournalState:
     return state
 
 
-def _tables_in_catalog(connection: sa.Connection) -> _Tables:
-    def rows(*columns: Any) -> set[tuple[Any, ...]]:
-        return set(map(tuple, connection.execute(sa.select(*columns))))
-
-    return {
-        "versions": rows(*schema.versions.c["model", "number", "digest"]),
-        "deleted versions": rows(*schema.deleted.c["model", "number", "digest", "record", "tags"]),
-        "tags": rows(*schema.tags.c),
-        "numbers": rows(*schema.models.c),
-    }
-
-
-def _tables_in_journal(state: JournalState) -> _Tables:
-    live: set[tuple[Any, ...]] = set()
-    deleted: set[tuple[Any, ...]] = set()
-    for (model, number), version in state.versions.items():
-        row = model, number, version.saved.digest
-        if version.deletion is None:
-            live.add(row)
-        else:
-            deleted.add((*row, version.deletion.record, json.dumps(version.deletion.tags)))
-    return {
-        "versions": live,
-        "deleted versions": deleted,
-        "tags": {(model, tag, number) for (model, tag), number in state.live_tags().items()},
-        "numbers": set(state.last_numbers.items()),
-    }
+def _comparable(table: sa.Table, rows: Iterable[Sequence[Any]]) -> set[tuple[Any, ...]]:
+    """Return the rows with only the values that the journal decides."""
+    if table not in (schema.versions, schema.deleted):
+        return set(map(tuple, rows))
+    comparable = set()
+    for row in rows:
+        values = dict(zip(table.c.keys(), row, strict=True))
+        # The upgrade from format 1 leaves the parents NULL.
+        values["parents"] = values["parents"] or "[]"
+        comparable.add(tuple(value for name, value in values.items() if name not in _FROM_MANIFESTS))
+    return comparable
 
 
 def advance(persistence: Persistence, connection: sa.Connection, state: JournalState) -> None:
@@ -147,7 +132,7 @@ def rows_in_pack(persistence: Persistence, pack: str) -> dict[bytes, chunk_catal
 
 
 class UnexplainedManifest(NamedTuple):
-    """A manifest that no record and no open upload accounts for. It may be that of a lost version."""
+    """A stray, which may be the manifest of a lost version."""
 
     key: str
     digest: str
@@ -155,16 +140,23 @@ class UnexplainedManifest(NamedTuple):
 
 
 def unexplained_keys(connection: sa.Connection, state: JournalState, listed: Collection[str]) -> list[str]:
-    """Return the keys of the unexplained manifests among the listed blobs.
+    """Return the keys of the strays among the listed blobs. gc spares them, and `recover` can adopt them.
 
-    List the blobs before the transaction begins, so that it knows the upload of each.
+    A stray is a manifest that no version has, and that no record and no open upload accounts for. A record of
+    another history accounts for nothing. List the blobs before the transaction begins, so that it knows the
+    upload of each.
     """
     known_uploads = state.ended_uploads.union(connection.scalars(sa.select(schema.uploads.c.id)))
-    known_keys = state.swept.union(version.manifest for version in unpurged_versions(connection))
-    manifests = [key for key in listed if key.startswith(layout.MANIFESTS) and layout.is_finished(key)]
-    return sorted(
-        key for key in manifests if key not in known_keys and layout.upload_of(key) not in known_uploads
-    )
+    in_use = {version.manifest for version in unpurged_versions(connection)}
+
+    def is_stray(key: str) -> bool:
+        if not key.startswith(layout.MANIFESTS) or not layout.is_finished(key):
+            return False
+        if key in in_use or key in state.swept:
+            return False
+        return key in state.displaced or layout.upload_of(key) not in known_uploads
+
+    return sorted(filter(is_stray, listed))
 
 
 def read_unexplained(blobs: Blobs, keys: Collection[str]) -> Iterator[UnexplainedManifest]:

@@ -1,9 +1,13 @@
-"""`weightsvc check`: verifying every byte that a version depends on.
+"""`weightsvc check`: proving that the blobs alone would restore every version, live or deleted.
 
 Each chunk is read, and its mark `damaged` in the catalog is set or cleared. A push sends a marked chunk
 again, which heals it. The report then names the variables that have a damaged chunk.
+
+A restore also needs what a running registry never reads: the packs' own indexes, and the journal's blobs.
+Both are compared with the catalog, from which `recover` can mend them.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -11,33 +15,40 @@ import sqlalchemy as sa
 
 from weightsvc._base.errors import AccessError, CorruptionError, UnavailableError
 from weightsvc._registry.backend import Checked
-from weightsvc._store import journal
+from weightsvc._store import journal, layout
+from weightsvc._store.blobs import Blobs
 from weightsvc._store.catalog import chunk_catalog
-from weightsvc._store.catalog.schema import chunks, packs, records
+from weightsvc._store.catalog.schema import chunks, packs
 from weightsvc._store.chunk_reads import verified_chunks
-from weightsvc._store.packs import Chain, Piece
+from weightsvc._store.journal import JournalState
+from weightsvc._store.packs import Chain, Copy, Piece, Placement, read_indexes
 from weightsvc._store.persistence import Persistence
-from weightsvc._store.upkeep.audit import audit, live_versions, manifest_of, rows_in_pack
+from weightsvc._store.upkeep.audit import audit, live_versions, manifest_of, rows_in_pack, unpurged_versions
 
+_PACKS_PER_QUERY = 64
 # Whether a chunk is damaged, by its digest and its pack, for the chunks whose mark could not be corrected.
 _UnwrittenMarks = dict[tuple[bytes, str], bool]
 
 
 def check(persistence: Persistence) -> Checked:
-    """Verify the catalog, the chunks, the manifests and the journal, and report what is damaged."""
-    audit(persistence)
+    """Verify the catalog, the chunks, the packs, the manifests and the journal, and report the damage."""
+    state = audit(persistence)
+    # A server has not read the marker since it started. This raises if the marker is damaged.
+    layout.read_marker(persistence.blobs)
     sizes, unwritten = _check_all_chunks(persistence)
     with persistence.reading() as connection:
-        versions = live_versions(connection)
+        versions = unpurged_versions(connection)
+        live = set(live_versions(connection))
         has_journal = persistence.head_in(connection) is not None
         intact = _intact_chunks(connection, unwritten)
     report = Checked(
-        versions=len(versions),
+        versions=len(live),
         chunks=len(sizes),
         size=sum(sizes.values()),
         damaged={},
         unreadable=[],
-        records=_records_only_in_catalog(persistence),
+        records=_faulty_records(persistence.blobs, state) if has_journal else [],
+        packs=find_unindexed_packs(persistence),
     )
     for version in versions:
         try:
@@ -48,12 +59,47 @@ def check(persistence: Persistence) -> Checked:
         if manifest is None:
             continue
         # A store of format 1 gets no new blobs before its upgrade.
-        if has_journal:
+        if has_journal and version in live:
             persistence.manifests.mend_index(version.manifest, version.digest, version.ref, manifest)
         for entry, parts in manifest.chunks.items():
             if not all(intact.issuperset(digests) for digests in parts):
                 report.damaged.setdefault(version.ref, []).append(entry.name)
+    harmed = {*report.damaged, *report.unreadable}
+    report.deleted.extend(
+        version.ref for version in versions if version.ref in harmed and version not in live
+    )
     return report
+
+
+def find_unindexed_packs(persistence: Persistence) -> list[str]:
+    """Return the packs whose own index does not list an intact chunk where the catalog places it.
+
+    Such a chunk can be read now, but might be lost together with the catalog.
+    """
+    with persistence.reading() as connection:
+        known = set(connection.scalars(sa.select(packs.c.key)))
+    sizes = {key: size for key, size in persistence.blobs.sizes(layout.PACKS).items() if key in known}
+    indexes = read_indexes(persistence.blobs, sizes)
+    unindexed: list[str] = []
+    for batch in iter(lambda: dict(itertools.islice(indexes, _PACKS_PER_QUERY)), {}):
+        listed = {Copy(pack, placement) for pack, index in batch.items() for placement in index or ()}
+        # The catalog is asked after the indexes are read, so it has no rows for a pack that gc has freed.
+        query = sa.select(chunks.c.pack, *chunks.c[*Placement._fields])
+        with persistence.reading() as connection:
+            rows = connection.execute(query.where(chunks.c.pack.in_(batch), ~chunks.c.damaged)).all()
+        unindexed += {pack for pack, *place in rows if Copy(pack, Placement(*place)) not in listed}
+    return sorted(unindexed)
+
+
+def _faulty_records(blobs: Blobs, state: JournalState) -> list[int]:
+    """Return the numbers of the records that the journal's blobs lack, or hold otherwise than `state`."""
+    numbers = journal.numbers_in(blobs)
+    if not numbers:
+        # A backup without a journal is not damaged. It gets its journal at the next write.
+        return []
+    stored = journal.read_all(blobs, numbers)
+    differing = {n for n in range(1, state.position + 1) if stored.get(n) != state.lines.get(n)}
+    return sorted(differing.union(journal.find_faults(blobs, numbers, state)))
 
 
 def check_chunks(persistence: Persistence, digests: Sequence[bytes]) -> None:
@@ -139,16 +185,3 @@ def _write_marks(persistence: Persistence, marks: Mapping[Piece, bool]) -> None:
         pieces = [piece for piece, mark in marks.items() if mark == is_damaged]
         with persistence.writing() as connection:
             chunk_catalog.mark(connection, pieces, damaged=is_damaged)
-
-
-def _records_only_in_catalog(persistence: Persistence) -> list[int]:
-    """Return the numbers of the records of which only the catalog has an intact copy."""
-    in_catalog: set[int] = set()
-    with persistence.reading() as connection:
-        if persistence.head_in(connection) is not None:
-            in_catalog.update(connection.scalars(sa.select(records.c.number)))
-    numbers = journal.numbers_in(persistence.blobs)
-    if not numbers:
-        # A backup without a journal is not damaged. It gets its journal at the next write.
-        return []
-    return sorted(in_catalog - journal.read_all(persistence.blobs, numbers).keys())

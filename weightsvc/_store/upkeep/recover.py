@@ -1,15 +1,16 @@
-"""`weightsvc recover`: rebuilding a catalog that is lost, stale or damaged.
+"""`weightsvc recover`: rebuilding a catalog that is lost, stale or damaged, and mending the blobs from it.
 
 It first tries to rebuild the catalog in place. If the database is too damaged for that, it salvages the
 tokens and the copy of the journal, sets the database aside, and rebuilds into a new one.
 
-Unlike the automatic rebuild in `follower`, it accepts a journal that has lost records. It says so in a last
-record, whose `Resumed` event makes the journal count as unbroken again.
+Unlike the automatic rebuild in `follower`, it accepts a journal that is not whole. It fills what it can from
+the catalog's copy, and writes a last record, whose `Resumed` event makes the journal count as unbroken again.
+A journal that is whole gets no record, so a backup can be recovered and still be brought up to date.
 """
 
 import contextlib
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,23 +18,25 @@ import sqlalchemy as sa
 
 from weightsvc._base.errors import CorruptionError, FormatError, NotFoundError
 from weightsvc._registry.access import ROLES, Actor
-from weightsvc._store import journal, layout
+from weightsvc._store import journal, layout, upgrading
 from weightsvc._store.blobs import Blobs
 from weightsvc._store.catalog import format_1, journal_catalog, schema, tokens
 from weightsvc._store.catalog.database import Database, now, upsert
-from weightsvc._store.follower import upgrade_from_format_1
 from weightsvc._store.journal import JournalState
 from weightsvc._store.persistence import Persistence
-from weightsvc._store.rebuilding import rebuild
+from weightsvc._store.rebuilding import read_contents, rebuild
 from weightsvc._store.upkeep.audit import UnexplainedManifest, read_unexplained, unexplained_keys
+from weightsvc._store.upkeep.check import find_unindexed_packs
+from weightsvc._store.upkeep.repacking import repack
 
-# The errors that damaged rows cause, in the database or once Python uses their values.
-_DAMAGE = (CorruptionError, FormatError, sa.exc.SQLAlchemyError, TypeError, ValueError)
+# What reading a damaged table raises, before the end of its transaction turns that into a CorruptionError.
+_UNREADABLE = (sa.exc.DBAPIError, UnicodeDecodeError)
+_DISPLACED = "two copies of the registry were merged, and it lost its number to the other's history"
 
 
 @dataclass(frozen=True)
 class ManifestSummary:
-    """What a user is shown of a manifest that no record explains."""
+    """What a user is shown of a stray."""
 
     digest: str
     variables: list[str]
@@ -47,6 +50,8 @@ class Recovered:
     models: int
     versions: int
     tags: int
+    # Why each of these versions, live or deleted, could not be brought back.
+    lost: dict[str, str]
     # The numbers of the records of which no intact copy was found.
     lost_records: list[int]
     # Manifests that no record explains, and the versions that were made of them.
@@ -57,6 +62,8 @@ class Recovered:
     tokens: int
     # Where the damaged catalog is kept, if it was set aside.
     set_aside: str | None
+    # The packs whose index is damaged, and whose chunks were copied into new ones.
+    mended_packs: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -85,9 +92,16 @@ def recover(
         raise NotFoundError(f"There is nothing to recover: {blobs.label} holds no registry.")
     # Decoding the last record refuses the journal of a newer release, before anything has been moved.
     journal.lines_at(blobs, journal.last_number(blobs))
+
+    def attempt(salvage: _Salvage) -> Recovered:
+        _prepare_catalog(blobs, database, marker, salvage)
+        with database.writing() as connection:
+            database.lift_time_limit(connection)
+            return _recover(blobs, connection, salvage, by, adopt, discard)
+
     try:
-        return _recover(blobs, database, marker, _Salvage(), by, adopt, discard)
-    except _DAMAGE as error:
+        report = attempt(_Salvage())
+    except CorruptionError as error:
         salvage = _salvage(database, marker)
         salvage.place = database.set_aside()
         if salvage.place is None:
@@ -95,69 +109,85 @@ def recover(
                 f"Cannot rebuild the catalog {database.label} in place. Run this with an empty database. "
                 f"{error}"
             ) from error
-    return _recover(blobs, database, marker, salvage, by, adopt, discard)
+        report = attempt(salvage)
+    for pack in find_unindexed_packs(persistence):
+        repack(persistence, [pack])
+        report.mended_packs.append(pack)
+    return report
 
 
 def _recover(
-    blobs: Blobs,
-    database: Database,
-    marker: layout.Marker | None,
-    salvage: _Salvage,
-    by: Actor,
-    adopt: str | None,
-    discard: bool,
+    blobs: Blobs, connection: sa.Connection, salvage: _Salvage, by: Actor, adopt: str | None, discard: bool
 ) -> Recovered:
-    """Rebuild into `database` as it is. This raises one of `_DAMAGE` if the database is too damaged."""
-    database.create()
-    with database.writing() as connection:
-        _prepare_tables(blobs, database, connection, marker, salvage)
-        identity = str(connection.scalar(sa.select(schema.registry.c.id)))
-    layout.write_marker(blobs, layout.Marker(layout.STORE_FORMAT, identity))
-    with database.writing() as connection:
-        database.lift_time_limit(connection)
-        listed_manifests = blobs.sizes(layout.MANIFESTS)
-        numbers = journal.numbers_in(blobs)
-        stored = journal.read_all(blobs, numbers)
-        lines = _with_copies(stored, salvage.lines + journal_catalog.lines_after(connection, 0))
+    """Rebuild the catalog, and write a record if the journal needs one."""
+    listed_manifests = blobs.sizes(layout.MANIFESTS)
+    numbers = journal.numbers_in(blobs)
+    stored = journal.read_all(blobs, numbers)
+    copies = [*salvage.lines, *journal_catalog.lines_after(connection, 0)]
+    lines, rejected = _choose_lines(stored, copies)
+    state = rebuild(blobs, connection, journal.in_order(lines))
+    last = max([state.position, *numbers])
+    is_complete = state.is_unbroken and state.position == last
+    lost_records = [] if is_complete else _lost_among(lines, last)
+
+    keys = unexplained_keys(connection, state, listed_manifests)
+    strays = list({found.digest: found for found in read_unexplained(blobs, keys)}.values())
+    adopted = _events_to_adopt(strays, adopt, state) if adopt else []
+    events = _events_for_tokens(connection, state, has_lost_records=bool(lost_records))
+    events += adopted
+    if keys and (adopt or discard):
+        # This explains the manifests, so gc may free those that no version has.
+        events.append(journal.Abandoned(tuple(str(layout.upload_of(key)) for key in keys)))
+
+    is_whole = is_complete and lines == stored
+    if is_whole:
+        journal.fill_gaps(blobs, lines)
+        is_whole = not journal.find_faults(blobs, numbers, state)
+    if events or not is_whole:
+        resumed = journal.Resumed(state.seal)
+        record = journal.Record(last + 1, state.head, now(), (resumed, *events), by.name)
+        lines[record.number] = journal.line_of(record)
         state = rebuild(blobs, connection, journal.in_order(lines))
-        last = max([state.position, *numbers])
-        is_complete = state.is_unbroken and state.position == last
-        lost = [] if is_complete else _lost_among(lines, last)
-
-        keys = unexplained_keys(connection, state, listed_manifests)
-        unexplained = list({found.digest: found for found in read_unexplained(blobs, keys)}.values())
-        adopted = _events_to_adopt(unexplained, adopt, state) if adopt else []
-        events: list[journal.AnyEvent] = [journal.Resumed(state.seal)]
-        events += _events_for_tokens(connection, has_lost_records=bool(lost))
-        events += adopted
-        if adopt or discard:
-            # This explains the manifests, so gc may free those that no version has.
-            events.append(journal.Abandoned(tuple(str(layout.upload_of(key)) for key in keys)))
-
-        record = journal.Record(last + 1, state.head, now(), tuple(events), by.name)
-        line = lines[record.number] = journal.line_of(record)
-        if adopted:
-            # The catalog does not know the chunks of the adopted versions yet.
-            state = rebuild(blobs, connection, journal.in_order(lines))
-        else:
-            state.add(line)
-            journal_catalog.apply(connection, record, line, {})
         # The new blob repeats every record, which heals any that only the catalog had.
         journal.write_all(blobs, lines)
-        is_closed, token_count = tokens.were_ever_made(connection), len(tokens.list_all(connection))
 
+    lost: dict[str, str] = {}
+    if lost_records:
+        lost |= {f"{model}:{number}": "its record is lost" for model, number in sorted(state.unrecorded)}
+    if not (adopt or discard):
+        lost |= dict.fromkeys(_displaced_refs(state, rejected, strays), _DISPLACED)
+    lost |= _incomplete_versions(blobs, connection, state)
     live = state.live_versions()
     return Recovered(
         models=len({model for model, _ in live}),
         versions=len(live),
         tags=len(state.live_tags()),
-        lost_records=lost,
-        strays=[_summary_of(found) for found in unexplained],
+        lost=lost,
+        lost_records=lost_records,
+        strays=[_summary_of(found) for found in strays],
         adopted=[f"{saved.model}:{saved.version}" for saved in adopted],
-        is_closed=is_closed,
-        tokens=token_count,
+        is_closed=tokens.were_ever_made(connection),
+        tokens=len(tokens.list_all(connection)),
         set_aside=salvage.place,
     )
+
+
+def _prepare_catalog(
+    blobs: Blobs, database: Database, marker: layout.Marker | None, salvage: _Salvage
+) -> None:
+    """Give the catalog the current tables, and tie it to the storage.
+
+    Raise CorruptionError if it is damaged, or is another registry's.
+    """
+    database.create()
+    with database.writing() as connection:
+        try:
+            _prepare_tables(blobs, database, connection, marker, salvage)
+        except FormatError as error:
+            raise CorruptionError(str(error)) from error
+        identity = str(connection.scalar(sa.select(schema.registry.c.id)))
+    if marker != layout.Marker(layout.STORE_FORMAT, identity):
+        layout.write_marker(blobs, layout.Marker(layout.STORE_FORMAT, identity))
 
 
 def _prepare_tables(
@@ -167,7 +197,6 @@ def _prepare_tables(
     marker: layout.Marker | None,
     salvage: _Salvage,
 ) -> None:
-    """Give the catalog the current tables. Raise if it is damaged, or is another registry's."""
     revision = database.revision_in(connection)
     if revision is None:
         database.migrate(connection)
@@ -184,8 +213,8 @@ def _prepare_tables(
         layout.require_own_packs(blobs, database, connection)
     elif connection.scalar(sa.select(schema.registry.c.id)) != marker.id:
         raise layout.foreign_catalog_error(blobs, database)
-    if revision == format_1.REVISION:
-        upgrade_from_format_1(blobs, database, connection)
+    if revision != schema.REVISION:
+        upgrading.upgrade_catalog(blobs, database, connection)
     # Damage to a column's name or default shows only when the table is read.
     for table in schema.metadata.sorted_tables:
         connection.execute(sa.select(table).limit(1)).all()
@@ -210,27 +239,70 @@ def _lost_among(known: dict[int, bytes], last: int) -> list[int]:
     return [number for number in range(1, last + 1) if is_lost(number)]
 
 
-def _with_copies(stored: dict[int, bytes], copies: Sequence[bytes]) -> dict[int, bytes]:
-    """Fill the gaps in the stored lines from a catalog's copies, as long as those are of the same history."""
+def _choose_lines(
+    stored: Mapping[int, bytes], copies: Iterable[bytes]
+) -> tuple[dict[int, bytes], list[bytes]]:
+    """Return the lines to keep, of the storage's and a catalog's, and the lines of another history.
+
+    The history of the storage's last record wins. A copy is taken if the record after it names it, or if it
+    fills a gap without contradicting the record before it.
+    """
     lines = dict(stored)
-    for line in copies:
-        record = journal.record_in(line)
-        if record is None or record.number in lines:
-            continue
-        before = lines.get(record.number - 1)
-        if before and record.previous != journal.hash_in(before):
-            break
-        lines[record.number] = line
-    return lines
+    differing = journal.lines_by_number(set(copies).difference(stored.values()))
+    rejected = []
+    for number in sorted(differing, reverse=True):
+        following = journal.record_in(lines.get(number + 1))
+        if following and following.previous == journal.hash_in(differing[number]):
+            if number in lines:
+                rejected.append(lines[number])
+            lines[number] = differing.pop(number)
+    is_other_history = False
+    for number in sorted(differing):
+        record, before = journal.record_in(differing[number]), lines.get(number - 1)
+        if number in lines or (record and before and record.previous != journal.hash_in(before)):
+            is_other_history = True
+        if is_other_history:
+            rejected.append(differing[number])
+        else:
+            lines[number] = differing[number]
+    return lines, rejected
 
 
-def _events_for_tokens(connection: sa.Connection, *, has_lost_records: bool) -> list[journal.AnyEvent]:
+def _displaced_refs(
+    state: JournalState, rejected: Sequence[bytes], strays: Sequence[UnexplainedManifest]
+) -> list[str]:
+    """Return the refs that the strays had, before another history replaced them or their records."""
+    of_other_history = journal.replay(journal.in_order(journal.lines_by_number(rejected))).versions
+    digests = {stray.digest for stray in strays} - {version.digest for version in state.versions.values()}
+    candidates = [*state.displaced.values(), *of_other_history.values()]
+    return sorted(version.ref for version in candidates if version.digest in digests)
+
+
+def _incomplete_versions(blobs: Blobs, connection: sa.Connection, state: JournalState) -> dict[str, str]:
+    """Return what each version lacks, for those whose manifest or chunks the rebuild did not find."""
+    missing = set(connection.scalars(sa.select(schema.chunks.c.digest).where(schema.chunks.c.damaged)))
+    if not missing:
+        return {}
+    incomplete = {}
+    for _, version in sorted(state.versions.items()):
+        contents = read_contents(blobs, version.manifest, version.digest)
+        subject = "it is deleted, and " if version.deletion else ""
+        if contents is None:
+            incomplete[version.ref] = f"{subject}its manifest is missing or damaged"
+        elif lacking := len(missing.intersection(contents.digests)):
+            incomplete[version.ref] = f"{subject}it lacks {lacking} of its {len(contents.digests)} chunks"
+    return incomplete
+
+
+def _events_for_tokens(
+    connection: sa.Connection, state: JournalState, *, has_lost_records: bool
+) -> list[journal.AnyEvent]:
     """Return the events that keep a closed registry closed.
 
     A lost record may have closed the registry or revoked any token, so after a loss every token is revoked.
     """
     events: list[journal.AnyEvent] = []
-    if tokens.were_ever_made(connection) or has_lost_records:
+    if not state.is_closed and (tokens.were_ever_made(connection) or has_lost_records):
         events.append(journal.Closed())
     if has_lost_records:
         events += [journal.Revoked(token.id) for token in tokens.list_all(connection) if not token.revoked]
@@ -268,13 +340,13 @@ def _salvage(database: Database, marker: layout.Marker | None) -> _Salvage:
     Nothing is taken from another registry's catalog, whose tokens must not open this one.
     """
     found = _Salvage()
-    with contextlib.suppress(*_DAMAGE), database.reading() as connection:
+    with contextlib.suppress(CorruptionError), database.reading() as connection:
         is_of_format_1 = sa.inspect(connection).has_table("tokens")
         if marker is None or connection.scalar(sa.select(schema.registry.c.id)) != marker.id:
             return found
         if is_of_format_1:
             format_1.read_as_format_2(connection)
-        with contextlib.suppress(*_DAMAGE):
+        with contextlib.suppress(*_UNREADABLE):
             rows = connection.execute(sa.select(schema.tokens))
             found.tokens = [row._asdict() for row in rows if _is_token(row)]
         if not is_of_format_1:
@@ -287,4 +359,5 @@ def _salvage(database: Database, marker: layout.Marker | None) -> _Salvage:
 def _is_token(row: sa.Row[Any]) -> bool:
     """Return whether a row of a damaged catalog still has the types of a token."""
     has_texts = all(isinstance(text, str) for text in (row.id, row.name, row.models))
-    return has_texts and row.role in ROLES and isinstance(row.hash, bytes) and isinstance(row.created, int)
+    has_times = isinstance(row.created, int) and isinstance(row.expires, int | None)
+    return has_texts and has_times and row.role in ROLES and isinstance(row.hash, bytes)
