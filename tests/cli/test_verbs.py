@@ -175,12 +175,14 @@ def test_tag_rm_gc_and_check(registry_path):
     assert run_cli("tag", "net:1", "prod").stdout == "net:prod is now version 1.\n"
     assert "pass --force" in run_cli("rm", "net:1", status=1).stderr
     assert run_cli("rm", "net", "--force", "--dry-run").stdout == "Would delete net with its 3 versions.\n"
-    assert run_cli("gc", "--keep-last", "1", "--dry-run").stdout.startswith(
-        "Would delete net:2\nWould free 4."
+    said = run_cli("gc", "--keep-last", "1", "--grace", "0", "--dry-run").stdout
+    assert said.startswith("Would delete net:2\nWould free net:2 for good\nWould free 4.")
+    assert run_cli("rm", "net:latest").stdout == (
+        "Deleted net:3.\n"
+        "For 7 days or more, unless gc gets a shorter --grace, this undoes it: weightsvc undelete net:3\n"
     )
-    said = run_cli("rm", "net:latest").stdout
-    assert said == "Deleted net:3.\nUntil the next gc, this undoes it: weightsvc undelete net:3\n"
-    assert json.loads(run_cli("gc", "--json").stdout)["chunks"] == 1
+    assert json.loads(run_cli("gc", "--json").stdout)["waiting"][0]["versions"] == ["net:3"]
+    assert json.loads(run_cli("gc", "--grace", "0", "--json").stdout)["chunks"] == 1
     for pack in (registry_path / "packs").iterdir():
         flip_bit(pack, 100)
     _, *damaged, verdict = run_cli("check", status=1).stdout.splitlines()

@@ -139,7 +139,7 @@ class Registry:
     def undelete(self, ref_or_model: str) -> list[Version]:
         """Bring back a version, or what a model's last deletion took, with the tags that are still free.
 
-        This works until gc has freed them.
+        This works until gc has freed them, which by default is 7 days after it first finds them deleted.
         """
         found = self._check_is_here(parse_ref(ref_or_model))
         return self._backend.undelete(found.model, found.selector)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from weightsvc._base.errors import ConflictError, NotFoundError
+from weightsvc._base.limits import GRACE_DAYS
 from weightsvc._base.names import abridge
 from weightsvc._cli.common import (
     DryRunOption,
@@ -82,7 +83,7 @@ def rm(
     dry_run: DryRunOption = False,
     registry: RegistryOption = None,
 ) -> None:
-    """Delete a version or a model. `weightsvc gc` then reclaims the space."""
+    """Delete a version or a model. `weightsvc gc` reclaims the space after its grace."""
     from weightsvc._sources import backend_for
 
     parsed = parse_ref(ref)
@@ -115,7 +116,9 @@ def rm(
     undo = ["weightsvc", "undelete", str(deleted)]
     if registry:
         undo += ["--registry", registry]
-    say(f"Until the next gc, this undoes it: {shlex.join(undo)}")
+    say(
+        f"For {GRACE_DAYS} days or more, unless gc gets a shorter --grace, this undoes it: {shlex.join(undo)}"
+    )
 
 
 def undelete(
