@@ -114,6 +114,12 @@ def closed_port():
         yield f"http://127.0.0.1:{reserved.getsockname()[1]}"
 
 
+def names_lead_to_loopback(patch):
+    """Resolve every host's name to this machine, so that a server here can stand for a distant one."""
+    resolve = socket.getaddrinfo
+    patch.setattr(socket, "getaddrinfo", lambda _, *rest, **options: resolve("127.0.0.1", *rest, **options))
+
+
 def free_ports(count):
     """Return ports that are free at this moment, for programs that cannot be handed a socket."""
     with contextlib.ExitStack() as stack:

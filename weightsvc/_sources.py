@@ -5,6 +5,7 @@ A mapping of arrays is a source too, but reading one may take a framework. So
 """
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -20,6 +21,7 @@ from weightsvc._base.environment import (
 )
 from weightsvc._base.errors import AccessError, FormatError, NotFoundError, UnauthenticatedError
 from weightsvc._base.names import near_matches
+from weightsvc._base.secret import Secret
 from weightsvc._checkpoint.checkpoint import Checkpoint, with_sources
 from weightsvc._formats import archives, tensorflow
 from weightsvc._formats.locate import USUAL_WEIGHTS, Located, locate, locate_unlisted
@@ -77,7 +79,9 @@ def backend_for(location: PathOrUrl | None = None, token: str | None = None) -> 
         from weightsvc._registry.client.backend import RemoteBackend
 
         server = normalise_server(text)
-        return RemoteBackend(server, token_for(server) if token is None else token)
+        if token is None:
+            token = token_for(server)
+        return RemoteBackend(server, Secret(token, functools.partial(token_for, server)))
 
     from weightsvc._store.persistence import Persistence
     from weightsvc._store.store import Store

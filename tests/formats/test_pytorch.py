@@ -1,6 +1,9 @@
 """What `torch.save` writes."""
 
+import io
 import json
+import pickle
+import pickletools
 import random
 import sys
 import warnings
@@ -176,6 +179,25 @@ def test_refusals(opened, root, error, message, monkeypatch):
         monkeypatch.setattr(module, "MAX_PICKLE_OPCODES", 5000)
     with pytest.raises(error, match=message):
         opened(root)
+
+
+@pytest.mark.parametrize("protocol", range(6))
+def test_a_pickle_is_held_to_the_limits_before_anything_is_built(protocol, monkeypatch):
+    data = pickle.dumps([range, "a.\n" * 100, b".", 2**70, 2**3000, 0.5, {1: ()}, bytearray(b".")], protocol)
+    opcodes = len(list(pickletools.genops(data))) - 1
+    monkeypatch.setattr(pickles, "MAX_PICKLE_OPCODES", opcodes)
+    stream = io.BytesIO(data + b"what follows")
+    assert len(pickles.read_pickle(stream, "it").items) == 8
+    assert stream.read() == b"what follows"
+
+    monkeypatch.delattr(pickles, "_Machine")
+    monkeypatch.setattr(pickles, "MAX_PICKLE_OPCODES", opcodes - 1)
+    with pytest.raises(LimitError, match=f"{opcodes - 1} opcodes"):
+        pickles.read_pickle(io.BytesIO(data), "it")
+    monkeypatch.setattr(pickles, "MAX_HEADER_BYTES", 100)
+    with pytest.raises(LimitError, match="100 bytes"):
+        pickles.read_pickle(stream := io.BytesIO(data), "it")
+    assert stream.tell() < 110
 
 
 def test_what_is_shared_but_holds_no_tensor_costs_nothing(opened):

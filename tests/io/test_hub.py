@@ -22,7 +22,7 @@ from tests.io.samples import (
     write_layouts,
 )
 from tests.io.sites import COMMIT, act_as_hub, serve_site, sign_for_the_range
-from tests.servers import free_ports, run_cli
+from tests.servers import free_ports, names_lead_to_loopback, run_cli
 from weightsvc import AccessError, FormatError, NotFoundError, UnavailableError
 
 NEWER = "2" * 40
@@ -88,6 +88,37 @@ def test_the_token_goes_to_the_hub_alone(site, branches):
     assert [request.headers["authorization"] for request in site.requests] == ["Bearer hf_made_up"] * 2
     assert {request.headers.get("authorization") for request in cdn.requests} == {None}
     assert b"hf_made_up" not in pickle.dumps(checkpoint)
+
+
+def test_the_token_crosses_a_network_in_plain_http_only_if_allowed(site, branches, monkeypatch):
+    names_lead_to_loopback(monkeypatch)
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(constants, "ENDPOINT", site.url.replace("127.0.0.1", "mirror.test"))
+    with pytest.raises(AccessError, match=r"WEIGHTSVC_ALLOW_HTTP.*HF_HUB_DISABLE_IMPLICIT_TOKEN"):
+        weightsvc.open("hf://owner/net")
+    assert not site.requests
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        assert_holds("hf://owner/net")
+    assert not any("authorization" in request.headers for request in site.requests)
+
+    monkeypatch.setenv("WEIGHTSVC_ALLOW_HTTP", "mirror.test")
+    checkpoint = weightsvc.open("hf://owner/net")
+    assert site.requests[-1].headers["authorization"] == "Bearer hf_made_up"
+    monkeypatch.delenv("WEIGHTSVC_ALLOW_HTTP")
+    with pytest.raises(AccessError, match="WEIGHTSVC_ALLOW_HTTP"):
+        checkpoint.read()
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "all_proxy"])
+def test_no_proxy_gets_the_token_in_plain_http(site, branches, variable, monkeypatch):
+    monkeypatch.setenv(variable, site.url)
+    monkeypatch.setenv("no_proxy", "other.test")
+    with pytest.raises(AccessError, match=r"Add 127\.0\.0\.1 to NO_PROXY"):
+        weightsvc.open("hf://owner/net")
+    assert not site.requests
+    monkeypatch.setenv("no_proxy", "other.test, 127.0.0.1")
+    assert_holds("hf://owner/net")
 
 
 def test_the_cache_is_read_where_it_has_the_commit(site, branches):

@@ -1,6 +1,7 @@
 """http(s) files as sources."""
 
 import base64
+import copy
 import email.utils
 import gzip
 import json
@@ -254,6 +255,23 @@ def test_a_redirect_takes_no_password_along_and_is_followed_again_once_it_expire
     login = f"Basic {base64.b64encode(b'me:p@ss').decode()}"
     assert [request.headers["authorization"] for request in site.requests] == [login] * 2
     assert not any("authorization" in request.headers for request in cdn.requests)
+
+
+def test_a_pickle_holds_neither_a_password_nor_the_signature_of_a_redirect(site, url):
+    def rule(request):
+        if request.query:
+            return None
+        if "authorization" in request.headers:
+            return 302, {"Location": f"{request.path}?signature=s3cret"}, b""
+        return 401, {}, b""
+
+    site.rule = rule
+    checkpoint = weightsvc.open(url.replace("//", "//me:s3cret@"))
+    pickled = pickle.dumps(checkpoint)
+    assert b"s3cret" not in pickled
+    with pytest.raises(AccessError, match="A pickle holds no password"):
+        pickle.loads(pickled).read()
+    assert_holds(copy.deepcopy(checkpoint))
 
 
 def test_secrets_are_never_shown_logged_or_stored(site, url, caplog, monkeypatch):

@@ -108,6 +108,14 @@ def test_both_parsers_give_back_the_same_bytes(key):
     assert encode_manifest(decode_manifest(data)) == encode_manifest(manifest._decode_leniently(data)) == data
 
 
+@pytest.mark.parametrize("place", ["embedded", "http"], indirect=True)
+def test_one_file_is_read_without_the_whole_manifest(registry, parses):
+    registry.save(VALUES, "net", files={f"texts/{n}": b"%d" % n for n in range(24)})
+    files = registry.open("net:1").files
+    assert (files["texts/7"], files.get("texts"), "texts/7:0" in files, parses) == (b"7", None, False, [])
+    assert len(files) == 24
+
+
 @pytest.mark.parametrize("place", ["embedded", "http", REPLICA], indirect=True)
 def test_one_variable_is_read_without_the_whole_manifest(registry, parses):
     registry.save(VALUES, "net", metadata=METADATA)

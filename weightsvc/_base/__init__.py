@@ -1,4 +1,4 @@
-"""What every other package uses: errors, limits, names, the environment, the terminal and threads.
+"""What every other package uses: errors, limits, names, the environment, secrets, the terminal and threads.
 
 These modules import nothing from the rest of weightsvc, and each can be read alone.
 """

@@ -19,7 +19,7 @@ import numpy as np
 
 from weightsvc._base import names as naming
 from weightsvc._base.errors import FormatError, NotFoundError, UnavailableError
-from weightsvc._checkpoint.attachments import no_such_file
+from weightsvc._checkpoint.attachments import no_such_file, stored_name
 from weightsvc._checkpoint.boxes import Box, Shape
 from weightsvc._checkpoint.dtypes import DTYPES, VARIANT, Array
 from weightsvc._checkpoint.quantised import may_be_quantised
@@ -113,7 +113,7 @@ class Checkpoint(Mapping[str, Variable]):
     @property
     def files(self) -> Mapping[str, bytes]:
         """The model's other files, such as its config and tokenizer, by path. Each is read on access."""
-        return _Files(files_of(self), label_of(self))
+        return _Files(self)
 
     def scope(self, scope: str) -> "Checkpoint":
         """Return the variables under `scope`, with that prefix removed from their names."""
@@ -214,26 +214,41 @@ class Checkpoint(Mapping[str, Variable]):
 class _Files(Mapping[str, bytes]):
     """What `Checkpoint.files` returns: a mapping that reads a file only when it is looked up."""
 
-    def __init__(self, variables: Mapping[str, Variable], label: str) -> None:
-        self._variables = variables
-        self._label = label
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
 
     def __getitem__(self, path: str) -> bytes:
-        if path not in self:
-            raise no_such_file(path, self, self._label)
-        return self._variables[path][...].tobytes()
+        variable = self._find(path)
+        if variable is None:
+            raise no_such_file(path, self, label_of(self._checkpoint))
+        return variable[...].tobytes()
 
     def __contains__(self, path: object) -> bool:
-        return isinstance(path, str) and path in self._variables
+        return self._find(path) is not None
+
+    # Mapping's own `get` would search for near matches on every miss.
+    def get(self, path: str, default: Any = None) -> Any:
+        return self.__getitem__(path) if path in self else default
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._variables)
+        return iter(files_of(self._checkpoint))
 
     def __len__(self) -> int:
-        return len(self._variables)
+        return len(files_of(self._checkpoint))
 
     def __repr__(self) -> str:
-        return f"<files of {self._label}: {list(self)}>"
+        return f"<files of {label_of(self._checkpoint)}: {list(self)}>"
+
+    def _find(self, path: object) -> Variable | None:
+        """Return the variable that holds a file, without listing the others."""
+        if not isinstance(path, str):
+            return None
+        name = stored_name(path)
+        variable: Variable | None = self._checkpoint.get(name)
+        # A key or an alias finds a variable too, but is no path.
+        if variable is None or variable.name != name or not _can_be_file(variable._entry):
+            return None
+        return variable
 
 
 # Reading.
@@ -449,9 +464,13 @@ def files_of(checkpoint: Checkpoint) -> dict[str, Variable]:
     files = {}
     for name, entry in checkpoint._lookup.hidden.items():
         path = naming.relative_to(name, naming.VERSION_FILES_SCOPE)
-        if path and entry.dtype == "uint8" and len(entry.shape) == 1:
+        if path and _can_be_file(entry):
             files[path] = Variable(checkpoint, entry)
     return files
+
+
+def _can_be_file(entry: Entry) -> bool:
+    return entry.hidden and entry.dtype == "uint8" and len(entry.shape) == 1
 
 
 def files_left_by(checkpoint: Checkpoint) -> Sequence[str]:

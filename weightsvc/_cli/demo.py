@@ -22,6 +22,7 @@ import tensorflow as tf
 
 from weightsvc import _sources, ops
 from weightsvc._base.errors import MismatchError, UnavailableError
+from weightsvc._base.secret import Secret
 from weightsvc._calls.registries import connect
 from weightsvc._calls.restoring import restore
 from weightsvc._checkpoint.dtypes import Array
@@ -63,7 +64,7 @@ def run_demo(registry: str) -> None:
         kernel = f"/v1/models/{_MODEL}/versions/{number}/variables/gravnet/output/kernel"
         path = f"{kernel}?slice=0:2,:3&format=json"
         say(f"\n4. Fetching a slice over REST\n   GET {path}")
-        for row in Transport(url, token).call("GET", path)["values"]:
+        for row in Transport(url, Secret(token)).call("GET", path)["values"]:
             say("   " + " ".join(f"{value:8.4f}" for value in row))
 
         say("\n5. Restoring by scope into a fresh model, whose layer has another name")

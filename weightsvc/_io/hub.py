@@ -10,11 +10,12 @@ import contextlib
 import functools
 import math
 import re
+import urllib.request
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from weightsvc._base.environment import missing_extra
 from weightsvc._base.errors import (
@@ -30,6 +31,7 @@ from weightsvc._checkpoint.dtypes import Array
 from weightsvc._io import http, hub_cache
 from weightsvc._io.files import File
 from weightsvc._io.local import LocalFolder
+from weightsvc._io.plain_http import check_token_may_go_to
 from weightsvc._io.remote import BLOCK_BYTES, Host, RemoteBytes, Segments, explained
 from weightsvc._io.urls import without_queries
 from weightsvc._io.web import Downloader, Link, find_on_web
@@ -49,6 +51,7 @@ _URL = re.compile(
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _EXPECTED_FORM = "A URL on the Hub looks like hf://OWNER/REPO[@REVISION][/PATH], with no query."
 _ADVICE = "If it is private or gated, get access on the Hub, and set HF_TOKEN or run `hf auth login`."
+_WITHOUT_TOKEN = " A public repository needs no token: HF_HUB_DISABLE_IMPLICIT_TOKEN=1 leaves it out."
 
 
 def parse(url: str) -> tuple[Host, Segments]:
@@ -77,7 +80,7 @@ class _Repository(Host):
         self._not_fetched: list[str] = []
         self._commit, files = self._resolve(revision)
         self._files = {tuple(name.split("/")): size for name, size in files.items()}
-        headers = functools.partial(build_hf_headers, library_name="weightsvc")
+        headers = functools.partial(_headers_for, self._endpoint)
         self._downloader = Downloader(self._endpoint, headers, _ADVICE, constants.HF_HUB_DOWNLOAD_TIMEOUT)
 
     def find(self, path: Segments) -> RemoteBytes | None:
@@ -146,6 +149,8 @@ class _Repository(Host):
 
     def _ask_hub(self, revision: str) -> tuple[str, dict[str, int | None]]:
         """Return the commit that a revision names, and the size of each of its files."""
+        if "authorization" in _headers_for(self._endpoint):
+            _check_no_proxy_reads_token(self._endpoint)
         try:
             info = self._request_info(revision)
         except errors.HFValidationError as error:
@@ -193,6 +198,29 @@ class _Repository(Host):
 
     def _snapshot(self, commit: str) -> LocalFolder:
         return LocalFolder(self._cache / "snapshots" / commit)
+
+
+def _headers_for(endpoint: str) -> dict[str, str]:
+    """Return huggingface_hub's headers. Raise AccessError if they have a token that must not go there."""
+    headers: dict[str, str] = build_hf_headers(library_name="weightsvc")
+    if "authorization" in headers:
+        check_token_may_go_to(endpoint, _WITHOUT_TOKEN)
+    return headers
+
+
+def _check_no_proxy_reads_token(endpoint: str) -> None:
+    """Raise AccessError if huggingface_hub would send plain HTTP through a proxy."""
+    address = urlsplit(endpoint)
+    proxies = urllib.request.getproxies()
+    if address.scheme != "http" or not ("http" in proxies or "all" in proxies):
+        return
+    # HTTP libraries disagree on patterns in NO_PROXY, so only what all of them understand counts.
+    exempt = {entry.strip().lower() for entry in proxies.get("no", "").split(",")}
+    if address.hostname not in exempt and exempt != {"*"}:
+        raise AccessError(
+            f"the token is not sent, since the proxy in HTTP_PROXY or ALL_PROXY could read it. Add "
+            f"{address.hostname} to NO_PROXY, or use https:// in HF_ENDPOINT.{_WITHOUT_TOKEN}"
+        )
 
 
 def _request_file(link: Link, size: int | None) -> RemoteBytes:

@@ -30,6 +30,7 @@ from weightsvc._base.errors import (
     from_os_error,
 )
 from weightsvc._base.limits import MIB
+from weightsvc._base.secret import Secret
 from weightsvc._base.threads import ProcessLock
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._io.http import BUSY_STATUSES, BrokenAnswerError, HttpClient, NoAnswerError, origin_of
@@ -44,7 +45,7 @@ _MAX_REDIRECTS = 10
 _BUSY_STATUSES = BUSY_STATUSES | {500}
 _CONTENT_RANGE = re.compile(r"bytes (?P<first>[0-9]+)-(?P<last>[0-9]+)/(?P<size>[0-9]+)")
 _STEP_BYTES = 1 * MIB
-_ADVICE = "Check the URL, and that its password or signature is still valid."
+_ADVICE = "Check the URL, and that its password or signature is still valid. A pickle holds no password."
 _INVALID_TARGET = "it leads to a URL that is not valid."
 
 
@@ -80,7 +81,7 @@ class _WebServer(Host):
         self._spellings = spellings
         # The file's neighbours get the query too, since some signatures cover a whole folder.
         self._query = f"?{parts.query}" if parts.query else ""
-        self._downloader = Downloader(self._origin, functools.partial(_basic_auth, user), _ADVICE)
+        self._downloader = Downloader(self._origin, functools.partial(_basic_auth, Secret(user)), _ADVICE)
 
     def find(self, path: Segments) -> RemoteBytes | None:
         return find_on_web(Link(self._downloader, self.label(path) + self._query))
@@ -96,8 +97,9 @@ class _WebServer(Host):
         return "/".join([self._origin, *self._spellings[path[:known]], *added])
 
 
-def _basic_auth(user: str) -> dict[str, str]:
+def _basic_auth(secret: Secret) -> dict[str, str]:
     """Return the headers for the USER or USER:PASSWORD of a URL, which may be empty."""
+    user = secret.reveal()
     if not user:
         return {}
     login = user if ":" in user else f"{user}:"
@@ -226,6 +228,10 @@ class Link:
         self._redirects = 0
         self._may_take_shortcuts = True
         self._lock = ProcessLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The shortcut's signature would let anyone read a private file.
+        return {**vars(self), "_shortcut": self._url}
 
     def look_ahead(self) -> None:
         """Find the shortcut before any range is asked for. The server must allow HEAD, as the Hub does."""

@@ -22,6 +22,7 @@ from weightsvc._base.errors import (
     UnavailableError,
 )
 from weightsvc._base.limits import MIB
+from weightsvc._base.secret import Secret
 from weightsvc._registry.access import Actor
 from weightsvc._store import journal, layout
 from weightsvc._store.blobs import Blobs, DirectoryBlobs
@@ -47,7 +48,9 @@ class Persistence:
     Nothing is created before the first write.
     """
 
-    def __init__(self, root: Path, database_url: str | None = None, storage_url: str | None = None) -> None:
+    def __init__(
+        self, root: Path, database_url: str | Secret | None = None, storage_url: str | None = None
+    ) -> None:
         root = root.absolute()
         if os.path.isfile(root):  # noqa: PTH113 (Path.is_file raises for a path that may not be read)
             raise FormatError(f"{root} is a file. A registry is a directory or an http(s) URL.")
@@ -57,11 +60,13 @@ class Persistence:
             from weightsvc._store.s3 import S3Blobs
 
             self.blobs = S3Blobs(storage_url)
+        database_address = None
         if database_url:
             from weightsvc._store.catalog.postgres import PostgresDatabase
 
             self.database = PostgresDatabase(database_url)
-        self._arguments = root, database_url, storage_url
+            database_address = self.database.address
+        self._arguments = root, database_address, storage_url
         # A bound method would form a reference cycle, and keep parsed manifests in memory for longer.
         self.manifests = Manifests(self.blobs, functools.partial(_manifest_key, self._arguments))
         self._follower: Follower | None = None
@@ -211,7 +216,7 @@ class Persistence:
         return self._follower
 
 
-def _manifest_key(arguments: tuple[Path, str | None, str | None], digest: str) -> str | None:
+def _manifest_key(arguments: tuple[Path, Secret | None, str | None], digest: str) -> str | None:
     with Persistence(*arguments).reading() as connection:
         return version_catalog.manifest_key(connection, digest)
 

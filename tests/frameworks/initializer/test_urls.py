@@ -1,6 +1,8 @@
 """Initializers whose source is a URL."""
 
+import copy
 import json
+import pickle
 import sys
 
 import keras
@@ -76,6 +78,16 @@ def test_a_layer_starts_from_a_url_and_records_no_secret(site):
         assert "s3cret" not in json.dumps(layer.get_config())
     for source in (url, "hf://owner/net@v1", "s3://weights/model.ckpt"):
         assert restore_initializer(source).get_config()["filename"] == source
+
+
+def test_a_pickled_initializer_has_its_url_without_the_password(site):
+    url = f"{site.url}/weights/model.safetensors"
+    initializer = restore_initializer(url.replace("//", "//me:s3cret@"), "table", "encoder")
+    pickled = pickle.dumps(initializer)
+    assert b"s3cret" not in pickled
+    for copied, has_password in ((pickle.loads(pickled), False), (copy.deepcopy(initializer), True)):
+        np.testing.assert_array_equal(copied(TABLE.shape), TABLE)
+        assert ("authorization" in site.requests[-1].headers) == has_password
 
 
 def test_restore_names_the_commit_as_a_parent(site, monkeypatch):

@@ -1,11 +1,13 @@
 """The client's disk cache."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 
 import weightsvc
+from tests import services
 from tests.relay import Relay
 from tests.servers import serve_in_thread
 from tests.values import assert_same, counting, flip_bit
@@ -120,6 +122,26 @@ def test_it_is_bounded_and_keeps_what_was_used_last(relay, cache, monkeypatch):
     monkeypatch.setenv("WEIGHTSVC_CACHE_BYTES", "7 GB")
     with pytest.raises(FormatError, match="must be a number of bytes"):
         bytes_to_read(relay)
+
+
+def test_the_cache_is_private_in_any_directory_also_if_it_was_made_open(relay, cache):
+    cache.parent.mkdir()
+    cache.parent.chmod(0o755)
+    bytes_to_read(relay)
+    assert cache.stat().st_mode & 0o777 == 0o600
+    cache.chmod(0o644)
+    assert bytes_to_read(relay) < OVERHEAD
+    assert (cache.stat().st_mode & 0o777, cache.parent.stat().st_mode & 0o777) == (0o600, 0o755)
+
+
+def test_another_users_cache_is_not_used(relay, cache):
+    services.require(os.geteuid() == 0, "root, to give a file away")
+    cache.parent.mkdir()
+    cache.touch()
+    os.chown(cache, 60001, -1)
+    with pytest.warns(RuntimeWarning, match="belongs to another user"):
+        bytes_to_read(relay)
+    assert cache.stat().st_size == 0
 
 
 def test_a_cache_that_cannot_be_written_only_warns(relay, cache, monkeypatch):

@@ -1,10 +1,12 @@
 """Reading a pickle as inert data. What the pickle names is never imported, called or changed.
 
-`pickletools` splits the pickle into opcodes, and `_Machine` runs them on a stack, as `pickle` would. Numbers,
-strings and tuples come out as themselves. A class or a function comes out as a `Global`, and every other
-object as a `PickledObject` that records how it would have been made.
+A quick first pass holds the pickle to the limits, before anything is built. Then `pickletools` splits it into
+opcodes, and `_Machine` runs them on a stack, as `pickle` would. Numbers, strings and tuples come out as
+themselves. A class or a function comes out as a `Global`, and every other object as a `PickledObject` that
+records how it would have been made.
 """
 
+import pickle
 import pickletools
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -21,6 +23,21 @@ _LITERALS = frozenset({
     "STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8",
     "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8",
 })  # fmt: skip
+# The bytes of the argument that follows each opcode but STOP. A negative size is one of pickletools' codes,
+# for an argument that ends with its line, or that starts with its own length.
+_ARGUMENT_SIZES = {
+    opcode.code.encode("latin-1"): opcode.arg.n if opcode.arg else 0
+    for opcode in pickletools.opcodes
+    if opcode.name != "STOP"
+}
+# The bytes of such a length.
+_LENGTH_SIZES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
+_WITH_TWO_LINES = (pickle.GLOBAL, pickle.INST)
 
 
 @dataclass(frozen=True)
@@ -57,14 +74,10 @@ def name_of(value: Any) -> str:
 
 def read_pickle(stream: BinaryIO, label: object) -> Any:
     """Read one pickle, and leave the stream at its end. Raise MalformedError if it is damaged."""
+    data = _bytes_of_pickle(stream, label, MAX_PICKLE_OPCODES)
     machine = _Machine()
-    limited: Any = _LimitedStream(stream, label)
     try:
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(limited)):
-            if count > MAX_PICKLE_OPCODES:
-                raise LimitError(
-                    f"The pickle in {label} is beyond the limit of {MAX_PICKLE_OPCODES} opcodes."
-                )
+        for opcode, argument, _ in pickletools.genops(data):
             machine.run(opcode.name, argument)
         return machine.stack.pop()
     # An old string with a bad escape gives a warning, which a program may have made an error.
@@ -72,25 +85,36 @@ def read_pickle(stream: BinaryIO, label: object) -> Any:
         raise MalformedError(f"its pickle is cut short or damaged ({error!s:.80})") from None
 
 
-class _LimitedStream:
-    """Raises before more than MAX_HEADER_BYTES are read, whatever lengths the pickle claims."""
+def _bytes_of_pickle(stream: BinaryIO, label: object, max_opcodes: int) -> bytes:
+    """Read up to the pickle's end, or to what is no opcode. Raise LimitError if that is too far."""
+    data = bytearray()
+    for _ in range(max_opcodes + 1):
+        code = stream.read(1)
+        data += code
+        size = _ARGUMENT_SIZES.get(code)
+        if size == 0:
+            continue
+        if size is None:
+            return bytes(data)
+        if size > 0:
+            data += stream.read(size)
+        else:
+            # Whatever length the pickle claims, no more is read than it takes to pass the limit.
+            data += _sized_argument(stream, code, max(MAX_HEADER_BYTES - len(data), 0) + 1)
+        if len(data) > MAX_HEADER_BYTES:
+            raise LimitError(f"The pickle in {label} is beyond the limit of {MAX_HEADER_BYTES} bytes.")
+    raise LimitError(f"The pickle in {label} is beyond the limit of {max_opcodes} opcodes.")
 
-    def __init__(self, stream: BinaryIO, label: object) -> None:
-        self._stream = stream
-        self._label = label
-        self._bytes_left = MAX_HEADER_BYTES
 
-    def read(self, size: int) -> bytes:
-        return self._counted(self._stream.read(min(size, self._bytes_left + 1)))
-
-    def readline(self) -> bytes:
-        return self._counted(self._stream.readline(self._bytes_left + 1))
-
-    def _counted(self, data: bytes) -> bytes:
-        self._bytes_left -= len(data)
-        if self._bytes_left < 0:
-            raise LimitError(f"The pickle in {self._label} is beyond the limit of {MAX_HEADER_BYTES} bytes.")
-        return data
+def _sized_argument(stream: BinaryIO, code: bytes, max_bytes: int) -> bytes:
+    """Read the argument of an opcode whose size is not fixed, or about `max_bytes` of it."""
+    if length_size := _LENGTH_SIZES.get(_ARGUMENT_SIZES[code]):
+        length = stream.read(length_size)
+        return length + stream.read(min(int.from_bytes(length, "little"), max_bytes))
+    line = stream.readline(max_bytes)
+    if code in _WITH_TWO_LINES:
+        line += stream.readline(max_bytes - len(line))
+    return line
 
 
 class _Machine:

@@ -4,7 +4,9 @@ Stored Keras files name this module and the class `RestoreInitializer`, so neith
 """
 
 import dataclasses
+import functools
 import os
+import re
 import secrets
 import weakref
 from collections.abc import Mapping
@@ -17,6 +19,7 @@ import wrapt
 
 from weightsvc._base.errors import FormatError, WeightsvcError
 from weightsvc._base.names import join
+from weightsvc._base.secret import Secret
 from weightsvc._checkpoint.checkpoint import Checkpoint, scope_of
 from weightsvc._frameworks.capture import capture
 from weightsvc._frameworks.initializer import checks, finding, reading
@@ -37,6 +40,8 @@ from weightsvc._sources import Source
 # Keras copies an initializer through its config. Where JSON cannot describe the initializer, the config holds
 # a random handle, by which this process finds the original again.
 _by_handle: "weakref.WeakValueDictionary[str, RestoreInitializer]" = weakref.WeakValueDictionary()
+
+_URL_WITH_USER = re.compile(r"(?is)(?P<scheme>https?://)[^/?#]*@(?P<rest>.*)")
 
 
 def restore_initializer(
@@ -80,7 +85,7 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
             raise FormatError(f"`var_name` must be a variable's name or None, not {var_name!r:.80}.")
         if not (scope is None or isinstance(scope, str) or callable(scope)):
             raise FormatError(f"`scope` must be None, a string or a callable, not {scope!r:.80}.")
-        self._source = _checked_source(filename)
+        self._given_source = _with_password_hidden(_checked_source(filename))
         self._var_name = var_name
         self._scope = scope
         self._resize = resize
@@ -90,6 +95,11 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
                 "`resize` needs the stored shape, so it takes no tensor or URL that only TensorFlow reads."
             )
         self._handle: str | None = None
+
+    @property
+    def _source(self) -> Any:
+        given = self._given_source
+        return given.reveal() if isinstance(given, Secret) else given
 
     # TensorFlow says which shard it wants only to an initializer whose signature names these parameters. A
     # decorator would hide them, so the one that keeps AutoGraph out is on the next method.
@@ -205,7 +215,7 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
             return original
         # The original is gone, or is in another process. That is no error yet: a loader needs no source.
         without_source = cls("")
-        without_source._source = None
+        without_source._given_source = None
         without_source._handle = handle
         return without_source
 
@@ -228,6 +238,13 @@ def _checked_source(filename: Any) -> Any:
     raise FormatError(
         f"`filename` must be a Checkpoint, a path, a ref or a string tensor, not {filename!r:.80}."
     )
+
+
+def _with_password_hidden(source: Any) -> Any:
+    """Return the source, but a URL with a password as a Secret, whose pickle has the URL without it."""
+    if isinstance(source, str) and (match := _URL_WITH_USER.fullmatch(source)):
+        return Secret(source, functools.partial(str, match["scheme"] + match["rest"]))
+    return source
 
 
 def _note_as_parent(checkpoint: Checkpoint, stack: CallStack) -> None:

@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
+from weightsvc._base.secret import Secret
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._registry import protocol
@@ -35,7 +36,7 @@ from weightsvc._registry.client.transport import Transport
 class RemoteBackend:
     """Implements `Backend` over HTTP."""
 
-    def __init__(self, server: str, token: str | None) -> None:
+    def __init__(self, server: str, token: Secret) -> None:
         self._http = Transport(server, token)
         self.drafts = RemoteDrafts(self._http)
         # gc and check answer only when they are done, however long that takes.

@@ -7,6 +7,7 @@ would not do: it keeps no checksums, so a flipped bit would become a wrong weigh
 import contextlib
 import os
 import sqlite3
+import stat
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -93,8 +94,7 @@ class Cache:
         """Yield a connection, and swallow SQLite's errors. A file that does not open counts as empty."""
         with no_fork(), contextlib.ExitStack() as stack:
             try:
-                # The directory is private, like the tokens that fetched what it holds.
-                self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                self._make_private_file()
                 connection = sqlite3.connect(self._path, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)
                 stack.callback(connection.close)
                 connection.execute("PRAGMA synchronous = OFF")
@@ -109,6 +109,20 @@ class Cache:
                 yield connection
             except _SQLITE_ERRORS as error:
                 self._handle_failure(error)
+
+    def _make_private_file(self) -> None:
+        """Create the cache's file, or close it to other users, since it holds what tokens have fetched.
+
+        The directory may be anybody's, so the file itself is private. SQLite gives its journal the same mode.
+        """
+        self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        # A file that exists is not opened, since closing it would drop the locks of other threads.
+        with contextlib.suppress(FileExistsError):
+            self._path.touch(0o600, exist_ok=False)
+        if self._path.lstat().st_uid != os.geteuid():
+            raise PermissionError("it belongs to another user")
+        if self._path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+            self._path.chmod(0o600)
 
     def _handle_failure(self, error: Exception) -> None:
         """Delete a damaged cache, so that the next use starts anew. Warn once of a failure that will last."""

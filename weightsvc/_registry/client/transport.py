@@ -24,6 +24,7 @@ from weightsvc._base.errors import (
     WeightsvcError,
 )
 from weightsvc._base.limits import MIB
+from weightsvc._base.secret import Secret
 from weightsvc._io.http import (
     BUSY_STATUSES,
     MAX_RETRY_AFTER_SECONDS,
@@ -33,6 +34,7 @@ from weightsvc._io.http import (
     retry_after,
     was_repeated,
 )
+from weightsvc._io.plain_http import check_token_may_go_to
 from weightsvc._registry import protocol
 from weightsvc._registry.access import local_user
 
@@ -53,19 +55,17 @@ _fitting_servers: set[str] = set()
 class Transport:
     """Sends requests to a server. Any of them may arrive twice, so it must take effect only once."""
 
-    def __init__(self, server: str, token: str | None, *, has_time_limit: bool = True) -> None:
+    def __init__(self, server: str, token: Secret, *, has_time_limit: bool = True) -> None:
         self.server = server
         self._client = HttpClient(READ_SECONDS if has_time_limit else None)
-        self._headers = {"Accept-Encoding": "gzip", protocol.PROTOCOL_HEADER: str(protocol.PROTOCOL)}
-        if token := (token or "").strip():
-            if not (token.isascii() and token.isprintable()):
-                raise FormatError("The token holds characters that no token has.")
-            self._headers["Authorization"] = f"Bearer {token}"
+        self._secret = token
+        # A malformed token is refused at once.
+        self._token()
 
     @property
-    def identity(self) -> tuple[str, str | None]:
+    def identity(self) -> tuple[str, str]:
         """The server and the token. Transports with the same identity get the same answers."""
-        return self.server, self._headers.get("Authorization")
+        return self.server, self._token()
 
     def call(
         self,
@@ -152,6 +152,13 @@ class Transport:
         except msgspec.ValidationError as error:
             raise self._not_weightsvc(f"its answer is no {kind.__name__}: {error}") from None
 
+    def _token(self) -> str:
+        """Return the token, or "" if there is none."""
+        token = self._secret.reveal().strip()
+        if not (token.isascii() and token.isprintable()):
+            raise FormatError("The token holds characters that no token has.")
+        return token
+
     def _request(
         self,
         method: str,
@@ -164,7 +171,10 @@ class Transport:
         url = self.server + path
         if given := {name: value for name, value in (query or {}).items() if value is not None}:
             url += f"?{urlencode(given)}"
-        headers = {**self._headers, **headers}
+        headers = {"Accept-Encoding": "gzip", protocol.PROTOCOL_HEADER: str(protocol.PROTOCOL), **headers}
+        if token := self._token():
+            check_token_may_go_to(self.server)
+            headers["Authorization"] = f"Bearer {token}"
         if method != "GET":
             if self.server not in _fitting_servers:
                 # A server that knows of no protocols would make the change before we could refuse its answer.
@@ -206,10 +216,11 @@ class Transport:
     def _error_in(self, response: BaseHTTPResponse) -> WeightsvcError:
         """Return the error for a refusal, which may also come from a proxy."""
         error = error_from_problem(response.read(_MAX_PROBLEM_BYTES))
-        if isinstance(error, UnauthenticatedError) and "Authorization" not in self._headers:
+        if isinstance(error, UnauthenticatedError) and not self._token():
             return UnauthenticatedError(
                 f"{self.server} needs a token. Set WEIGHTSVC_TOKEN, which is sent only to the default "
-                f"registry: so also set WEIGHTSVC_REGISTRY, or pass --registry, to {self.server}."
+                f"registry: so also set WEIGHTSVC_REGISTRY, or pass --registry, to {self.server}. "
+                "A pickle does not carry the token along."
             )
         if error:
             return error
