@@ -163,7 +163,9 @@ class Authentication:
             return
         # The headers come first, since an ASGI server may have taken the client's address from them.
         sign = _sign_of_proxy(scope, headers) or _sign_of_other_site(host, origin, any_host=False)
-        if sign := sign or _sign_of_other_user(scope):
+        if sign is None:
+            sign = _sign_of_other_user(scope)
+        if sign is not None:
             raise AccessError(
                 "This server asks for no token, so it answers only its own user on its own machine. "
                 f"It refuses the request: {sign}. Its owner can make tokens with `weightsvc token create`, "

@@ -101,6 +101,26 @@ def test_a_confined_token_learns_nothing_of_other_models(guarded):
     assert_problem(ask(guarded, token, "GET", "/metrics"), 403, "access", "concerns every model")
 
 
+@pytest.mark.parametrize(
+    ("query", "expected"),
+    [("", [("tag", "4"), ("untag", "3"), ("tag", "2"), ("save", None)]), ("&tag=b", [("tag", None)])],
+)
+def test_history_cursors_count_only_the_models_own_changes(guarded, query, expected):
+    registry, token = weightsvc.connect(), make("read", "team-*")
+    registry.tag("team-a:1", "a")
+    registry.tag("secret:1", "between")
+    backend_for().remove_tag("team-a", "a")
+    registry.tag("team-a:1", "b")
+    seen, cursor = [], ""
+    while cursor is not None:
+        page = ask(guarded, token, "GET", f"/v1/models/team-a/history?limit=1&cursor={cursor}{query}").json()
+        cursor = page["next"]
+        seen.append((page["items"][0]["action"], cursor))
+        # A change between two pages shifts nothing.
+        registry.tag("team-a:1", f"later-{len(seen)}")
+    assert seen == expected
+
+
 def test_knowing_a_digest_gives_nothing(guarded):
     token, digest = make("write", "team-*"), digest_of(SECRET_VALUES.tobytes())
     backend = backend_for(guarded.url, token)

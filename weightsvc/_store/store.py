@@ -138,12 +138,12 @@ class Store:
         return self._with_manifest(model, selector, load)
 
     def history(self, model: str, tag: str | None = None) -> list[HistoryEvent]:
-        return list(self.history_by_id(model, tag).values())
+        return list(self.page_of_history(model, tag).values())
 
-    def history_by_id(
+    def page_of_history(
         self, model: str, tag: str | None, before: int = 0, limit: int | None = None
     ) -> dict[int, HistoryEvent]:
-        """Return a page of `history` by the events' ids. The next page lies `before` the last id."""
+        """Return a page of `history` by the events' positions. The next page lies `before` the last one."""
         with self._reading(model) as connection:
             found = journal_catalog.list_history(connection, model, tag, before, limit)
             # An empty page is an error only if the model has no history at all.

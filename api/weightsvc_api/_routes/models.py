@@ -94,8 +94,8 @@ def get_history(
     check_model(model)
     if tag is not None:
         check_tag(tag)
-    events_by_id = store_of(request).history_by_id(model, tag, number_in(cursor), limit + 1)
-    return page_of(list(events_by_id.values()), limit, lambda _: list(events_by_id)[limit - 1])
+    by_position = store_of(request).page_of_history(model, tag, number_in(cursor), limit + 1)
+    return page_of(list(by_position.values()), limit, lambda _: list(by_position)[limit - 1])
 
 
 @router.post(MODEL + "/undelete", **ADMIN)

@@ -176,17 +176,23 @@ def clear(connection: sa.Connection) -> None:
 def list_history(
     connection: sa.Connection, model: str, tag: str | None, before: int, limit: int | None
 ) -> dict[int, HistoryEvent]:
-    """Return a model's events by their ids, newest first. Unless `before` is 0, only lower ids count."""
-    query = sa.select(history).filter_by(model=model)
+    """Return a model's events by position, newest first. Unless `before` is 0, only earlier ones count.
+
+    The oldest has the position 1. Unlike an event's id, its position tells nothing of other models' changes.
+    """
+    position = sa.func.row_number().over(order_by=history.c.id).label("position")
+    of_model = sa.select(history, position).filter_by(model=model)
     if tag:
-        query = query.filter_by(tag=tag)
+        of_model = of_model.filter_by(tag=tag)
+    events = of_model.subquery()
+    query = sa.select(events).order_by(events.c.position.desc()).limit(limit)
     if before:
-        query = query.where(history.c.id < before)
+        query = query.where(events.c.position < before)
     return {
-        row.id: HistoryEvent(
+        row.position: HistoryEvent(
             as_time(row.time), row.actor, row.action, row.version, row.tag, row.previous, row.is_rollback
         )
-        for row in connection.execute(query.order_by(history.c.id.desc()).limit(limit))
+        for row in connection.execute(query)
     }
 
 
