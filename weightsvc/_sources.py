@@ -105,7 +105,13 @@ def registry_directory(location: str) -> Path:
     """Return the directory of an embedded registry, or raise a FormatError for any URL."""
     if "://" in location:
         scheme = location.partition("://")[0]
-        raise FormatError(f"A registry is a directory or an http(s) URL, not a {scheme}:// URL.")
+        message = f"A registry is a directory or an http(s) URL, not a {scheme}:// URL."
+        if scheme == "s3":
+            message += (
+                f" To open one on S3, such as a backup, give that URL in {STORAGE_VARIABLE}, and a directory "
+                f"for its catalog in {REGISTRY_VARIABLE}."
+            )
+        raise FormatError(message)
     return expand_user(location)
 
 

@@ -1,4 +1,4 @@
-"""Kills a backup at each of its steps in turn. test_backup.py runs it as a program, as crashing.py is run."""
+"""Kills a backup at one step after another. test_backup.py runs it as a program, as crashing.py is run."""
 
 import itertools
 import os
@@ -28,7 +28,8 @@ def main(directory):
         registry.delete(f"net:{number}")
     store.upkeep.collect(Retention(grace=0), dry_run=False)
     after = state_of(registry)
-    for step in itertools.count():
+    # At least three steps in a row leave the same files.
+    for step in itertools.count(step=3):
         shutil.copytree(last, copy)
         child = os.fork()
         if child == 0:

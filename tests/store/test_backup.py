@@ -20,10 +20,12 @@ from tests.registry.tables import save_all, versions_of_rows
 from tests.servers import serve_in_thread
 from tests.store.operations import files_in
 from tests.values import assert_same, counting
+from weightsvc._base.errors import DiskFullError
 from weightsvc._registry import push
 from weightsvc._sources import backend_for
 from weightsvc._store.blobs import DirectoryBlobs
 from weightsvc._store.upkeep import backup as backup_module
+from weightsvc._store.upkeep import destination
 from weightsvc._store.upkeep.backup import back_up
 
 
@@ -36,8 +38,8 @@ def weights(*numbers):
     return {f"w{number}": np.random.default_rng(number).random(2500) for number in numbers}
 
 
-def run_backup(destination, *options, status=0):
-    return json.loads(run_cli("backup", destination, "--json", *options, status=status).stdout)
+def run_backup(place, *options, status=0):
+    return json.loads(run_cli("backup", place, "--json", *options, status=status).stdout)
 
 
 def contents(location=None):
@@ -102,7 +104,8 @@ def test_a_backup_opens_with_its_history_and_copies_only_what_is_new(registry_pa
     assert blobs_in(copy) == blobs_in(registry_path)
     assert_mirrors(copy)
 
-    # Reading and checking leave it a backup.
+    # Reading, checking and recovering leave it a backup.
+    run_cli("recover", "--registry", copy)
     assert run_backup(copy)["copied"] == 0
     registry.save(weights(1), "other")
     registry.tag("other:1", "prod")
@@ -112,6 +115,7 @@ def test_a_backup_opens_with_its_history_and_copies_only_what_is_new(registry_pa
     assert weightsvc.connect(copy).rollback("net", "prod").number == 1
 
 
+@pytest.mark.slow
 def test_a_closed_registry_stays_closed_and_no_other_user_may_read_its_backup(copy):
     weightsvc.save(weights(1), "net")
     _, secret = backend_for().upkeep.create_token("reader", "read", "*", None)
@@ -143,7 +147,7 @@ def test_a_destination_with_a_history_of_its_own_is_refused(registry_path, tmp_p
     (tmp_path / "full/notes.txt").touch()
     (tmp_path / "link").symlink_to(registry_path)
     before = files_in(tmp_path), files_in(registry_path)
-    for destination, reason in {
+    for place, reason in {
         tmp_path / "other": "holds another registry",
         tmp_path / "diverged": "from record 2 on, it differs",
         tmp_path / "newer": "it is at record 3",
@@ -154,7 +158,7 @@ def test_a_destination_with_a_history_of_its_own_is_refused(registry_path, tmp_p
         "http://127.0.0.1:1": "to a directory or to s3://",
         "": "to a directory or to s3://",
     }.items():
-        assert reason in run_cli("backup", destination, status=1).stderr
+        assert reason in run_cli("backup", place, status=1).stderr
     assert (
         "is a server"
         in run_cli("backup", tmp_path / "new", "--registry", "http://127.0.0.1:1", status=1).stderr
@@ -181,6 +185,7 @@ def test_a_damaged_version_is_named_and_leaves_the_last_backup_until_it_is_heale
     assert_mirrors(copy)
 
 
+@pytest.mark.slow
 def test_a_first_backup_saves_what_a_damaged_registry_still_has(registry_path, copy):
     weightsvc.save(weights(1, 2), "net")
     weightsvc.save(weights(2), "net")
@@ -188,9 +193,10 @@ def test_a_first_backup_saves_what_a_damaged_registry_still_has(registry_path, c
     assert run_backup(copy, status=1)["incomplete"] == ["net:1"]
     assert_same(weightsvc.connect(copy).open("net:2")["w2"][...], weights(2)["w2"])
     weightsvc.connect().delete("net:1")
-    run_backup(copy)
+    assert run_backup(copy)["deleted"] == ["net:1"]
 
 
+@pytest.mark.slow
 def test_a_pack_that_gc_wrote_badly_does_not_replace_the_good_one(registry_path, copy):
     weightsvc.save(weights(1, 2, 3), "net")
     weightsvc.save(weights(1), "net")
@@ -202,6 +208,7 @@ def test_a_pack_that_gc_wrote_badly_does_not_replace_the_good_one(registry_path,
     assert contents(copy) == last
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["pack's end", "manifest"])
 def test_what_the_source_has_lost_stays_in_the_backup_and_can_be_put_back(registry_path, copy, lost):
     weightsvc.save(weights(1), "net")
@@ -218,6 +225,7 @@ def test_what_the_source_has_lost_stays_in_the_backup_and_can_be_put_back(regist
     run_cli("check")
 
 
+@pytest.mark.slow
 def test_a_damaged_index_in_the_source_is_named_and_not_copied(registry_path, copy):
     weightsvc.save(weights(1, 2), "net")
     flip(pack_with(registry_path, 1), -40)
@@ -239,7 +247,6 @@ def test_damage_in_the_backup_is_found_and_mended(registry_path, copy):
         flip(path, 80)
     for name in ("weightsvc.json", "catalog.sqlite"):
         flip(copy / name, 0)
-    # The catalog has found out too, so the damage to the source is named.
     assert run_backup(copy, status=1)["damaged"] == ["net:1"]
     assert blobs_in(copy) == good
     run_backup(registry_path, "--registry", copy)
@@ -247,6 +254,7 @@ def test_damage_in_the_backup_is_found_and_mended(registry_path, copy):
     assert_mirrors(copy)
 
 
+@pytest.mark.slow
 def test_each_run_reads_another_share_of_the_old_packs(copy, monkeypatch):
     monkeypatch.setattr(backup_module, "_MIN_REREAD_BYTES", 0)
     for number in range(3):
@@ -277,15 +285,65 @@ def test_what_the_source_has_freed_waits_in_the_backup(registry_path, copy, tmp_
         path.unlink()
     assert contents(earlier) == last
 
-    today = backup_module.now()
+    today = destination.now()
     for days, freed in ((6.9, 0), (7.1, waiting)):
-        monkeypatch.setattr(backup_module, "now", lambda days=days: today + int(days * 86400e6))
+        monkeypatch.setattr(destination, "now", lambda days=days: today + int(days * 86400e6))
         assert run_backup(copy)["freed"] == freed
     assert blobs_in(copy) == blobs_in(registry_path)
     assert_mirrors(copy)
 
 
-@pytest.mark.parametrize("rival", ["gc", "gc and a backup"])
+@pytest.mark.slow
+def test_a_full_backup_disk_is_freed_before_the_copy(copy, monkeypatch):
+    weightsvc.save(weights(1), "net")
+    run_backup(copy)
+    free_now("net:1")
+    run_backup(copy)
+    weightsvc.save(weights(2), "net")
+    put = DirectoryBlobs.put
+
+    def put_if_there_is_room(blobs, key, pieces):
+        if key.startswith("packs") and blobs.sizes("packs"):
+            raise DiskFullError("No space left.")
+        put(blobs, key, pieces)
+
+    monkeypatch.setattr(DirectoryBlobs, "put", put_if_there_is_room)
+    run_cli("backup", copy, status=1)
+    assert run_backup(copy, "--grace", 0)["freed"] > 20_000
+    assert_mirrors(copy)
+
+
+@pytest.mark.slow
+def test_a_backup_keeps_a_record_that_the_source_has_lost_and_a_new_one_keeps_the_stray(
+    registry_path, copy, tmp_path
+):
+    for number in range(3):
+        weightsvc.save(weights(number), "net")
+    run_backup(copy)
+    last = contents(copy)
+    for name in ("catalog.sqlite", "journal/000000000002"):
+        (registry_path / name).unlink()
+    run_cli("recover", status=1)
+    assert "from record 2 on, it differs" in run_cli("backup", copy, status=1).stderr
+    assert contents(copy) == last
+    for _ in range(2):
+        assert run_backup(tmp_path / "new")["mended"] == []
+    assert_mirrors(tmp_path / "new")
+    run_cli("recover", "--adopt", "found", "--registry", tmp_path / "new")
+    assert_same(weightsvc.connect(tmp_path / "new").open("found:1")["w1"][...], weights(1)["w1"])
+
+
+@pytest.mark.slow
+def test_it_continues_a_copy_that_was_made_with_cp(registry_path, copy):
+    weightsvc.save(weights(1), "net")
+    shutil.copytree(registry_path, copy, ignore=shutil.ignore_patterns("catalog.sqlite", "reserve"))
+    damage(copy, 1)
+    weightsvc.save(weights(2), "net")
+    assert len(run_backup(copy)["mended"]) == 1
+    assert_mirrors(copy)
+
+
+@pytest.mark.parametrize("rival", ["gc", pytest.param("gc and a backup", marks=pytest.mark.slow)])
 def test_pushes_and_gc_may_run_during_the_copy(registry_path, copy, rival):
     weightsvc.save(weights(0), "net")
     run_backup(copy)
@@ -308,6 +366,7 @@ def test_pushes_and_gc_may_run_during_the_copy(registry_path, copy, rival):
     assert_mirrors(copy)
 
 
+@pytest.mark.slow
 def test_a_storage_that_changes_what_it_is_given_is_noticed(copy, monkeypatch):
     weightsvc.save(weights(1), "net")
     put = DirectoryBlobs.put
@@ -371,6 +430,7 @@ def test_between_s3_and_a_directory(shared_persistence, s3, copy, tmp_path, monk
     inside = shared_persistence["WEIGHTSVC_STORAGE_URL"] + "/inner"
     assert "lies inside it" in run_cli("backup", inside, status=1).stderr
     assert "is not empty" in run_cli("backup", "s3://weights", status=1).stderr
+    assert "correct DESTINATION" in run_cli("backup", "s3://absent/copy", status=1).stderr
 
     # The backup on S3 opens with any empty catalog, and is restored by a backup.
     expected = contents()
@@ -378,6 +438,7 @@ def test_between_s3_and_a_directory(shared_persistence, s3, copy, tmp_path, monk
     monkeypatch.setenv("WEIGHTSVC_STORAGE_URL", bucket)
     assert contents() == expected
     run_cli("check")
+    assert "WEIGHTSVC_STORAGE_URL" in run_cli("ls", "--registry", bucket, status=1).stderr
     run_backup(tmp_path / "restored")
     assert_mirrors(tmp_path / "restored")
 

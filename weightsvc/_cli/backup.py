@@ -50,6 +50,8 @@ def backup(
         print_json(report)
     else:
         _print_backed_up(report)
+    if report.deleted:
+        print_to_stderr("warning", f"These deleted versions are damaged: {', '.join(report.deleted)}.")
     if report.damaged or report.incomplete:
         _print_damage(report, store.location)
         raise typer.Exit(1)

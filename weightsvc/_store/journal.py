@@ -197,12 +197,18 @@ def write_all(blobs: Blobs, lines: Mapping[int, bytes]) -> None:
     write(blobs, max(lines), reversed(in_order(lines)))
 
 
+def blob_of(number: int, lines: Mapping[int, bytes], others: Iterable[int] = ()) -> bytes:
+    """Return the blob with this number: its own line, and then those of the `others` records."""
+    numbers = [number, *(other for other in others if other != number)]
+    return b"".join(lines.get(number, _LOST) + b"\n" for number in numbers)
+
+
 def fill_gaps(blobs: Blobs, lines: Mapping[int, bytes]) -> None:
     """Create each missing blob before the last of these records. A catalog would take it for the end."""
     last, present = max(lines, default=0), set(numbers_in(blobs))
     for number in range(min(present, default=last), last):
         if number not in present:
-            blobs.create(key_of(number), lines.get(number, _LOST) + b"\n")
+            blobs.create(key_of(number), blob_of(number, lines))
 
 
 def hash_at(blobs: Blobs, number: int) -> str | None:

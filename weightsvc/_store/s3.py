@@ -33,15 +33,16 @@ _PROBE = "conditional-put"
 
 
 class S3Blobs:
-    """The `Blobs` under a prefix of a bucket."""
+    """The `Blobs` under a prefix of a bucket. `setting` names the URL in errors."""
 
     is_local = False
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, setting: str = STORAGE_VARIABLE) -> None:
+        self._setting = setting
         parts = urlsplit(url)
         if parts.scheme != "s3" or not parts.netloc or "@" in parts.netloc or parts.query:
             raise FormatError(
-                f"{STORAGE_VARIABLE} must look like s3://BUCKET/PREFIX. Give the endpoint and the keys in "
+                f"{setting} must look like s3://BUCKET/PREFIX. Give the endpoint and the keys in "
                 "AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in a profile."
             )
         self.label = url.rstrip("/")
@@ -113,7 +114,7 @@ class S3Blobs:
             yield
         except NoSuchBucketError:
             raise UnavailableError(
-                f"{failed}: its bucket does not exist. Create it, or correct {STORAGE_VARIABLE}."
+                f"{failed}: its bucket does not exist. Create it, or correct {self._setting}."
             ) from None
         except NoConditionalPutsError as error:
             raise UnavailableError(

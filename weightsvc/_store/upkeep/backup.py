@@ -28,7 +28,7 @@ from weightsvc._registry.chunking import digest_of
 from weightsvc._registry.manifest import decode_manifest
 from weightsvc._store import journal, layout
 from weightsvc._store.blobs import Blobs, run_on
-from weightsvc._store.catalog import format_1, journal_catalog, schema
+from weightsvc._store.catalog import format_1, schema
 from weightsvc._store.catalog.database import now
 from weightsvc._store.journal import JournalState
 from weightsvc._store.manifests import Manifests
@@ -51,11 +51,9 @@ from weightsvc._store.upkeep.copying import (
     put_beside_others,
     read_back_error,
 )
-from weightsvc._store.upkeep.destination import Destination, Lines
+from weightsvc._store.upkeep.destination import Destination
 
 _ATTEMPTS = 20
-# In microseconds, as the journal keeps times.
-_DAY = 24 * 3600 * 10**6
 # Each run reads this share of the older packs again, and at least this many bytes.
 _REREAD_SHARE, _MIN_REREAD_BYTES = 1 / 16, 256 * MIB
 
@@ -81,6 +79,8 @@ class BackedUp:
     # The live versions that were found damaged in the source, and those that are not whole in the backup.
     damaged: list[str]
     incomplete: list[str]
+    # The deleted versions that are damaged on either side. They do not hold up a backup.
+    deleted: list[str]
 
 
 def back_up(
@@ -96,7 +96,6 @@ class _Snapshot(NamedTuple):
     """What the source holds at one record."""
 
     identity: str
-    lines: Lines
     state: JournalState
     live: list[StoredVersion]
     # The live versions and the deleted ones.
@@ -110,21 +109,21 @@ def _snapshot_of(source: Persistence) -> _Snapshot:
     listed = source.blobs.sizes(layout.MANIFESTS)
     with source.reading() as connection:
         if source.head_in(connection) is None:
-            lines, strays = _lines_of_format_1(connection), []
+            state, strays = _state_of_format_1(connection), []
         else:
             advance(source, connection, state)
-            lines = journal_catalog.lines_after(connection, 0)
             strays = unexplained_keys(connection, state, listed)
         identity = str(connection.scalar(sa.select(schema.registry.c.id)))
         live, versions = live_versions(connection), unpurged_versions(connection)
-    return _Snapshot(identity, journal.lines_by_number(lines), state, live, versions, strays)
+    return _Snapshot(identity, state, live, versions, strays)
 
 
-def _lines_of_format_1(connection: sa.Connection) -> list[bytes]:
-    """Return a journal for a store that has none. It is the same for as long as the store is."""
+def _state_of_format_1(connection: sa.Connection) -> JournalState:
+    """Make up a journal for a store that has none. It stays the same for as long as the store does."""
     record = format_1.first_record(connection)
     time = connection.scalar(sa.select(sa.func.max(schema.versions.c.created))) or 0
-    return [journal.line_of(msgspec.structs.replace(record, time=time))] if record.events else []
+    line = journal.line_of(msgspec.structs.replace(record, time=time))
+    return journal.replay([line] if record.events else [])
 
 
 class _Faults(NamedTuple):
@@ -149,13 +148,18 @@ class _Backup:
         self._counting = threading.Lock()
 
     def run(self, grace_days: float) -> BackedUp:
-        destination = self._destination
+        destination, dead_since = self._destination, self._notes.dead_since
+        freed = 0
         for _ in range(_ATTEMPTS):
             # The source is read second, so that no other backup can have put the destination ahead of it.
             history = destination.history()
             snapshot = _snapshot_of(self._source)
-            destination.claim(snapshot.identity, history, snapshot.lines)
-            self._mended.update(destination.mend_journal(history, snapshot.lines))
+            destination.claim(snapshot.identity, history, snapshot.state.lines)
+            if dead_since:
+                # What earlier runs found dead goes first, since the copy may need its room.
+                earlier = journal.replay(journal.in_order(history.stored))
+                freed += destination.free(dead_since, _swept_in(earlier), grace_days)
+            self._mended.update(destination.mend_journal(history, snapshot.state))
             listed = _finished_packs(self._source.blobs)
             self._copy_packs(listed, snapshot.state.swept)
             faults = self._copy_manifests(snapshot)
@@ -163,7 +167,7 @@ class _Backup:
                 continue
             # A first backup can spoil nothing, so it saves what it can.
             is_current = not history.position or faults.in_backup.isdisjoint(snapshot.live)
-            if not is_current or destination.extend_journal(history, snapshot.lines):
+            if not is_current or destination.extend_journal(history, snapshot.state):
                 break
         else:
             raise UnavailableError(
@@ -171,23 +175,28 @@ class _Backup:
                 "gc and backup go on."
             )
         destination.rebuild_catalog(snapshot.identity)
-        freed = waiting = 0
-        if is_current:
-            # What the source has freed may hold the only good copy of a version that is not whole.
-            freed, waiting = self._free(snapshot, float("inf") if faults.in_backup else grace_days)
+
+        sizes, swept = destination.sizes(), _swept_in(snapshot.state)
+        # What the source has freed may hold the only good copy of a version that is not whole.
+        if not faults.in_backup:
+            found = max(now(), snapshot.state.newest_time)
+            self._notes.dead_since = {key: dead_since.get(key, found) for key in sizes.keys() & swept}
+            freed += destination.free(self._notes.dead_since, swept, grace_days)
         destination.write_notes(self._notes)
+        destination.clear_leftovers(swept)
         return BackedUp(
             destination=self._blobs.label,
             is_current=is_current,
-            record=max(snapshot.lines, default=0),
+            record=snapshot.state.position,
             versions=len(snapshot.live),
             copied=self._copied,
             verified=self._verified,
             freed=freed,
-            waiting=waiting,
+            waiting=sum(sizes.get(key, 0) for key in self._notes.dead_since),
             mended=sorted(self._mended),
-            damaged=[version.ref for version in snapshot.live if version in faults.in_source],
-            incomplete=[version.ref for version in snapshot.live if version in faults.in_backup],
+            damaged=_refs(faults.in_source.intersection(snapshot.live)),
+            incomplete=_refs(faults.in_backup.intersection(snapshot.live)),
+            deleted=_refs((faults.in_source | faults.in_backup).difference(snapshot.live)),
         )
 
     def _copy_packs(self, in_source: Mapping[str, int], swept: Collection[str]) -> None:
@@ -301,30 +310,14 @@ class _Backup:
         has_all_packs = packs.keys() <= _finished_packs(self._source.blobs).keys()
         return not (has_all_packs and set(snapshot.versions) <= set(later.versions))
 
-    def _free(self, snapshot: _Snapshot, grace_days: float) -> tuple[int, int]:
-        """Delete the swept blobs that have waited. Return the bytes that were freed, and that still wait."""
-        sizes: dict[str, int] = {}
-        for folder in (layout.PACKS, layout.MANIFESTS, layout.INDEXES, layout.BACKUPS, journal.FOLDER):
-            sizes |= self._blobs.sizes(folder)
-        swept = set(snapshot.state.swept)
-        # The backup writes an index even where the source has none to sweep.
-        swept.update([layout.index_key(key) for key in swept if key.startswith(layout.MANIFESTS)])
-        newest = journal.record_in(snapshot.lines.get(max(snapshot.lines, default=0)))
-        found = max(now(), newest.time if newest else 0)
-        dead_since = {key: self._notes.dead_since.get(key, found) for key in sizes.keys() & swept}
-        freed = 0
-        for key, since in list(dead_since.items()):
-            if grace_days == 0 or now() - since >= grace_days * _DAY:
-                self._blobs.delete(key)
-                freed += sizes[key]
-                del dead_since[key]
-        self._notes.dead_since = dead_since
-        for key in sizes:
-            # A killed backup leaves half-written files. One whose blob is absent may be a running backup's.
-            blob = key.partition(".")[0]
-            if key.endswith(".partial") and (blob in sizes or blob in swept):
-                self._blobs.delete(key)
-        return freed, sum(sizes[key] for key in dead_since)
+
+def _swept_in(state: JournalState) -> set[str]:
+    """Return the keys that a journal has swept, and the indexes that only the backup may have of those."""
+    return state.swept | {layout.index_key(key) for key in state.swept if key.startswith(layout.MANIFESTS)}
+
+
+def _refs(versions: Iterable[StoredVersion]) -> list[str]:
+    return [version.ref for version in sorted(versions)]
 
 
 def _finished_packs(blobs: Blobs) -> dict[str, int]:

@@ -78,7 +78,7 @@ def copy_pack(
 
 
 def put_beside_others(backup: Blobs, key: str, pieces: PackEncoder | Sequence[bytes]) -> None:
-    """Write a blob that another backup may be writing too. The caller reads it back."""
+    """Write a blob that another backup may be writing too."""
     # The other one clears away half-written files once the blob exists.
     with contextlib.suppress(NotFoundError):
         backup.put(key, pieces)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,19 +17,24 @@ from weightsvc._base.errors import (
     NotFoundError,
     from_os_error,
 )
+from weightsvc._base.threads import MAX_THREADS, run_on_threads
 from weightsvc._io.local import expand_user
 from weightsvc._registry.chunking import digest_of
 from weightsvc._store import journal, layout
-from weightsvc._store.blobs import Blobs, DirectoryBlobs, run_on
+from weightsvc._store.blobs import Blobs, DirectoryBlobs
 from weightsvc._store.catalog import format_1, journal_catalog, schema
-from weightsvc._store.catalog.database import Database
+from weightsvc._store.catalog.database import Database, now
 from weightsvc._store.catalog.sqlite import SqliteDatabase
+from weightsvc._store.journal import JournalState
 from weightsvc._store.rebuilding import rebuild
+from weightsvc._store.upkeep.copying import put_beside_others
 
 # The lines of a journal, by the numbers of their records.
 Lines = Mapping[int, bytes]
 
 _NOTES = f"{layout.BACKUPS}/notes"
+# In microseconds, as the journal keeps times.
+_DAY = 24 * 3600 * 10**6
 _NOT_OWNER = stat.S_IRWXG | stat.S_IRWXO
 _ADVICE = "Back up to an empty directory or prefix."
 
@@ -68,7 +73,7 @@ class Destination:
         if location.startswith("s3://"):
             from weightsvc._store.s3 import S3Blobs
 
-            self.blobs = S3Blobs(location)
+            self.blobs = S3Blobs(location, "DESTINATION")
         elif "://" in location or not location:
             raise FormatError(
                 "A backup goes to a directory or to s3://BUCKET/PREFIX. To copy a version to a server, use "
@@ -135,38 +140,36 @@ class Destination:
             raise self._format_1_error()
         self._require_earlier_copy(history, lines)
 
-    def extend_journal(self, history: History, lines: Lines) -> bool:
-        """Store the records that are new since `history`. Return False if somebody else has stored one first.
+    def mend_journal(self, history: History, state: JournalState) -> list[str]:
+        """Write the journal's damaged blobs again from the source's `state`, and return their keys."""
+        # Each record gets a blob of its own before any blob loses the records that it repeats.
+        self._fill_journal(state.lines, range(1, history.position + 1))
+        lost = {number for number in history.numbers if number in state.lines} - history.stored.keys()
+        faulty = sorted(lost.union(journal.find_faults(self.blobs, history.numbers, state)))
+        for number in faulty:
+            put_beside_others(self.blobs, journal.key_of(number), [journal.blob_of(number, state.lines)])
+        return list(map(journal.key_of, faulty))
 
-        One blob with all the new lines is the commit. So the backup is never at a record in between, where
-        a version may be live that the source has freed since, and that was never copied.
+    def extend_journal(self, history: History, state: JournalState) -> bool:
+        """Store the records that are new since `history`. Return False if another writer came first.
+
+        The next blob holds all the new lines, and creating it is the commit. So the backup never stops at a
+        record in between, where a version may be live that the source has freed since.
         """
-        last = max(lines, default=0)
-        self.blobs.create(layout.backup_key(last), b"")
-        new = [line for number, line in lines.items() if number > history.position]
-        if new:
-            number = last
-            if history.position:
-                number = min(number for number in lines if number > history.position)
-            data = _blob_of(number, lines, new)
-            self.blobs.create(journal.key_of(number), data)
-            if self.blobs.get(journal.key_of(number)) != data:
-                return False
-        self._fill_gaps(lines, history.position)
+        self.blobs.create(layout.backup_key(state.position), b"")
+        numbers = range(history.position + 1, state.position + 1)
+        if not numbers:
+            return True
+        new = [number for number in numbers if number in state.lines]
+        first, last = journal.key_of(numbers[0]), journal.key_of(numbers[-1])
+        data = journal.blob_of(numbers[0], state.lines, new)
+        self.blobs.create(first, data)
+        if self.blobs.get(first) != data:
+            return False
+        self._fill_journal(state.lines, numbers[1:-1])
+        # The last blob repeats them too, so that few reads give the whole journal.
+        self.blobs.create(last, journal.blob_of(numbers[-1], state.lines, new))
         return True
-
-    def mend_journal(self, history: History, lines: Lines) -> list[str]:
-        """Store again the records that the destination has lost, and return the keys of their blobs."""
-        lost = [number for number in lines if number <= history.position and number not in history.stored]
-        if not lost:
-            return []
-        known = [line for number, line in lines.items() if number <= history.position]
-        # The last blob repeats every record, before any other blob loses those that it repeats.
-        last = max(history.numbers)
-        self.blobs.put(journal.key_of(last), [_blob_of(last, lines, known)])
-        for number in set(lost).intersection(history.numbers) - {last}:
-            self.blobs.put(journal.key_of(number), [_blob_of(number, lines, [])])
-        return [journal.key_of(number) for number in lost]
 
     def rebuild_catalog(self, identity: str) -> None:
         """Make the catalog of a directory say what its blobs say. A damaged one is set aside."""
@@ -196,9 +199,32 @@ class Destination:
 
     def write_notes(self, notes: Notes) -> None:
         document = msgspec.json.encode(notes)
-        # Another backup may take the half-written file for a leftover. Its own notes will do then.
-        with contextlib.suppress(NotFoundError):
-            self.blobs.put(_NOTES, [digest_of(document).hex().encode(), b" ", document])
+        put_beside_others(self.blobs, _NOTES, [digest_of(document).hex().encode(), b" ", document])
+
+    def free(self, dead_since: dict[str, int], swept: Collection[str], grace_days: float) -> int:
+        """Delete the swept blobs that have waited long enough, drop their times, and return their bytes."""
+        due = []
+        for key, since in dead_since.items():
+            if key in swept and max(now() - since, 0) >= grace_days * _DAY:
+                due.append(key)
+        sizes = self.sizes() if due else {}
+        for key in due:
+            self.blobs.delete(key)
+            del dead_since[key]
+        return sum(sizes.get(key, 0) for key in due)
+
+    def clear_leftovers(self, swept: Collection[str]) -> None:
+        """Delete the half-written files of killed backups, but none whose blob may still be on its way."""
+        keys = {*self.sizes(), *self.blobs.sizes(layout.BACKUPS), *self.blobs.sizes(journal.FOLDER)}
+        for key in keys:
+            blob = key.partition(".")[0]
+            if key.endswith(".partial") and (blob in keys or blob in swept):
+                self.blobs.delete(key)
+
+    def sizes(self) -> dict[str, int]:
+        """Return the size of each pack, manifest and index."""
+        blobs = self.blobs
+        return blobs.sizes(layout.PACKS) | blobs.sizes(layout.MANIFESTS) | blobs.sizes(layout.INDEXES)
 
     def _is_empty(self) -> bool:
         sizes = self.blobs.sizes("")
@@ -221,7 +247,7 @@ class Destination:
     def _require_earlier_copy(self, history: History, lines: Lines) -> None:
         label, last = self.blobs.label, max(lines, default=0)
         theirs = [*history.stored.items(), *history.copied.items()]
-        if differing := [n for n, line in theirs if n <= last and lines.get(n, line) != line]:
+        if differing := [n for n, line in theirs if n <= last and lines.get(n) != line]:
             record = journal.record_in(history.stored.get(1))
             if min(differing) == 1 and record and isinstance(record.events[0], journal.Numbered):
                 raise self._format_1_error()
@@ -241,19 +267,14 @@ class Destination:
             f"could continue. {_ADVICE}"
         )
 
-    def _fill_gaps(self, lines: Lines, old_position: int) -> None:
-        """Give each record from the journal's first blob on a blob of its own, as a catalog expects."""
-        present = set(journal.numbers_in(self.blobs))
-        last = max(lines, default=0)
-        gaps = [number for number in range(min(present, default=last), last) if number not in present]
+    def _fill_journal(self, lines: Lines, numbers: range) -> None:
+        """Create those of the journal's blobs with these numbers that are missing."""
 
-        def fill(number: int) -> None:
-            self.blobs.create(journal.key_of(number), _blob_of(number, lines, []))
+        def create(number: int) -> None:
+            self.blobs.create(journal.key_of(number), journal.blob_of(number, lines))
 
-        run_on(self.blobs, fill, gaps, total_bytes=0)
-        if last and last not in present:
-            new = [line for number, line in lines.items() if number > old_position]
-            self.blobs.create(journal.key_of(last), _blob_of(last, lines, new))
+        missing = sorted(set(numbers).difference(journal.numbers_in(self.blobs)))
+        run_on_threads(create, missing, MAX_THREADS)
 
     def _rebuild(self, database: Database, identity: str) -> None:
         layout.create_catalog(database, layout.Marker(layout.STORE_FORMAT, identity))
@@ -265,12 +286,6 @@ class Destination:
             # The journal is read under the catalog's lock, since another backup may have gone further.
             lines = journal.read_all(self.blobs, journal.numbers_in(self.blobs))
             rebuild(self.blobs, connection, journal.in_order(lines))
-
-
-def _blob_of(number: int, lines: Lines, repeated: list[bytes]) -> bytes:
-    """Return the journal's blob with this number, which starts with its own record."""
-    first = lines.get(number, b"lost")
-    return b"".join(line + b"\n" for line in [first, *(line for line in repeated if line != first)])
 
 
 def _full_name(blobs: Blobs) -> str:
