@@ -53,6 +53,8 @@ T = TypeVar("T")
 CheckTag = Callable[[int | None], None]
 # Returns the events of a change, given the catalog under its write lock.
 _Decide = Callable[[sa.Connection], list[journal.AnyEvent]]
+# Returns what the caller is told of a change, given the catalog just after it, and its events.
+_Answer = Callable[[sa.Connection, Sequence[journal.AnyEvent]], list[Version]]
 
 
 class Store:
@@ -161,10 +163,7 @@ class Store:
         is_rollback: bool = False,
         check_present: CheckTag | None = None,
     ) -> Version:
-        number = None
-
         def decide(connection: sa.Connection) -> list[journal.AnyEvent]:
-            nonlocal number
             number = version_catalog.find(connection, model, selector).number
             present = version_catalog.number_of_tag(connection, model, tag)
             if if_at not in (None, present or 0):
@@ -173,11 +172,13 @@ class Store:
                 check_present(present)
             return version_catalog.events_to_tag(connection, model, tag, number, is_rollback=is_rollback)
 
-        # A repeated request does not call `decide`, so its version is that of its first attempt's event.
-        for event in self._change(model, decide, even_if_full=is_rollback):
-            if isinstance(event, journal.Tagged):
-                number = event.version
-        return self.resolve(model, str(number))
+        def answer(connection: sa.Connection, events: Sequence[journal.AnyEvent]) -> list[Version]:
+            # The selector may have moved since a request's first attempt, so the event decides.
+            moved_to = (str(event.version) for event in events if isinstance(event, journal.Tagged))
+            row = version_catalog.find(connection, model, next(moved_to, selector))
+            return version_catalog.describe(connection, [row])
+
+        return self._change(model, decide, answer, even_if_full=is_rollback)[0]
 
     def remove_tag(self, model: str, tag: str, check_present: CheckTag | None = None) -> None:
         def decide(connection: sa.Connection) -> list[journal.AnyEvent]:
@@ -204,11 +205,13 @@ class Store:
         def decide(connection: sa.Connection) -> list[journal.AnyEvent]:
             return version_catalog.events_to_undelete(connection, model, selector)
 
-        events = self._change(model, decide, even_if_full=True)
-        numbers = {event.version for event in events if isinstance(event, journal.Undeleted)}
-        first, last = min(numbers), max(numbers)
-        listed = self.list_versions(model, after=first - 1, limit=last - first + 1)
-        return [version for version in listed if version.number in numbers]
+        def answer(connection: sa.Connection, events: Sequence[journal.AnyEvent]) -> list[Version]:
+            numbers = {event.version for event in events if isinstance(event, journal.Undeleted)}
+            first, last = min(numbers), max(numbers)
+            listed = version_catalog.list_versions(connection, model, first - 1, last - first + 1)
+            return [version for version in listed if version.number in numbers]
+
+        return self._change(model, decide, answer, even_if_full=True)
 
     def begin_upload(self, model: str) -> str:
         self.persistence.prepare(create=True)
@@ -292,23 +295,28 @@ class Store:
     def _shown(self, version: Version) -> Version:
         return as_shown(version, self._visible)
 
-    def _change(self, model: str, decide: _Decide, *, even_if_full: bool) -> Sequence[journal.AnyEvent]:
-        """Record the events that `decide` returns, and return them.
+    def _change(
+        self, model: str, decide: _Decide, answer: _Answer = lambda *_: [], *, even_if_full: bool
+    ) -> list[Version]:
+        """Record the events that `decide` returns, and return the versions that `answer` finds for them.
 
-        A repeated request changes nothing, and returns the events of its first attempt. Only a change that
-        frees space or undoes a mistake is made `even_if_full`, so that others do not use up the reserve.
+        Both run in one transaction, so a later deletion cannot make a change that was made seem refused.
+        A repeated request changes nothing, and is answered from the events of its first attempt. Only a
+        change that frees space or undoes a mistake is made `even_if_full`, so that others do not use up the
+        reserve.
         """
         by = self._by
         if even_if_full:
             by = Actor(by.name, by.request or secrets.token_hex(16))
 
-        def change(connection: sa.Connection) -> Sequence[journal.AnyEvent]:
-            if earlier := journal_catalog.record_for(connection, by.request):
-                return earlier.events
+        def change(connection: sa.Connection) -> list[Version]:
             with self._explaining_missing_model(model, connection):
-                events = decide(connection)
-                self.persistence.record(connection, events, by)
-            return events
+                if earlier := journal_catalog.record_for(connection, by.request):
+                    events: Sequence[journal.AnyEvent] = earlier.events
+                else:
+                    events = decide(connection)
+                    self.persistence.record(connection, events, by)
+                return list(map(self._shown, answer(connection, events)))
 
         if even_if_full:
             return self.persistence.change_even_if_full(model, change)

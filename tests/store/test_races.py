@@ -1,0 +1,43 @@
+"""A call reports what it did, whatever another process does right after its commit."""
+
+import pytest
+
+import weightsvc
+from weightsvc._store.persistence import Persistence
+
+
+@pytest.fixture
+def right_after_the_commit(monkeypatch):
+    """Return a function that arranges for an action to run once the next change has been committed."""
+    actions = []
+    change = Persistence.change
+
+    def change_and_act(*arguments):
+        result = change(*arguments)
+        if actions:
+            actions.pop()()
+        return result
+
+    monkeypatch.setattr(Persistence, "change", change_and_act)
+    return actions.append
+
+
+def test_a_change_whose_version_is_deleted_next_is_not_refused(right_after_the_commit):
+    registry = weightsvc.connect()
+    for step in range(2):
+        registry.save({"step": step}, "net:prod")
+
+    def delete_all():
+        registry.delete("net", force=True)
+
+    right_after_the_commit(delete_all)
+    version = registry.rollback("net", "prod")
+    assert (version.number, version.tags) == (1, ["prod"])
+
+    right_after_the_commit(delete_all)
+    assert [version.number for version in registry.undelete("net")] == [1, 2]
+
+    registry.undelete("net")
+    right_after_the_commit(delete_all)
+    registry.tag("net:2", "best")
+    assert registry.models() == []
