@@ -8,6 +8,7 @@ import contextlib
 import errno
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
@@ -33,7 +34,8 @@ _GAP = memoryview(bytearray(1024))
 _BUFFERS_PER_READ = 1000
 _PARTIAL_SUFFIX = ".partial"
 _NO_HARD_LINKS = {errno.EPERM, errno.EACCES, errno.EMLINK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS}
-_CREATE_ATTEMPTS = 8
+_CREATE_ATTEMPTS = 10
+_FIRST_PAUSE_SECONDS = 0.005
 
 
 class Blobs(Protocol):
@@ -88,9 +90,11 @@ class DirectoryBlobs:
 
     def create(self, key: str, data: bytes) -> None:
         # Another writer of this key may delete our temporary file. See `_rename_unless_taken`.
-        for _ in range(_CREATE_ATTEMPTS - 1):
+        for attempt in range(_CREATE_ATTEMPTS - 1):
             with contextlib.suppress(NotFoundError):
                 return self._write(key, [data], _link)
+            # Writers in lockstep would stop each other again and again.
+            time.sleep(secrets.SystemRandom().uniform(0, _FIRST_PAUSE_SECONDS * 2**attempt))
         return self._write(key, [data], _link)
 
     def _write(
