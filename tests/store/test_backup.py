@@ -209,12 +209,15 @@ def test_a_pack_that_gc_wrote_badly_does_not_replace_the_good_one(registry_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lost", ["pack's end", "manifest"])
+@pytest.mark.parametrize("lost", ["pack's end", "manifest", "value"])
 def test_what_the_source_has_lost_stays_in_the_backup_and_can_be_put_back(registry_path, copy, lost):
     weightsvc.save(weights(1), "net")
     run_backup(copy)
     if lost == "manifest":
         flip(next((registry_path / "manifests").iterdir()), 20)
+    elif lost == "value":
+        damage(registry_path, 1)
+        run_cli("check", status=1)
     else:
         os.truncate(pack_with(registry_path, 1), 1000)
     weightsvc.save(weights(2), "other")
@@ -233,6 +236,7 @@ def test_a_damaged_index_in_the_source_is_named_and_not_copied(registry_path, co
     assert_mirrors(copy)
 
 
+@pytest.mark.slow
 def test_damage_in_the_backup_is_found_and_mended(registry_path, copy):
     for numbers in ((1, 2), (3,), (4,), (5,)):
         weightsvc.save(weights(*numbers), "net")

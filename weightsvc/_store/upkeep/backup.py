@@ -102,6 +102,8 @@ class _Snapshot(NamedTuple):
     versions: list[StoredVersion]
     # The keys of the manifests that may be those of lost versions.
     strays: list[str]
+    # The chunks that a `check` or a push has found damaged.
+    marked: set[bytes]
 
 
 def _snapshot_of(source: Persistence) -> _Snapshot:
@@ -115,7 +117,8 @@ def _snapshot_of(source: Persistence) -> _Snapshot:
             strays = unexplained_keys(connection, state, listed)
         identity = str(connection.scalar(sa.select(schema.registry.c.id)))
         live, versions = live_versions(connection), unpurged_versions(connection)
-    return _Snapshot(identity, state, live, versions, strays)
+        marked = set(connection.scalars(sa.select(schema.chunks.c.digest).where(schema.chunks.c.damaged)))
+    return _Snapshot(identity, state, live, versions, strays, marked)
 
 
 def _state_of_format_1(connection: sa.Connection) -> JournalState:
@@ -252,6 +255,7 @@ class _Backup:
     def _copy_manifests(self, snapshot: _Snapshot) -> _Faults:
         """Copy the manifests, and return the versions of which either side lacks the manifest or a chunk."""
         in_source = _whole_chunks(row for pack in self._packs.values() for row in pack.in_source)
+        in_source -= snapshot.marked
         in_backup = _whole_chunks(row for pack in self._packs.values() for row in pack.in_backup)
         sharing = defaultdict(list)
         for version in snapshot.versions:
