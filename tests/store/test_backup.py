@@ -371,6 +371,25 @@ def test_pushes_and_gc_may_run_during_the_copy(registry_path, copy, rival):
 
 
 @pytest.mark.slow
+def test_a_newer_pack_that_another_backup_brings_is_not_taken_for_one_that_the_source_has_lost(
+    copy, monkeypatch
+):
+    weightsvc.save(weights(1), "net")
+    sizes = DirectoryBlobs.sizes
+
+    def overtake_and_list(blobs, folder):
+        if (blobs.label, folder) == (str(copy), "packs"):
+            monkeypatch.setattr(DirectoryBlobs, "sizes", sizes)
+            weightsvc.save(weights(2), "net")
+            run_backup(copy)
+        return sizes(blobs, folder)
+
+    monkeypatch.setattr(DirectoryBlobs, "sizes", overtake_and_list)
+    assert run_backup(copy)["versions"] == 2
+    assert_mirrors(copy)
+
+
+@pytest.mark.slow
 def test_a_storage_that_changes_what_it_is_given_is_noticed(copy, monkeypatch):
     weightsvc.save(weights(1), "net")
     put = DirectoryBlobs.put

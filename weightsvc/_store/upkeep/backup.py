@@ -207,7 +207,8 @@ class _Backup:
         in_backup = _finished_packs(self._blobs)
         # No catalog would look for a chunk in a pack that a record has swept.
         keys = sorted(key for key in in_source.keys() | in_backup.keys() if key not in swept)
-        self._packs = {key: self._packs[key] for key in keys if key in self._packs}
+        # A pack that an earlier attempt did not find in the source may have been newer than its listing.
+        self._packs = {key: pack for key, pack in self._packs.items() if pack.in_source and key not in swept}
         due = self._packs_to_reread({key: in_backup[key] for key in keys if key in in_backup})
         jobs = [
             PackJob(key, in_source.get(key), in_backup.get(key), key in due)
