@@ -93,6 +93,8 @@ class Abandoned(Event, frozen=True):
     """These uploads will never become versions."""
 
     uploads: tuple[str, ...]
+    # The drafts among them, if gc abandoned them. A repeated request reports these again.
+    drafts: tuple[str, ...] = ()
 
 
 class Swept(Event, frozen=True):
@@ -322,7 +324,8 @@ class VersionState(NamedTuple):
     tags: str | None = None
     # As JSON. No record has the metadata, so whoever fills the catalog takes it from the manifest.
     metadata: str = "{}"
-    # When it was last saved, tagged, untagged, deleted or undeleted. The catalog does not keep this.
+    # When it was last saved, tagged, untagged, deleted or undeleted. The catalog does not keep this. It is
+    # the journal's newest time at that record, so a slow clock makes no version seem old.
     touched: int = 0
 
     @property
@@ -364,9 +367,8 @@ class JournalState:
         self.requests: dict[int, str] = {}
         self.history: list[HistoryRow] = []
         self.versions: dict[VersionKey, VersionState] = {}
-        # By model and tag: the number of the version that has the tag, and of the last one that lost it.
+        # The version's number, by model and tag.
         self.tags: dict[tuple[str, str], int] = {}
-        self.previous_tags: dict[tuple[str, str], int] = {}
         # The highest number that each model has given out.
         self.last_numbers: dict[str, int] = {}
         # The uploads that became a version or were abandoned.
@@ -406,10 +408,10 @@ class JournalState:
         elif record.previous != self.head:
             self.is_unbroken = False
             self._before_merge = {version.manifest for version in self.versions.values()}
+        self.newest_time = max(self.newest_time, record.time)
         for place, event in enumerate(record.events):
             self._apply(event, record, record.number * _EVENTS_PER_RECORD + place)
         self.position, self.head = record.number, hash_in(line)
-        self.newest_time = max(self.newest_time, record.time)
         self.lines[record.number] = line
         if record.request:
             self.requests[record.number] = record.request
@@ -426,7 +428,7 @@ class JournalState:
     def _apply(self, event: AnyEvent, record: Record, event_id: int) -> None:
         match event:
             case Tagged(model, tag, number, previous, is_rollback):
-                self._move_tag(event, record.time)
+                self._move_tag(event)
                 action = "tag" if number else "untag"
                 self.history.append(
                     HistoryRow(
@@ -435,17 +437,14 @@ class JournalState:
                 )
             case Saved(model, number):
                 self._save(event, record.actor)
-                # The first record of an upgraded store tells of versions that were saved long before it.
                 self.history.append(HistoryRow(model, event_id, event.created, record.actor, "save", number))
             case Deleted(model, number, tags):
                 self._note_removal(model, number)
                 # A deletion frees the draft's name, and an undeletion does not take it back.
-                self._touch(
-                    model, number, record.time, draft=None, record=record.number, tags=json.dumps(tags)
-                )
+                self._touch(model, number, draft=None, record=record.number, tags=json.dumps(tags))
                 self.history.append(HistoryRow(model, event_id, record.time, record.actor, "delete", number))
             case Undeleted(model, number):
-                self._touch(model, number, record.time, draft=None, record=None, tags=None)
+                self._touch(model, number, draft=None, record=None, tags=None)
                 self.history.append(
                     HistoryRow(model, event_id, record.time, record.actor, "undelete", number)
                 )
@@ -497,26 +496,24 @@ class JournalState:
             author=author,
             parents=json.dumps(saved.parents),
             draft=saved.draft,
-            touched=saved.created,
+            # The first record of an upgraded store tells of versions that were saved long before it.
+            touched=self.newest_time if self.position else saved.created,
         )
         # The manifest is another upload's if it was healed in format 1, or was adopted by `recover`.
         self.ended_uploads.update((saved.upload, _upload_in(saved.manifest)))
 
-    def _move_tag(self, event: Tagged, time: int) -> None:
-        key = event.model, event.tag
-        self.tags.pop(key, None)
-        if event.previous is not None:
-            self.previous_tags[key] = event.previous
-            self._touch(event.model, event.previous, time)
+    def _move_tag(self, event: Tagged) -> None:
+        self.tags.pop((event.model, event.tag), None)
         if event.version is not None:
-            self.tags[key] = event.version
-            self._touch(event.model, event.version, time)
+            self.tags[event.model, event.tag] = event.version
+        for number in filter(None, (event.version, event.previous)):
+            self._touch(event.model, number)
 
-    def _touch(self, model: str, number: int, time: int, **changes: Any) -> None:
-        """Note that a version was touched at this time, and change its fields, if the version is known."""
+    def _touch(self, model: str, number: int, **changes: Any) -> None:
+        """Note that a version was touched, and change its fields, if the version is known."""
         self._note_number(model, number)
         if version := self.versions.get((model, number)):
-            self.versions[model, number] = version._replace(touched=time, **changes)
+            self.versions[model, number] = version._replace(touched=self.newest_time, **changes)
 
     def _note_removal(self, model: str, number: int) -> None:
         """Count a version as displaced if the record that removes it may be of another history."""
