@@ -17,7 +17,7 @@ from weightsvc._registry.chunking import digest_of
 from weightsvc._sources import backend_for
 from weightsvc._store import chunk_reads, patching
 from weightsvc._store.catalog import chunk_catalog
-from weightsvc._store.upkeep import gc, repacking
+from weightsvc._store.upkeep import gc, planning, repacking
 
 
 @pytest.fixture
@@ -193,7 +193,7 @@ def test_a_base_that_gc_takes_during_a_push_leaves_the_chunk_plain(store, regist
 
 
 @pytest.mark.parametrize(
-    ("owner", "step"), [(gc, "plan_rewrites"), (repacking, "PackEncoder"), (gc, "find_needed")]
+    ("owner", "step"), [(planning, "plan_rewrites"), (repacking, "PackEncoder"), (gc._Collector, "_sweep")]
 )
 @pytest.mark.parametrize("other", ["push", "gc"])
 def test_another_push_or_gc_in_the_middle_of_a_rewrite(

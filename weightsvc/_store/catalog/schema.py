@@ -1,6 +1,7 @@
 """The catalog's tables in the current format. A change here needs a migration.
 
-`uploads`, `leases`, `draft_parts` and `tokens` exist only in the catalog. The rest follows from the blobs.
+`uploads`, `leases`, `draft_parts`, `dead` and `tokens` exist only in the catalog. The rest follows from the
+blobs.
 """
 
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 # The newest migration. Knowing it spares most runs the import of Alembic.
-REVISION = "2"
+REVISION = "3"
 
 # Text is compared byte by byte, whatever the locale of a PostgreSQL database.
 _TEXT = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
@@ -155,6 +156,16 @@ draft_parts = sa.Table(
     sa.Column("shape", _TEXT, nullable=False),
     sa.Column("variable_shape", _TEXT, nullable=False),
     sa.Column("digests", sa.LargeBinary, nullable=False),
+)
+
+# When gc first found something dead: a blob, named by its key, or one deletion of a version. A row that is
+# lost only makes the wait begin anew.
+dead = sa.Table(
+    "dead",
+    metadata,
+    sa.Column("name", _TEXT, primary_key=True),
+    sa.Column("since", sa.BigInteger, nullable=False),
+    sqlite_with_rowid=False,
 )
 
 # A token is found by the hash of its secret. `models` is the pattern of the models that it opens.
