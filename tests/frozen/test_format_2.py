@@ -6,7 +6,7 @@ import weightsvc
 from tests.frozen import format_2 as frozen
 from tests.frozen.stores import assert_holds, unpack
 from tests.servers import serve_in_thread
-from tests.store.operations import run_recover
+from tests.store.operations import files_in, run_recover
 from tests.values import assert_same
 from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
@@ -44,6 +44,14 @@ def test_it_holds_what_it_was_frozen_for(registry_path):
 def test_it_is_whole_after_gc():
     backend_for().upkeep.collect(Retention(expire_hours=0, keep_days=0, grace=0))
     assert_whole()
+
+
+def test_a_dry_run_leaves_its_catalog_as_it_is_and_gc_migrates_it(registry_path):
+    before, upkeep = files_in(registry_path), backend_for().upkeep
+    planned = upkeep.collect(Retention(), dry_run=True)
+    assert files_in(registry_path) == before
+    for report in (planned, upkeep.collect(Retention())):
+        assert (report.purged, [waiting.versions for waiting in report.waiting]) == ([], [["net:2"]])
 
 
 def test_its_blobs_alone_bring_it_back(registry_path):

@@ -12,7 +12,7 @@ from weightsvc import ConflictError, FormatError, LimitError, NotFoundError
 from weightsvc._registry.backend import Retention
 from weightsvc._registry.client import transport
 from weightsvc._sources import backend_for
-from weightsvc._store.upkeep import gc as retention
+from weightsvc._store.upkeep import retention
 
 
 def saved(registry, *targets):
@@ -122,7 +122,7 @@ def test_keep_days_spares_what_was_made_tagged_or_deleted_lately(registry, upkee
     registry.tag("net:5", "prod")
     registry.delete("net:3")
     saved(registry, "net", "net")
-    monkeypatch.setattr(retention, "now", lambda: between + 2 * 24 * retention._HOUR)
+    monkeypatch.setattr(retention, "now", lambda: between + 2 * retention._DAY)
     assert upkeep.collect(Retention(keep_last=1, keep_days=2, grace=0)).versions == ["net:1"]
     with pytest.raises(NotFoundError, match="can bring back 'net:1', 'net:3'"):
         registry.undelete("net:4")

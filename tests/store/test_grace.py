@@ -12,6 +12,7 @@ from tests.registry.tables import pack_bytes, save_all, versions_of_rows
 from tests.store.operations import files_in, run_recover
 from tests.store.test_gc import assert_holds, weights
 from tests.values import assert_same
+from weightsvc._base.limits import GRACE_DAYS
 from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
 from weightsvc._store.upkeep import planning
@@ -79,6 +80,18 @@ def test_patches_are_rewritten_at_once_and_their_bases_can_be_undeleted(gc_on_da
     gc_on_day(6, keep_last=1)
     gc_on_day(13)
     assert pack_bytes(backend_for().persistence.blobs) < 1.01 * tables[0].nbytes
+
+
+@pytest.mark.slow
+def test_a_nightly_gc_does_not_keep_a_plain_copy_for_each_night(gc_on_day):
+    registry, tables = weightsvc.connect(), versions_of_rows(40, rows=200, share=0.08)
+    sizes = []
+    for day in range(20):
+        save_all(registry, tables[2 * day : 2 * day + 2])
+        gc_on_day(day, keep_last=2)
+        sizes.append(pack_bytes(backend_for().persistence.blobs))
+    assert max(sizes) < (1 + GRACE_DAYS) * tables[0].nbytes
+    assert_same(registry.open("net:latest")["table"][...], tables[-1])
 
 
 def test_the_verb_says_what_goes_when_and_a_dry_run_starts_no_wait(local, go_to_day, registry_path):

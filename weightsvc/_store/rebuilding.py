@@ -33,6 +33,8 @@ def rebuild(blobs: Blobs, connection: sa.Connection, lines: Sequence[bytes]) -> 
     state = journal.replay(lines)
     used = _read_manifests(blobs, state)
     journal_catalog.clear(connection)
+    # What this catalog took for dead may have been in use since, so every wait begins anew.
+    connection.execute(sa.delete(schema.dead))
     journal_catalog.store(connection, state, before={})
     _replace_chunks(blobs, connection, set().union(*used.values()), state.swept)
     for model, digests in used.items():

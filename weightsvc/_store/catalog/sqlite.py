@@ -96,7 +96,7 @@ class SqliteDatabase(Database):
             table, _, parent, _ = row
             raise self.damaged(f"a row of the table {table} refers to a missing row of {parent}")
         # SQLite's checks accept a damaged schema, as long as it parses.
-        if self.revision_in(connection) == schema.REVISION and not _intact_schema() <= _schema_in(connection):
+        if not _intact_schema(self.revision_in(connection)) <= _schema_in(connection):
             raise self.damaged("its tables have been altered")
         # SQLite also lets a column hold a value of any type.
         if table := _table_with_a_wrong_type(connection):
@@ -170,10 +170,15 @@ def _table_with_a_wrong_type(connection: sa.Connection) -> str | None:
 
 
 @cache
-def _intact_schema() -> set[tuple[object, ...]]:
-    """Return what `_schema_in` gives for an undamaged catalog."""
+def _intact_schema(revision: str | None) -> set[tuple[object, ...]]:
+    """Return what `_schema_in` gives for an undamaged catalog, or nothing for one of format 1."""
+    if revision in (None, "1"):
+        return set()
+    tables = list(schema.metadata.sorted_tables)
+    if revision == "2":
+        tables.remove(schema.dead)
     with sa.create_engine("sqlite://", poolclass=sa.NullPool).connect() as connection:
-        schema.metadata.create_all(connection)
+        schema.metadata.create_all(connection, tables)
         return _schema_in(connection)
 
 

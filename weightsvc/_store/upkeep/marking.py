@@ -86,6 +86,14 @@ class StoredChunks:
         self.lacking |= failed
         return bool(failed)
 
+    def moved_out_of(self, packs: Collection[str]) -> set[bytes]:
+        """Return the chunks that have a copy in one of these packs, and whose chosen copy lies elsewhere."""
+        moved = set()
+        for digest, row in self.rows.items():
+            if any(copy.pack in packs and copy.pack != row.pack for copy in self._copies.get(digest, ())):
+                moved.add(digest)
+        return moved
+
     def _add_index(self, pack: str, index: Iterable[Placement]) -> None:
         self._indexed.add(pack)
         for placement in index:

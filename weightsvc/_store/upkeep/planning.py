@@ -263,7 +263,10 @@ class _Planner:
         rows: Rows = self._catalog.rows
         live = set().union(*(digests for until, digests in self._roots.items() if until > horizon))
         if self._may_rewrite:
-            plan.rewrites = list(plan_rewrites(self._persistence.blobs, rows, live))
+            # While the packs of one rewrite wait, the next is put off. Otherwise a nightly gc would keep
+            # a plain copy for each night of the grace.
+            put_off = self._stored.moved_out_of(self._schedule.still_in_grace())
+            plan.rewrites = list(plan_rewrites(self._persistence.blobs, rows, live, put_off))
         if plan.rewrites:
             rows = rows_after(rows, plan.rewrites)
             needed = self._stored.mark(self._roots, rows)

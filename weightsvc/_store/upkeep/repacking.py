@@ -158,10 +158,13 @@ def _patch_anew(
     return packs.patched(digest, patch, len(data), base) if patch else None
 
 
-def plan_rewrites(blobs: Blobs, rows: Rows, live: Collection[bytes]) -> Iterator[Move]:
+def plan_rewrites(
+    blobs: Blobs, rows: Rows, live: Collection[bytes], put_off: Collection[bytes]
+) -> Iterator[Move]:
     """Yield a move for each tree of patches in which a rewrite frees enough.
 
     A tree is a plain chunk, its root, with all the patches that build on it and that a live chunk needs.
+    The trees whose roots are in `put_off` stay as they are.
     """
     base_of = {digest: row.base for digest, row in rows.items() if row.base}
     trees: dict[bytes, dict[bytes, Chain]] = defaultdict(dict)
@@ -180,7 +183,7 @@ def plan_rewrites(blobs: Blobs, rows: Rows, live: Collection[bytes]) -> Iterator
         budget = freed - _MIN_GAIN * chunk_size
         # If the root is dead, some other chunk has to be stored plain.
         least_cost = 0 if root in live else chunk_size
-        if not on_dead_base or budget <= least_cost:
+        if root in put_off or not on_dead_base or budget <= least_cost:
             continue
         items = _rewrite(blobs, tree, on_dead_base, live)
         if items and sum(len(item.data) for item in items) < budget:

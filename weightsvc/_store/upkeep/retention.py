@@ -76,8 +76,7 @@ class Schedule:
         self.now = now()
         self._start = start_of_wait(state)
         self._retention = retention
-        # A row that damage has left without a time counts as absent.
-        self.found_dead = {name: since for name, since in found_dead.items() if isinstance(since, int)}
+        self.found_dead = found_dead
         # What is needed for longer than this counts as live when gc decides what to move.
         self.horizon = max(self.now, _after_days(self._start, retention.grace))
 
@@ -85,6 +84,10 @@ class Schedule:
         """Return when a dead blob's own grace ends."""
         since = self._start if is_newly_dead else self.found_dead[key]
         return _after_days(since, self._retention.grace)
+
+    def still_in_grace(self) -> set[str]:
+        """Return the names of what an earlier gc has found dead, and whose grace is not over."""
+        return {name for name in self.found_dead if self.time_for_blob(name, is_newly_dead=False) > self.now}
 
     def time_for_version(self, version: VersionState) -> float:
         """Return when a version that is deleted, or is about to be, may be purged."""
