@@ -253,8 +253,8 @@ def test_gc_keeps_the_copy_that_healed_though_the_catalog_forgot_it(registry_pat
     flip_bit(pack, 100)
     weightsvc.save(weights(1), "net")
     alter_catalog(registry_path, "UPDATE chunks SET pack = ?", f"packs/{pack.name}")
-    with pytest.raises(CorruptionError, match=r"does not know that packs/\w+-\w+ is needed"):
-        gc()
+    done = gc()
+    assert (done.damaged, done.freed) == (["net:1", "net:2"], 0)
     run_recover()
     gc()
     assert (list(observe()), pack.exists()) == (["net"], False)

@@ -17,6 +17,7 @@ from tests.values import counting, flip_bit
 from weightsvc import LimitError, UnavailableError
 from weightsvc._checkpoint import reader
 from weightsvc._io import local
+from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
 from weightsvc._store import publishing
 from weightsvc._store.s3 import S3Blobs
@@ -24,6 +25,7 @@ from weightsvc._store.s3 import S3Blobs
 GROUP = 54321
 AS_USER = """
 import os, sys, weightsvc, alembic.command, alembic.config
+from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
 # Python itself may lie where other users cannot read, so all is imported first.
 weightsvc.connect(sys.argv[3]).save({"w": 1}, "net")
@@ -52,7 +54,8 @@ def test_two_users_of_one_group_share_a_registry(group_directory, tmp_path):
     as_user(60001, "weightsvc.save({'w': 1}, 'net')", tmp_path)
     as_user(
         60002,
-        "weightsvc.save({'w': 2}, 'net'); assert backend_for().upkeep.collect(1, 0, False).freed",
+        "weightsvc.save({'w': 2}, 'net')\n"
+        "assert backend_for().upkeep.collect(Retention(1, 0, grace=0)).freed",
         tmp_path,
     )
     assert [version.author is not None for version in weightsvc.connect().versions("net")] == [True]
@@ -74,8 +77,8 @@ def use_registry():
     """Save, collect and list, with text that is not ASCII."""
     for number in range(8):
         weightsvc.save({"wörter": number}, "net:prod", metadata={"é": 1}, parents=["/dätä"])
-    assert len(backend_for().upkeep.collect(1, None, False).versions) == 7
-    assert [(v.number, v.parents) for v in weightsvc.connect().versions("net")] == [(8, ["/dätä"])]
+    assert len(backend_for().upkeep.collect(Retention(keep_last=1, grace=0)).versions) == 6
+    assert [(v.number, v.parents) for v in weightsvc.connect().versions("net")] == [(7, ["/dätä"]), (8, ["/dätä"])]
 
 
 def test_pgbouncer_in_transaction_mode(postgres, monkeypatch):
