@@ -78,7 +78,10 @@ def use_registry():
     for number in range(8):
         weightsvc.save({"wörter": number}, "net:prod", metadata={"é": 1}, parents=["/dätä"])
     assert len(backend_for().upkeep.collect(Retention(keep_last=1, grace=0)).versions) == 6
-    assert [(v.number, v.parents) for v in weightsvc.connect().versions("net")] == [(7, ["/dätä"]), (8, ["/dätä"])]
+    assert [(v.number, v.parents) for v in weightsvc.connect().versions("net")] == [
+        (7, ["/dätä"]),
+        (8, ["/dätä"]),
+    ]
 
 
 def test_pgbouncer_in_transaction_mode(postgres, monkeypatch):
