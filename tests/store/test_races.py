@@ -41,3 +41,19 @@ def test_a_change_whose_version_is_deleted_next_is_not_refused(right_after_the_c
     right_after_the_commit(delete_all)
     registry.tag("net:2", "best")
     assert registry.models() == []
+
+
+def test_a_commit_does_not_undo_a_rollback(right_after_the_commit):
+    registry = weightsvc.connect()
+    registry.save({"step": 1}, "net:prod")
+    draft = registry.draft("net", "second")
+    draft.write("step", 2)
+
+    right_after_the_commit(lambda: registry.rollback("net", "prod"))
+    assert draft.commit("prod").ref == "net:2"
+    assert registry.open("net:prod").ref == "net:1"
+
+    # Nor does a worker that is run again, though it may still set a tag of its own.
+    draft.commit("prod")
+    draft.commit("best")
+    assert [version.tags for version in registry.versions("net")] == [["prod"], ["best"]]

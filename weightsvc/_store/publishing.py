@@ -34,7 +34,7 @@ from weightsvc._store.catalog import chunk_catalog, journal_catalog, version_cat
 from weightsvc._store.catalog.chunk_catalog import Lease
 from weightsvc._store.catalog.database import now, upsert
 from weightsvc._store.catalog.journal_catalog import ManifestContents
-from weightsvc._store.catalog.schema import draft_parts, uploads, versions
+from weightsvc._store.catalog.schema import draft_parts, history, uploads, versions
 from weightsvc._store.persistence import Persistence
 from weightsvc._store.visibility import as_shown
 
@@ -245,8 +245,7 @@ class Drafts:
                 raise _committed_error(version, f"it lacks {name!r}")
 
         def move_tag(connection: sa.Connection) -> Version:
-            # A late retry must not take the tag back from a newer version.
-            if tag and (version_catalog.number_of_tag(connection, version.model, tag) or 0) < version.number:
+            if tag and _is_yet_to_be_tagged(connection, version, tag):
                 events = version_catalog.events_to_tag(connection, version.model, tag, version.number)
                 self._persistence.record(connection, events, self._by)
             return version_catalog.describe_one(connection, version)
@@ -293,6 +292,17 @@ def _store_part(connection: sa.Connection, upload: str, written: Written, replac
     }
     upsert(connection, draft_parts, [{**key, **values}], *values)
     chunk_catalog.touch_upload(connection, upload, is_edit=earlier != written)
+
+
+def _is_yet_to_be_tagged(connection: sa.Connection, version: sa.Row[Any], tag: str) -> bool:
+    """Return whether a commit may still move its tag to the version that the draft has become.
+
+    A late or repeated commit must neither take the tag back from a newer version, nor undo a rollback.
+    """
+    if (version_catalog.number_of_tag(connection, version.model, tag) or 0) >= version.number:
+        return False
+    moves_here = sa.select(history.c.id).filter_by(model=version.model, tag=tag, version=version.number)
+    return connection.execute(moves_here.limit(1)).first() is None
 
 
 def _committed_version(connection: sa.Connection, model: str, draft: str) -> sa.Row[Any] | None:
