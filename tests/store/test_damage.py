@@ -7,7 +7,7 @@ import pytest
 import weightsvc
 from tests.cli.commands import run_cli
 from tests.registry.tables import versions_of_rows
-from tests.store.operations import run_recover
+from tests.store.operations import alter_catalog, run_recover
 from tests.values import assert_same, counting
 from weightsvc import CorruptionError
 from weightsvc._checkpoint.checkpoint import standalone_entry
@@ -169,3 +169,33 @@ def test_every_row_of_an_index_survives_a_flipped_bit_in_any_byte():
         damaged[at] ^= 1 << at % 8
         Path(blobs.label, pack).write_bytes(damaged)
         assert places(salvage_index(blobs, pack)) == places(rows), at
+
+
+def test_check_compares_the_catalogs_metadata_with_the_manifest(registry_path):
+    weightsvc.save({"w": 1}, "net", metadata={"loss": 1})
+    alter_catalog(registry_path, "UPDATE versions_2 SET metadata = '{}'")
+    assert "weightsvc recover" in run_cli("check", status=1).stderr
+    # A rebuild without the manifest cannot know the metadata, so the push that heals brings that too.
+    spoil(backend_for().persistence.blobs, "manifests", "gone")
+    assert list(run_recover().lost) == ["net:1"]
+    weightsvc.save({"w": 1}, "net", metadata={"loss": 1})
+    assert weightsvc.connect().versions("net")[0].metadata == {"loss": 1}
+    assert backend_for().upkeep.check().unreadable == []
+
+
+def test_a_freed_pack_that_is_put_back_stands_in_for_a_lost_one():
+    blobs, kept = backend_for().persistence.blobs, counting(300)
+    weightsvc.save({"kept": kept, "dropped": counting(3000, start=7)}, "net")
+    weightsvc.save({"kept": kept}, "net")
+    [old] = blobs.sizes("packs")
+    data = blobs.get(old)
+    weightsvc.connect().delete("net:1")
+    backend_for().upkeep.collect(Retention(grace=0))
+    spoil(blobs, "packs", "gone")
+    assert list(run_recover().lost) == ["net:2"]
+    blobs.put(old, [data])
+    done = run_recover()
+    assert (done.lost, done.mended_packs) == ({}, [old])
+    backend_for().upkeep.collect(Retention(grace=0))
+    assert old not in blobs.sizes("packs")
+    assert_same(weightsvc.open("net:2")["kept"][...], kept)

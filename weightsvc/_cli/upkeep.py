@@ -143,7 +143,8 @@ def _print_checked(checked: "Checked") -> None:
     if checked.deleted:
         advice.append("A deleted version needs no healing once `weightsvc gc` has freed it.")
     if checked.packs:
-        say(f"The index is damaged in {count_text(len(checked.packs), 'pack')}: {abridge(checked.packs)}.")
+        packs = count_text(len(checked.packs), "pack")
+        say(f"A restore could not rely on the index of {packs}: {abridge(checked.packs)}.")
         advice.append("`weightsvc recover` moves their chunks into new packs.")
     if checked.records:
         say(f"The journal has {count_text(len(checked.records), 'damaged or missing record')}.")
@@ -196,9 +197,7 @@ def _print_recovered(recovered: "Recovered") -> None:
     if recovered.set_aside:
         say(f"The old catalog is kept as {recovered.set_aside}.")
     if recovered.mended_packs:
-        say(
-            f"Moved the chunks out of {count_text(len(recovered.mended_packs), 'pack')} with a damaged index."
-        )
+        say(f"Moved the chunks out of {count_text(len(recovered.mended_packs), 'pack')} into new ones.")
     for ref, reason in recovered.lost.items():
         say(f"Could not bring back {ref}: {reason}.")
     if recovered.lost:

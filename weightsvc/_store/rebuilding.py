@@ -96,12 +96,22 @@ def _replace_chunks(
     """Fill the tables of packs and chunks anew, for the chunks that are used or leased, and their bases."""
     old_leases = connection.execute(sa.select(schema.leases)).all()
     old_rows = {row.digest: row for row in connection.execute(sa.select(schema.chunks))}
-    pack_sizes = _usable_blobs(blobs, layout.PACKS, swept)
-    copies, suspects = _find_copies(blobs, pack_sizes, old_rows.values())
+    pack_sizes = _usable_blobs(blobs, layout.PACKS, swept=())
+    swept_sizes = {key: size for key, size in pack_sizes.items() if key in swept}
+    unswept_sizes = {key: size for key, size in pack_sizes.items() if key not in swept}
+    copies, suspects = _find_copies(blobs, unswept_sizes, old_rows.values())
     leases = [lease for lease in old_leases if lease.digest in copies]
     wanted = used.union(lease.digest for lease in leases)
     suspects.update(digest for digest, row in old_rows.items() if row.damaged)
     chosen, intact = _CopyChooser(blobs, copies, suspects).choose(wanted)
+    if swept_sizes and not used <= intact:
+        # A swept pack is the last resort. It may have come back from a backup, or with a merged copy.
+        for digest, more in _find_copies(blobs, swept_sizes, old_rows.values())[0].items():
+            copies[digest] = copies.get(digest, []) + more
+            suspects.add(digest)
+        fallback, found = _CopyChooser(blobs, copies, suspects).choose(wanted)
+        chosen = fallback | {digest: chosen[digest] for digest in intact}
+        intact |= found
 
     base_of = {digest: copy.placement.base for digest, copy in chosen.items() if copy.placement.base}
     rows = []

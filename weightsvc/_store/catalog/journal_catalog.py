@@ -61,16 +61,14 @@ def apply(
     if state.displaced:
         raise CorruptionError(f"The catalog is damaged: it would give a number out twice. {RECOVER_ADVICE}")
     new = [version for key, version in state.versions.items() if key not in known]
-    for version in new:
-        metadata = json.dumps(by_digest[version.digest].metadata)
-        state.versions[version.model, version.number] = version._replace(metadata=metadata)
     store(connection, state, before)
     for version in new:
-        chunk_catalog.add_uses(connection, version.model, version.number, by_digest[version.digest].digests)
-        # The newest copy of a manifest wins, which is what heals a damaged one.
+        contents = by_digest[version.digest]
+        chunk_catalog.add_uses(connection, version.model, version.number, contents.digests)
+        # Every version with this digest gets the newest copy of the manifest, which heals a damaged one.
+        from_manifest = {"manifest": version.manifest, "metadata": json.dumps(contents.metadata)}
         for table in (versions, deleted):
-            equals = sa.update(table).filter_by(digest=version.digest)
-            connection.execute(equals.values(manifest=version.manifest))
+            connection.execute(sa.update(table).filter_by(digest=version.digest).values(from_manifest))
     for batch in in_batches(list(state.swept)):
         connection.execute(sa.delete(packs).where(packs.c.key.in_(batch)))
 

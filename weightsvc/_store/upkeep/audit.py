@@ -38,17 +38,19 @@ def audit(persistence: Persistence) -> JournalState:
         if head is None:
             # A catalog of format 1 has no journal to disagree with.
             return journal.replay([journal.line_of(format_1.first_record(connection))])
-        lines = journal_catalog.lines_after(connection, 0)
-        found = {table: connection.execute(sa.select(table)).all() for table in journal_catalog.TABLES}
+        found = {
+            table: _comparable(table, connection.execute(sa.select(table)))
+            for table in journal_catalog.TABLES
+        }
         valid_tokens = set(connection.scalars(sa.select(schema.tokens.c.id).where(~schema.tokens.c.revoked)))
         is_closed = tokens.were_ever_made(connection)
 
-    state = journal.replay(lines)
+    state = journal.replay(line for _, line, _ in sorted(found[schema.records]))
     require_unbroken(database, state, head)
     if state.position < last_record:
         raise CorruptionError(f"The journal of {persistence.blobs.label} has lost a record. {RECOVER_ADVICE}")
     for table, expected in journal_catalog.rows_of(state).items():
-        if _comparable(table, found[table]) != _comparable(table, expected):
+        if found.pop(table) != _comparable(table, expected):
             raise database.damaged(f"its table {table.name} disagrees with the journal")
     if valid_tokens & state.revoked_tokens:
         raise database.damaged("it accepts a token that was revoked")

@@ -8,8 +8,10 @@ Both are compared with the catalog, from which `recover` can mend them.
 """
 
 import itertools
+import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -17,7 +19,7 @@ from weightsvc._base.errors import AccessError, CorruptionError, UnavailableErro
 from weightsvc._registry.backend import Checked
 from weightsvc._store import journal, layout
 from weightsvc._store.blobs import Blobs
-from weightsvc._store.catalog import chunk_catalog
+from weightsvc._store.catalog import chunk_catalog, schema
 from weightsvc._store.catalog.schema import chunks, packs
 from weightsvc._store.chunk_reads import verified_chunks
 from weightsvc._store.journal import JournalState
@@ -39,6 +41,7 @@ def check(persistence: Persistence) -> Checked:
     with persistence.reading() as connection:
         versions = unpurged_versions(connection)
         live = set(live_versions(connection))
+        metadata = _metadata_by_ref(connection)
         has_journal = persistence.head_in(connection) is not None
         intact = _intact_chunks(connection, unwritten)
     report = Checked(
@@ -48,7 +51,7 @@ def check(persistence: Persistence) -> Checked:
         damaged={},
         unreadable=[],
         records=_faulty_records(persistence.blobs, state) if has_journal else [],
-        packs=find_unindexed_packs(persistence),
+        packs=find_unindexed_packs(persistence, state.swept),
     )
     for version in versions:
         try:
@@ -58,6 +61,8 @@ def check(persistence: Persistence) -> Checked:
             continue
         if manifest is None:
             continue
+        if metadata[version.ref] != manifest.metadata:
+            raise persistence.database.damaged(f"it has other metadata for {version.ref} than the manifest")
         # A store of format 1 gets no new blobs before its upgrade.
         if has_journal and version in live:
             persistence.manifests.mend_index(version.manifest, version.digest, version.ref, manifest)
@@ -71,18 +76,30 @@ def check(persistence: Persistence) -> Checked:
     return report
 
 
-def find_unindexed_packs(persistence: Persistence) -> list[str]:
+def _metadata_by_ref(connection: sa.Connection) -> dict[str, Any]:
+    found = {}
+    for table in (schema.versions, schema.deleted):
+        for model, number, text in connection.execute(sa.select(*table.c["model", "number", "metadata"])):
+            found[f"{model}:{number}"] = json.loads(text)
+    return found
+
+
+def find_unindexed_packs(persistence: Persistence, swept: Collection[str]) -> list[str]:
     """Return the packs whose own index does not list an intact chunk where the catalog places it.
 
-    Such a chunk can be read now, but might be lost together with the catalog.
+    Such a chunk can be read now, but might be lost together with the catalog. The index of a pack that a
+    record has swept counts for nothing, since no backup copies that pack.
     """
     with persistence.reading() as connection:
         known = set(connection.scalars(sa.select(packs.c.key)))
     sizes = {key: size for key, size in persistence.blobs.sizes(layout.PACKS).items() if key in known}
     indexes = read_indexes(persistence.blobs, sizes)
     unindexed: list[str] = []
-    for batch in iter(lambda: dict(itertools.islice(indexes, _PACKS_PER_QUERY)), {}):
-        listed = {Copy(pack, placement) for pack, index in batch.items() for placement in index or ()}
+    while batch := dict(itertools.islice(indexes, _PACKS_PER_QUERY)):
+        listed: set[Copy] = set()
+        for pack, index in batch.items():
+            if index and pack not in swept:
+                listed.update(Copy(pack, placement) for placement in index)
         # The catalog is asked after the indexes are read, so it has no rows for a pack that gc has freed.
         query = sa.select(chunks.c.pack, *chunks.c[*Placement._fields])
         with persistence.reading() as connection:

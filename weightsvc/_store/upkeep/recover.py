@@ -62,7 +62,7 @@ class Recovered:
     tokens: int
     # Where the damaged catalog is kept, if it was set aside.
     set_aside: str | None
-    # The packs whose index is damaged, and whose chunks were copied into new ones.
+    # The packs that a restore could not have relied on, and whose chunks were copied into new ones.
     mended_packs: list[str] = field(default_factory=list)
 
 
@@ -93,14 +93,14 @@ def recover(
     # Decoding the last record refuses the journal of a newer release, before anything has been moved.
     journal.lines_at(blobs, journal.last_number(blobs))
 
-    def attempt(salvage: _Salvage) -> Recovered:
+    def attempt(salvage: _Salvage) -> tuple[Recovered, JournalState]:
         _prepare_catalog(blobs, database, marker, salvage)
         with database.writing() as connection:
             database.lift_time_limit(connection)
             return _recover(blobs, connection, salvage, by, adopt, discard)
 
     try:
-        report = attempt(_Salvage())
+        report, state = attempt(_Salvage())
     except CorruptionError as error:
         salvage = _salvage(database, marker)
         salvage.place = database.set_aside()
@@ -109,8 +109,8 @@ def recover(
                 f"Cannot rebuild the catalog {database.label} in place. Run this with an empty database. "
                 f"{error}"
             ) from error
-        report = attempt(salvage)
-    for pack in find_unindexed_packs(persistence):
+        report, state = attempt(salvage)
+    for pack in find_unindexed_packs(persistence, state.swept):
         repack(persistence, [pack])
         report.mended_packs.append(pack)
     return report
@@ -118,8 +118,8 @@ def recover(
 
 def _recover(
     blobs: Blobs, connection: sa.Connection, salvage: _Salvage, by: Actor, adopt: str | None, discard: bool
-) -> Recovered:
-    """Rebuild the catalog, and write a record if the journal needs one."""
+) -> tuple[Recovered, JournalState]:
+    """Rebuild the catalog, and write a record if the journal needs one. Return the report and the state."""
     listed_manifests = blobs.sizes(layout.MANIFESTS)
     numbers = journal.numbers_in(blobs)
     stored = journal.read_all(blobs, numbers)
@@ -141,13 +141,20 @@ def _recover(
 
     is_whole = is_complete and lines == stored
     if is_whole:
-        journal.fill_gaps(blobs, lines)
-        is_whole = not journal.find_faults(blobs, numbers, state)
+        faults = journal.find_faults(blobs, numbers, state)
+        # A missing blob whose record another one holds can simply be created.
+        is_whole = set(faults).isdisjoint(numbers)
+        if faults:
+            journal.fill_gaps(blobs, lines)
     if events or not is_whole:
-        resumed = journal.Resumed(state.seal)
-        record = journal.Record(last + 1, state.head, now(), (resumed, *events), by.name)
-        lines[record.number] = journal.line_of(record)
-        state = rebuild(blobs, connection, journal.in_order(lines))
+        record = journal.Record(last + 1, state.head, now(), (journal.Resumed(state.seal), *events), by.name)
+        line = lines[record.number] = journal.line_of(record)
+        if adopted:
+            # The catalog does not know the chunks of the adopted versions yet.
+            state = rebuild(blobs, connection, journal.in_order(lines))
+        else:
+            state.add(line)
+            journal_catalog.apply(connection, record, line, {})
         # The new blob repeats every record, which heals any that only the catalog had.
         journal.write_all(blobs, lines)
 
@@ -158,7 +165,7 @@ def _recover(
         lost |= dict.fromkeys(_displaced_refs(state, rejected, strays), _DISPLACED)
     lost |= _incomplete_versions(blobs, connection, state)
     live = state.live_versions()
-    return Recovered(
+    report = Recovered(
         models=len({model for model, _ in live}),
         versions=len(live),
         tags=len(state.live_tags()),
@@ -170,6 +177,7 @@ def _recover(
         tokens=len(tokens.list_all(connection)),
         set_aside=salvage.place,
     )
+    return report, state
 
 
 def _prepare_catalog(
