@@ -153,6 +153,7 @@ def test_a_damaged_index_of_a_pack_is_mended_without_loss(registry_path, how):
         assert_same(weightsvc.open("net:2")[name][...], value)
 
 
+@pytest.mark.slow
 def test_every_row_of_an_index_survives_a_flipped_bit_in_any_byte():
     _, pack = save_a_patch()
     blobs = backend_for().persistence.blobs
@@ -183,6 +184,7 @@ def test_check_compares_the_catalogs_metadata_with_the_manifest(registry_path):
     assert backend_for().upkeep.check().unreadable == []
 
 
+@pytest.mark.slow
 def test_a_freed_pack_that_is_put_back_stands_in_for_a_lost_one():
     blobs, kept = backend_for().persistence.blobs, counting(300)
     weightsvc.save({"kept": kept, "dropped": counting(3000, start=7)}, "net")

@@ -437,12 +437,12 @@ def test_a_backup_without_a_journal_after_a_record_was_lost(past, catalog, regis
 @pytest.mark.parametrize(
     "change",
     [
-        "UPDATE versions_2 SET author = 'somebody else'",
-        "UPDATE deleted SET size = size + 1",
+        pytest.param("UPDATE versions_2 SET author = 'somebody else'", marks=pytest.mark.slow),
+        pytest.param("UPDATE deleted SET size = size + 1", marks=pytest.mark.slow),
         "UPDATE history SET previous = 2 WHERE previous = 1",
-        "UPDATE records SET request = 'another'",
+        pytest.param("UPDATE records SET request = 'another'", marks=pytest.mark.slow),
         "UPDATE chunks SET offset = 'x'",
-        "UPDATE tokens_2 SET expires = 'x'",
+        pytest.param("UPDATE tokens_2 SET expires = 'x'", marks=pytest.mark.slow),
     ],
 )
 def test_check_finds_any_wrong_row_and_recover_mends_it(past, catalog, registry_path, change):
@@ -519,6 +519,7 @@ def test_a_version_that_loses_its_number_in_a_merge_stays(copy, registry_path):
     assert list(weightsvc.open("net:2").read()) == ["w2"]
 
 
+@pytest.mark.slow
 def test_a_version_that_the_other_history_purges_in_a_merge_stays(copy, registry_path):
     weightsvc.save(weights(2), "net")
     weightsvc.connect().delete("net:2")
@@ -527,6 +528,7 @@ def test_a_version_that_the_other_history_purges_in_a_merge_stays(copy, registry
     assert_the_copys_version_is_named_spared_and_adopted()
 
 
+@pytest.mark.slow
 def test_check_finds_a_record_of_another_history_and_the_catalog_mends_it(copy, registry_path):
     for number in (2, 3):
         weightsvc.save(weights(number), "net")
@@ -539,6 +541,7 @@ def test_check_finds_a_record_of_another_history_and_the_catalog_mends_it(copy, 
     assert observe()["net"] == expected["net"]
 
 
+@pytest.mark.slow
 def test_a_discarded_version_of_another_history_is_freed(copy, registry_path):
     weightsvc.connect().tag("net:1", "prod")
     weightsvc.save(weights(2), "net")

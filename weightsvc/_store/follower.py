@@ -18,8 +18,9 @@ from weightsvc._store.blobs import Blobs
 from weightsvc._store.catalog import chunk_catalog, format_1, journal_catalog, schema
 from weightsvc._store.catalog.database import RECOVER_ADVICE, Database, in_batches
 from weightsvc._store.catalog.journal_catalog import ManifestContents
-from weightsvc._store.journal import JournalState, Record
+from weightsvc._store.journal import Record
 from weightsvc._store.rebuilding import read_contents, rebuild
+from weightsvc._store.reducer import JournalState, replay
 
 # For this long, remote storage is not asked again about a catalog that has not changed.
 _TRUST_SECONDS = 1.0
@@ -112,7 +113,7 @@ class Follower:
             self._rebuild(database, connection, head)
         elif journal.last_number(self._blobs) == 0:
             # The store was just upgraded, or is a backup without a journal.
-            state = journal.replay(journal_catalog.lines_after(connection, 0))
+            state = replay(journal_catalog.lines_after(connection, 0))
             require_unbroken(database, state, head)
             upgrading.begin_journal(self._blobs, state)
         else:
@@ -215,7 +216,7 @@ class Follower:
         numbers = journal.numbers_in(self._blobs)
         stored = journal.read_all(self._blobs, numbers)
         lines = journal.in_order(stored)
-        state = journal.replay(lines)
+        state = replay(lines)
         if not state.is_unbroken or state.position < max(numbers, default=0):
             raise CorruptionError(
                 f"The catalog {database.label} is behind its journal, in which a record is damaged or "

@@ -15,14 +15,14 @@ import sqlalchemy as sa
 from weightsvc._base.errors import NotFoundError
 from weightsvc._registry.chunking import digest_of
 from weightsvc._registry.manifest import decode_manifest
-from weightsvc._store import journal, layout
+from weightsvc._store import layout
 from weightsvc._store.blobs import Blobs
 from weightsvc._store.catalog import chunk_catalog, journal_catalog, schema
 from weightsvc._store.catalog.database import insert
 from weightsvc._store.catalog.journal_catalog import ManifestContents
 from weightsvc._store.chunk_reads import intact_among
-from weightsvc._store.journal import JournalState
 from weightsvc._store.packs import Chain, Copy, Placement, piece_in, read_indexes, salvage_index
+from weightsvc._store.reducer import JournalState, replay
 
 # Where the catalog places a chunk that no pack holds. The chunk counts as damaged, so a push heals it.
 _NOWHERE = f"{layout.PACKS}/lost"
@@ -30,7 +30,7 @@ _NOWHERE = f"{layout.PACKS}/lost"
 
 def rebuild(blobs: Blobs, connection: sa.Connection, lines: Sequence[bytes]) -> JournalState:
     """Make the catalog say what these lines of the journal say, and return their state."""
-    state = journal.replay(lines)
+    state = replay(lines)
     used = _read_manifests(blobs, state)
     journal_catalog.clear(connection)
     # What this catalog took for dead may have been in use since, so every wait begins anew.

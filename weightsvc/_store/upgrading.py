@@ -10,6 +10,7 @@ from weightsvc._store import journal
 from weightsvc._store.blobs import Blobs
 from weightsvc._store.catalog import format_1, journal_catalog, schema
 from weightsvc._store.catalog.database import Database
+from weightsvc._store.reducer import JournalState, replay
 
 
 def upgrade_catalog(blobs: Blobs, database: Database, connection: sa.Connection) -> None:
@@ -29,13 +30,13 @@ def upgrade_catalog(blobs: Blobs, database: Database, connection: sa.Connection)
         return
     record = format_1.first_record(connection)
     if record.events:
-        state = journal.replay([journal.line_of(record)])
+        state = replay([journal.line_of(record)])
         # The catalog has the models, the versions and the tags already.
         rows = journal_catalog.rows_of(state)
         del rows[schema.history], rows[schema.records]
         journal_catalog.store(connection, state, before=rows)
 
 
-def begin_journal(blobs: Blobs, state: journal.JournalState) -> None:
+def begin_journal(blobs: Blobs, state: JournalState) -> None:
     """Give a storage that has no journal the catalog's records, replayed into `state`, in a single blob."""
     journal.write(blobs, state.position, reversed(journal.in_order(state.lines)))

@@ -1,6 +1,6 @@
 """The tables that hold the journal's state, and the queries on the history and on the copy of the journal.
 
-This module does not know what an event does. It moves rows between the tables and a `journal.JournalState`:
+This module does not know what an event does. It moves rows between the tables and a `JournalState`:
 
 - A write loads the rows that its record names, adds the record to that state, and stores what has changed.
 - A rebuild replays the whole journal, and stores all the rows.
@@ -34,7 +34,7 @@ from weightsvc._store.catalog.schema import (
     uses,
     versions,
 )
-from weightsvc._store.journal import JournalState, VersionState
+from weightsvc._store.reducer import JournalState, VersionState
 
 # The rows of some tables. A row is a tuple of its table's columns, of which the primary key comes first.
 Rows = dict[sa.Table, set[tuple[Any, ...]]]

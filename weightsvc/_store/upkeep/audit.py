@@ -18,8 +18,8 @@ from weightsvc._store.blobs import Blobs
 from weightsvc._store.catalog import chunk_catalog, format_1, journal_catalog, schema, tokens
 from weightsvc._store.catalog.database import RECOVER_ADVICE
 from weightsvc._store.follower import require_unbroken
-from weightsvc._store.journal import JournalState
 from weightsvc._store.persistence import Persistence
+from weightsvc._store.reducer import JournalState, replay
 
 # The columns that follow from the manifests, and not from the journal.
 _FROM_MANIFESTS = ("manifest", "metadata")
@@ -37,7 +37,7 @@ def audit(persistence: Persistence) -> JournalState:
         head = persistence.head_in(connection)
         if head is None:
             # A catalog of format 1 has no journal to disagree with.
-            return journal.replay([journal.line_of(format_1.first_record(connection))])
+            return replay([journal.line_of(format_1.first_record(connection))])
         found = {
             table: _comparable(table, connection.execute(sa.select(table)))
             for table in journal_catalog.TABLES
@@ -45,7 +45,7 @@ def audit(persistence: Persistence) -> JournalState:
         valid_tokens = set(connection.scalars(sa.select(schema.tokens.c.id).where(~schema.tokens.c.revoked)))
         is_closed = tokens.were_ever_made(connection)
 
-    state = journal.replay(line for _, line, _ in sorted(found[schema.records]))
+    state = replay(line for _, line, _ in sorted(found[schema.records]))
     require_unbroken(database, state, head)
     if state.position < last_record:
         raise CorruptionError(f"The journal of {persistence.blobs.label} has lost a record. {RECOVER_ADVICE}")

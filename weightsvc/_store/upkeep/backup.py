@@ -30,10 +30,10 @@ from weightsvc._store import journal, layout
 from weightsvc._store.blobs import Blobs, run_on
 from weightsvc._store.catalog import format_1, schema
 from weightsvc._store.catalog.database import now
-from weightsvc._store.journal import JournalState
 from weightsvc._store.manifests import Manifests
 from weightsvc._store.packs import Placement
 from weightsvc._store.persistence import Persistence
+from weightsvc._store.reducer import JournalState, replay
 from weightsvc._store.upkeep.audit import (
     StoredVersion,
     advance,
@@ -126,7 +126,7 @@ def _state_of_format_1(connection: sa.Connection) -> JournalState:
     record = format_1.first_record(connection)
     time = connection.scalar(sa.select(sa.func.max(schema.versions.c.created))) or 0
     line = journal.line_of(msgspec.structs.replace(record, time=time))
-    return journal.replay([line] if record.events else [])
+    return replay([line] if record.events else [])
 
 
 class _Faults(NamedTuple):
@@ -160,7 +160,7 @@ class _Backup:
             destination.claim(snapshot.identity, history, snapshot.state.lines)
             if dead_since:
                 # What earlier runs found dead goes first, since the copy may need its room.
-                earlier = journal.replay(journal.in_order(history.stored))
+                earlier = replay(journal.in_order(history.stored))
                 freed += destination.free(dead_since, _swept_in(earlier), grace_days)
             self._mended.update(destination.mend_journal(history, snapshot.state))
             listed = _finished_packs(self._source.blobs)

@@ -22,9 +22,9 @@ from weightsvc._store.blobs import Blobs
 from weightsvc._store.catalog import chunk_catalog, schema
 from weightsvc._store.catalog.schema import chunks, packs
 from weightsvc._store.chunk_reads import verified_chunks
-from weightsvc._store.journal import JournalState
 from weightsvc._store.packs import Chain, Copy, Piece, Placement, read_indexes
 from weightsvc._store.persistence import Persistence
+from weightsvc._store.reducer import JournalState
 from weightsvc._store.upkeep.audit import audit, live_versions, manifest_of, rows_in_pack, unpurged_versions
 
 _PACKS_PER_QUERY = 64
@@ -116,7 +116,7 @@ def _faulty_records(blobs: Blobs, state: JournalState) -> list[int]:
         return []
     stored = journal.read_all(blobs, numbers)
     differing = {n for n in range(1, state.position + 1) if stored.get(n) != state.lines.get(n)}
-    return sorted(differing.union(journal.find_faults(blobs, numbers, state)))
+    return sorted(differing.union(journal.find_faults(blobs, numbers, state.lines, state.resumed_at)))
 
 
 def check_chunks(persistence: Persistence, digests: Sequence[bytes]) -> None:

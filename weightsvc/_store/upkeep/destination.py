@@ -25,8 +25,8 @@ from weightsvc._store.blobs import Blobs, DirectoryBlobs
 from weightsvc._store.catalog import format_1, journal_catalog, schema
 from weightsvc._store.catalog.database import Database, now
 from weightsvc._store.catalog.sqlite import SqliteDatabase
-from weightsvc._store.journal import JournalState
 from weightsvc._store.rebuilding import rebuild
+from weightsvc._store.reducer import JournalState
 from weightsvc._store.upkeep.copying import put_beside_others
 
 # The lines of a journal, by the numbers of their records.
@@ -145,7 +145,9 @@ class Destination:
         # Each record gets a blob of its own before any blob loses the records that it repeats.
         self._fill_journal(state.lines, range(1, history.position + 1))
         lost = {number for number in history.numbers if number in state.lines} - history.stored.keys()
-        faulty = sorted(lost.union(journal.find_faults(self.blobs, history.numbers, state)))
+        faulty = sorted(
+            lost.union(journal.find_faults(self.blobs, history.numbers, state.lines, state.resumed_at))
+        )
         for number in faulty:
             put_beside_others(self.blobs, journal.key_of(number), [journal.blob_of(number, state.lines)])
         return list(map(journal.key_of, faulty))

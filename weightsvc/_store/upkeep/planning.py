@@ -16,8 +16,8 @@ from weightsvc._store import journal, layout
 from weightsvc._store.catalog import schema
 from weightsvc._store.catalog.chunk_catalog import Row, Rows
 from weightsvc._store.catalog.database import as_time
-from weightsvc._store.journal import JournalState, VersionKey
 from weightsvc._store.persistence import Persistence
+from weightsvc._store.reducer import JournalState, VersionKey
 from weightsvc._store.upkeep.audit import (
     StoredVersion,
     advance,

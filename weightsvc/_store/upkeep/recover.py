@@ -22,9 +22,9 @@ from weightsvc._store import journal, layout, upgrading
 from weightsvc._store.blobs import Blobs
 from weightsvc._store.catalog import format_1, journal_catalog, schema, tokens
 from weightsvc._store.catalog.database import Database, now, upsert
-from weightsvc._store.journal import JournalState
 from weightsvc._store.persistence import Persistence
 from weightsvc._store.rebuilding import read_contents, rebuild
+from weightsvc._store.reducer import JournalState, replay
 from weightsvc._store.upkeep.audit import UnexplainedManifest, read_unexplained, unexplained_keys
 from weightsvc._store.upkeep.check import find_unindexed_packs
 from weightsvc._store.upkeep.repacking import repack
@@ -141,7 +141,7 @@ def _recover(
 
     is_whole = is_complete and lines == stored
     if is_whole:
-        faults = journal.find_faults(blobs, numbers, state)
+        faults = journal.find_faults(blobs, numbers, state.lines, state.resumed_at)
         # A missing blob whose record another one holds can simply be created.
         is_whole = set(faults).isdisjoint(numbers)
         if faults:
@@ -280,7 +280,7 @@ def _displaced_refs(
     state: JournalState, rejected: Sequence[bytes], strays: Sequence[UnexplainedManifest]
 ) -> list[str]:
     """Return the refs that the strays had, before another history replaced them or their records."""
-    of_other_history = journal.replay(journal.in_order(journal.lines_by_number(rejected))).versions
+    of_other_history = replay(journal.in_order(journal.lines_by_number(rejected))).versions
     digests = {stray.digest for stray in strays} - {version.digest for version in state.versions.values()}
     candidates = [*state.displaced.values(), *of_other_history.values()]
     return sorted(version.ref for version in candidates if version.digest in digests)

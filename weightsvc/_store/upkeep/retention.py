@@ -17,7 +17,7 @@ from weightsvc._registry.backend import Retention
 from weightsvc._registry.rollback import earlier_versions
 from weightsvc._store.catalog import schema
 from weightsvc._store.catalog.database import now
-from weightsvc._store.journal import JournalState, VersionKey, VersionState
+from weightsvc._store.reducer import JournalState, VersionKey, VersionState
 
 _HOUR = 3600 * 10**6
 _DAY = 24 * _HOUR
