@@ -34,8 +34,9 @@ class Upload:
     def missing(self):
         return self.server.post_as_client(f"{self.path}/missing", json={"digests": [DIGEST.hex()]}).json()
 
-    def commit(self, body):
-        return self.server.post_as_client(f"{self.path}/commit?digest={digest_of(body).hex()}", body=body)
+    def commit(self, body, query=""):
+        path = f"{self.path}/commit?digest={digest_of(body).hex()}{query}"
+        return self.server.post_as_client(path, body=body)
 
 
 @pytest.fixture
@@ -50,6 +51,18 @@ def test_a_repeated_commit_makes_one_version(upload):
     assert upload.commit(manifest()).json()["number"] == upload.commit(manifest()).json()["number"] == 1
     assert_problem(upload.commit(manifest(name="other")), 409, "conflict", "already become net:1")
     assert upload.server.get("/v1/models/net/versions/1/variables/w?format=raw").data == DATA
+
+
+def test_a_repeated_commit_cannot_bring_another_tag_or_other_parents(upload):
+    upload.send()
+    assert upload.commit(manifest(), "&tag=prod").json()["tags"] == ["prod"]
+    assert_problem(upload.commit(manifest(), "&tag=best"), 409, "conflict", "without the tag 'best'")
+    assert_problem(
+        upload.commit(manifest(), "&tag=prod&parents=[%22base:1%22]"), 409, "conflict", "other parents"
+    )
+    # A true retry succeeds however late it comes, and does not bring the tag back.
+    upload.server.request("DELETE", "/v1/models/net/tags/prod")
+    assert upload.commit(manifest(), "&tag=prod").json()["tags"] == []
 
 
 def test_a_chunk_must_match_its_digest(upload):

@@ -65,8 +65,16 @@ def publish(
 ) -> Version:
     """Make a version of an upload and its manifest. A repeated call returns the same version."""
     digest = digest_of(encoded).hex()
+
+    def earlier_commit(connection: sa.Connection) -> Version | None:
+        earlier = _earlier_commit(connection, model, upload, digest)
+        # Each writer of a draft may bring a tag of its own, which `Drafts.commit` sets.
+        if earlier and not draft:
+            _require_same_request(connection, earlier, tag, parents)
+        return earlier
+
     with persistence.reading(model) as connection:
-        if earlier := _earlier_commit(connection, model, upload, digest):
+        if earlier := earlier_commit(connection):
             return earlier
         leases = chunk_catalog.intact_leases(connection, upload)
     size, used = _require_chunks(manifest.chunk_sizes(), leases)
@@ -74,7 +82,7 @@ def publish(
     persistence.manifests.write(key, digest, manifest, encoded)
 
     def commit(connection: sa.Connection) -> Version:
-        if earlier := _earlier_commit(connection, model, upload, digest):
+        if earlier := earlier_commit(connection):
             return earlier
         if draft and _open_draft(connection, model, draft.name).edits != draft.edits:
             raise _DraftChangedError
@@ -110,6 +118,18 @@ def _earlier_commit(connection: sa.Connection, model: str, upload: str, digest: 
     if row.digest != digest:
         raise ConflictError(f"This upload has already become {model}:{row.number}, with other contents.")
     return version_catalog.describe_one(connection, row)
+
+
+def _require_same_request(
+    connection: sa.Connection, version: Version, tag: str | None, parents: Sequence[str]
+) -> None:
+    """Raise ConflictError if a repeated commit asks for something that has not been done."""
+    become = f"This upload has already become {version.model}:{version.number}"
+    if list(parents) != list(version.parents):
+        raise ConflictError(f"{become}, with other parents. To record these, push it again.")
+    # The tag may have moved on before a retry arrives.
+    if tag and not _has_had_tag(connection, version.model, version.number, tag):
+        raise ConflictError(f"{become}, without the tag {tag!r}. Set that tag in a request of its own.")
 
 
 def _require_chunks(
@@ -301,8 +321,12 @@ def _is_yet_to_be_tagged(connection: sa.Connection, version: sa.Row[Any], tag: s
     """
     if (version_catalog.number_of_tag(connection, version.model, tag) or 0) >= version.number:
         return False
-    moves_here = sa.select(history.c.id).filter_by(model=version.model, tag=tag, version=version.number)
-    return connection.execute(moves_here.limit(1)).first() is None
+    return not _has_had_tag(connection, version.model, version.number, tag)
+
+
+def _has_had_tag(connection: sa.Connection, model: str, number: int, tag: str) -> bool:
+    moves_here = sa.select(history.c.id).filter_by(model=model, tag=tag, version=number)
+    return connection.execute(moves_here.limit(1)).first() is not None
 
 
 def _committed_version(connection: sa.Connection, model: str, draft: str) -> sa.Row[Any] | None:
