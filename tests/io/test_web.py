@@ -11,6 +11,7 @@ import pickle
 import ssl
 import threading
 import traceback
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -269,9 +270,27 @@ def test_a_pickle_holds_neither_a_password_nor_the_signature_of_a_redirect(site,
     checkpoint = weightsvc.open(url.replace("//", "//me:s3cret@"))
     pickled = pickle.dumps(checkpoint)
     assert b"s3cret" not in pickled
-    with pytest.raises(AccessError, match="A pickle holds no password"):
+    with pytest.raises(AccessError, match="A pickle holds neither"):
         pickle.loads(pickled).read()
     assert_holds(copy.deepcopy(checkpoint))
+
+
+@pytest.mark.parametrize("name", ["X-Amz-Signature", "sig", "access_token"])
+def test_a_pickle_holds_no_signature_of_a_presigned_url(site, url, name):
+    site.rule = lambda request: None if name in request.query else (403, {}, b"")
+    checkpoint = weightsvc.open(f"{url}?{name}=s3cret&version=3")
+    pickled = pickle.dumps(checkpoint)
+    assert b"s3cret" not in pickled
+    with pytest.raises(AccessError, match="A pickle holds neither"):
+        pickle.loads(pickled).read()
+    assert site.requests[-1].target == "/model.safetensors?version=3"
+    assert_holds(pickle.loads(ForkingPickler.dumps(checkpoint)))
+
+
+def test_a_pickle_keeps_a_query_that_only_names_the_file(site, url):
+    target = "/model.safetensors?key=a%2Fb&design=2&download"
+    assert_holds(pickle.loads(pickle.dumps(weightsvc.open(site.url + target))))
+    assert {request.target for request in site.requests} == {target}
 
 
 def test_secrets_are_never_shown_logged_or_stored(site, url, caplog, monkeypatch):

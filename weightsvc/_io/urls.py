@@ -1,10 +1,15 @@
-"""The table of URL schemes. Every command imports it, so it imports a client only when a URL needs one."""
+"""The table of URL schemes, and which parts of a URL are secret.
 
+Every command imports this module, so it imports a client only when a URL needs one.
+"""
+
+import functools
 import importlib
 import re
 from typing import TYPE_CHECKING
 
 from weightsvc._base.errors import FormatError
+from weightsvc._base.secret import Secret
 
 if TYPE_CHECKING:
     from weightsvc._io.remote import Host, Segments
@@ -15,6 +20,11 @@ SCHEMES = {"http": "web", "https": "web", "hf": "hub", **dict.fromkeys(OBJECT_ST
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
 _QUERY = re.compile(r"\?[^\s\"')]+")
+_USER = re.compile(r"(?i)^(https?://)[^/?#]*@")
+# The names of the parameters by which a query grants access, such as X-Amz-Signature, sig and api_key.
+_CREDENTIAL = re.compile(
+    r"(?i)signature|credential|secret|password|authorization|(sig|token|auth|hmac|jwt|.key)_*$"
+)
 
 
 def scheme_of(text: str) -> str | None:
@@ -37,3 +47,15 @@ def host_and_path(url: str) -> "tuple[Host, Segments]":
 def without_queries(message: str) -> str:
     """Return a message without the queries of the URLs that it quotes, since a query may be a signature."""
     return _QUERY.sub("", message)
+
+
+def as_secret(url: str) -> Secret:
+    """Return a URL, or its query, as a Secret whose stored pickle has neither a password nor a signature.
+
+    The pickle keeps the query's other parameters, since they may say which file is meant.
+    """
+    address, mark, query = _USER.sub(r"\1", url).partition("?")
+    kept = [pair for pair in query.split("&") if not _CREDENTIAL.search(pair.partition("=")[0])]
+    if kept:
+        address += mark + "&".join(kept)
+    return Secret(url, functools.partial(str, address))

@@ -36,6 +36,7 @@ from weightsvc._checkpoint.dtypes import Array
 from weightsvc._io.http import BUSY_STATUSES, BrokenAnswerError, HttpClient, NoAnswerError, origin_of
 from weightsvc._io.local import read_at
 from weightsvc._io.remote import BLOCK_BYTES, Host, RemoteBytes, Segments, file_changed
+from weightsvc._io.urls import as_secret
 
 T = TypeVar("T")
 
@@ -45,7 +46,7 @@ _MAX_REDIRECTS = 10
 _BUSY_STATUSES = BUSY_STATUSES | {500}
 _CONTENT_RANGE = re.compile(r"bytes (?P<first>[0-9]+)-(?P<last>[0-9]+)/(?P<size>[0-9]+)")
 _STEP_BYTES = 1 * MIB
-_ADVICE = "Check the URL, and that its password or signature is still valid. A pickle holds no password."
+_ADVICE = "Check the URL, and that its password or signature is still valid. A pickle holds neither."
 _INVALID_TARGET = "it leads to a URL that is not valid."
 
 
@@ -80,11 +81,11 @@ class _WebServer(Host):
         self._origin = f"{parts.scheme}://{address}"
         self._spellings = spellings
         # The file's neighbours get the query too, since some signatures cover a whole folder.
-        self._query = f"?{parts.query}" if parts.query else ""
+        self._query = as_secret(f"?{parts.query}" if parts.query else "")
         self._downloader = Downloader(self._origin, functools.partial(_basic_auth, Secret(user)), _ADVICE)
 
     def find(self, path: Segments) -> RemoteBytes | None:
-        return find_on_web(Link(self._downloader, self.label(path) + self._query))
+        return find_on_web(Link(self._downloader, self.label(path) + self._query.reveal()))
 
     def names(self, path: Segments) -> list[str]:
         return []
@@ -223,15 +224,19 @@ class Link:
 
     def __init__(self, downloader: Downloader, url: str) -> None:
         self._downloader = downloader
-        self._url = url
-        self._shortcut = url
+        self._secret_url = as_secret(url)
+        self._shortcut: str | None = None
         self._redirects = 0
         self._may_take_shortcuts = True
         self._lock = ProcessLock()
 
     def __getstate__(self) -> dict[str, Any]:
         # The shortcut's signature would let anyone read a private file.
-        return {**vars(self), "_shortcut": self._url}
+        return {**vars(self), "_shortcut": None}
+
+    @property
+    def _url(self) -> str:
+        return self._secret_url.reveal()
 
     def look_ahead(self) -> None:
         """Find the shortcut before any range is asked for. The server must allow HEAD, as the Hub does."""
@@ -241,7 +246,7 @@ class Link:
     def get(self, span: range | None, receive: Callable[[BaseHTTPResponse], T]) -> T:
         """Ask for the bytes `span` of the file, or for all, as `Downloader.get` does."""
         shortcut = self._shortcut
-        if shortcut != self._url:
+        if shortcut is not None and shortcut != self._url:
             with contextlib.suppress(AccessError, NotFoundError):
                 return self._downloader.get(shortcut, span, receive).result
             with contextlib.suppress(AccessError, NotFoundError):
@@ -249,7 +254,7 @@ class Link:
             self._may_take_shortcuts = False
         answer = self._downloader.get(self._url, span, receive)
         self._redirects = answer.redirects
-        self._shortcut = answer.url if self._may_take_shortcuts else self._url
+        self._shortcut = answer.url if self._may_take_shortcuts else None
         return answer.result
 
     def get_anew(self, span: range | None, receive: Callable[[BaseHTTPResponse], T]) -> T:
@@ -261,7 +266,7 @@ class Link:
             # Another thread may have renewed it already.
             if self._shortcut == refused:
                 self._shortcut = self._downloader.follow(self._url, self._redirects, "GET")
-            return self._shortcut
+            return self._shortcut or self._url
 
 
 # Files.

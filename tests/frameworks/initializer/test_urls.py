@@ -80,9 +80,9 @@ def test_a_layer_starts_from_a_url_and_records_no_secret(site):
         assert restore_initializer(source).get_config()["filename"] == source
 
 
-def test_a_pickled_initializer_has_its_url_without_the_password(site):
+def test_a_pickled_initializer_has_its_url_without_the_password_and_the_signature(site):
     url = f"{site.url}/weights/model.safetensors"
-    initializer = restore_initializer(url.replace("//", "//me:s3cret@"), "table", "encoder")
+    initializer = restore_initializer(url.replace("//", "//me:s3cret@") + "?sig=s3cret", "table", "encoder")
     pickled = pickle.dumps(initializer)
     assert b"s3cret" not in pickled
     for copied, has_password in ((pickle.loads(pickled), False), (copy.deepcopy(initializer), True)):

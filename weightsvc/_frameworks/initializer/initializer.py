@@ -4,9 +4,7 @@ Stored Keras files name this module and the class `RestoreInitializer`, so neith
 """
 
 import dataclasses
-import functools
 import os
-import re
 import secrets
 import weakref
 from collections.abc import Mapping
@@ -31,7 +29,7 @@ from weightsvc._frameworks.initializer.reading import Shard
 from weightsvc._frameworks.initializer.series import Request, Series, joining_series, note_taken
 from weightsvc._frameworks.initializer.unread import FailedRead, UnreadTensor
 from weightsvc._frameworks.initializer.vocabularies import check_lookups
-from weightsvc._io.urls import scheme_of
+from weightsvc._io.urls import as_secret, scheme_of
 from weightsvc._registry.refs import is_ref_url, parse_ref
 from weightsvc._restore.model import note_source
 from weightsvc._restore.resize import Resize
@@ -40,8 +38,6 @@ from weightsvc._sources import Source
 # Keras copies an initializer through its config. Where JSON cannot describe the initializer, the config holds
 # a random handle, by which this process finds the original again.
 _by_handle: "weakref.WeakValueDictionary[str, RestoreInitializer]" = weakref.WeakValueDictionary()
-
-_URL_WITH_USER = re.compile(r"(?is)(?P<scheme>https?://)[^/?#]*@(?P<rest>.*)")
 
 
 def restore_initializer(
@@ -85,7 +81,9 @@ class RestoreInitializer(keras.initializers.Initializer):  # type: ignore[misc]
             raise FormatError(f"`var_name` must be a variable's name or None, not {var_name!r:.80}.")
         if not (scope is None or isinstance(scope, str) or callable(scope)):
             raise FormatError(f"`scope` must be None, a string or a callable, not {scope!r:.80}.")
-        self._given_source = _with_password_hidden(_checked_source(filename))
+        source = _checked_source(filename)
+        is_url = isinstance(source, str) and scheme_of(source) in ("http", "https")
+        self._given_source: Any = as_secret(source) if is_url else source
         self._var_name = var_name
         self._scope = scope
         self._resize = resize
@@ -238,13 +236,6 @@ def _checked_source(filename: Any) -> Any:
     raise FormatError(
         f"`filename` must be a Checkpoint, a path, a ref or a string tensor, not {filename!r:.80}."
     )
-
-
-def _with_password_hidden(source: Any) -> Any:
-    """Return the source, but a URL with a password as a Secret, whose pickle has the URL without it."""
-    if isinstance(source, str) and (match := _URL_WITH_USER.fullmatch(source)):
-        return Secret(source, functools.partial(str, match["scheme"] + match["rest"]))
-    return source
 
 
 def _note_as_parent(checkpoint: Checkpoint, stack: CallStack) -> None:
