@@ -11,6 +11,7 @@ import weightsvc
 from tests.cli.commands import run_cli
 from tests.registry.tables import save_all, versions_of_rows
 from tests.store.operations import run_recover
+from tests.store.test_crashes import fill, small_disk
 from tests.values import assert_same, counting, flip_bit
 from weightsvc import NotFoundError
 from weightsvc._registry.access import Actor
@@ -20,6 +21,8 @@ from weightsvc._sources import backend_for
 from weightsvc._store.blobs import DirectoryBlobs
 from weightsvc._store.store import Store
 from weightsvc._store.upkeep import gc, planning, repacking
+
+__all__ = ["small_disk"]
 
 
 def weights(*numbers):
@@ -76,6 +79,7 @@ def test_keep_last_spares_the_version_that_a_rollback_needs():
 
 
 @pytest.mark.parametrize("change", ["undelete", "tag"])
+@pytest.mark.slow
 def test_a_plan_is_made_anew_if_a_version_that_it_frees_is_wanted_again(change, monkeypatch):
     registry, execute = weightsvc.connect(), gc._Collector._execute
     for number in (1, 2):
@@ -108,7 +112,7 @@ def test_a_repeated_request_reports_what_its_first_attempt_removed():
         assert (done.versions, done.purged, done.drafts) == (["net:1"], ["net:1"], ["net/d"])
 
 
-@pytest.mark.parametrize("way_out", ["heal", "delete"])
+@pytest.mark.parametrize("way_out", ["heal", pytest.param("delete", marks=pytest.mark.slow)])
 def test_nothing_is_freed_while_a_live_version_lacks_a_chunk(way_out, registry_path):
     registry, upkeep = weightsvc.connect(), backend_for().upkeep
     registry.save(weights(1), "net")
@@ -129,6 +133,7 @@ def test_nothing_is_freed_while_a_live_version_lacks_a_chunk(way_out, registry_p
     assert (done.damaged, "other:1" in done.purged, done.freed > 100_000) == ([], True, True)
 
 
+@pytest.mark.slow
 def test_a_pack_without_an_index_goes_only_if_every_version_reads_whole(registry_path):
     registry, upkeep = weightsvc.connect(), backend_for().upkeep
     registry.save(weights(1), "other")
@@ -156,6 +161,7 @@ def test_a_stray_keeps_the_bases_of_its_patches(registry_path):
     assert_same(weightsvc.open("found:1")["table"][...], tables[1])
 
 
+@pytest.mark.slow
 def test_a_new_pack_that_does_not_read_back_replaces_nothing(registry_path, monkeypatch):
     weightsvc.save(weights(1, 2, 3), "net")
     weightsvc.save(weights(1), "net")
@@ -248,3 +254,21 @@ def test_files_that_are_not_ours_are_left_alone(registry_path):
     weightsvc.save(weights(1), "net")
     (registry_path / "packs" / "notes.txt").write_text("mine")
     assert backend_for().upkeep.collect(Retention(expire_hours=0, grace=0)).freed == 0
+
+
+@pytest.mark.slow
+def test_the_reserve_serves_one_change_after_another_on_a_disk_that_is_kept_full(small_disk):
+    registry, upkeep = weightsvc.connect(), backend_for().upkeep
+    for numbers in ((1, 2, 3), (1,), (4,)):
+        registry.save(weights(*numbers), "net:prod")
+    token, _ = upkeep.create_token("leaked", "write", "*", None)
+    for change in (
+        lambda: upkeep.revoke_token(token.id).revoked,
+        lambda: registry.rollback("net", "prod").number == 2,
+        lambda: registry.delete("net:1") is None,
+        lambda: upkeep.collect(Retention()).waiting,
+        lambda: upkeep.collect(Retention(grace=0)).freed > 200_000,
+    ):
+        fill(small_disk)
+        assert change()
+    assert_holds(registry.open("net:prod"), 1)

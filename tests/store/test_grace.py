@@ -25,7 +25,9 @@ def go_to_day(monkeypatch):
     """Stop the clock at START, and return a function that sets it to so many days later."""
 
     def go_to_day(day):
-        monkeypatch.setattr(time, "time_ns", lambda: int(START.timestamp() + day * 86400) * 10**9)
+        seconds = int(START.timestamp() + day * 86400)
+        monkeypatch.setattr(time, "time", lambda: seconds)
+        monkeypatch.setattr(time, "time_ns", lambda: seconds * 10**9)
 
     go_to_day(0)
     return go_to_day
@@ -69,6 +71,7 @@ def test_a_version_and_its_packs_wait_side_by_side(registry, blobs, upkeep, go_t
     assert_holds(registry.open("net:2"), 1)
 
 
+@pytest.mark.slow
 def test_patches_are_rewritten_at_once_and_their_bases_can_be_undeleted(gc_on_day):
     registry, tables = weightsvc.connect(), versions_of_rows(4, rows=200, share=0.05)
     save_all(registry, tables)
@@ -100,13 +103,17 @@ def test_the_verb_says_what_goes_when_and_a_dry_run_starts_no_wait(local, go_to_
     assert run_cli("gc", "--dry-run", "--grace", 0).stdout.startswith("Would free net:1 for good\n")
     assert files_in(registry_path) == before
     go_to_day(30)
-    assert "A gc after 2040-02-0" in run_cli("gc").stdout
+    said = run_cli("gc")
+    assert ("A gc after 2040-02-0" in said.stdout, said.stderr) == (True, "")
     go_to_day(32)
     assert run_cli("gc", "--grace", 1.5).stdout.startswith("Freed net:1 for good\n")
     run_cli("gc", "--grace", "nan", status=2)
 
 
-@pytest.mark.parametrize("how", ["undeleted", "pushed again", "in a draft"])
+@pytest.mark.parametrize(
+    "how",
+    ["undeleted", *(pytest.param(how, marks=pytest.mark.slow) for how in ("pushed again", "in a draft"))],
+)
 def test_what_comes_alive_and_dies_again_waits_anew(how, local, gc_on_day, go_to_day, registry_path):
     [pack] = registry_path.glob("packs/*")
     gc_on_day(0)
@@ -124,6 +131,7 @@ def test_what_comes_alive_and_dies_again_waits_anew(how, local, gc_on_day, go_to
     assert not pack.exists()
 
 
+@pytest.mark.slow
 def test_a_pack_that_gc_has_rewritten_waits_and_stands_in_for_the_new_one(local, gc_on_day, registry_path):
     [old] = registry_path.glob("packs/*")
     gc_on_day(0)
@@ -144,6 +152,7 @@ def test_the_blobs_of_a_live_version_outlast_a_mark_that_is_wrong(local, gc_on_d
 
 
 @pytest.mark.parametrize("fate", ["lost", "put back"])
+@pytest.mark.slow
 def test_no_other_catalog_shortens_the_wait(fate, local, gc_on_day, go_to_day, registry_path):
     catalog = registry_path / "catalog.sqlite"
     gc_on_day(0)
@@ -169,13 +178,16 @@ def test_a_slow_clock_shortens_neither_the_grace_nor_keep_days(local, gc_on_day,
     assert gc_on_day(26, grace=0, keep_days=7).purged == ["net:1"]
 
 
+@pytest.mark.slow
 def test_no_grace_frees_at_once_after_a_clock_was_far_ahead(local, gc_on_day, go_to_day):
     go_to_day(3000)
     local.tag("net:2", "prod")
     assert [waiting.until for waiting in gc_on_day(0).waiting] == [START + timedelta(days=3007)]
+    assert "Check the clocks" in run_cli("gc", "--dry-run").stderr
     assert gc_on_day(0, grace=0).freed > 300_000
 
 
+@pytest.mark.slow
 def test_keep_days_and_a_gc_of_another_model_do_not_prolong_the_wait(local, gc_on_day):
     local.save(weights(5), "other")
     gc_on_day(0, keep_days=7)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -82,6 +83,7 @@ def gc(
         print_json(collected)
     else:
         _print_collected(collected, dry_run)
+        _warn_of_a_clock_ahead(collected, longest_wait_days=max(grace, keep_days or 0))
 
 
 def _print_collected(collected: "Collected", dry_run: bool) -> None:
@@ -113,6 +115,19 @@ def _print_collected(collected: "Collected", dry_run: bool) -> None:
     if collected.strays:
         manifests = count_text(collected.strays, "manifest")
         say(f"Spared {manifests} that the journal does not mention; see `weightsvc recover`.")
+
+
+def _warn_of_a_clock_ahead(collected: "Collected", longest_wait_days: float) -> None:
+    """Say why a wait ends more than a day later than the options ask for."""
+    if not collected.waiting:
+        return
+    days_left = (collected.waiting[-1].until.timestamp() - time.time()) / (24 * 3600)
+    if days_left > longest_wait_days + 1:
+        print_to_stderr(
+            "warning",
+            "A wait counts from the newest time that the registry has seen, which lies ahead of this clock. "
+            "Check the clocks of the hosts that write to it.",
+        )
 
 
 def check(registry: RegistryOption = None, as_json: JsonOption = False) -> None:
