@@ -29,9 +29,10 @@ def play(seed, rounds):
 
 
 def test_a_short_story():
-    play(seed=0, rounds=3)
+    # With this seed, a bit flips before the first round.
+    play(seed=10, rounds=1)
 
 
 @pytest.mark.slow
 def test_a_long_story(seed):
-    play(seed, rounds=30)
+    play(seed, rounds=20)

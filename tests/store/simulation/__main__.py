@@ -24,11 +24,12 @@ from tests.store.simulation.workers import Outcome, Workers, seed_blob_names
 class Story:
     def __init__(self, seed, grace, directory):
         self.log = []
-        self._random = Random(f"{seed} {grace}")
+        # Each part draws from its own generator, so a store that takes other steps meets much the same story.
+        self._random = Random(f"faults {seed} {grace}")
         self._grace, self._directory = grace, directory
         self._registry, self._backup = directory / "registry", directory / "backup"
-        self._chooser = Chooser(self._random, grace)
-        self._workers = Workers(directory, self._random)
+        self._chooser = Chooser(Random(f"operations {seed} {grace}"), grace)
+        self._workers = Workers(directory, Random(f"steps {seed} {grace}"))
         self._oracle = Oracle(directory, grace)
         clock.hours = 0
         seed_blob_names(seed)
@@ -46,10 +47,10 @@ class Story:
     def _begin(self):
         """Save the first versions in this process, so that the workers inherit the modules that it loads."""
         user = User(self._directory)
-        for save in [self._chooser.save() for _ in range(4)]:
-            outcome = Outcome(save, "done", save.perform(user))
-            self.log.append(str(outcome))
-            self._oracle.judge([outcome])
+        saves = [self._chooser.save() for _ in range(3)]
+        outcomes = [Outcome(save, "done", save.perform(user)) for save in saves]
+        self.log += map(str, outcomes)
+        self._oracle.judge(outcomes)
         self._oracle.assert_is_intact(self._registry)
 
     def _end(self):
@@ -90,7 +91,7 @@ class Story:
             self._flip_in_backup(random.choice(list(PLACES)))
 
     def _flip(self, place):
-        flip = self._oracle.flip = flip_a_bit(self._registry, place, self._random)
+        flip = self._oracle.flip = flip_a_bit(self._registry, place, Random(self._random.random()))
         if flip is None:
             return
         self.log.append(f"a bit flips: {flip}")
@@ -107,7 +108,7 @@ class Story:
 
     def _flip_in_backup(self, place):
         """Damage the backup, which the next run of `backup` must mend."""
-        flip = flip_a_bit(self._backup, place, self._random)
+        flip = flip_a_bit(self._backup, place, Random(self._random.random()))
         self.log.append(f"a bit flips in the backup: {flip}")
         self._round([BackUp(self._grace)], may_kill=False)
         self._oracle.assert_is_intact(self._backup)

@@ -222,8 +222,8 @@ class Chooser:
             choices.append((lambda: Read(ref, state.live[ref]), 2))
             choices.append((lambda: Tag(ref, random.choice(TAGS)), 2))
             choices.append((lambda: Delete(ref), len(state.live)))
-        if state.trails:
-            choices.append((lambda: RollBack(*random.choice(list(state.trails))), 2))
+        if moved_tags := [tag for tag, trail in state.trails.items() if len(trail) > 2]:
+            choices.append((lambda: RollBack(*random.choice(moved_tags)), 2))
         if state.deleted:
             choices.append((lambda: Undelete(random.choice(list(state.deleted)[-3:])), 3))
         makers, frequencies = zip(*choices, strict=True)
