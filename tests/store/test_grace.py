@@ -1,6 +1,8 @@
 """Destruction waits: gc frees nothing before its grace is over, whatever clocks and catalogs say."""
 
 import dataclasses
+import errno
+import os
 import time
 from datetime import UTC, datetime, timedelta
 
@@ -99,7 +101,9 @@ def test_a_nightly_gc_does_not_keep_a_plain_copy_for_each_night(gc_on_day):
 
 def test_the_verb_says_what_goes_when_and_a_dry_run_starts_no_wait(local, go_to_day, registry_path):
     before = files_in(registry_path)
-    assert "Until then, `weightsvc undelete` can bring back net:1." in run_cli("gc", "--dry-run").stdout
+    planned = run_cli("gc", "--dry-run").stdout
+    assert "Until then, `weightsvc undelete` can bring back net:1." in planned
+    assert "will free" not in planned
     assert run_cli("gc", "--dry-run", "--grace", 0).stdout.startswith("Would free net:1 for good\n")
     assert files_in(registry_path) == before
     go_to_day(30)
@@ -108,6 +112,15 @@ def test_the_verb_says_what_goes_when_and_a_dry_run_starts_no_wait(local, go_to_
     go_to_day(32)
     assert run_cli("gc", "--grace", 1.5).stdout.startswith("Freed net:1 for good\n")
     run_cli("gc", "--grace", "nan", status=2)
+
+
+def test_a_full_disk_names_the_gc_that_does_not_wait(local, monkeypatch):
+    def refuse(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("weightsvc._store.blobs.sync", refuse)
+    with pytest.raises(weightsvc.UnavailableError, match=r"No space left.*`weightsvc gc --grace 0`"):
+        local.save(weights(5), "net")
 
 
 @pytest.mark.parametrize(

@@ -205,6 +205,25 @@ def test_a_backup_without_a_journal_opens_whole_and_gets_one(past, catalog, regi
     assert_nothing_is_lost(past)
 
 
+def test_check_tells_a_lost_journal_from_a_backup_that_never_had_one(registry_path, tmp_path):
+    weightsvc.save(weights(1), "net")
+    shutil.copytree(registry_path, tmp_path / "backup", ignore=shutil.ignore_patterns("journal", "reserve"))
+    run_cli("check", "--registry", tmp_path / "backup")
+    shutil.rmtree(registry_path / "journal")
+    assert "1 damaged or missing record" in run_cli("check", status=1).stdout
+    run_cli("recover")
+    run_cli("check")
+
+
+def test_recover_fails_if_the_whole_journal_is_lost_with_the_catalog(registry_path):
+    weightsvc.save(weights(1), "net")
+    shutil.rmtree(registry_path / "journal")
+    (registry_path / "catalog.sqlite").unlink()
+    assert "--adopt" in run_cli("recover", status=1).stdout
+    assert run_recover(adopt="net").adopted == ["net:1"]
+    run_cli("check")
+
+
 def test_a_damaged_record_is_healed_from_the_catalog(past, catalog, registry_path):
     flip_bit(registry_path / journal.key_of(3), 100)
     assert "1 damaged or missing record" in run_cli("check", status=1).stdout

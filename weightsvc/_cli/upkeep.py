@@ -89,6 +89,7 @@ def gc(
 def _print_collected(collected: "Collected", dry_run: bool) -> None:
     deleted = "Would delete" if dry_run else "Deleted"
     freed = "Would free" if dry_run else "Freed"
+    will_free = "would then free" if dry_run else "will free"
     for version in collected.versions:
         say(f"{deleted} {version}")
     for draft in collected.drafts:
@@ -99,12 +100,12 @@ def _print_collected(collected: "Collected", dry_run: bool) -> None:
     packs = count_text(collected.repacked, "pack")
     say(f"{freed} {size_text(collected.freed)}: {chunks} unused, {packs} mostly unused.")
     for waiting in collected.waiting:
-        line = f"A gc after {time_text(waiting.until)} will free {size_text(waiting.size)}."
+        line = f"A gc after {time_text(waiting.until)} {will_free} {size_text(waiting.size)}."
         if waiting.versions:
             line += f" Until then, `weightsvc undelete` can bring back {', '.join(waiting.versions)}."
         say(line)
     if collected.waiting:
-        say("`weightsvc gc --grace 0` does not wait, and cannot be undone.")
+        say("With `--grace 0`, gc does not wait for the grace, and what it frees cannot be undeleted.")
     if collected.damaged:
         print_to_stderr(
             "warning",

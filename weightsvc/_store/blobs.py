@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol, TypeVar
 
-from weightsvc._base.errors import CorruptionError, NotFoundError, from_os_error
+from weightsvc._base.errors import CorruptionError, DiskFullError, NotFoundError, from_os_error
 from weightsvc._base.threads import MAX_THREADS, run_all, run_on_threads
 from weightsvc._io.local import can_read_at_once, read_at, sync
 from weightsvc._store.directories import (
@@ -26,6 +26,11 @@ from weightsvc._store.directories import (
 T = TypeVar("T")
 # An offset in a blob, and the buffer to fill from there.
 ByteRange = tuple[int, memoryview]
+
+# Follows a sentence about a registry's disk that is full.
+FULL_DISK_ADVICE = (
+    "Make room on that disk, for example with `weightsvc rm` and then `weightsvc gc --grace 0`."
+)
 
 _WRITE_BUFFER_BYTES = 256 * 1024
 # Receives the bytes between two ranges that are read in one call. Nothing looks at them.
@@ -215,4 +220,7 @@ def _explained(verb: str, path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise from_os_error(error, f"{verb} {path}") from error
+        explained = from_os_error(error, f"{verb} {path}")
+        if isinstance(explained, DiskFullError):
+            explained = DiskFullError(f"{explained} {FULL_DISK_ADVICE}")
+        raise explained from error

@@ -166,13 +166,18 @@ class Persistence:
         self._require(None).distrust_before(last)
         return last
 
+    def has_reserve(self, size: int = 1) -> bool:
+        """Return whether the storage has a reserve of at least this many bytes."""
+        try:
+            self.blobs.read_into(layout.RESERVE, [(size - 1, memoryview(bytearray(1)))])
+        except (NotFoundError, CorruptionError):
+            return False
+        return True
+
     def keep_reserve(self) -> None:
         """Write the reserve of a local registry, if it is missing or has shrunk."""
-        if self.blobs.is_local:
-            try:
-                self.blobs.read_into(layout.RESERVE, [(_RESERVE_BYTES - 1, memoryview(bytearray(1)))])
-            except (NotFoundError, CorruptionError):
-                self._write_reserve(_RESERVE_BYTES)
+        if self.blobs.is_local and not self.has_reserve(_RESERVE_BYTES):
+            self._write_reserve(_RESERVE_BYTES)
 
     @contextlib.contextmanager
     def using_reserve(self) -> Iterator[None]:

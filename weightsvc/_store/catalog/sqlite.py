@@ -21,6 +21,7 @@ from weightsvc._base.errors import (
     WeightsvcError,
     from_os_error,
 )
+from weightsvc._store.blobs import FULL_DISK_ADVICE
 from weightsvc._store.catalog import schema
 from weightsvc._store.catalog.database import LOCK_WAIT_SECONDS, RECOVER_ADVICE, Database, now
 from weightsvc._store.directories import make_directory, share_with_group, sync_directory
@@ -146,8 +147,10 @@ class SqliteDatabase(Database):
             return CorruptionError(f"The catalog {self.label} is missing. {RECOVER_ADVICE}")
         if code.startswith(("SQLITE_READONLY", "SQLITE_PERM")):
             return AccessError(f"Cannot change the catalog {self.label}: {error}.")
-        kind = DiskFullError if code == "SQLITE_FULL" else UnavailableError
-        return kind(f"Cannot use the catalog {self.label}: {error}.")
+        message = f"Cannot use the catalog {self.label}: {error}."
+        if code == "SQLITE_FULL":
+            return DiskFullError(f"{message} {FULL_DISK_ADVICE}")
+        return UnavailableError(message)
 
 
 def _schema_in(connection: sa.Connection) -> set[tuple[object, ...]]:

@@ -18,7 +18,6 @@ import sqlalchemy as sa
 from weightsvc._base.errors import AccessError, CorruptionError, UnavailableError
 from weightsvc._registry.backend import Checked
 from weightsvc._store import journal, layout
-from weightsvc._store.blobs import Blobs
 from weightsvc._store.catalog import chunk_catalog, schema
 from weightsvc._store.catalog.schema import chunks, packs
 from weightsvc._store.chunk_reads import verified_chunks
@@ -50,7 +49,7 @@ def check(persistence: Persistence) -> Checked:
         size=sum(sizes.values()),
         damaged={},
         unreadable=[],
-        records=_faulty_records(persistence.blobs, state) if has_journal else [],
+        records=_faulty_records(persistence, state) if has_journal else [],
         packs=find_unindexed_packs(persistence, state.swept),
     )
     for version in versions:
@@ -108,11 +107,13 @@ def find_unindexed_packs(persistence: Persistence, swept: Collection[str]) -> li
     return sorted(unindexed)
 
 
-def _faulty_records(blobs: Blobs, state: JournalState) -> list[int]:
+def _faulty_records(persistence: Persistence, state: JournalState) -> list[int]:
     """Return the numbers of the records that the journal's blobs lack, or hold otherwise than `state`."""
+    blobs = persistence.blobs
     numbers = journal.numbers_in(blobs)
-    if not numbers:
-        # A backup without a journal is not damaged. It gets its journal at the next write.
+    if not numbers and blobs.is_local and not persistence.has_reserve():
+        # Nothing was ever pushed to this directory, so it has lost no journal. It is a backup as the manual
+        # of format 1 describes it, which includes the catalog, and gets its journal at the next write.
         return []
     stored = journal.read_all(blobs, numbers)
     differing = {n for n in range(1, state.position + 1) if stored.get(n) != state.lines.get(n)}

@@ -97,7 +97,7 @@ def recover(
         _prepare_catalog(blobs, database, marker, salvage)
         with database.writing() as connection:
             database.lift_time_limit(connection)
-            return _recover(blobs, connection, salvage, by, adopt, discard)
+            return _recover(blobs, connection, marker, salvage, by, adopt, discard)
 
     try:
         report, state = attempt(_Salvage())
@@ -117,7 +117,13 @@ def recover(
 
 
 def _recover(
-    blobs: Blobs, connection: sa.Connection, salvage: _Salvage, by: Actor, adopt: str | None, discard: bool
+    blobs: Blobs,
+    connection: sa.Connection,
+    marker: layout.Marker | None,
+    salvage: _Salvage,
+    by: Actor,
+    adopt: str | None,
+    discard: bool,
 ) -> tuple[Recovered, JournalState]:
     """Rebuild the catalog, and write a record if the journal needs one. Return the report and the state."""
     listed_manifests = blobs.sizes(layout.MANIFESTS)
@@ -132,6 +138,9 @@ def _recover(
 
     keys = unexplained_keys(connection, state, listed_manifests)
     strays = list({found.digest: found for found in read_unexplained(blobs, keys)}.values())
+    if strays and last == 0 and marker and marker.format > 1:
+        # The whole journal is lost. Nothing tells how many records it had after its first.
+        lost_records = [1]
     adopted = _events_to_adopt(strays, adopt, state) if adopt else []
     events = _events_for_tokens(connection, state, has_lost_records=bool(lost_records))
     events += adopted
