@@ -224,6 +224,14 @@ def test_recover_fails_if_the_whole_journal_is_lost_with_the_catalog(registry_pa
     run_cli("check")
 
 
+def test_check_finds_that_the_catalog_forgot_which_chunks_a_model_uses(registry_path):
+    weightsvc.save(weights(1), "net")
+    alter_catalog(registry_path, "DELETE FROM uses")
+    assert "it lacks chunks that 'net' uses" in run_cli("check", status=1).stderr
+    run_cli("recover")
+    run_cli("check")
+
+
 def test_a_damaged_record_is_healed_from_the_catalog(past, catalog, registry_path):
     flip_bit(registry_path / journal.key_of(3), 100)
     assert "1 damaged or missing record" in run_cli("check", status=1).stdout

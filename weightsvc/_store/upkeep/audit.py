@@ -5,6 +5,7 @@ healed while they read it.
 """
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -124,6 +125,14 @@ def manifest_of(persistence: Persistence, version: StoredVersion) -> Manifest | 
             raise
     # A push has healed the manifest, which put it into another blob.
     return manifest_of(persistence, current[0])
+
+
+def chunks_by_owner(connection: sa.Connection, owner: sa.Column[str]) -> defaultdict[str, set[bytes]]:
+    """Return the chunks that each model uses, or that each upload has leased, by that table's column."""
+    chunks = defaultdict(set)
+    for name, digest in connection.execute(sa.select(owner, owner.table.c.digest)):
+        chunks[name].add(digest)
+    return chunks
 
 
 def rows_in_pack(persistence: Persistence, pack: str) -> dict[bytes, chunk_catalog.Row]:

@@ -24,7 +24,14 @@ from weightsvc._store.chunk_reads import verified_chunks
 from weightsvc._store.packs import Chain, Copy, Piece, Placement, read_indexes
 from weightsvc._store.persistence import Persistence
 from weightsvc._store.reducer import JournalState
-from weightsvc._store.upkeep.audit import audit, live_versions, manifest_of, rows_in_pack, unpurged_versions
+from weightsvc._store.upkeep.audit import (
+    audit,
+    chunks_by_owner,
+    live_versions,
+    manifest_of,
+    rows_in_pack,
+    unpurged_versions,
+)
 
 _PACKS_PER_QUERY = 64
 # Whether a chunk is damaged, by its digest and its pack, for the chunks whose mark could not be corrected.
@@ -41,6 +48,7 @@ def check(persistence: Persistence) -> Checked:
         versions = unpurged_versions(connection)
         live = set(live_versions(connection))
         metadata = _metadata_by_ref(connection)
+        uses = chunks_by_owner(connection, schema.uses.c.model)
         has_journal = persistence.head_in(connection) is not None
         intact = _intact_chunks(connection, unwritten)
     report = Checked(
@@ -62,6 +70,8 @@ def check(persistence: Persistence) -> Checked:
             continue
         if metadata[version.ref] != manifest.metadata:
             raise persistence.database.damaged(f"it has other metadata for {version.ref} than the manifest")
+        if not uses[version.model].issuperset(manifest.digests()):
+            raise persistence.database.damaged(f"it lacks chunks that {version.model!r} uses")
         # A store of format 1 gets no new blobs before its upgrade.
         if has_journal and version in live:
             persistence.manifests.mend_index(version.manifest, version.digest, version.ref, manifest)

@@ -21,6 +21,7 @@ from weightsvc._store.reducer import JournalState, VersionKey
 from weightsvc._store.upkeep.audit import (
     StoredVersion,
     advance,
+    chunks_by_owner,
     read_unexplained,
     unexplained_keys,
     unpurged_versions,
@@ -112,18 +113,12 @@ class _Catalog:
     """What gc needs of the catalog, as one transaction sees it."""
 
     def __init__(self, persistence: Persistence, connection: sa.Connection) -> None:
-        def sets_of_chunks(owner: sa.Column[str]) -> dict[str, set[bytes]]:
-            sets = defaultdict(set)
-            for name, digest in connection.execute(sa.select(owner, owner.table.c.digest)):
-                sets[name].add(digest)
-            return sets
-
         self.versions = {(each.model, each.number): each for each in unpurged_versions(connection)}
         rows = map(Row._make, connection.execute(sa.select(*schema.chunks.c[*Row._fields])))
         self.rows = {row.digest: row for row in rows}
-        self.uses = sets_of_chunks(schema.uses.c.model)
+        self.uses = chunks_by_owner(connection, schema.uses.c.model)
         self.uploads = set(connection.scalars(sa.select(schema.uploads.c.id)))
-        self.leases = sets_of_chunks(schema.leases.c.upload)
+        self.leases = chunks_by_owner(connection, schema.leases.c.upload)
         self.found_dead: dict[str, int] = {}
         # A dry run may read a catalog of an earlier revision, which has no such table.
         head = persistence.head_in(connection)
