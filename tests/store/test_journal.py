@@ -399,6 +399,15 @@ def test_an_unreadable_manifest_keeps_its_chunks_through_recover(registry_path, 
     assert not list((registry_path / "packs").iterdir())
 
 
+def test_a_push_under_another_name_heals_a_manifest_that_recover_could_not_read(registry_path):
+    weightsvc.save(weights(1), "net")
+    flip_bit(next((registry_path / "manifests").iterdir()), 20)
+    assert list(run_recover().lost) == ["net:1"]
+    weightsvc.connect().delete(weightsvc.save(weights(1), "other").ref)
+    run_cli("check")
+    assert (gc().purged, list(observe())) == (["other:1"], ["net"])
+
+
 def test_a_push_heals_the_manifest_of_a_deleted_version(registry_path):
     weightsvc.save(weights(1), "net")
     flip_bit(next((registry_path / "manifests").iterdir()), 20)

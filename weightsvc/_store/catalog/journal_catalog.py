@@ -65,12 +65,23 @@ def apply(
     for version in new:
         contents = by_digest[version.digest]
         chunk_catalog.add_uses(connection, version.model, version.number, contents.digests)
-        # Every version with this digest gets the newest copy of the manifest, which heals a damaged one.
-        from_manifest = {"manifest": version.manifest, "metadata": json.dumps(contents.metadata)}
-        for table in (versions, deleted):
-            connection.execute(sa.update(table).filter_by(digest=version.digest).values(from_manifest))
+        _share_manifest(connection, version, contents)
     for batch in in_batches(list(state.swept)):
         connection.execute(sa.delete(packs).where(packs.c.key.in_(batch)))
+
+
+def _share_manifest(connection: sa.Connection, new: VersionState, contents: ManifestContents) -> None:
+    """Give every version with the digest of a new one its copy of the manifest, which heals a damaged one."""
+    from_manifest = {"manifest": new.manifest, "metadata": json.dumps(contents.metadata)}
+    # If a rebuild could not read the manifest, it has entered the manifest's digest in place of the chunks.
+    stand_ins = sa.select(uses.c.model).filter_by(digest=bytes.fromhex(new.digest))
+    lacking_uses = connection.scalars(stand_ins).all()
+    for table in (versions, deleted):
+        connection.execute(sa.update(table).filter_by(digest=new.digest).values(from_manifest))
+        for model in lacking_uses:
+            if connection.scalar(sa.select(table.c.number).filter_by(model=model, digest=new.digest)):
+                last_number = connection.scalars(sa.select(models.c.last_number).filter_by(name=model)).one()
+                chunk_catalog.add_uses(connection, model, last_number, contents.digests)
 
 
 def _load_for(connection: sa.Connection, record: journal.Record) -> JournalState:
