@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 import tracemalloc
+from datetime import UTC, datetime
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +22,11 @@ from tests.servers import serve_in_thread
 from tests.store.operations import files_in
 from tests.values import assert_same, counting
 from weightsvc._base.errors import DiskFullError
+from weightsvc._cli.common import time_text
 from weightsvc._registry import push
 from weightsvc._sources import backend_for
 from weightsvc._store.blobs import DirectoryBlobs
+from weightsvc._store.catalog.database import now
 from weightsvc._store.upkeep import backup as backup_module
 from weightsvc._store.upkeep import destination
 from weightsvc._store.upkeep.backup import back_up
@@ -59,6 +62,11 @@ def contents(location=None):
 def assert_mirrors(copy):
     assert contents(copy) == contents()
     run_cli("check", "--registry", copy)
+
+
+def assert_has(location, ref, number):
+    name = f"w{number}"
+    assert_same(weightsvc.connect(location).open(ref)[name][...], weights(number)[name])
 
 
 def blobs_in(root, folder="packs"):
@@ -170,16 +178,18 @@ def test_a_destination_with_a_history_of_its_own_is_refused(registry_path, tmp_p
     assert not (tmp_path / "new").exists()
 
 
-def test_a_damaged_version_is_named_and_leaves_the_last_backup_until_it_is_healed(registry_path, copy):
+def test_a_damaged_version_is_named_and_does_not_hold_up_the_others(registry_path, copy):
     weightsvc.save(weights(1), "net:prod")
     run_backup(copy)
-    last = contents(copy)
     weightsvc.save(weights(2, 3), "net:prod")
     damage(registry_path, 2)
-    for _ in range(2):
-        assert "damaged copy of net:2, so" in run_cli("backup", copy, status=1).stderr
-        assert contents(copy) == last
-    run_cli("check", "--registry", copy)
+    for number in (4, 5):
+        weightsvc.save(weights(number), f"other{number}")
+        assert "no whole copy of net:2, so" in run_cli("backup", copy, status=1).stderr
+        assert_has(copy, f"other{number}:1", number)
+    assert_has(copy, "net:2", 3)
+    with pytest.raises(weightsvc.CorruptionError):
+        weightsvc.connect(copy).open("net:2").read()
     weightsvc.save(weights(2), "healer")
     run_backup(copy)
     assert_mirrors(copy)
@@ -191,21 +201,41 @@ def test_a_first_backup_saves_what_a_damaged_registry_still_has(registry_path, c
     weightsvc.save(weights(2), "net")
     damage(registry_path, 1)
     assert run_backup(copy, status=1)["incomplete"] == ["net:1"]
-    assert_same(weightsvc.connect(copy).open("net:2")["w2"][...], weights(2)["w2"])
+    assert_has(copy, "net:2", 2)
     weightsvc.connect().delete("net:1")
     assert run_backup(copy)["deleted"] == ["net:1"]
 
 
 @pytest.mark.slow
-def test_a_pack_that_gc_wrote_badly_does_not_replace_the_good_one(registry_path, copy):
+def test_a_pack_that_gc_wrote_badly_does_not_replace_the_good_one(registry_path, copy, tmp_path):
     weightsvc.save(weights(1, 2, 3), "net")
     weightsvc.save(weights(1), "net")
     run_backup(copy)
-    last = contents(copy)
     free_now("net:1")
     damage(registry_path, 1)
-    assert run_backup(copy, "--grace", 0, status=1)["incomplete"] == ["net:2"]
-    assert contents(copy) == last
+    for _ in range(2):
+        report = run_backup(copy, "--grace", 0, status=1)
+        assert (report["damaged"], report["incomplete"]) == (["net:2"], [])
+    for place in (tmp_path / "restored", registry_path):
+        run_backup(place, "--registry", copy, "--grace", 0)
+        run_cli("gc", "--grace", 0, "--registry", place)
+        assert_has(place, "net:2", 1)
+    run_backup(copy, "--grace", 0)
+    assert_has(copy, "net:2", 1)
+    run_cli("recover")
+    run_backup(copy, "--grace", 0)
+    assert_mirrors(copy)
+
+
+@pytest.mark.slow
+def test_a_version_that_no_backup_has_does_not_keep_the_others_from_being_put_back(registry_path, copy):
+    weightsvc.save(weights(1), "net")
+    run_backup(copy)
+    weightsvc.save(weights(2), "net")
+    shutil.rmtree(registry_path / "packs")
+    assert run_backup(copy, status=1)["incomplete"] == ["net:2"]
+    run_backup(registry_path, "--registry", copy, status=1)
+    assert_has(registry_path, "net:1", 1)
 
 
 @pytest.mark.slow
@@ -222,7 +252,7 @@ def test_what_the_source_has_lost_stays_in_the_backup_and_can_be_put_back(regist
         os.truncate(pack_with(registry_path, 1), 1000)
     weightsvc.save(weights(2), "other")
     report = run_backup(copy, status=1)
-    assert (report["damaged"], report["incomplete"], report["is_current"]) == (["net:1"], [], True)
+    assert (report["damaged"], report["incomplete"]) == (["net:1"], [])
     assert len(run_backup(registry_path, "--registry", copy)["mended"]) == 1
     assert_mirrors(copy)
     run_cli("check")
@@ -277,24 +307,30 @@ def test_each_run_reads_another_share_of_the_old_packs(copy, monkeypatch):
 def test_what_the_source_has_freed_waits_in_the_backup(registry_path, copy, tmp_path, monkeypatch):
     weightsvc.save(weights(1), "net")
     weightsvc.save(weights(2), "net")
-    record, last = run_backup(copy)["record"], contents()
+    run_backup(copy)
+    last = contents()
+    later = now() + 3600 * 10**6
+    monkeypatch.setattr("weightsvc._store.persistence.now", lambda: later)
     free_now("net:1")
     waiting = run_backup(copy)["waiting"]
     assert waiting > 20_000
     assert_mirrors(copy)
 
-    # Without its later records and its catalog, a copy of the backup is the earlier backup.
-    earlier = shutil.copytree(copy, tmp_path / "earlier")
-    for path in (earlier / "catalog.sqlite", *(p for p in earlier.glob("journal/*") if int(p.name) > record)):
-        path.unlink()
-    assert contents(earlier) == last
+    before = ("--registry", copy, "--before", time_text(datetime.fromtimestamp(later / 1e6, UTC)) + ":00")
+    run_backup(tmp_path / "earlier", *before)
+    assert contents(tmp_path / "earlier") == last
+    run_cli("check", "--registry", tmp_path / "earlier")
+    assert "it is at record" in run_cli("backup", registry_path, *before, status=1).stderr
+    too_early = run_cli("backup", tmp_path / "no", "--before", "2001-01-01", status=1)
+    assert "Give a later time" in too_early.stderr
+    assert not (tmp_path / "no").exists()
 
-    today = destination.now()
     for days, freed in ((6.9, 0), (7.1, waiting)):
-        monkeypatch.setattr(destination, "now", lambda days=days: today + int(days * 86400e6))
+        monkeypatch.setattr(destination, "now", lambda days=days: later + int(days * 86400e6))
         assert run_backup(copy)["freed"] == freed
     assert blobs_in(copy) == blobs_in(registry_path)
     assert_mirrors(copy)
+    assert "no longer has net:1" in run_cli("backup", tmp_path / "late", *before, status=1).stderr
 
 
 @pytest.mark.slow
@@ -334,7 +370,7 @@ def test_a_backup_keeps_a_record_that_the_source_has_lost_and_a_new_one_keeps_th
         assert run_backup(tmp_path / "new")["mended"] == []
     assert_mirrors(tmp_path / "new")
     run_cli("recover", "--adopt", "found", "--registry", tmp_path / "new")
-    assert_same(weightsvc.connect(tmp_path / "new").open("found:1")["w1"][...], weights(1)["w1"])
+    assert_has(tmp_path / "new", "found:1", 1)
 
 
 @pytest.mark.slow

@@ -1,11 +1,12 @@
 """The verb `backup`, which copies a registry to a directory or to S3."""
 
 import math
+from datetime import datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from weightsvc._base.errors import FormatError
+from weightsvc._base.errors import FormatError, NotFoundError
 from weightsvc._base.limits import GRACE_DAYS
 from weightsvc._base.names import abridge
 from weightsvc._base.terminal import progress_bar
@@ -31,6 +32,12 @@ def backup(
         float,
         typer.Option(min=0, metavar="DAYS", help="How long the backup keeps what the registry has freed."),
     ] = GRACE_DAYS,
+    before: Annotated[
+        datetime | None,
+        typer.Option(
+            metavar="TIME", help="Copy the registry as it was before this local time, as `log` shows it."
+        ),
+    ] = None,
     registry: RegistryOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -45,13 +52,18 @@ def backup(
     if not isinstance(store, Store):
         raise FormatError(f"{store.location} is a server. Run `backup` on its machine, with its settings.")
     with progress_bar("Backing up") as on_progress:
-        report = back_up(store.persistence, destination, grace, on_progress)
+        report = back_up(store.persistence, destination, grace, on_progress, before)
     if as_json:
         print_json(report)
     else:
         _print_backed_up(report)
     if report.deleted:
         print_to_stderr("warning", f"These deleted versions are damaged: {', '.join(report.deleted)}.")
+    if before and report.incomplete:
+        raise NotFoundError(
+            f"{store.location} no longer has {', '.join(report.incomplete)} whole. All else was copied. "
+            "To leave out what was freed, give a later time."
+        )
     if report.damaged or report.incomplete:
         _print_damage(report, store.location)
         raise typer.Exit(1)
@@ -59,9 +71,7 @@ def backup(
 
 def _print_backed_up(report: "BackedUp") -> None:
     if report.mended:
-        say(f"Mended {abridge(report.mended)} in the backup. If this recurs, check its storage.")
-    if not report.is_current:
-        return
+        say(f"Mended {abridge(report.mended)} in {report.destination}. If this recurs, check its storage.")
     say(
         f"Backed up {count_text(report.versions, 'version')} to {report.destination}, up to record "
         f"{report.record}. Copied {size_text(report.copied)}, and verified {size_text(report.verified)}."
@@ -77,15 +87,12 @@ def _print_damage(report: "BackedUp", source: str) -> None:
         print_to_stderr(
             "error",
             f"{source} has a damaged copy of {', '.join(rescued)}, which the backup has whole. "
-            "`weightsvc check` says how to heal it.",
+            "To heal it, back up in the other direction, or push the same weights again.",
         )
-    if not report.incomplete:
-        return
-    outcome = "the backup lacks some of it"
-    if not report.is_current:
-        outcome = f"{report.destination} stays at its last backup"
-    print_to_stderr(
-        "error",
-        f"{source} has a damaged copy of {', '.join(report.incomplete)}, so {outcome}. Push the same weights "
-        "again to heal it, or delete it, and then back up again. `weightsvc check` names the variables.",
-    )
+    if report.incomplete:
+        print_to_stderr(
+            "error",
+            f"{source} has no whole copy of {', '.join(report.incomplete)}, so the backup has none either. "
+            "All else is backed up. Push the same weights again to heal it, or delete it. "
+            "`weightsvc check` names the variables.",
+        )

@@ -28,15 +28,20 @@ from weightsvc._store.reducer import JournalState, replay
 _NOWHERE = f"{layout.PACKS}/lost"
 
 
-def rebuild(blobs: Blobs, connection: sa.Connection, lines: Sequence[bytes]) -> JournalState:
-    """Make the catalog say what these lines of the journal say, and return their state."""
+def rebuild(
+    blobs: Blobs, connection: sa.Connection, lines: Sequence[bytes], doubted: Collection[bytes] = ()
+) -> JournalState:
+    """Make the catalog say what these lines of the journal say, and return their state.
+
+    The `doubted` chunks are read before a copy of them is chosen.
+    """
     state = replay(lines)
     used = _read_manifests(blobs, state)
     journal_catalog.clear(connection)
     # What this catalog took for dead may have been in use since, so every wait begins anew.
     connection.execute(sa.delete(schema.dead))
     journal_catalog.store(connection, state, before={})
-    _replace_chunks(blobs, connection, set().union(*used.values()), state.swept)
+    _replace_chunks(blobs, connection, set().union(*used.values()), state.swept, doubted)
     for model, digests in used.items():
         chunk_catalog.add_uses(connection, model, state.last_numbers[model], digests)
     return state
@@ -91,7 +96,11 @@ def _read_or_empty(blobs: Blobs, key: str) -> bytes:
 
 
 def _replace_chunks(
-    blobs: Blobs, connection: sa.Connection, used: set[bytes], swept: Collection[str]
+    blobs: Blobs,
+    connection: sa.Connection,
+    used: set[bytes],
+    swept: Collection[str],
+    doubted: Collection[bytes],
 ) -> None:
     """Fill the tables of packs and chunks anew, for the chunks that are used or leased, and their bases."""
     old_leases = connection.execute(sa.select(schema.leases)).all()
@@ -102,6 +111,7 @@ def _replace_chunks(
     copies, suspects = _find_copies(blobs, unswept_sizes, old_rows.values())
     leases = [lease for lease in old_leases if lease.digest in copies]
     wanted = used.union(lease.digest for lease in leases)
+    suspects.update(doubted)
     suspects.update(digest for digest, row in old_rows.items() if row.damaged)
     chosen, intact = _CopyChooser(blobs, copies, suspects).choose(wanted)
     if swept_sizes and not used <= intact:

@@ -72,6 +72,9 @@ class Oracle:
         # The states that the registry has been in since the last finished backup began.
         self._states_since_backup = []
         self.has_backup = False
+        # The refs that were damaged in the registry since then, and those that the backup has had whole.
+        self._damaged_since_backup = set()
+        self._whole_in_backup = set()
 
     @property
     def state(self):
@@ -84,11 +87,12 @@ class Oracle:
             if isinstance(outcome.operation, Collect):
                 self.freed_until = clock.hours - self._grace_hours
         passed_states = self._assert_some_order_explains(outcomes)
-        self.assert_versions_are_readable()
 
         backups = [outcome.end for outcome in outcomes if isinstance(outcome.operation, BackUp)]
         if "done" in backups:
             self.has_backup, self._states_since_backup = True, []
+            self._damaged_since_backup = set()
+        self.assert_versions_are_readable()
         self._states_since_backup += passed_states
         if backups and self.has_backup:
             self.assert_backup_is_whole()
@@ -96,6 +100,7 @@ class Oracle:
     def assert_versions_are_readable(self):
         """Assert that each version gives its bytes, or an error that the flip explains and `check` names."""
         failed = read_versions(self._registry, self.state.live)
+        self._damaged_since_backup.update(failed)
         if not failed:
             return
         assert self._flip_explains(failed), f"Nothing explains that these cannot be read: {failed}"
@@ -110,12 +115,17 @@ class Oracle:
             assert is_named, f"check names {named}, but these cannot be read: {failed}"
 
     def assert_backup_is_whole(self):
-        """Assert that the backup is the registry at one moment, no older than the last finished backup."""
+        """Assert that the backup is the registry at one moment, no older than the last finished backup.
+
+        A version may be damaged there only if it was so in the registry before the backup had it.
+        """
         listing = listing_of(self._backup)
-        states = [state for state in self._states_since_backup if _agrees(state, listing)]
+        excused = self._damaged_since_backup - self._whole_in_backup
+        states = [state for state in self._states_since_backup if _agrees(state, listing, bool(excused))]
         assert states, f"The backup lists {listing}, which the registry has not since it was backed up."
         failed = read_versions(self._backup, states[0].live)
-        assert not failed, f"These cannot be read in the backup: {failed}"
+        assert failed.keys() <= excused, f"These cannot be read in the backup: {failed}"
+        self._whole_in_backup = states[0].live.keys() - failed.keys()
 
     def assert_is_intact(self, path):
         checked = command("check", registry=path)

@@ -6,9 +6,9 @@ backup leaves the last one as it was. It takes no lock in the source, and change
 1. It reads the source's journal, and only then lists the blobs, so these include all that the journal needs.
 2. It copies what the backup lacks or has damaged, and reads a share of the older packs again.
 3. It works out from the backup's own blobs whether each version is whole. If one is not because gc has moved
-   its chunks meanwhile, it starts again. If one is damaged, the backup stays at its last record.
+   its chunks meanwhile, it starts again. If one is damaged, it names that, and saves all the rest.
 4. It stores the new records, and rebuilds the catalog.
-5. It deletes the blobs that the source has freed, once they have waited.
+5. It deletes the blobs that the source has freed, once they have waited, and if every version is whole.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple
 
 import msgspec
@@ -63,8 +64,6 @@ class BackedUp:
     """The report of `backup`. Its fields are the keys that `--json` prints."""
 
     destination: str
-    # False if damage has kept the backup at its last record.
-    is_current: bool
     # The source's last record, and its live versions then.
     record: int
     versions: int
@@ -79,17 +78,21 @@ class BackedUp:
     # The live versions that were found damaged in the source, and those that are not whole in the backup.
     damaged: list[str]
     incomplete: list[str]
-    # The deleted versions that are damaged on either side. They do not hold up a backup.
+    # The deleted versions that are damaged on either side.
     deleted: list[str]
 
 
 def back_up(
-    source: Persistence, location: str, grace_days: float, on_progress: Progress = lambda done, total: None
+    source: Persistence,
+    location: str,
+    grace_days: float,
+    on_progress: Progress = lambda done, total: None,
+    before: datetime | None = None,
 ) -> BackedUp:
-    """Bring the backup at `location` up to date, and report on it."""
+    """Bring the backup at `location` up to date, or up to the time `before`, and report on it."""
     destination = Destination(location, source.blobs)
     with destination.narrowed_umask():
-        return _Backup(source, destination, on_progress).run(grace_days)
+        return _Backup(source, destination, on_progress).run(grace_days, before)
 
 
 class _Snapshot(NamedTuple):
@@ -121,6 +124,29 @@ def _snapshot_of(source: Persistence) -> _Snapshot:
     return _Snapshot(identity, state, live, versions, strays, marked)
 
 
+def _as_it_was(snapshot: _Snapshot, before: datetime) -> _Snapshot:
+    """Return what the source held just before a time. It may have freed some of that since."""
+    state = JournalState()
+    for line in journal.in_order(snapshot.state.lines):
+        record = journal.record_in(line)
+        if record and record.time >= before.timestamp() * 10**6:
+            break
+        state.add(line)
+    if not state.position or not state.is_unbroken:
+        raise NotFoundError(
+            f"The journal does not say what the registry held before {before}. Give a later time."
+        )
+    # Only the catalog knows where a healed manifest lies.
+    keys = {version.ref: version.manifest for version in snapshot.versions}
+    live, versions = [], []
+    for then in state.versions.values():
+        version = StoredVersion(then.model, then.number, then.digest, keys.get(then.ref, then.manifest))
+        versions.append(version)
+        if then.deletion is None:
+            live.append(version)
+    return snapshot._replace(state=state, live=live, versions=versions)
+
+
 def _state_of_format_1(connection: sa.Connection) -> JournalState:
     """Make up a journal for a store that has none. It stays the same for as long as the store does."""
     record = format_1.first_record(connection)
@@ -150,13 +176,14 @@ class _Backup:
         self._copied = self._verified = self._done = self._total = 0
         self._counting = threading.Lock()
 
-    def run(self, grace_days: float) -> BackedUp:
+    def run(self, grace_days: float, before: datetime | None) -> BackedUp:
         destination, dead_since = self._destination, self._notes.dead_since
         freed = 0
         for _ in range(_ATTEMPTS):
             # The source is read second, so that no other backup can have put the destination ahead of it.
             history = destination.history()
-            snapshot = _snapshot_of(self._source)
+            latest = _snapshot_of(self._source)
+            snapshot = _as_it_was(latest, before) if before else latest
             destination.claim(snapshot.identity, history, snapshot.state.lines)
             if dead_since:
                 # What earlier runs found dead goes first, since the copy may need its room.
@@ -164,24 +191,30 @@ class _Backup:
                 freed += destination.free(dead_since, _swept_in(earlier), grace_days)
             self._mended.update(destination.mend_journal(history, snapshot.state))
             listed = _finished_packs(self._source.blobs)
-            self._copy_packs(listed, snapshot.state.swept)
+            self._copy_packs(listed, leave_out=snapshot.state.swept)
             faults = self._copy_manifests(snapshot)
-            if (faults.in_source or faults.in_backup) and self._has_gc_run_since(snapshot, listed):
+            if (faults.in_source or faults.in_backup) and self._has_gc_run_since(latest, listed):
                 continue
-            # A first backup can spoil nothing, so it saves what it can.
-            is_current = not history.position or faults.in_backup.isdisjoint(snapshot.live)
-            if not is_current or destination.extend_journal(history, snapshot.state):
+            may_free = not faults.in_backup
+            if faults.in_backup:
+                # A pack that gc has swept may have the only good copy, and a catalog falls back on it.
+                self._copy_packs(listed, leave_out=())
+                faults = self._copy_manifests(snapshot)
+                may_free = not (faults.in_source or faults.in_backup)
+            if destination.extend_journal(history, snapshot.state):
                 break
         else:
             raise UnavailableError(
                 f"The backup keeps falling behind {self._source.blobs.label}. Try again while fewer runs of "
                 "gc and backup go on."
             )
-        destination.rebuild_catalog(snapshot.identity)
+        last_resorts = [pack for key, pack in self._packs.items() if key in snapshot.state.swept]
+        doubted = {row.digest for pack in last_resorts for row in pack.in_backup}
+        destination.rebuild_catalog(snapshot.identity, doubted)
 
-        sizes, swept = destination.sizes(), _swept_in(snapshot.state)
-        # What the source has freed may hold the only good copy of a version that is not whole.
-        if not faults.in_backup:
+        # A swept pack that the source still has may be in use there.
+        sizes, swept = destination.sizes(), _swept_in(snapshot.state).difference(listed)
+        if may_free:
             found = max(now(), snapshot.state.newest_time)
             self._notes.dead_since = {key: dead_since.get(key, found) for key in sizes.keys() & swept}
             freed += destination.free(self._notes.dead_since, swept, grace_days)
@@ -189,7 +222,6 @@ class _Backup:
         destination.clear_leftovers(swept)
         return BackedUp(
             destination=self._blobs.label,
-            is_current=is_current,
             record=snapshot.state.position,
             versions=len(snapshot.live),
             copied=self._copied,
@@ -202,13 +234,14 @@ class _Backup:
             deleted=_refs((faults.in_source | faults.in_backup).difference(snapshot.live)),
         )
 
-    def _copy_packs(self, in_source: Mapping[str, int], swept: Collection[str]) -> None:
+    def _copy_packs(self, in_source: Mapping[str, int], leave_out: Collection[str]) -> None:
         self._has_lost_pack = False
         in_backup = _finished_packs(self._blobs)
-        # No catalog would look for a chunk in a pack that a record has swept.
-        keys = sorted(key for key in in_source.keys() | in_backup.keys() if key not in swept)
+        keys = sorted(key for key in in_source.keys() | in_backup.keys() if key not in leave_out)
         # A pack that an earlier attempt did not find in the source may have been newer than its listing.
-        self._packs = {key: pack for key, pack in self._packs.items() if pack.in_source and key not in swept}
+        self._packs = {
+            key: pack for key, pack in self._packs.items() if pack.in_source and key not in leave_out
+        }
         due = self._packs_to_reread({key: in_backup[key] for key in keys if key in in_backup})
         jobs = [
             PackJob(key, in_source.get(key), in_backup.get(key), key in due)

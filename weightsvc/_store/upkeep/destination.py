@@ -173,15 +173,15 @@ class Destination:
         self.blobs.create(last, journal.blob_of(numbers[-1], state.lines, new))
         return True
 
-    def rebuild_catalog(self, identity: str) -> None:
+    def rebuild_catalog(self, identity: str, doubted: Collection[bytes]) -> None:
         """Make the catalog of a directory say what its blobs say. A damaged one is set aside."""
         if self._database is None:
             return
         try:
-            self._rebuild(self._database, identity)
+            self._rebuild(self._database, identity, doubted)
         except CorruptionError:
             self._database.set_aside()
-            self._rebuild(self._database, identity)
+            self._rebuild(self._database, identity, doubted)
 
     def packs_marked_damaged(self) -> set[str]:
         """Return the packs in which a `check` of the destination has found damage."""
@@ -278,7 +278,7 @@ class Destination:
         missing = sorted(set(numbers).difference(journal.numbers_in(self.blobs)))
         run_on_threads(create, missing, MAX_THREADS)
 
-    def _rebuild(self, database: Database, identity: str) -> None:
+    def _rebuild(self, database: Database, identity: str, doubted: Collection[bytes]) -> None:
         layout.create_catalog(database, layout.Marker(layout.STORE_FORMAT, identity))
         with database.writing() as connection:
             database.check_integrity(connection)
@@ -287,7 +287,7 @@ class Destination:
             database.migrate(connection)
             # The journal is read under the catalog's lock, since another backup may have gone further.
             lines = journal.read_all(self.blobs, journal.numbers_in(self.blobs))
-            rebuild(self.blobs, connection, journal.in_order(lines))
+            rebuild(self.blobs, connection, journal.in_order(lines), doubted)
 
 
 def _full_name(blobs: Blobs) -> str:
