@@ -209,6 +209,9 @@ def test_check_tells_a_lost_journal_from_a_backup_that_never_had_one(registry_pa
     weightsvc.save(weights(1), "net")
     shutil.copytree(registry_path, tmp_path / "backup", ignore=shutil.ignore_patterns("journal", "reserve"))
     run_cli("check", "--registry", tmp_path / "backup")
+    run_cli("backup", tmp_path / "newer")
+    shutil.rmtree(tmp_path / "newer/journal")
+    run_cli("check", "--registry", tmp_path / "newer", status=1)
     shutil.rmtree(registry_path / "journal")
     assert "1 damaged or missing record" in run_cli("check", status=1).stdout
     run_cli("recover")

@@ -121,13 +121,21 @@ def _faulty_records(persistence: Persistence, state: JournalState) -> list[int]:
     """Return the numbers of the records that the journal's blobs lack, or hold otherwise than `state`."""
     blobs = persistence.blobs
     numbers = journal.numbers_in(blobs)
-    if not numbers and blobs.is_local and not persistence.has_reserve():
-        # Nothing was ever pushed to this directory, so it has lost no journal. It is a backup as the manual
-        # of format 1 describes it, which includes the catalog, and gets its journal at the next write.
+    if not numbers and not _has_had_a_journal(persistence):
         return []
     stored = journal.read_all(blobs, numbers)
     differing = {n for n in range(1, state.position + 1) if stored.get(n) != state.lines.get(n)}
     return sorted(differing.union(journal.find_faults(blobs, numbers, state.lines, state.resumed_at)))
+
+
+def _has_had_a_journal(persistence: Persistence) -> bool:
+    """Return False for a directory to which nothing was pushed, and that `weightsvc backup` did not write.
+
+    That is a backup as the manual of format 1 describes it. It includes the catalog, and gets its journal at
+    the next write.
+    """
+    blobs = persistence.blobs
+    return not blobs.is_local or persistence.has_reserve() or bool(blobs.sizes(layout.BACKUPS))
 
 
 def check_chunks(persistence: Persistence, digests: Sequence[bytes]) -> None:
