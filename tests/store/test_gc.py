@@ -161,6 +161,27 @@ def test_a_stray_keeps_the_bases_of_its_patches(registry_path):
     assert_same(weightsvc.open("found:1")["table"][...], tables[1])
 
 
+@pytest.mark.parametrize("is_mended", [True, False])
+def test_an_unreadable_stray_stops_gc_until_it_is_mended_or_discarded(registry_path, is_mended):
+    weightsvc.save(weights(1), "net")
+    older = set(registry_path.glob("manifests/*"))
+    weightsvc.save(weights(2), "net")
+    (stray,) = set(registry_path.glob("manifests/*")) - older
+    for lost in ("journal/000000000002", "catalog.sqlite"):
+        (registry_path / lost).unlink()
+    flip_bit(stray, 0)
+    assert list(run_recover(adopt="found").lost) == [f"manifests/{stray.name}"]
+    done = backend_for().upkeep.collect(Retention(grace=0))
+    assert (done.freed, done.damaged) == (0, [f"manifests/{stray.name}"])
+    if is_mended:
+        flip_bit(stray, 0)
+        assert run_recover(adopt="found").adopted == ["found:1"]
+        assert_holds(weightsvc.open("found:1"), 2)
+    else:
+        assert not run_recover(discard=True).lost
+        assert backend_for().upkeep.collect(Retention(grace=0)).freed > 100_000
+
+
 @pytest.mark.slow
 def test_a_new_pack_that_does_not_read_back_replaces_nothing(registry_path, monkeypatch):
     weightsvc.save(weights(1, 2, 3), "net")

@@ -111,7 +111,8 @@ def _print_collected(collected: "Collected", dry_run: bool) -> None:
             "warning",
             f"gc frees nothing while these versions lack data: {abridge(collected.damaged)}. "
             "`weightsvc recover` looks for other copies in the registry. If it finds none, push the same "
-            "weights again to heal them, or delete them with `weightsvc rm`.",
+            "weights again to heal them, or delete them with `weightsvc rm`. For a manifest that has lost "
+            "its name, `recover` says how to go on.",
         )
     if collected.strays:
         manifests = count_text(collected.strays, "manifest")

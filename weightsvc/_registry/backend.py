@@ -160,7 +160,8 @@ class Collected:
     purged: list[str] = field(default_factory=list)
     # What it will free later, the earliest first.
     waiting: list[Waiting] = field(default_factory=list)
-    # The live versions that lack a chunk or their manifest. While there is one, gc frees nothing.
+    # The refs of the live versions that lack a chunk or their manifest, and the keys of unreadable strays.
+    # While there is one, gc frees nothing.
     damaged: list[str] = field(default_factory=list)
 
 

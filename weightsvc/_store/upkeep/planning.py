@@ -156,11 +156,12 @@ class _Planner:
         # The chunks of the versions and the uploads that no earlier gc has found dead.
         self._lately_used: set[bytes] = set()
         self._unreadable: set[VersionKey] = set()
+        self._unreadable_strays = set(self._strays)
         self._add_versions()
         self._add_strays_and_leases()
 
     def has_seen_damage(self) -> bool:
-        return bool(self._unreadable or self._stored.lacking)
+        return bool(self._unreadable or self._unreadable_strays or self._stored.lacking)
 
     def plan(self) -> Plan:
         """Return a plan that relies on no chunk that is in doubt and has not been read."""
@@ -194,6 +195,7 @@ class _Planner:
             self._keep_manifest(key, ALIVE)
         for stray in read_unexplained(self._persistence.blobs, self._strays):
             self._roots[ALIVE].update(stray.manifest.digests())
+            self._unreadable_strays.remove(stray.key)
         for upload, digests in self._catalog.leases.items():
             if upload in self._open_uploads:
                 self._roots[ALIVE] |= digests
@@ -238,7 +240,7 @@ class _Planner:
         return plan, needed
 
     def _damaged_versions(self) -> list[str]:
-        """Return the live versions that lack their manifest or a chunk."""
+        """Return the live versions that lack their manifest or a chunk, and the unreadable strays."""
         lacking = self._stored.lacking & self._roots[ALIVE]
         damaged = []
         for key, until in self._times.items():
@@ -247,7 +249,7 @@ class _Planner:
                 continue
             if key in self._unreadable or (lacking and lacking.intersection(self._chunks_of(version) or ())):
                 damaged.append(version.ref)
-        return damaged
+        return damaged + sorted(self._unreadable_strays)
 
     def _plan_moves(self, plan: Plan, needed: Needed) -> Needed:
         """Add the rewrites and the repacking to the plan, and return what is needed after them.

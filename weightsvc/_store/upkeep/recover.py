@@ -31,6 +31,7 @@ from weightsvc._store.upkeep.repacking import repack
 
 # What reading a damaged table raises, before the end of its transaction turns that into a CorruptionError.
 _UNREADABLE = (sa.exc.DBAPIError, UnicodeDecodeError)
+_UNREADABLE_STRAY = "no record names it, and it is damaged. Put back a good copy, or pass --discard"
 _DISPLACED = "two copies of the registry were merged, and it lost its number to the other's history"
 
 
@@ -50,7 +51,7 @@ class Recovered:
     models: int
     versions: int
     tags: int
-    # Why each of these versions, live or deleted, could not be brought back.
+    # Why each of these versions could not be brought back, by its ref, or else by its manifest's key.
     lost: dict[str, str]
     # The numbers of the records of which no intact copy was found.
     lost_records: list[int]
@@ -137,16 +138,19 @@ def _recover(
     lost_records = [] if is_complete else _lost_among(lines, last)
 
     keys = unexplained_keys(connection, state, listed_manifests)
-    strays = list({found.digest: found for found in read_unexplained(blobs, keys)}.values())
+    readable = {found.key: found for found in read_unexplained(blobs, keys)}
+    strays = list({found.digest: found for found in readable.values()}.values())
     if strays and last == 0 and marker and marker.format > 1:
         # The whole journal is lost. Nothing tells how many records it had after its first.
         lost_records = [1]
     adopted = _events_to_adopt(strays, adopt, state) if adopt else []
     events = _events_for_tokens(connection, state, has_lost_records=bool(lost_records))
     events += adopted
-    if keys and (adopt or discard):
+    # A stray that is unreadable cannot be adopted, so only `discard` gives it up.
+    settled = [key for key in keys if discard or (adopt and key in readable)]
+    if settled:
         # This explains the manifests, so gc may free those that no version has.
-        events.append(journal.Abandoned(tuple(str(layout.upload_of(key)) for key in keys)))
+        events.append(journal.Abandoned(tuple(str(layout.upload_of(key)) for key in settled)))
 
     is_whole = is_complete and lines == stored
     if is_whole:
@@ -172,6 +176,8 @@ def _recover(
         lost |= {f"{model}:{number}": "its record is lost" for model, number in sorted(state.unrecorded)}
     if not (adopt or discard):
         lost |= dict.fromkeys(_displaced_refs(state, rejected, strays), _DISPLACED)
+    if not discard:
+        lost |= {key: _UNREADABLE_STRAY for key in keys if key not in readable}
     lost |= _incomplete_versions(blobs, connection, state)
     live = state.live_versions()
     report = Recovered(
