@@ -97,7 +97,7 @@ def find_unindexed_packs(persistence: Persistence, swept: Collection[str]) -> li
     """Return the packs whose own index does not list an intact chunk where the catalog places it.
 
     Such a chunk can be read now, but might be lost together with the catalog. The index of a pack that a
-    record has swept counts for nothing, since no backup copies that pack.
+    record has swept counts for nothing, since gc may delete that pack at any time.
     """
     with persistence.reading() as connection:
         known = set(connection.scalars(sa.select(packs.c.key)))

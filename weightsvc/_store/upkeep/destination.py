@@ -260,7 +260,7 @@ class Destination:
         if (position := max([history.position, *history.copied])) > last:
             raise ConflictError(
                 f"{label} has a history of its own: it is at record {position}, and {self._source.label} "
-                f"only at {last}. If it is the newer one, swap the two. Otherwise: {_ADVICE}"
+                f"only at {last}. A backup cannot go back in time. {_ADVICE}"
             )
 
     def _format_1_error(self) -> ConflictError:
