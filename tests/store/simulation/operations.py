@@ -191,10 +191,19 @@ class Chooser:
     def __init__(self, random, grace):
         self._random, self._grace = random, grace
         self._saved = []
+        self._deleted = set()
 
     def operations(self, state):
         """Return up to three operations to run side by side."""
-        return [self._operation(state) for _ in range(self._random.choice([1, 2, 3, 3]))]
+        random = self._random
+        newly_deleted = [ref for ref in state.deleted if ref not in self._deleted]
+        self._deleted = set(state.deleted)
+        if newly_deleted and random.random() < 0.6:
+            # The sharpest race: while gc frees a version, something comes to need its chunks again.
+            ref = random.choice(newly_deleted)
+            save = Save(random.choice(MODELS), state.deleted[ref].weights)
+            return [Collect(self._grace), save, random.choice([Undelete(ref), BackUp(self._grace), save])]
+        return [self._operation(state) for _ in range(random.choice([1, 2, 3, 3]))]
 
     def save(self):
         random = self._random
