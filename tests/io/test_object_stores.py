@@ -189,13 +189,16 @@ def test_a_storage_that_refuses_the_registry_makes_it_unavailable(stores):
             action()
 
 
-def test_a_storage_that_rejects_conditional_puts_gets_plain_ones(stores):
+def test_a_storage_that_rejects_conditional_puts_gets_plain_ones_only_if_asked(stores, monkeypatch):
     def rule(request):
         if "if-none-match" in request.headers:
             return 501, {}, b"<Error><Code>NotImplemented</Code></Error>"
         return (200, {"ETag": '"1"'}, b"") if request.method == "PUT" else None
 
     stores.rule = rule
+    with pytest.raises(UnavailableError, match="AWS_CONDITIONAL_PUT=disabled"):
+        S3Blobs("s3://weights/net").create("new", b"refused")
+    monkeypatch.setenv("AWS_CONDITIONAL_PUT", "disabled")
     blobs = S3Blobs("s3://weights/net")
     blobs.create("model.safetensors", b"over one that exists")
     blobs.create("new", b"new")

@@ -108,6 +108,7 @@ def s3_relay(s3, monkeypatch):
         yield relay
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("conditional_put", ["etag", "disabled"])
 def test_s3_without_bulk_delete_or_conditional_puts(s3_relay, conditional_put, monkeypatch):
     monkeypatch.setenv("AWS_CONDITIONAL_PUT", conditional_put)

@@ -137,7 +137,8 @@ def test_the_proxy_and_the_certificates_of_the_environment(tmp_path, monkeypatch
             weightsvc.connect(server.url).models()
 
 
-@pytest.mark.parametrize("method", ["GET", pytest.param("POST", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["GET", "POST"])
 def test_an_answer_that_is_cut_within_its_headers_is_asked_for_again(method, registry_path, quick_retries):
     with serve_in_thread(registry_path) as server, Relay(server.port) as relay:
         registry = weightsvc.connect(relay.url)
