@@ -36,6 +36,8 @@ GGUF_SCOPE = f"{RESERVED_SCOPE}/gguf"
 CONSTANTS_SCOPE = f"{RESERVED_SCOPE}/constants"
 # Within these scopes, a hidden variable lies under the name of the variable or scope that it describes.
 _DESCRIBING_SCOPES = (SCALES_SCOPE, ATTRIBUTES_SCOPE)
+# JSON with what a nest of dicts and lists holds beside its variables. See _checkpoint/nests.py.
+NEST = f"{RESERVED_SCOPE}/nest"
 # A version's files, each as a vector of bytes.
 VERSION_FILES_SCOPE = f"{RESERVED_SCOPE}/files"
 KERAS_SCOPE = f"{RESERVED_SCOPE}/keras"

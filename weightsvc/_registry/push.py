@@ -33,6 +33,7 @@ from weightsvc._checkpoint.checkpoint import (
     standalone_entry,
 )
 from weightsvc._checkpoint.dtypes import STRING, to_bytes
+from weightsvc._checkpoint.nests import nest_for_scope
 from weightsvc._checkpoint.partial import leave_out, unreadable_in
 from weightsvc._checkpoint.reader import Entry, check_count
 from weightsvc._checkpoint.selection import Selection, shape_of, size_of
@@ -77,6 +78,7 @@ def push(
 
     A checkpoint with variants is refused, unless `partial` says to leave those out.
     """
+    scoped_nest = nest_for_scope(checkpoint)
     checkpoint = leave_out(checkpoint, unreadable_in(checkpoint), "save", partial=partial)
     if not checkpoint and not files_of(checkpoint):
         raise FormatError(f"There is nothing to save: no variables in {label_of(checkpoint)}.")
@@ -86,7 +88,7 @@ def push(
     parents = check_parents(as_seen_from(backend.location, parents))
     all_metadata = check_metadata(checkpoint.metadata | check_metadata({} if metadata is None else metadata))
     check_paths(files_of(checkpoint))
-    variables = [*checkpoint.values(), *hidden_variables(checkpoint)]
+    variables = [*checkpoint.values(), *hidden_variables(checkpoint), *scoped_nest]
 
     upload = _Upload(backend, model, backend.begin_upload(model), Bases(backend, model, parents))
     present = _present_already(variables, upload)
