@@ -10,7 +10,7 @@ from alembic.migration import MigrationContext
 import weightsvc
 from tests.store.operations import alter_catalog, files_in
 from weightsvc import CorruptionError, FormatError
-from weightsvc._store.catalog import schema
+from weightsvc._store.catalog import chunk_catalog, schema
 
 
 def test_reading_creates_nothing(registry_path):
@@ -58,3 +58,19 @@ def test_a_flipped_bit_in_the_catalogs_schema_is_named(registry_path):
     catalog.write_bytes(catalog.read_bytes().replace(b"CREATE INDEX", b"CREATE \xc9NDEX"))
     with pytest.raises(CorruptionError, match=r"catalog .* is damaged"):
         weightsvc.open("net:1")
+
+
+def test_reading_some_files_locates_only_the_chunks_near_them(monkeypatch):
+    files = {f"notes/{number:04}": b"%d" % number for number in range(1500)}
+    version = weightsvc.save({"w": 1}, "net", files=files)
+    located, locate = [], chunk_catalog.locate
+
+    def counted(connection, digests):
+        located.append(len(digests))
+        return locate(connection, digests)
+
+    monkeypatch.setattr(chunk_catalog, "locate", counted)
+    for path in list(files)[700:900]:
+        assert version.files[path] == files[path]
+    assert len(located) <= 3
+    assert sum(located) < 600

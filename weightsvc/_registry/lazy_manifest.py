@@ -65,6 +65,12 @@ class LazyManifest(Manifest):
     def peek(self, name: str) -> Entry | None:
         return self._excerpts.peek(name)
 
+    def digests_from(self, entry: Entry) -> Iterator[bytes]:
+        parts = self.chunks[entry]
+        if self._excerpts.has_whole:
+            return self._excerpts.whole().digests_from(entry)
+        return (digest for part in parts for digest in part)
+
     def fetch_whole(self) -> None:
         self._excerpts.whole()
 
@@ -88,6 +94,10 @@ class _Excerpts:
         self._by_request: dict[str, Entry] = {}
         self._by_name: dict[str, Entry] = {}
         self._chunks: dict[Entry, Digests] = {}
+
+    @property
+    def has_whole(self) -> bool:
+        return self._whole is not None
 
     def find(self, name: str) -> Entry | None:
         if self._whole is None:

@@ -7,7 +7,7 @@ manifest is checked in full once, by `accept_manifest`, before it is stored, and
 import json
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
@@ -85,6 +85,16 @@ class Manifest:
 
     def digests(self) -> Iterator[bytes]:
         return (digest for parts in self.chunks.values() for part in parts for digest in part)
+
+    def digests_from(self, entry: Entry) -> Iterator[bytes]:
+        """Yield the digests of a variable, and then of those after it that are known without a fetch."""
+        for place in range(self._places[entry], len(self._entries)):
+            for part in self.chunks[self._entries[place]]:
+                yield from part
+
+    @cached_property
+    def _places(self) -> dict[Entry, int]:
+        return {entry: place for place, entry in enumerate(self._entries)}
 
     def chunk_sizes(self) -> Iterator[tuple[Entry, bytes, int | None]]:
         """Yield every use of a chunk, with the size that it must have. That of strings is not known."""

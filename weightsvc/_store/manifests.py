@@ -52,11 +52,8 @@ class Loaded:
     """A manifest in memory, with what its readers have learnt from the catalog."""
 
     manifest: Manifest
-    stored_size: int
     # Where its chunks were last seen. A stale location fails verification, and is then looked up again.
     locations: dict[bytes, Chain] = field(default_factory=dict)
-    # How often the catalog has been asked for locations.
-    queries: int = 0
 
 
 class Manifests:
@@ -86,10 +83,10 @@ class Manifests:
                     index = _Index(self._blobs, key, digest)
                     source = _IndexedSource(self._blobs, index, key, digest, label, self._key_of)
                     lookups = lookups_worth_making(variables, is_local=self._blobs.is_local)
-                    loaded = Loaded(LazyManifest(source, lookups), index.manifest_size)
+                    loaded = Loaded(LazyManifest(source, lookups))
                     return loaded, footprint(index.manifest_size, index.head_size)
             data = self.read(key, digest, label)
-            return Loaded(decode_manifest(data), len(data)), footprint(len(data), head_size_of(data))
+            return Loaded(decode_manifest(data)), footprint(len(data), head_size_of(data))
 
         return self._parsed.get(_cache_key(digest, label), load)
 

@@ -48,8 +48,8 @@ _JOB_BYTES = 1 * MIB + 64 * 1024
 _PATCHED_JOB_BYTES = 4 * MIB
 # On remote storage, each request has a cost of its own.
 _REMOTE_JOB_BYTES = 8 * MIB
-# One query of the catalog costs about as much as locating the chunks in this much of a manifest.
-_MANIFEST_BYTES_PER_QUERY = 50_000
+# Locating this many more chunks costs about as much as one more query of the catalog.
+_CHUNKS_TO_LOCATE_AHEAD = 256
 # A smaller chunk is quicker to read with its neighbours than to send by itself.
 _MIN_UNREAD_BYTES = MIB // 8
 
@@ -110,10 +110,11 @@ class VersionReader(ManifestReader):
     def _locate(self, needed: Mapping[bytes, Entry]) -> dict[bytes, Chain]:
         """Ask the catalog where chunks lie, and remember it. `needed` gives the variable of each chunk."""
         wanted = set(needed)
-        self._loaded.queries += 1
-        # Once the queries for single chunks have cost about as much as one for all would, locate them all.
-        if self._loaded.queries == 2 + self._loaded.stored_size // _MANIFEST_BYTES_PER_QUERY:
-            wanted.update(self.manifest.digests())
+        # Readers often go through a version in its order. A first query may be the only one, though.
+        if self._loaded.locations and needed:
+            following = self.manifest.digests_from(next(iter(needed.values())))
+            unknown = (digest for digest in following if digest not in self._loaded.locations)
+            wanted.update(itertools.islice(unknown, _CHUNKS_TO_LOCATE_AHEAD))
         with self._persistence.reading() as connection:
             locations = chunk_catalog.locate(connection, wanted)
         self._loaded.locations.update(locations)
