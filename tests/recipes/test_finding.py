@@ -80,6 +80,38 @@ def test_tf_keras_and_a_reference_in_bfloat16(pairs):
     assert_agree(pairs, module, model, shape)
 
 
+@pytest.mark.parametrize(
+    ("batch_size", "axes"), [(2, (1, 0, 2)), (5, (1, 0, 2)), (2, (2, 1, 0))], ids=["usual", "square", "any"]
+)
+def test_a_sequence_first_reference(batch_size, axes, pairs):
+    attention = pairs.nn.MultiheadAttention(8, 2)
+    module = pairs.scrambled(
+        pairs.Network(lambda m, x: m.net(x, x, x)[0].transpose(0, 1).permute(axes), net=attention)
+    )
+    model = pairs.functional((5, 8), lambda x: pairs.layers.MultiHeadAttention(2, 4)(x, x))
+    x = pairs.batch((batch_size, 5, 8), 0)
+    weightsvc.find_recipe(model, module, x, pairs.torch.from_numpy(x).transpose(0, 1))
+
+    x = pairs.batch((3, 5, 8), 1)
+    expected = module(pairs.torch.from_numpy(x).transpose(0, 1)).detach().numpy()
+    np.testing.assert_allclose(np.transpose(model(x), axes), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("rounded", ["inputs", "by a cast", "by autocast"])
+def test_a_refusal_names_bfloat16(rounded, pairs):
+    def forward(m, x):
+        with pairs.torch.autocast("cpu", enabled=rounded == "by autocast"):
+            return m.net(x.bfloat16() if rounded == "by a cast" else x)
+
+    module = pairs.scrambled(pairs.Network(forward, net=pairs.nn.Linear(4, 3)))
+    x = pairs.batch((2, 4), 0)
+    given = pairs.torch.from_numpy(x)
+    if rounded != "by autocast":
+        module, given = module.bfloat16(), given.bfloat16()
+    with pytest.raises(MismatchError, match=r"The reference (uses|is in) bfloat16"):
+        weightsvc.find_recipe(pairs.functional((4,), pairs.layers.Dense(3)), module, x, given)
+
+
 @pytest.mark.parametrize("result", [lambda a, b: (b, a), lambda a, b: {"y": b, "x": a}])
 def test_equal_heads_are_told_apart_by_their_places(result, pairs):
     module, model, shape = pairs.two_heads(result, result)

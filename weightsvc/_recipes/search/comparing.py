@@ -5,11 +5,13 @@ ignore the order of elements. That is only evidence. The proof is in the final o
 element by element. Either way, an error is relative to the largest magnitude in the reference's tensor.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.dtypes import Array
 
 # Rounding errors grow from layer to layer, so an activation may differ by this many times the tolerance.
@@ -94,12 +96,27 @@ def output_errors(outputs: Outputs, reference: Outputs) -> dict[OutputPath, floa
 
 
 def _error(found: Array, wanted: Array) -> float:
-    """Return the largest error of an element. `wanted` may have its channels first or last."""
-    layouts = [wanted.squeeze()]
-    if wanted.ndim > 2:
-        layouts.append(np.moveaxis(wanted, 1, -1).squeeze())
+    """Return the largest error of an element. `wanted` may have its axes in another order."""
     found = found.squeeze().astype(np.float64)
     with np.errstate(all="ignore"):
-        differences = [np.abs(found - layout).max() for layout in layouts if layout.shape == found.shape]
+        differences = [np.abs(found - layout).max() for layout in _layouts_of(wanted, found.shape)]
         errors = np.array(differences) / (np.abs(wanted).max() or 1)
     return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).min(initial=np.inf))
+
+
+def _layouts_of(array: Array, shape: Shape) -> list[Array]:
+    """Return the array with its axes in each order that gives it this shape, less its axes of size 1.
+
+    The usual orders are its own, channels last, and batch first. Others count only if none of those fits,
+    since a square output that may be transposed at will would let a query and a key change places.
+    """
+    usual = [array]
+    if array.ndim > 2:
+        usual += [np.moveaxis(array, 1, -1), array.swapaxes(0, 1)]
+    if fitting := [layout.squeeze() for layout in usual if layout.squeeze().shape == shape]:
+        return fitting
+    array = array.squeeze()
+    if sorted(array.shape) != sorted(shape):
+        return []
+    layouts = map(array.transpose, itertools.permutations(range(array.ndim)))
+    return [layout for layout in layouts if layout.shape == shape]

@@ -61,13 +61,24 @@ def find_recipe(
             )
     except MismatchError as error:
         trial_model.reset()
+        advice = _advice_on_precision(recording.half_dtypes)
         raise MismatchError(
-            f"Found no recipe for {trial_model.label}. {error} Nothing was changed."
+            f"Found no recipe for {trial_model.label}. {error}{advice} Nothing was changed."
         ) from None
     except BaseException:
         trial_model.reset()
         raise
     return recipe
+
+
+def _advice_on_precision(half_dtypes: set[str]) -> str:
+    """Return the sentences that an error gets if the reference uses half precision."""
+    if not half_dtypes:
+        return ""
+    return (
+        f" The reference uses {' and '.join(sorted(half_dtypes))}, whose rounding may be the cause. Give "
+        "both models the same inputs in float32, and let neither cast or autocast to half precision."
+    )
 
 
 def _is_keras_layer(model: object) -> bool:

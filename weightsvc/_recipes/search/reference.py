@@ -12,12 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from weightsvc._base.errors import MismatchError
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.capture import capture
 from weightsvc._frameworks.table import framework_of
 from weightsvc._frameworks.torch.private import DispatchMode
+from weightsvc._frameworks.torch.tensors import dtype_of
 from weightsvc._recipes.search.comparing import (
     FUSED_COUNTS,
     Fingerprints,
@@ -44,6 +46,8 @@ class Recording(NamedTuple):
     # The shapes of those results. They tell how many channels an image had before it was flattened.
     shapes: set[Shape]
     outputs: Outputs
+    # The dtypes of half precision among its weights, inputs and activations.
+    half_dtypes: set[str]
 
 
 def record(reference: Any, inputs: Sequence[Any]) -> Recording:
@@ -52,15 +56,26 @@ def record(reference: Any, inputs: Sequence[Any]) -> Recording:
     assert framework is not None
     weights = capture(reference)
     tensors = {weights[live.name]: live.first_shard for live in framework.walk(reference).variables}
+    half_dtypes = {dtype_of(tensor) for tensor in _tensors_in([tensors, inputs]) if _is_half(tensor)}
     # The recorder notes where the tensors lie, so it is made after half precision has been widened.
     with _prepared_for_recording(reference), _Recorder(tensors) as recorder:
-        returned = reference(*map(_widened, inputs))
+        try:
+            returned = reference(*map(_widened, inputs))
+        except RuntimeError as error:
+            if not half_dtypes:
+                raise
+            raise MismatchError(
+                f"The reference is in {' and '.join(sorted(half_dtypes))}, and fails in float32, in which "
+                f"`find_recipe` must run it: {error}. Remove its casts to half precision. "
+                "Nothing was changed."
+            ) from error
     return Recording(
         weights=weights,
         inputs={weight: Fingerprints(seen) for weight, seen in recorder.inputs.items()},
         activations=Fingerprints(recorder.activations),
         shapes=recorder.shapes,
         outputs=flatten_outputs(returned, lambda leaf: [_as_array(tensor) for tensor in _tensors_in(leaf)]),
+        half_dtypes=half_dtypes | recorder.half_dtypes,
     )
 
 
@@ -104,6 +119,7 @@ class _Recorder(DispatchMode):  # type: ignore[misc]
         self.inputs: dict[Variable, list[Array]] = defaultdict(list)
         self.activations: list[Array] = []
         self.shapes: set[Shape] = set()
+        self.half_dtypes: set[str] = set()
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         self._record_arguments([arguments, keywords])
@@ -130,6 +146,8 @@ class _Recorder(DispatchMode):  # type: ignore[misc]
         is_large_view = tensor.numel() > _MAX_WEIGHT_VIEW and self._weight_behind(tensor) is not None
         if is_large_view or not tensor.is_floating_point():
             return
+        if _is_half(tensor):
+            self.half_dtypes.add(dtype_of(tensor))
         array = _as_array(tensor)
         self.shapes.add(array.shape)
         self.activations.append(fingerprint(array))
