@@ -63,7 +63,7 @@ class Registry:
         The arguments are those of `weightsvc.save`.
         """
         to = self._check_is_here(parse_target(target))
-        named = None if parents is None else self._as_parents(parents)
+        named = None if parents is None else as_parents(self._backend, parents)
         # These are imported only now, so that programs that only read start sooner.
         from weightsvc._checkpoint.partial import beyond_scope, leave_out
         from weightsvc._formats.model_folders import with_files
@@ -147,27 +147,6 @@ class Registry:
     def __repr__(self) -> str:
         return f"<weightsvc.Registry {self._backend.location}>"
 
-    def _as_parents(self, parents: Any) -> list[str]:
-        """Return the `parents` argument of `save`, which may be a single parent, as it is recorded."""
-        if isinstance(parents, str | os.PathLike | Checkpoint) or not isinstance(parents, Iterable):
-            parents = [parents]
-        return [name for parent in parents for name in self._as_parent(parent)]
-
-    def _as_parent(self, parent: object) -> Sequence[str]:
-        """Return a ref with its version's number, a path as an absolute one, and a URL as it is."""
-        if isinstance(parent, Checkpoint):
-            return sources_of(parent)
-        if not isinstance(parent, str | os.PathLike) or not parent:
-            raise FormatError(f"A parent is a Checkpoint, a ref, a path or a URL, not {parent!r:.80}.")
-        text = os.fspath(parent)
-        if os.path.lexists(text):
-            return [str(Path(text).absolute())]
-        plain = text.removeprefix(f"{self._backend.location}/") if is_url(text) else text
-        if model_in(plain) and "/" not in plain:
-            ref = parse_version_ref(plain)
-            return [f"{ref.model}:{self._backend.resolve(ref.model, str(ref.selector)).number}"]
-        return [text]
-
     def _check_is_here(self, ref: Ref) -> Ref:
         """Return the ref, or raise a FormatError if it names another server."""
         if ref.server not in (None, self._backend.location):
@@ -212,6 +191,29 @@ def save(
     return connect(parse_target(target).server).save(
         what, target, metadata=metadata, probe=probe, files=files, parents=parents, partial=partial
     )
+
+
+def as_parents(backend: Backend, parents: Any) -> list[str]:
+    """Return the `parents` argument of `save`, which may be a single parent, as it is recorded."""
+    if isinstance(parents, str | os.PathLike | Checkpoint) or not isinstance(parents, Iterable):
+        parents = [parents]
+    return [name for parent in parents for name in _as_parent(backend, parent)]
+
+
+def _as_parent(backend: Backend, parent: object) -> Sequence[str]:
+    """Return a ref with its version's number, a path as an absolute one, and a URL as it is."""
+    if isinstance(parent, Checkpoint):
+        return sources_of(parent)
+    if not isinstance(parent, str | os.PathLike) or not parent:
+        raise FormatError(f"A parent is a Checkpoint, a ref, a path or a URL, not {parent!r:.80}.")
+    text = os.fspath(parent)
+    if os.path.lexists(text):
+        return [str(Path(text).absolute())]
+    plain = text.removeprefix(f"{backend.location}/") if is_url(text) else text
+    if model_in(plain) and "/" not in plain:
+        ref = parse_version_ref(plain)
+        return [f"{ref.model}:{backend.resolve(ref.model, str(ref.selector)).number}"]
+    return [text]
 
 
 def _with_probe(checkpoint: Checkpoint, what: object, probe: Any) -> Checkpoint:

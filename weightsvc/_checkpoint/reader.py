@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,9 @@ from weightsvc._checkpoint.boxes import Box, Shape
 from weightsvc._checkpoint.dtypes import ITEMSIZES, STRING, Array, allocate
 from weightsvc._checkpoint.quantised import quantised_among
 from weightsvc._checkpoint.selection import Overlap, Selection, overlap, shape_of, size_of
+
+if TYPE_CHECKING:
+    from weightsvc._formats.locate import Located
 
 # The size of a string is unknown until it is read, so reads are batched as if each had this many bytes.
 _NOMINAL_STRING_BYTES = 64
@@ -127,6 +130,8 @@ class Reader(ABC):
     sources: tuple[str, ...] = ()
     # The paths in its folder that were not taken as the model's files. `weightsvc push` lists them.
     files_left: Sequence[str] = ()
+    # Where it was found, if its source was a folder. `push --all-files` looks there again.
+    located: "Located | None" = None
 
     def __init__(
         self,

@@ -24,11 +24,12 @@ from weightsvc._cli.common import (
     size_text,
 )
 from weightsvc._formats.table import what_is_written
-from weightsvc._registry.refs import Ref, parse_target
+from weightsvc._registry.refs import Ref, is_local_ref, parse_target
 
 if TYPE_CHECKING:
     from weightsvc._checkpoint.checkpoint import Checkpoint
     from weightsvc._checkpoint.partial import Losses
+    from weightsvc._registry.backend import Backend
 
 _MAX_FILES_SHOWN = 40
 
@@ -57,6 +58,16 @@ def push(
         list[str] | None,
         typer.Option(metavar="KEY=VALUE", help="Stored with the version. A value is JSON, or else text."),
     ] = None,
+    parents: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--parent", metavar="REF", help="What it was trained from. By default the parent is SOURCE."
+        ),
+    ] = None,
+    all_files: Annotated[
+        bool,
+        typer.Option("--all-files", help="Take the folder's other files too, such as a trainer's state."),
+    ] = False,
     recipe: _RecipeOption = None,
     partial: _PartialOption = False,
     registry: RegistryOption = None,
@@ -64,16 +75,21 @@ def push(
 ) -> None:
     """Store a checkpoint as a model's next version."""
     from weightsvc._checkpoint.partial import unreadable_in
+    from weightsvc._formats.all_files import with_all_files
     from weightsvc._registry.push import push as push_checkpoint
     from weightsvc._sources import backend_for
 
+    if all_files and (scope or recipe):
+        raise typer.BadParameter("a scope or a recipe's result has no files.", param_hint="--all-files")
     ref = parse_target(target)
     given_metadata = dict(_parse_metadata_item(text) for text in metadata or ())
     with _open_source(source, from_registry) as checkpoint, progress_bar("Pushing") as on_progress:
         backend = backend_for(ref.server)
-        selected = _select(checkpoint, scope, recipe)
+        named = _resolve_parents(backend, parents) if parents else None
+        whole = with_all_files(checkpoint) if all_files else checkpoint
+        selected = _select(whole, scope, recipe)
         version = push_checkpoint(
-            selected, backend, ref.model, ref.selector, given_metadata, on_progress, partial=partial
+            selected, backend, ref.model, ref.selector, given_metadata, on_progress, named, partial=partial
         )
     _print_losses(unreadable_in(selected))
     if as_json:
@@ -85,7 +101,18 @@ def push(
         f"{count_text(version.variables, 'variable')}, {size_text(version.size)}, "
         f"of which {size_text(version.new_size)} new."
     )
-    _print_pushed_files(checkpoint, selected)
+    _print_pushed_files(whole, selected)
+
+
+def _resolve_parents(backend: "Backend", given: list[str]) -> list[str]:
+    """Return the values of `--parent` as they are recorded. A ref must name a version that exists."""
+    from weightsvc._calls.registries import as_parents
+
+    parents = as_parents(backend, given)
+    for parent in parents:
+        if "/" not in parent and not is_local_ref(parent):
+            raise typer.BadParameter(f"name a version, as in '{parent}:latest'.", param_hint="--parent")
+    return parents
 
 
 def _parse_metadata_item(text: str) -> tuple[str, Any]:

@@ -86,7 +86,9 @@ class Located(NamedTuple):
             reader = self.format.open_folder(self.place)
         if self.directory is None:
             return reader
-        return with_files_in(self.directory, reader, self.place)
+        reader = with_files_in(self.directory, reader, self.place)
+        reader.located = self
+        return reader
 
 
 def locate(folder: Folder, name: str) -> Located | None:
@@ -342,6 +344,12 @@ def _step_of(name: str) -> _Step | None:
     if not numbers or shards.is_first_keras_shard(name):
         return None
     return _Step(_STEP_NUMBER.sub(r"\1/", name), numbers)
+
+
+def is_same_run(name: str, other: str) -> bool:
+    """Tell whether two names are those of steps of one run."""
+    step, other_step = _step_of(name), _step_of(other)
+    return step is not None and other_step is not None and step.run == other_step.run
 
 
 def _newest_of_each_run(directory: Folder, candidates: list[File | Folder]) -> list[File | Folder]:

@@ -54,7 +54,10 @@ _HUB_WEIGHTS = re.compile(r"(pytorch_|tf_|flax_)?model[.-]")
 # What transformers' Trainer and accelerate write with `torch.save` beside a model.
 TRAINER_STATE = re.compile(
     r"training_args\.bin|(optimizer|scheduler|scaler|sampler)(_[0-9]+)?\.(pt|bin)|rng_state(_[0-9]+)?\.pth"
+    r"|(random_states|custom_checkpoint)_[0-9]+\.pkl"
 )
+# One of these lies beside such files. A model that is a plain torch.nn.Module has no config.
+_SIGNS_OF_A_TRAINER = (CONFIG, ADAPTER_CONFIG, "trainer_state.json", "random_states_0.pkl")
 
 # The files that belong to a model, by their paths within its folder.
 _README_OR_LICENCE = r"(README|LICEN[CS]E|NOTICE)(\.md|\.txt)?"
@@ -116,10 +119,10 @@ def pretrained_weights(directory: Folder) -> list[File]:
 
 
 def is_trainer_state(file: File) -> bool:
-    """Tell whether a file in a Hugging Face folder holds the Trainer's own state, and so not the model."""
+    """Tell whether a file holds the own state of the Trainer or of accelerate, and so not the model."""
     if not TRAINER_STATE.fullmatch(file.name):
         return False
-    return _first_file(file.folder, (CONFIG, ADAPTER_CONFIG)) is not None
+    return _first_file(file.folder, _SIGNS_OF_A_TRAINER) is not None
 
 
 def _weights_of_model(directory: Folder, config: File) -> File | None:
