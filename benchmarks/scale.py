@@ -8,12 +8,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import weightsvc
 from benchmarks.race import print_header, print_table_head, run_parts, timed
 from benchmarks.weights import many_small, noise
 from tests.servers import serve_in_process
+from weightsvc._store.journal import RECORDS_PER_SUMMARY, Record, Tagged, hash_in, key_of, line_of
 
 # A child inherits its parent's peak, so a small process starts the one that is measured.
 _MEASURE = """
@@ -98,21 +100,31 @@ def versions(rounds: int) -> None:
     compare("versions", 1000, run)
 
 
+def _append_tag_moves(registry: Path, count: int) -> None:
+    """Write the records of many moves of a tag after those of two saves. Real moves would take minutes."""
+    lines = (registry / key_of(2)).read_bytes().splitlines()
+    previous = None
+    for number in range(3, count + 3):
+        moved = Tagged("net", "prod", 1 + number % 2, previous)
+        lines.append(line_of(Record(number, hash_in(lines[-1]), time.time_ns() // 1000, (moved,), "someone")))
+        held = lines[-RECORDS_PER_SUMMARY:] if number % RECORDS_PER_SUMMARY == 0 else lines[-1:]
+        (registry / key_of(number)).write_bytes(b"\n".join(reversed(held)) + b"\n")
+        previous = moved.version
+
+
 def journal(rounds: int) -> None:
     def run(count: int, directory: Path) -> dict[str, str]:
-        registry, seconds = weightsvc.connect(), []
         for number in range(2):
-            registry.save({"step": number}, "net")
-        for number in range(count):
-            start = time.perf_counter()
-            registry.tag(f"net:{1 + number % 2}", "prod")
-            seconds.append(time.perf_counter() - start)
-        results = {"one more `tag`": f"{statistics.median(seconds[-100:]) * 1000:.1f} ms"}
-        results |= {
-            f"`{line}`": verb(*line.split()) for line in ("ls net", "log net", "rollback net:prod", "gc")
-        }
+            weightsvc.save({"step": number}, "net")
+        _append_tag_moves(directory / "registry", count)
         (directory / "registry/catalog.sqlite").unlink()
-        return results | {"`recover`": verb("recover")}
+        results = {"`recover`": verb("recover")}
+        registry = weightsvc.connect()
+        seconds = [timed(partial(registry.tag, f"net:{1 + number % 2}", "prod")) for number in range(100)]
+        results["one more `tag`"] = f"{statistics.median(seconds) * 1000:.1f} ms"
+        for line in ("ls net", "log net", "rollback net:prod", "gc", "check"):
+            results[f"`{line}`"] = verb(*line.split())
+        return results
 
     compare("events", 10_000, run)
 
