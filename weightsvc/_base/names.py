@@ -34,8 +34,10 @@ ATTRIBUTES_SCOPE = f"{RESERVED_SCOPE}/attributes"
 GGUF_SCOPE = f"{RESERVED_SCOPE}/gguf"
 # The shapes, axes and single numbers of an ONNX graph.
 CONSTANTS_SCOPE = f"{RESERVED_SCOPE}/constants"
+# The class of an optimizer or a scheduler in a nest, as CLASSES_SCOPE/NAME/class.
+CLASSES_SCOPE = f"{RESERVED_SCOPE}/classes"
 # Within these scopes, a hidden variable lies under the name of the variable or scope that it describes.
-_DESCRIBING_SCOPES = (SCALES_SCOPE, ATTRIBUTES_SCOPE)
+_DESCRIBING_SCOPES = (SCALES_SCOPE, ATTRIBUTES_SCOPE, CLASSES_SCOPE)
 # JSON with what a nest of dicts and lists holds beside its variables. See _checkpoint/nests.py.
 NEST = f"{RESERVED_SCOPE}/nest"
 # A version's files, each as a vector of bytes.

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from weightsvc._base.errors import MismatchError
@@ -40,10 +41,82 @@ def restore_into(
     since: Checkpoint | None = None,
 ) -> tuple[Any, Report]:
     """Return the object that holds the values, and the report. `weightsvc.restore` explains the arguments."""
+    prepared = prepare(
+        framework,
+        what,
+        source,
+        scope,
+        strict=strict,
+        layouts=layouts,
+        cast=cast,
+        resize=resize,
+        optimizer=optimizer,
+    )
+    for message in prepared.warnings:
+        warnings.warn(message, stacklevel=3)
+    if not dry_run:
+        assign = prepared.read(since)
+        what = assign()
+    return what, prepared.report
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A restore that may go ahead, and that has changed nothing yet."""
+
+    framework: Framework
+    what: Any
+    plan: Plan
+    other_state: Sequence[StateToAssign]
+    warnings: Sequence[str]
+    report: Report
+
+    def read(self, since: Checkpoint | None) -> Callable[[], Any]:
+        """Read all values, and return the function that assigns them and returns the object that holds them.
+
+        So a read that fails leaves the model as it was, and several models can be restored all or none.
+        """
+        values = _read_variables(self.plan, self.framework, since)
+        read = [(state, _read_state(state, self.framework, since)) for state in self.other_state]
+
+        def assign() -> Any:
+            for state, arrays in read:
+                if state.may_refuse:
+                    state.assign(arrays)
+            holder = self.framework.hand_over(self.what, self.plan.model, values)
+            _note_sources(self.plan, self.framework)
+            for state, arrays in read:
+                if not state.may_refuse:
+                    state.assign(arrays)
+            return holder
+
+        return assign
+
+
+def prepare(
+    framework: Framework,
+    what: Any,
+    source: Checkpoint,
+    scope: Scope,
+    *,
+    strict: bool = True,
+    layouts: Layouts = None,
+    cast: bool = False,
+    resize: Mapping[str, Resize] | None = None,
+    optimizer: bool | None = False,
+    is_part: bool = False,
+) -> Prepared:
+    """Plan a restore, or raise if it cannot go ahead. With `is_part` it may match nothing, as others may."""
     model = framework.walk(what)
     scope_rule = ScopeRule(scope, source, model)
     conventions = framework.conventions(what, model, LayoutRule(layouts, model))
     plan = make_plan(conventions, scope_rule, Options(ResizeRule(resize, model), cast, optimizer, strict))
+    if (
+        is_part
+        and not (plan.matched or plan.ambiguous)
+        and not (strict and (plan.missing or plan.mismatched))
+    ):
+        return Prepared(framework, what, plan, (), (), report_of(plan, (), (), ()))
     if not plan.may_go_ahead:
         raise MismatchError(describe_mismatch(plan, _suggest_renumbered_scope(plan, source)))
 
@@ -53,13 +126,9 @@ def restore_into(
     other_state = list(other.to_assign)
     if optimizer:
         other_state += framework.plan_optimizer(what, plan)
-    for message in (*plan.warnings, *other.warnings):
-        warnings.warn(message, stacklevel=3)
-
-    if not dry_run:
-        what = _execute(plan, other_state, framework, what, since)
     also_read = {stored for state in other_state for stored in state.stored}
-    return what, report_of(plan, also_read, other.notes, dict(other.missing))
+    report = report_of(plan, also_read, other.notes, dict(other.missing))
+    return Prepared(framework, what, plan, other_state, (*plan.warnings, *other.warnings), report)
 
 
 def _suggest_renumbered_scope(plan: Plan, source: Checkpoint) -> dict[str, str | None] | None:
@@ -71,28 +140,6 @@ def _suggest_renumbered_scope(plan: Plan, source: Checkpoint) -> dict[str, str |
     if attempt.missing or attempt.ambiguous or len(attempt.matched) <= len(plan.matched):
         return None
     return scope
-
-
-def _execute(
-    plan: Plan,
-    other_state: Sequence[StateToAssign],
-    framework: Framework,
-    what: Any,
-    since: Checkpoint | None,
-) -> Any:
-    """Read everything, and then assign it, so that a read that fails leaves the model as it was."""
-    values = _read_variables(plan, framework, since)
-    read = [(state, _read_state(state, framework, since)) for state in other_state]
-
-    for state, arrays in read:
-        if state.may_refuse:
-            state.assign(arrays)
-    what = framework.hand_over(what, plan.model, values)
-    _note_sources(plan, framework)
-    for state, arrays in read:
-        if not state.may_refuse:
-            state.assign(arrays)
-    return what
 
 
 def _read_state(state: StateToAssign, framework: Framework, since: Checkpoint | None) -> list[Array]:
