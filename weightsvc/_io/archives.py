@@ -129,8 +129,11 @@ def open_zip(file: File) -> Folder:
         try:
             with zipfile.ZipFile(stream) as archive:
                 infos = _checked_file_infos(file, archive, count)
+                # PyTorch can be told to compute no checksums, and then writes 0 for each of its members.
+                has_crcs = any(info.CRC for info in infos) or not any(map(_is_from_pytorch, infos))
                 for info in infos:
-                    members[info.filename] = _ZipMember(root.folder_of(info.filename), file, info, source)
+                    folder = root.folder_of(info.filename)
+                    members[info.filename] = _ZipMember(folder, file, info, source, has_crc=has_crcs)
                     # No checksum covers the names, but each is written twice, and opening compares the two.
                     archive.open(info).close()
         except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError) as error:
@@ -140,6 +143,10 @@ def open_zip(file: File) -> Folder:
     if len(members) < len(infos):
         raise CorruptionError(f"{file} holds two members of one name. Save it again.")
     return root
+
+
+def _is_from_pytorch(info: zipfile.ZipInfo) -> bool:
+    return info.filename.endswith("/.data/serialization_id")
 
 
 def _declared_member_count(file: File) -> int | None:
@@ -175,7 +182,9 @@ def _checked_file_infos(file: File, archive: zipfile.ZipFile, count: int | None)
 class _ZipMember(File):
     """A file in a zip archive. One checksum covers all of it, so the first read goes through all of it."""
 
-    def __init__(self, folder: Folder, archive: File, info: zipfile.ZipInfo, source: OpenFile) -> None:
+    def __init__(
+        self, folder: Folder, archive: File, info: zipfile.ZipInfo, source: OpenFile, *, has_crc: bool
+    ) -> None:
         super().__init__(folder, info.filename.rpartition("/")[2], info.file_size)
         is_stored = info.compress_type == zipfile.ZIP_STORED
         if info.flag_bits & _ENCRYPTED_FLAG or not (is_stored or info.compress_type == zipfile.ZIP_DEFLATED):
@@ -187,9 +196,9 @@ class _ZipMember(File):
         self._start = start
         self._content: CheckedBytes | _SeekableInflater
         if is_stored:
-            self._content = CheckedBytes(start, self.size, info.CRC, extend=_extend_crc32)
+            self._content = CheckedBytes(start, self.size, info.CRC, extend=_extend_crc32 if has_crc else _ignore)
         else:
-            stream = _Stream(start, start + info.compress_size, size=self.size, crc=info.CRC)
+            stream = _Stream(start, start + info.compress_size, size=self.size, crc=info.CRC if has_crc else None)
             # An archive may have very many members, so each keeps little.
             self._content = _SeekableInflater(stream, cached_segments=1)
 
@@ -227,6 +236,10 @@ def _data_offset(source: OpenFile, info: zipfile.ZipInfo) -> int | None:
 
 def _extend_crc32(crc: int, data: Any) -> int:
     return zlib.crc32(data, crc)
+
+
+def _ignore(crc: int, _data: Any) -> int:
+    return crc
 
 
 # Tar.

@@ -1,9 +1,9 @@
-"""PyTorch's files, read without PyTorch: what `torch.save` writes, and torch.distributed.checkpoint.
+"""PyTorch's files, read without PyTorch: `torch.save`, TorchScript, torch.export and distributed checkpoints.
 
 Such a file is a pickle, and beside it the storages: the raw buffers of which tensors are views. Start with
-reader.py, which finds both. pickles.py turns the pickle into inert data without running it, contents.py
-finds the tensors in that, and calls.py reads each. distributed.py reads checkpoints whose chunks are each
-such a file.
+reader.py, which finds both. pickles.py turns the pickle into inert data without running it, and contents.py
+takes that apart into tensors and plain values. exported.py reads the archives of torch.export, and
+distributed.py checkpoints whose chunks are each a file of `torch.save`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from weightsvc._base.errors import FormatError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.format import Format
-from weightsvc._formats.pytorch import reader
+from weightsvc._formats.pytorch import exported, reader
 from weightsvc._formats.shards import check_shard, shards_by_name, shards_of_format
 from weightsvc._io.files import File, Folder
 
@@ -41,9 +41,13 @@ class _PyTorch(Format):
         if not folder.is_archive:
             return False
         files = folder.files()
+        if exported.is_exported(files):
+            return True
         return all("/" in path for path in files) and reader.pickle_among(files) is not None
 
     def open_folder(self, folder: Folder) -> Reader:
+        if exported.is_exported(folder.files()):
+            return reader.reader_of(str(folder), [exported.read_exported(folder)])
         return reader.reader_of(str(folder), [reader.read_saved(folder)])
 
     def open_shards(self, label: str, shards: Mapping[File, Sequence[str]]) -> Reader:

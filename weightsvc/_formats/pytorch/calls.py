@@ -11,14 +11,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weightsvc._base.limits import MAX_RANK
 from weightsvc._checkpoint.boxes import Shape
-from weightsvc._checkpoint.dtypes import ITEMSIZES, VARIANT, Array
-from weightsvc._formats.pytorch.pickles import PERSISTENT, Global, PickledObject, name_of
+from weightsvc._checkpoint.dtypes import DTYPES, ITEMSIZES, VARIANT, Array
+from weightsvc._checkpoint.nests import Leaf
+from weightsvc._formats.pytorch.arrays import parse_array
+from weightsvc._formats.pytorch.pickles import PERSISTENT, Global, PickledObject, Work, name_of, naturals
 from weightsvc._formats.tensors import PACKED_BITS, is_numeric
 from weightsvc._io.checksums import MalformedError
 
-# The functions by which PyTorch rebuilds a tensor from a storage.
+# All functions by which PyTorch rebuilds a tensor start like this.
+_ANY_FACTORY = ("torch._utils._rebuild_", "torch._tensor._rebuild_")
+# These rebuild one from a storage.
 _TENSOR_FACTORIES = (
     "torch._utils._rebuild_tensor",
     "torch._utils._rebuild_tensor_v2",
@@ -35,11 +38,9 @@ _MAX_WRAPPERS = 3
 _QUANTISED_FACTORY = "torch._utils._rebuild_qtensor"
 _SPARSE_FACTORY = "torch._utils._rebuild_sparse_tensor"
 _NESTED_FACTORY = "torch._utils._rebuild_nested_tensor"
-# These make tensors without a storage, which weightsvc lists but cannot read, and this is why.
-_UNREADABLE_FACTORIES = {
-    "torch._utils._rebuild_meta_tensor_no_storage": "it was on the meta device, and has no values",
-    "torch._utils._rebuild_device_tensor_from_numpy": "its values are a pickled NumPy array",
-}
+_META_FACTORY = "torch._utils._rebuild_meta_tensor_no_storage"
+# Older releases saved the values of a tensor on a device such as XLA's as a NumPy array.
+_FROM_NUMPY_FACTORIES = ("torch._utils._rebuild_device_tensor_from_numpy", "torch._utils._rebuild_xla_tensor")
 # The dense tensors of each sparse layout, in the order in which they are pickled. The size follows them.
 _SPARSE_COMPONENTS = {
     "torch.sparse_coo": ("indices", "values"),
@@ -88,21 +89,30 @@ class PickledTensor(NamedTuple):
     why_unreadable: str | None = None
 
 
-# What a tensor that is no single array consists of, by name. An Array is a value from the pickle itself.
-Components = Mapping[str, PickledTensor | Array]
+class Components(NamedTuple):
+    """A tensor that is no single array."""
+
+    # Its kind in a nest, such as "torch.sparse_coo".
+    kind: str
+    # An Array is a value from the pickle itself.
+    parts: Mapping[str, PickledTensor | Array]
 
 
-def is_tensor_data(node: Any) -> bool:
-    """Tell whether a node is a storage, or one of the unreadable tensors, which need not have a storage."""
+def is_storage(node: Any) -> bool:
+    if not isinstance(node, PickledObject) or node.factory is not PERSISTENT:
+        return False
+    return _first_arguments(node.arguments)[:1] == ("storage",)
+
+
+def is_tensor(node: Any) -> bool:
+    """Tell whether a node is a tensor of any kind, readable or not, or a bare storage."""
     if not isinstance(node, PickledObject):
         return False
-    if node.factory is PERSISTENT:
-        return _first_arguments(node.arguments)[:1] == ("storage",)
-    return name_of(node.factory) in _UNREADABLE_FACTORIES
+    return name_of(node.factory).startswith(_ANY_FACTORY) or is_storage(node)
 
 
-def parse_tensor(node: PickledObject) -> PickledTensor | Components | None:
-    """Return the tensor that a call would rebuild, or None if the call makes something else."""
+def parse_tensor(node: PickledObject, work: Work) -> PickledTensor | Components | Array:
+    """Return the tensor that a call would rebuild."""
     factory, arguments, _ = _unwrap(node)
     if factory in _TENSOR_FACTORIES:
         return _parse_dense(factory, arguments)
@@ -111,10 +121,24 @@ def parse_tensor(node: PickledObject) -> PickledTensor | Components | None:
     if factory == _SPARSE_FACTORY:
         return _parse_sparse(arguments)
     if factory == _NESTED_FACTORY:
-        return _dense_components(_NESTED_COMPONENTS, arguments)
-    if factory in _UNREADABLE_FACTORIES:
-        return unreadable(_UNREADABLE_FACTORIES[factory])
-    return None
+        return Components("torch.nested", _dense_components(_NESTED_COMPONENTS, arguments))
+    if factory in _FROM_NUMPY_FACTORIES:
+        return _parse_from_numpy(arguments, work)
+    if factory == _META_FACTORY:
+        return unreadable("it was on the meta device, and has no values")
+    if is_storage(node):
+        return unreadable("it is a bare storage")
+    return unreadable("it is a subclass of Tensor that only its own code could rebuild")
+
+
+def leaf_for(node: PickledObject, key: str) -> Leaf:
+    """Return what stands for a dense tensor in a nest."""
+    match name_of(node.factory), node.arguments:
+        case str(factory), (_, bool(requires_grad), *_) if "_rebuild_parameter" in factory:
+            return Leaf(key, "parameter", requires_grad)
+        case str(factory), (_, _, _, _, bool(requires_grad), *_) if factory in _TENSOR_FACTORIES:
+            return Leaf(key, "tensor", requires_grad)
+    return Leaf(key)
 
 
 def attributes_of(node: PickledObject) -> list[Any]:
@@ -149,15 +173,29 @@ def _parse_dense(factory: str, arguments: Any) -> PickledTensor:
     if not is_numeric(dtype) or dtype in PACKED_BITS:
         return PickledTensor(VARIANT, view.shape, why_unreadable=f"its dtype {dtype:.40} has no array form")
     flags = _parse_flags(next(optional, None), dtype)
-    return _within_storage(
+    return within_storage(
         view._replace(dtype=dtype, is_conjugate="conj" in flags, is_negative="neg" in flags)
     )
+
+
+def _parse_from_numpy(arguments: Any, work: Work) -> PickledTensor | Array:
+    """Return a tensor that was saved as an array. A bfloat16 tensor was widened for that."""
+    match arguments:
+        case (data, Global() as named, *_) if is_numeric(dtype := dtype_named_by(named)):
+            array = parse_array(data, work)
+            if array is not None and array.dtype.kind in "biufc":
+                if array.dtype == DTYPES[dtype]:
+                    return array
+                if (array.dtype, dtype) == (np.float32, "bfloat16"):
+                    with np.errstate(all="ignore"):
+                        return array.astype(DTYPES[dtype])
+    return unreadable("its values are no NumPy array of its dtype")
 
 
 def _parse_view(arguments: Any) -> tuple[PickledTensor, list[Any]]:
     """Return the view of a storage with which the arguments start, and the arguments after it."""
     match _first_arguments(arguments):
-        case (data, int(offset), shape, strides, *rest) if is_tensor_data(data) and 0 <= offset < 2**63:
+        case (data, int(offset), shape, strides, *rest) if is_storage(data) and 0 <= offset < 2**63:
             storage, shape, strides = parse_storage(data), naturals(shape), naturals(strides)
         case _:
             raise MalformedError("a tensor has no storage or offset")
@@ -166,7 +204,7 @@ def _parse_view(arguments: Any) -> tuple[PickledTensor, list[Any]]:
     return PickledTensor(storage.dtype, shape, storage, offset, strides), rest
 
 
-def _within_storage(view: PickledTensor) -> PickledTensor:
+def within_storage(view: PickledTensor) -> PickledTensor:
     """Return the view, or raise MalformedError if it has an element that its storage lacks."""
     assert view.storage is not None
     steps = zip(view.shape, view.strides, strict=True)
@@ -186,14 +224,15 @@ def _parse_quantised(arguments: Any) -> PickledTensor | Components:
             return unreadable("it is a view of elements that are packed into bytes")
         view = view._replace(dtype=view.storage.packed_dtype)
     components: dict[str, PickledTensor | Array] = {
-        "int_repr": _within_storage(view._replace(is_quantised=True))
+        "int_repr": within_storage(view._replace(is_quantised=True))
     }
     match rest:
         case [(Global("torch.per_tensor_affine"), scale, zero_point), *_]:
-            return components | {"scale": _numbers(scale), "zero_point": _numbers(zero_point)}
+            components |= {"scale": _numbers(scale), "zero_point": _numbers(zero_point)}
+            return Components("torch.quantised", components)
         case [(Global(), scales, zero_points, int(axis)), *_] if 0 <= axis < len(view.shape):
             components |= {"scale": _numbers(scales), "zero_point": _numbers(zero_points)}
-            return components | {"axis": np.array(axis, np.int64)}
+            return Components("torch.quantised", components | {"axis": np.array(axis, np.int64)})
     return unreadable("it is quantised in a way that is not known")
 
 
@@ -223,10 +262,11 @@ def _parse_sparse(arguments: Any) -> PickledTensor | Components:
             return unreadable("it is a sparse tensor of a layout that is not known")
     if len(data) <= len(names):
         raise MalformedError("a sparse tensor has no size")
-    return {**_dense_components(names, data), "size": np.array(naturals(data[len(names)]), np.int64)}
+    size = np.array(naturals(data[len(names)]), np.int64)
+    return Components(layout, {**_dense_components(names, data), "size": size})
 
 
-def _dense_components(names: tuple[str, ...], arguments: Any) -> Components:
+def _dense_components(names: tuple[str, ...], arguments: Any) -> dict[str, PickledTensor]:
     """Return the dense tensors with which the arguments start, under these names."""
     given = _first_arguments(arguments)
     if len(given) < len(names):
@@ -278,16 +318,3 @@ def _first_arguments(arguments: Any) -> tuple[Any, ...]:
 def dtype_named_by(value: Any) -> str:
     """Return the name of a pickled `torch.dtype`, which is weightsvc's name too if it has that dtype."""
     return name_of(value).removeprefix("torch.")
-
-
-def naturals(value: Any) -> Shape:
-    """Return a pickled tuple or `torch.Size` of natural numbers. Raise MalformedError for anything else."""
-    # A torch.Size is a call with the tuple as its one argument.
-    if isinstance(value, PickledObject) and len(_first_arguments(value.arguments)) == 1:
-        [value] = value.arguments
-    if isinstance(value, tuple):
-        # One axis beyond the limit is kept, so that the limit is what gets reported.
-        numbers = value[: MAX_RANK + 1]
-        if all(type(number) is int and 0 <= number < 2**63 for number in numbers):
-            return numbers
-    raise MalformedError("a tensor's shape or strides are not natural numbers")

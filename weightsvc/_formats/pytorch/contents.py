@@ -1,95 +1,95 @@
-"""Finding the tensors in a pickle that `torch.save` wrote.
+"""Taking apart a pickle that `torch.save` wrote: into its tensors, and the nest of plain values around them.
 
-This module walks the dicts, lists and tuples that give each tensor its key. calls.py reads the tensors.
+This module walks the containers that give each tensor its key. calls.py reads the tensors, arrays.py NumPy's
+arrays, and values.py the rest. A module stands for its state_dict, which modules.py finds.
 """
 
 import math
-import re
-from collections import defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from weightsvc._base.errors import FormatError, LimitError
-from weightsvc._base.limits import (
-    MAX_HEADER_BYTES,
-    MAX_NAME_BYTES,
-    MAX_PICKLE_OPCODES,
-    MAX_SCOPE_DEPTH,
-    MAX_VARIABLES,
-)
+from weightsvc._base.limits import MAX_NAME_BYTES, MAX_PICKLE_OPCODES, MAX_SCOPE_DEPTH
 from weightsvc._base.names import join
+from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.memory import as_array
+from weightsvc._checkpoint.nests import ABSENT, Foreign, Leaf, Special
+from weightsvc._formats.pytorch.arrays import is_array, parse_array
 from weightsvc._formats.pytorch.calls import (
     Components,
     PickledTensor,
     Storage,
     attributes_of,
-    is_tensor_data,
+    is_storage,
+    is_tensor,
+    leaf_for,
     parse_storage,
     parse_tensor,
     unreadable,
 )
-from weightsvc._formats.pytorch.pickles import PERSISTENT, PickledObject, name_of
-from weightsvc._io.checksums import MalformedError
+from weightsvc._formats.pytorch.modules import Modules
+from weightsvc._formats.pytorch.pickles import Global, PickledObject, Work, name_of
+from weightsvc._formats.pytorch.values import Container, parse_container, parse_value
+from weightsvc._io.files import File
 
-_MAPPING_CLASSES = ("collections.OrderedDict", "collections.defaultdict")
-# Plain values that older protocols write as calls. They are left out without a warning, as numbers are.
-_PLAIN_VALUES = ("_codecs.encode", "__builtin__.set", "builtins.set", "__builtin__.bytes", "torch.Size")
-# The functions by which NumPy rebuilds an array, whose module has moved between its releases.
-_ARRAY_FACTORY = re.compile(r"numpy\._?core\.(multiarray\._reconstruct|numeric\._frombuffer)")
-_WHY_NO_ARRAY = "it is a pickled NumPy array, and only PyTorch's tensors are read"
 # The key of a tensor that was saved alone, in no container.
 _BARE_TENSOR_KEY = "tensor"
 _MAX_KEY_LENGTH = 2 * MAX_NAME_BYTES
+# Lightning keeps a model's arguments under these keys. A module there is a setting, such as the loss. Any
+# weights that it adds to the model are in the state_dict.
+_SETTINGS_KEYS = ("hyper_parameters", "datamodule_hyper_parameters", "hparams")
+# A text counts as one more value for each so many characters.
+_CHARACTERS_PER_VALUE = 32
+_MAX_VALUES_IN_KEY = 32
 
 
 class Contents(NamedTuple):
     # By the keys of the containers around each, joined with slashes.
-    tensors: dict[str, PickledTensor | Components]
+    tensors: dict[str, PickledTensor | Components | Array]
     storages: dict[str, Storage]
-    # The keys of the tensors that have further tensors or arrays as attributes, which are not read.
-    with_attributes: list[str]
+    # The containers and plain values, with a Leaf for each tensor. It is ABSENT if it is beyond the limits.
+    nest: Any
+    # What a copy would lose although it is no variable, by key, each with the reason.
+    losses: dict[str, str]
     # The classes of the objects that are left out.
     other_classes: list[str]
 
 
-def contents_of(root: Any, label: object) -> Contents:
-    """Find the tensors below the root of a pickle. Raise if one is inside an object that is no container."""
-    found = _find_values(root)
-    walk = _Walk(label, found)
-    walk.run(root)
-    return Contents(walk.tensors, found.storages, walk.with_attributes, list(walk.other_classes))
+def contents_of(root: Any, label: object, code: Mapping[str, File]) -> Contents:
+    """Take apart the root of a pickle. `code` has the source files of TorchScript, by their paths."""
+    leading_to_values, storages = _find_values(root)
+    walk = _Walk(Work(label), leading_to_values, code)
+    try:
+        nest = walk.visit(root, _Place())
+    except RecursionError:
+        raise LimitError(f"{label} is nested too deeply.") from None
+    if walk.size > MAX_PICKLE_OPCODES:
+        nest = ABSENT
+    return Contents(walk.tensors, storages, nest, walk.losses, list(walk.other_classes))
 
 
-class _Found(NamedTuple):
-    # The ids of all objects from which a tensor's data can be reached, and the same for NumPy's arrays.
-    leading_to_tensors: set[int]
-    leading_to_arrays: set[int]
-    storages: dict[str, Storage]
-
-
-def _find_values(root: Any) -> _Found:
+def _find_values(root: Any) -> tuple[set[int], dict[str, Storage]]:
+    """Return the ids of all objects from which a tensor or an array can be reached, and the storages."""
     parents: dict[int, list[int]] = defaultdict(list)
     storages: dict[str, Storage] = {}
-    tensors: list[int] = []
-    arrays: list[int] = []
+    values: list[int] = []
     waiting = [root]
     while waiting:
         node = waiting.pop()
-        if is_tensor_data(node):
-            tensors.append(id(node))
-            if node.factory is PERSISTENT:
-                storage = parse_storage(node)
-                storages[storage.key] = storage
-        elif _is_array(node):
-            arrays.append(id(node))
+        if is_storage(node):
+            storage = parse_storage(node)
+            storages[storage.key] = storage
+        if is_tensor(node) or is_array(node):
+            values.append(id(node))
         for child in _children_of(node):
             if isinstance(child, PickledObject | tuple):
                 if id(child) not in parents:
                     waiting.append(child)
                 parents[id(child)].append(id(node))
-    return _Found(_with_ancestors(tensors, parents), _with_ancestors(arrays, parents), storages)
+    return _with_ancestors(values, parents), storages
 
 
 def _with_ancestors(nodes: list[int], parents: Mapping[int, list[int]]) -> set[int]:
@@ -103,10 +103,6 @@ def _with_ancestors(nodes: list[int], parents: Mapping[int, list[int]]) -> set[i
     return ancestors
 
 
-def _is_array(node: Any) -> bool:
-    return isinstance(node, PickledObject) and _ARRAY_FACTORY.fullmatch(name_of(node.factory)) is not None
-
-
 def _children_of(node: Any) -> Iterator[Any]:
     if isinstance(node, tuple):
         yield from node
@@ -116,6 +112,16 @@ def _children_of(node: Any) -> Iterator[Any]:
             yield from pair
 
 
+class _Place(NamedTuple):
+    """Where the walk has found a node."""
+
+    key: str = ""
+    depth: int = 0
+    is_in_settings: bool = False
+    # Whether the node is a value of a state_dict, and so a weight whatever its class is.
+    is_weight: bool = False
+
+
 class _Walk:
     """Goes through the containers in order, and collects each tensor under every key that leads to it.
 
@@ -123,118 +129,215 @@ class _Walk:
     therefore counts its work against the limits, and visits only once whatever leads to no tensor.
     """
 
-    def __init__(self, label: object, found: _Found) -> None:
-        self.tensors: dict[str, PickledTensor | Components] = {}
-        self.with_attributes: list[str] = []
+    def __init__(self, work: Work, leading_to_values: set[int], code: Mapping[str, File]) -> None:
+        self.tensors: dict[str, PickledTensor | Components | Array] = {}
+        self.losses: dict[str, str] = {}
         self.other_classes: dict[str, None] = {}
-        self._label = label
-        self._found = found
-        self._members_seen = 0
-        self._key_bytes = 0
+        # How many values the nest has, once all that it shares is written out.
+        self.size = 0
+        self._work = work
+        self._leading_to_values = leading_to_values
+        self._modules = Modules(code, work)
+        # What each node that leads to no tensor has become, and the size of that, by the node's id.
+        self._plain: dict[int, tuple[Any, int]] = {}
+        self._ancestors: set[int] = set()
 
-    def run(self, root: Any) -> None:
-        visited_without_tensors: set[int] = set()
-        waiting = [("", 0, root)]
-        while waiting:
-            key, depth, node = waiting.pop()
-            if id(node) in visited_without_tensors:
-                continue
-            if not self._has_values(node):
-                visited_without_tensors.add(id(node))
-            elif depth > MAX_SCOPE_DEPTH:
+    def visit(self, node: Any, place: _Place) -> Any:
+        """Collect the tensors in a node, and return what stands for the node in the nest."""
+        if isinstance(node, Global):
+            return self._small_value(node)
+        if not isinstance(node, PickledObject | tuple):
+            self.size += _size_of(node)
+            return node
+        if id(node) in self._ancestors:
+            return self._left_out("a container within itself")
+        if id(node) in self._plain:
+            value, size = self._plain[id(node)]
+            self.size += size
+            return value
+        if place.depth > MAX_SCOPE_DEPTH:
+            if self._has_values(node):
                 raise LimitError(
-                    f"{self._label} nests its tensors beyond the limit of {MAX_SCOPE_DEPTH} levels."
+                    f"{self._work.label} nests its tensors beyond the limit of {MAX_SCOPE_DEPTH} levels."
                 )
+            self.size += MAX_PICKLE_OPCODES
+            return None
 
-            members = self._members_of(node)
-            if members is not None:
-                waiting += self._to_visit(key, depth + 1, members)
-            elif self._has_tensor(node):
-                self._add_tensor(key, node)
-            elif _is_array(node):
-                self._add(key, unreadable(_WHY_NO_ARRAY))
-            elif isinstance(node, PickledObject) and name_of(node.factory) not in _PLAIN_VALUES:
-                self.other_classes[name_of(node.factory) or "an object"] = None
-
-    def _has_tensor(self, node: Any) -> bool:
-        return id(node) in self._found.leading_to_tensors
+        size_before = self.size
+        self.size += 1
+        self._ancestors.add(id(node))
+        if is_tensor(node) or is_array(node):
+            value = self._tensor(node, place)
+        elif container := parse_container(node, self._work):
+            value = self._container(node, container, place)
+        else:
+            value = self._object(node, place)
+        self._ancestors.remove(id(node))
+        if not self._has_values(node):
+            # A size beyond the limit is cut, since sharing can make it astronomical.
+            self._plain[id(node)] = value, min(self.size - size_before, MAX_PICKLE_OPCODES + 1)
+        return value
 
     def _has_values(self, node: Any) -> bool:
         """Tell whether a tensor or one of NumPy's arrays can be reached from the node."""
-        return self._has_tensor(node) or id(node) in self._found.leading_to_arrays
+        return id(node) in self._leading_to_values
 
-    def _members_of(self, node: Any) -> list[tuple[str, Any]] | None:
-        """Return a container's members with their keys as text, or None if the node is no plain container."""
-        if isinstance(node, tuple):
-            return [(str(position), item) for position, item in enumerate(node)]
-        if not isinstance(node, PickledObject) or self._has_tensor(node.state):
-            return None
-        if node.factory is not None and name_of(node.factory) not in _MAPPING_CLASSES:
-            return None
-        pairs = node.pairs
-        match node.arguments:
-            # Python 2 passed the pairs of an OrderedDict to its class, as a list of lists.
-            case (PickledObject(factory=None, items=listed),):
-                if not all(isinstance(pair, PickledObject) and len(pair.items) == 2 for pair in listed):
-                    raise MalformedError("a mapping is not made of pairs")
-                pairs = [(pair.items[0], pair.items[1]) for pair in listed] + pairs
-            # The one argument is the default of a defaultdict.
-            case () | (_,) if not self._has_tensor(node.arguments):
-                pass
-            case _:
-                return None
-        if any(self._has_tensor(key) for key, _ in pairs):
-            return None
-        members = [*pairs, *enumerate(node.items)]
-        return [(_key_as_text(key, position), value) for position, (key, value) in enumerate(members)]
+    def _inner(self, place: _Place, name: str, node: Any, *, is_weight: bool = False) -> _Place:
+        """Return the place of a member. Only one that leads to tensors needs a key."""
+        key = join(place.key, name) if self._has_values(node) else ""
+        self._work.count_bytes(len(key))
+        return _Place(key, place.depth + 1, place.is_in_settings or name in _SETTINGS_KEYS, is_weight)
 
-    def _to_visit(self, key: str, depth: int, members: list[tuple[str, Any]]) -> list[tuple[str, int, Any]]:
-        """Return the members that may hold anything, last first, each with its key and its depth."""
-        self._members_seen += len(members)
-        self._check_limits()
-        to_visit = []
-        for name, member in reversed(members):
-            if isinstance(member, PickledObject | tuple):
-                member_key = join(key, name) if self._has_values(member) else ""
-                self._key_bytes += len(member_key)
-                self._check_limits()
-                to_visit.append((member_key, depth, member))
-        return to_visit
+    # Containers.
 
-    def _check_limits(self) -> None:
-        if (
-            self._members_seen > MAX_PICKLE_OPCODES
-            or self._key_bytes > MAX_HEADER_BYTES
-            or len(self.tensors) > MAX_VARIABLES
-        ):
-            raise LimitError(
-                f"What {self._label} shares expands beyond the limits on variables and their names."
-            )
+    def _container(self, node: Any, container: Container, place: _Place) -> Any:
+        if any(self._has_values(key) for key, _ in container.pairs):
+            return self._unreadable(place, "it is a dict whose keys are tensors or objects that hold some")
+        metadata = None
+        if container.kind is OrderedDict:
+            metadata = self._work.attributes_of(node).get("_metadata")
+        members = {}
+        for position, (key, member) in enumerate(container.pairs):
+            name = _key_as_text(key, position)
+            is_weight = metadata is not None or "." in name
+            value = self.visit(member, self._inner(place, name, member, is_weight=is_weight))
+            if issubclass(container.kind, dict):
+                members[self._hashable(key, place, otherwise=name)] = value
+            elif container.kind in (set, frozenset) and not self._has_values(node):
+                members[position] = self._hashable(member, place, otherwise=Foreign("an object"))
+            else:
+                members[position] = value
 
-    def _add_tensor(self, key: str, node: PickledObject) -> None:
-        tensor = parse_tensor(node)
-        if tensor is None:
-            class_name = name_of(node.factory) or "Python object"
-            where = f", at {key!r:.200}" if key else ""
-            raise FormatError(
-                f"{self._label} has tensors inside a {class_name:.100}{where}. Only running its code could "
-                "tell them, and weightsvc runs none. Save a `state_dict()`."
-            )
+        if container.kind is deque:
+            return deque(members.values(), container.max_length)
+        if container.kind in (set, frozenset) and self._has_values(node):
+            return list(members.values())
+        if not issubclass(container.kind, dict):
+            return container.kind(members.values())
+        mapping: Any = container.kind(members)
+        if metadata is not None and not self._has_values(metadata):
+            mapping._metadata = self.visit(metadata, self._inner(place, "", metadata))
+        return mapping
+
+    def _hashable(self, node: Any, place: _Place, otherwise: Any) -> Any:
+        """Return a key or the member of a set, or `otherwise` unless it is plain data that is quick to hash."""
+        size_before = self.size
+        value = self.visit(node, self._inner(place, "", node))
+        if isinstance(value, str | bytes):
+            return value
+        is_small = self.size - size_before <= _MAX_VALUES_IN_KEY
+        return value if is_small and _is_plain_key(value) else otherwise
+
+    # Objects.
+
+    def _object(self, node: PickledObject, place: _Place) -> Any:
+        class_name = name_of(node.factory) or "Python object"
+        if class_name == "argparse.Namespace":
+            return Special("namespace", self._attributes(self._work.attributes_of(node), place))
+        if not self._has_values(node):
+            return self._small_value(node)
+        if place.is_in_settings:
+            return self._left_out(class_name)
+        if self._modules.is_module(node):
+            return self._state_dict(node, place)
+        if place.is_weight:
+            return self._unreadable(place, f"it is a {class_name:.100}, which only its code could rebuild")
+        # An object may wrap a model, as a learner or a moving average does.
+        foreign = self._left_out(class_name)
+        modules = {
+            name: value
+            for name, value in self._work.attributes_of(node).items()
+            if self._has_values(value) and self._modules.is_module(value)
+        }
+        return self._attributes(modules, place) or foreign
+
+    def _attributes(self, attributes: Mapping[str, Any], place: _Place) -> dict[str, Any]:
+        values = {}
+        for name, node in attributes.items():
+            self.size += _size_of(name)
+            values[name] = self.visit(node, self._inner(place, _key_as_text(name, 0), node))
+        return values
+
+    def _state_dict(self, module: PickledObject, place: _Place) -> OrderedDict[str, Any]:
+        state = OrderedDict()
+        for name, node in self._modules.state_dict(module):
+            if self._has_values(node):
+                value = self.visit(node, self._inner(place, _key_as_text(name, 0), node, is_weight=True))
+                # A state_dict has the parameters as plain tensors.
+                state[name] = Leaf(value.name) if isinstance(value, Leaf) else value
+        return state
+
+    def _small_value(self, node: PickledObject | Global) -> Any:
+        value = parse_value(node, self._work)
+        if isinstance(value, Foreign) and isinstance(node, PickledObject):
+            return self._left_out(value.class_name)
+        self.size += _size_of(value.value if isinstance(value, Special) else value)
+        return value
+
+    def _left_out(self, class_name: str) -> Foreign:
+        self.other_classes[class_name] = None
+        self.size += _size_of(class_name)
+        return Foreign(class_name)
+
+    # Tensors.
+
+    def _tensor(self, node: Any, place: _Place) -> Any:
+        key = place.key or _BARE_TENSOR_KEY
+        if is_array(node):
+            return self._array(node, place)
+        tensor = parse_tensor(node, self._work)
         self._add(key, tensor)
+        if isinstance(tensor, PickledTensor) and tensor.why_unreadable:
+            return Foreign("a tensor")
         if any(map(self._has_values, attributes_of(node))):
-            self.with_attributes.append(key or _BARE_TENSOR_KEY)
+            self.losses[f"{key}/attributes"] = "a tensor's attributes hold further values"
+        if not isinstance(tensor, Components):
+            return leaf_for(node, key)
+        # Any number of tensors may share one long list of scales.
+        arrays = [each for each in tensor.parts.values() if isinstance(each, np.ndarray)]
+        self._work.count(sum(math.prod(array.shape) for array in arrays))
+        return Special(tensor.kind, {name: Leaf(f"{key}.{name}") for name in tensor.parts})
 
-    def _add(self, key: str, tensor: PickledTensor | Components) -> None:
-        key = key or _BARE_TENSOR_KEY
+    def _array(self, node: PickledObject, place: _Place) -> Any:
+        key, array = place.key or _BARE_TENSOR_KEY, parse_array(node, self._work)
+        if array is None:
+            return self._unreadable(place, "it is a NumPy array of something other than numbers or text")
+        self._add(key, as_array(key, array))
+        if array.dtype.kind not in "OSU":
+            return Leaf(key, "array")
+        elements = Leaf(key, "python" if array.dtype.kind == "S" else "text")
+        return Special("numpy.array", (elements, array.dtype.str))
+
+    def _unreadable(self, place: _Place, why: str) -> Foreign:
+        self._add(place.key or _BARE_TENSOR_KEY, unreadable(why))
+        return Foreign("a tensor")
+
+    def _add(self, key: str, tensor: PickledTensor | Components | Array) -> None:
         if key in self.tensors:
-            raise FormatError(f"Two tensors in {self._label} have the key {key!r:.200}.")
+            raise FormatError(f"Two tensors in {self._work.label} have the key {key!r:.200}.")
         self.tensors[key] = tensor
-        if isinstance(tensor, Mapping):
-            # Any number of tensors may share one long list of scales.
-            self._members_seen += sum(
-                math.prod(each.shape) for each in tensor.values() if isinstance(each, np.ndarray)
-            )
-            self._check_limits()
+        # A tensor counts for more than a plain value, since fewer of them are allowed.
+        self._work.count(2)
+
+
+def _size_of(value: Any) -> int:
+    """Return for how many values a number, a text or a tuple of numbers counts."""
+    if isinstance(value, str | bytes | bytearray):
+        return 1 + len(value) // _CHARACTERS_PER_VALUE
+    if isinstance(value, int):
+        return 1 + value.bit_length() // 64
+    return 1 + len(value) if isinstance(value, tuple) else 1
+
+
+def _is_plain_key(value: Any) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_plain_key, value))
+    if isinstance(value, Special):
+        return _is_plain_key(value.value)
+    # Larger integers could be chosen to collide, and so to slow a dict.
+    if isinstance(value, int):
+        return abs(value) < 2**64
+    return value is None or isinstance(value, str | bytes | float | complex)
 
 
 def _key_as_text(key: Any, position: int) -> str:

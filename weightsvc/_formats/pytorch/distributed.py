@@ -18,8 +18,8 @@ from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.format import Format
 from weightsvc._formats.headers import parsing, read_whole
-from weightsvc._formats.pytorch.calls import dtype_named_by, naturals
-from weightsvc._formats.pytorch.pickles import PickledObject, name_of, read_pickle
+from weightsvc._formats.pytorch.calls import dtype_named_by
+from weightsvc._formats.pytorch.pickles import PickledObject, name_of, naturals, read_pickle
 from weightsvc._formats.pytorch.reader import (
     ORIGIN,
     Saved,

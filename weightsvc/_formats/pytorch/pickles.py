@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from weightsvc._base.errors import LimitError
-from weightsvc._base.limits import MAX_HEADER_BYTES, MAX_PICKLE_OPCODES
+from weightsvc._base.limits import FREE_EXPANSION_BYTES, MAX_HEADER_BYTES, MAX_PICKLE_OPCODES, MAX_RANK
+from weightsvc._checkpoint.boxes import Shape
 from weightsvc._io.checksums import MalformedError
 
 _MAX_NAME_LENGTH = 200
-# The opcodes that push a constant, and those that push their own argument.
+# The opcodes that push a constant, a plain container, and their own argument.
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_BUILT_INS = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set, "LIST": list, "FROZENSET": frozenset}
 _LITERALS = frozenset({
     "INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT",
     "STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE", "BINUNICODE8",
@@ -61,6 +63,8 @@ class PickledObject:
     pairs: list[tuple[Any, Any]] = field(default_factory=list)
     items: list[Any] = field(default_factory=list)
     state: Any = None
+    # The type of a plain dict, list or set.
+    built_in: type | None = None
 
 
 # The factory of an object that lies outside the pickle, as a storage does. Its arguments are its id.
@@ -70,6 +74,80 @@ PERSISTENT = Global("a persistent id")
 def name_of(value: Any) -> str:
     """Return the name of a class or a function, or "" for any other value."""
     return value.name if isinstance(value, Global) else ""
+
+
+def naturals(value: Any) -> Shape:
+    """Return a pickled tuple or `torch.Size` of natural numbers. Raise MalformedError for anything else."""
+    # A torch.Size is a call with the tuple as its one argument.
+    match value:
+        case PickledObject(arguments=(sizes,)):
+            value = sizes
+    if isinstance(value, tuple):
+        # One axis beyond the limit is kept, so that the limit is what gets reported.
+        numbers = value[: MAX_RANK + 1]
+        if all(type(number) is int and 0 <= number < 2**63 for number in numbers):
+            return numbers
+    raise MalformedError("a tensor's shape or strides are not natural numbers")
+
+
+class Work:
+    """Hands out the members of a pickle's objects, and raises LimitError once that has been too much.
+
+    Any number of objects may share one long list or text, so a pickle's size does not bound the work on it.
+    """
+
+    def __init__(self, label: object) -> None:
+        self.label = label
+        self._members_left = MAX_PICKLE_OPCODES
+        self._bytes_left = FREE_EXPANSION_BYTES
+
+    def count(self, members: int) -> None:
+        self._members_left -= members
+        self._check()
+
+    def count_bytes(self, size: int) -> None:
+        self._bytes_left -= size
+        self._check()
+
+    def items_of(self, node: Any) -> list[Any]:
+        items = node.items if isinstance(node, PickledObject) else []
+        self.count(len(items))
+        return items
+
+    def pairs_of(self, node: Any) -> list[tuple[Any, Any]]:
+        if not isinstance(node, PickledObject):
+            return []
+        pairs = node.pairs
+        match node:
+            # Python 2 passed the pairs of an OrderedDict to its class, as a list of lists.
+            case PickledObject(Global("collections.OrderedDict"), (listed,)):
+                pairs = [_as_pair(pair) for pair in self.items_of(listed)] + pairs
+        self.count(len(node.pairs))
+        return pairs
+
+    def fields_of(self, node: Any) -> dict[str, Any]:
+        """Return the members of a dict whose keys are text."""
+        return {key: value for key, value in self.pairs_of(node) if isinstance(key, str)}
+
+    def attributes_of(self, node: PickledObject) -> dict[str, Any]:
+        match node.state:
+            # An object with slots has a second dict for those.
+            case (attributes, slots):
+                return self.fields_of(attributes) | self.fields_of(slots)
+        return self.fields_of(node.state)
+
+    def _check(self) -> None:
+        if self._members_left < 0 or self._bytes_left < 0:
+            raise LimitError(
+                f"What {self.label} shares expands beyond the limits on variables and their names."
+            )
+
+
+def _as_pair(node: Any) -> tuple[Any, Any]:
+    match node:
+        case PickledObject(items=[key, value]):
+            return key, value
+    raise MalformedError("a mapping is not made of pairs")
 
 
 def read_pickle(stream: BinaryIO, label: object) -> Any:
@@ -168,11 +246,11 @@ class _Machine:
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
                 return tuple(self._pop(int(opcode[-1])))
             case "EMPTY_LIST" | "EMPTY_DICT" | "EMPTY_SET":
-                return PickledObject()
+                return PickledObject(built_in=_BUILT_INS[opcode])
             case "LIST" | "FROZENSET":
-                return PickledObject(items=self._pop_to_mark())
+                return PickledObject(items=self._pop_to_mark(), built_in=_BUILT_INS[opcode])
             case "DICT":
-                return PickledObject(pairs=_pairs_of(self._pop_to_mark()))
+                return PickledObject(pairs=_pairs_of(self._pop_to_mark()), built_in=dict)
             case "GLOBAL":
                 return _global_of(argument)
             case "STACK_GLOBAL":

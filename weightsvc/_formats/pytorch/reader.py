@@ -1,25 +1,28 @@
 """Reading a file that `torch.save` wrote, in either of its two layouts.
 
 The zip layout has `NAME/data.pkl`, and each storage as `NAME/data/KEY`. The legacy layout is five pickles and
-then the storages, one after another.
+then the storages, one after another. TorchScript has the zip layout, with its classes under `NAME/code`.
 """
 
+import contextlib
+import functools
 import io
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from weightsvc._base.errors import CorruptionError, FormatError
-from weightsvc._base.names import abridge
+from weightsvc._base.errors import CorruptionError, FormatError, LimitError
+from weightsvc._base.names import NEST, abridge
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.dtypes import ITEMSIZES, Array
+from weightsvc._checkpoint.nests import ABSENT, encode_nest, mapping_like
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.headers import parsing, read_whole
-from weightsvc._formats.pytorch.calls import PickledTensor
+from weightsvc._formats.pytorch.calls import Components, PickledTensor
 from weightsvc._formats.pytorch.contents import Contents, contents_of
 from weightsvc._formats.pytorch.pickles import PickledObject, read_pickle
 from weightsvc._formats.runs import read_strided
@@ -95,7 +98,13 @@ def _read_zip(archive: Folder) -> Saved:
         )
 
     pickled = read_whole(members[pickle_path], f"The pickle in {archive}")
-    contents = contents_of(read_pickle(io.BytesIO(pickled), archive), archive)
+    code = archive.folder(f"{prefix}code")
+    contents = contents_of(read_pickle(io.BytesIO(pickled), archive), archive, code.files() if code else {})
+    if code and not contents.tensors:
+        raise FormatError(
+            f"{archive} is TorchScript without parameters or buffers. If it was frozen, or traced as a "
+            "function, its weights are nameless constants: save the module before that step."
+        )
     storages = {}
     for key in contents.storages:
         if member := members.get(f"{prefix}data/{key}"):
@@ -107,7 +116,7 @@ def _read_legacy(file: File) -> Saved:
     with file.reading() as source, source.stream() as stream:
         # The first three pickles are the magic number, the layout's version and facts about the machine.
         *_, root, storage_keys = (read_pickle(stream, file) for _ in range(5))
-        contents = contents_of(root, file)
+        contents = contents_of(root, file, {})
         keys = storage_keys.items if isinstance(storage_keys, PickledObject) else []
         storages = {}
         offset = stream.tell()
@@ -129,19 +138,40 @@ def _read_legacy(file: File) -> Saved:
 def reader_of(label: str, files: Sequence[Saved]) -> Reader:
     """Return the reader of a checkpoint that is one file, or several shards."""
     tensors = [tensor for saved in files for tensor in tensors_of(saved)]
+    other_classes = [name for saved in files for name in saved.contents.other_classes]
+    if not tensors and other_classes:
+        raise FormatError(
+            f"{label} holds no tensors outside objects that only their own code could rebuild: "
+            f"{abridge(other_classes)}. weightsvc runs no code from a file. Save a `state_dict()`."
+        )
     if not tensors:
         raise FormatError(f"{label} is a PyTorch file that holds no tensors.")
-    warn_of_objects(label, [name for saved in files for name in saved.contents.other_classes])
+    warn_of_objects(label, other_classes)
     storage = (stretch for saved in files for stretch in saved.storages.values())
     # These are hidden, since the tensors themselves are whole, and so can be restored.
-    attributes = [
-        variant(
-            escape(f"{key}/attributes".replace(".", "/")), (), "a tensor's attributes hold further values"
-        )
+    hidden = [
+        variant(escape(key.replace(".", "/")), (), why)
         for saved in files
-        for key in saved.contents.with_attributes
+        for key, why in saved.contents.losses.items()
     ]
-    return TensorReader(label, ORIGIN, tensors, storage, hidden=attributes)
+    return TensorReader(label, ORIGIN, tensors, storage, hidden=[*hidden, _nest_of(files)])
+
+
+def _nest_of(files: Sequence[Saved]) -> Tensor:
+    """Return the hidden variable with the plain values. If they are too many, it only stops a push."""
+    nests = [saved.contents.nest for saved in files]
+    if all(nest is not ABSENT for nest in nests):
+        with contextlib.suppress(LimitError):
+            return in_memory(NEST, encode_nest(functools.reduce(_joined, nests)))
+    return variant(NEST, (), "the plain values are too many, or nested too deeply")
+
+
+def _joined(first: Any, second: Any) -> Any:
+    """Return the nests of two shards as one."""
+    if not (isinstance(first, dict) and isinstance(second, dict)):
+        return first
+    added = {key: _joined(first[key], value) if key in first else value for key, value in second.items()}
+    return mapping_like(first, {**first, **added})
 
 
 def warn_of_objects(label: str, class_names: list[str]) -> None:
@@ -154,11 +184,11 @@ def warn_of_objects(label: str, class_names: list[str]) -> None:
 def tensors_of(saved: Saved) -> Iterator[Tensor]:
     """Yield each tensor of the pickle, or each of its components, joined with the place of its storage."""
     for key, pickled in saved.contents.tensors.items():
-        if isinstance(pickled, PickledTensor):
-            yield _tensor(saved, key, pickled)
-        else:
-            for leaf, component in pickled.items():
+        if isinstance(pickled, Components):
+            for leaf, component in pickled.parts.items():
                 yield _tensor(saved, f"{key}.{leaf}", component)
+        else:
+            yield _tensor(saved, key, pickled)
 
 
 def _tensor(saved: Saved, key: str, pickled: PickledTensor | Array) -> Tensor:
