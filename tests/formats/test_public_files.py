@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from pathlib import Path
 
 import pytest
@@ -149,3 +150,18 @@ def test_every_further_file_is_as_expected(way):
         if way == "after a push":
             checkpoint = weightsvc.save(checkpoint, case.parent.name)
         assert_tensors(checkpoint, expected["tensors"])
+
+
+@pytest.mark.parametrize(
+    "case", ["chemprop-v2-pt", "sb3-zip", "schnetpack-whole-model", "unitree-torchscript"]
+)
+def test_a_file_of_pytorch_directly_and_after_a_push(case):
+    directory = shared_path(f"pytorch-files/{case}")
+    expected = json.loads((directory / "expected.json").read_text())
+    with warnings.catch_warnings():
+        if case == "chemprop-v2-pt":
+            warnings.filterwarnings("ignore", "Objects in")
+        checkpoint = weightsvc.open(directory / expected["open"])
+    for each in (checkpoint, weightsvc.save(checkpoint, case)):
+        assert [variable.key for variable in each.values()] == list(expected["tensors"])
+        assert_tensors(each, expected["tensors"])

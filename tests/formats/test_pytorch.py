@@ -148,9 +148,9 @@ def doubled(node, times):
     return node
 
 
-def holding_itself():
-    node = {"w": tensor(KERNEL)}
-    node["self"] = node
+def nested(node, levels):
+    for _ in range(levels):
+        node = [node]
     return node
 
 
@@ -160,7 +160,7 @@ def holding_itself():
         (
             {"model": Call("net.Net", (), {"w": tensor(KERNEL)})},
             FormatError,
-            r"inside a net\.Net, at 'model'.*state_dict",
+            r"no tensors outside objects.*'net\.Net'.*state_dict",
         ),
         ({"epoch": 3}, FormatError, "holds no tensors"),
         ({1: tensor(KERNEL), "1": tensor(KERNEL)}, FormatError, "Two tensors"),
@@ -169,7 +169,7 @@ def holding_itself():
         (tensor(KERNEL, (10**6, 10**6), (0, 0)), LimitError, "expand from 48 to"),
         (doubled(tensor(KERNEL), 60), LimitError, "expands beyond"),
         ([Call("collections.OrderedDict", PAIRS) for _ in range(99)], LimitError, "expands beyond"),
-        (holding_itself(), LimitError, "256 levels"),
+        (nested(tensor(KERNEL), 257), LimitError, "256 levels"),
         ([tensor(KERNEL), *range(9999)], LimitError, "opcodes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -201,7 +201,12 @@ def test_a_pickle_is_held_to_the_limits_before_anything_is_built(protocol, monke
 
 
 def test_what_is_shared_but_holds_no_tensor_costs_nothing(opened):
-    assert list(opened({"w": tensor(KERNEL), "notes": doubled([1], 60)})) == ["w"]
+    for notes in (doubled([1], 60), nested(1, 260)):
+        checkpoint = opened({"w": tensor(KERNEL), "notes": notes})
+        assert list(checkpoint) == ["w"]
+        with pytest.raises(FormatError, match=r"plain values are too many.*partial=True"):
+            weightsvc.save(checkpoint, "net")
+        assert list(weightsvc.save(checkpoint, "net", partial=True)) == ["w"]
 
 
 def test_another_byte_order_is_refused(tmp_path):

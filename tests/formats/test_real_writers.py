@@ -144,9 +144,8 @@ for is_zip, protocol, _ in itertools.product((True, False), (2, 4, 5), range(5))
     expected |= {f"state_dict/{key}": value for key, value in model.state_dict().items()}
     for number, state in optimizer.state_dict()["state"].items():
         expected |= {f"optimizer_states/0/state/{number}/{key}": value for key, value in state.items()}
-    with warnings.catch_warnings(record=True, action="always") as said:
+    with warnings.catch_warnings(action="error"):
         checkpoint = weightsvc.open(path)
-    assert [str(each.message).partition("left out: ")[2] for each in said] == ["'argparse.Namespace'."]
     assert [variable.key for variable in checkpoint.values()] == list(expected)
     for key, tensor in expected.items():
         ours = checkpoint[key][...]
@@ -158,10 +157,7 @@ checkpoint = weightsvc.open(path)
 assert (list(checkpoint), checkpoint["w"][0]) == (["array", "meta", "w"], 1)
 for is_zip in (True, False):
     torch.save(model, path, _use_new_zipfile_serialization=is_zip)
-    try:
-        sys.exit(weightsvc.open(path))
-    except weightsvc.FormatError as error:
-        assert "state_dict()" in str(error), error
+    assert_holds(path, {key.replace(".", "/"): value for key, value in model.state_dict().items()})
 """
 TORCH_COMPONENTS = """
 import warnings, safetensors.torch, torch

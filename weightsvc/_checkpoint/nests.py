@@ -44,6 +44,7 @@ ABSENT: Any = object()
 _MAPPINGS: dict[str, Any] = {"ordered": OrderedDict, "counter": Counter, "dict": dict}
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _BYTES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
+_COMPRESSED_LAYOUTS = ("torch.sparse_csr", "torch.sparse_csc", "torch.sparse_bsr", "torch.sparse_bsc")
 _LEAF_KINDS = ("tensor", "parameter", "array", "scalar", "python", "tuple", "text")
 # The attribute in which PyTorch's state_dict keeps the version of each module, by the module's dotted name.
 _METADATA = "_metadata"
@@ -292,7 +293,7 @@ def rebuild(
 
     try:
         return replace_leaves(nest, value_for)
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (KeyError, TypeError, ValueError, RuntimeError, AttributeError) as error:
         raise FormatError(f"Cannot rebuild the plain values of the source: {error}") from error
 
 
@@ -327,6 +328,18 @@ def _made(special: Special) -> Any:
             return _torch().Size(sizes)
         case "numpy.dtype", str(name):
             return np.dtype(name)
+        case "numpy.array", (elements, str(dtype)):
+            return np.array(elements, dtype)
+        case "torch.quantised", {"int_repr": integers, "scale": scale, "zero_point": zero, **rest}:
+            if "axis" in rest:
+                return _torch()._make_per_channel_quantized_tensor(integers, scale, zero, int(rest["axis"]))
+            return _torch()._make_per_tensor_quantized_tensor(integers, float(scale), int(zero))
+        case "torch.sparse_coo", {"indices": indices, "values": values, "size": size}:
+            return _torch().sparse_coo_tensor(indices, values, size.tolist(), check_invariants=True)
+        case str(kind), {"size": size, **parts} if kind in _COMPRESSED_LAYOUTS:
+            layout = getattr(_torch(), kind.removeprefix("torch."))
+            make = _torch().sparse_compressed_tensor
+            return make(*parts.values(), size.tolist(), layout=layout, check_invariants=True)
         case "path", str(path):
             return pathlib.Path(path)
         case "namespace", dict(attributes):

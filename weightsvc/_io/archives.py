@@ -196,9 +196,13 @@ class _ZipMember(File):
         self._start = start
         self._content: CheckedBytes | _SeekableInflater
         if is_stored:
-            self._content = CheckedBytes(start, self.size, info.CRC, extend=_extend_crc32 if has_crc else _ignore)
+            self._content = CheckedBytes(
+                start, self.size, info.CRC, extend=_extend_crc32 if has_crc else _ignore
+            )
         else:
-            stream = _Stream(start, start + info.compress_size, size=self.size, crc=info.CRC if has_crc else None)
+            stream = _Stream(
+                start, start + info.compress_size, size=self.size, crc=info.CRC if has_crc else None
+            )
             # An archive may have very many members, so each keeps little.
             self._content = _SeekableInflater(stream, cached_segments=1)
 

@@ -220,7 +220,7 @@ class _Walk:
         return mapping
 
     def _hashable(self, node: Any, place: _Place, otherwise: Any) -> Any:
-        """Return a key or the member of a set, or `otherwise` unless it is plain data that is quick to hash."""
+        """Return a key or a set's member if it is plain data that is quick to hash, and else `otherwise`."""
         size_before = self.size
         value = self.visit(node, self._inner(place, "", node))
         if isinstance(value, str | bytes):
