@@ -330,9 +330,9 @@ def _made(special: Special) -> Any:
             return np.dtype(name)
         case "numpy.array", (elements, str(dtype)):
             return np.array(elements, dtype)
-        case "torch.quantised", {"int_repr": integers, "scale": scale, "zero_point": zero, **rest}:
-            if "axis" in rest:
-                return _torch()._make_per_channel_quantized_tensor(integers, scale, zero, int(rest["axis"]))
+        case "torch.quantised", {"int_repr": integers, "scale": scale, "zero_point": zero, "axis": axis}:
+            return _torch()._make_per_channel_quantized_tensor(integers, scale, zero, int(axis))
+        case "torch.quantised", {"int_repr": integers, "scale": scale, "zero_point": zero}:
             return _torch()._make_per_tensor_quantized_tensor(integers, float(scale), int(zero))
         case "torch.sparse_coo", {"indices": indices, "values": values, "size": size}:
             return _torch().sparse_coo_tensor(indices, values, size.tolist(), check_invariants=True)

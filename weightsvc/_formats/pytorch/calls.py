@@ -186,7 +186,7 @@ def _parse_from_numpy(arguments: Any, work: Work) -> PickledTensor | Array:
             if array is not None and array.dtype.kind in "biufc":
                 if array.dtype == DTYPES[dtype]:
                     return array
-                if (array.dtype, dtype) == (np.float32, "bfloat16"):
+                if array.dtype == np.float32 and dtype == "bfloat16":
                     with np.errstate(all="ignore"):
                         return array.astype(DTYPES[dtype])
     return unreadable("its values are no NumPy array of its dtype")

@@ -230,7 +230,7 @@ class _Walk:
 
     # Objects.
 
-    def _object(self, node: PickledObject, place: _Place) -> Any:
+    def _object(self, node: Any, place: _Place) -> Any:
         class_name = name_of(node.factory) or "Python object"
         if class_name == "argparse.Namespace":
             return Special("namespace", self._attributes(self._work.attributes_of(node), place))

@@ -17,7 +17,7 @@ _DICT_CLASS = re.compile(r"collections\.defaultdict|.*\.AttributeDict")
 
 class Container(NamedTuple):
     # The standard type that the container is, or is derived from.
-    kind: type
+    kind: Any
     # The members of a sequence or a set have their positions as keys.
     pairs: list[tuple[Any, Any]]
     # The longest that a deque may get.
