@@ -1,13 +1,16 @@
 """`restore`, `restore_tree` and `verify`, which open the source and choose the framework."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from weightsvc import _sources
-from weightsvc._base.errors import FormatError, UnavailableError
+from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._frameworks.capture import open_source
+from weightsvc._frameworks.nests.objects import accessors_of
+from weightsvc._frameworks.nests.restoring import restore_nest
 from weightsvc._frameworks.table import framework_of, kinds_of_model
 from weightsvc._restore.framework import not_verifiable
 from weightsvc._restore.layouts import Layouts
@@ -39,7 +42,8 @@ def restore(
 
     Args:
         model: A Keras model or layer, a tf.Module, a loaded SavedModel, a torch.nn.Module, or a list or
-            mapping of variables.
+            mapping of variables. Or an optimizer, a scheduler or another object with `state_dict` and
+            `load_state_dict`, which takes whatever state the source has for it.
         source: A Checkpoint, a path, a URL, a ref or a mapping of arrays.
         scope: Where each variable lies in the source. None: under its own name. A string: under that scope.
             A mapping from scopes of the model to scopes of the source, or to other Checkpoints: the longest
@@ -62,7 +66,11 @@ def restore(
     Raises:
         MismatchError: With everything that does not fit. Matching nothing is an error even if not strict.
     """
-    if (framework := framework_of(model)) is None:
+    framework = framework_of(model)
+    if (framework is None or not framework.is_in_place) and accessors_of(model):
+        with open_source(source) as checkpoint:
+            return restore_nest(model, checkpoint, scope, strict=strict, dry_run=dry_run)[1]
+    if framework is None:
         raise FormatError(
             f"Cannot restore into an object of type {type(model).__name__}: `restore` takes "
             f"{kinds_of_model(in_place=True)}, and then the source. For a tree of arrays, use `restore_tree`."
@@ -102,23 +110,21 @@ def restore_tree(
     optimizer: bool | None = None,
     since: _sources.Source | None = None,
 ) -> tuple[Any, Report]:
-    """Return a JAX pytree like `tree` that holds the stored values, and the report. `tree` stays as it is.
+    """Return a nest or a JAX pytree like `tree` that holds the stored values, and the report.
 
-    A leaf's name is its path, as in "params/Dense_0/kernel". It may be a jax.Array, a ShapeDtypeStruct, a
-    PRNG key, a NumPy array or a Python scalar, and keeps its sharding. The other arguments are those of
-    `restore`.
+    A leaf's name is its path, as in "params/Dense_0/kernel". Models, optimizers, schedulers and generators in
+    a nest are restored in place: all of them, or none. Tensors, arrays and plain values come back in the
+    returned tree, and `tree` keeps its own. In a pytree, a leaf may also be a jax.Array, a ShapeDtypeStruct
+    or a PRNG key, and keeps its sharding. The other arguments are those of `restore`.
     """
-    if not isinstance(tree, Mapping | list | tuple):
-        framework = framework_of(tree)
-        if framework and framework.is_in_place:
-            raise FormatError(f"A {type(tree).__name__} is no pytree. `restore` assigns to it in place.")
-    try:
-        from weightsvc._frameworks.jax.framework import FRAMEWORK
-    except ImportError as error:
-        raise UnavailableError(f"restore_tree needs JAX (`pip install jax`): {error}") from error
+    framework = framework_of(tree)
+    if framework and framework.is_in_place and not isinstance(tree, Mapping | list | tuple):
+        raise FormatError(f"A {type(tree).__name__} is no pytree. `restore` assigns to it in place.")
+    restore_it: Callable[..., tuple[Any, Report]] = restore_nest
+    if framework and not framework.is_in_place:
+        restore_it = functools.partial(restore_into, framework)
     with open_source(source) as checkpoint, _opened_if_given(since) as before:
-        return restore_into(
-            FRAMEWORK,
+        return restore_it(
             tree,
             checkpoint,
             scope,

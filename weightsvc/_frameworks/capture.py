@@ -1,24 +1,34 @@
 """Turning what a user holds in memory into a Checkpoint, to save it or to use it as a source.
 
 That is either a model, whose framework names its variables, or a nest of mappings and lists, in which the
-name of an array is its path of keys and positions. A model that is sharded over several processes is saved
-by all of them together, which the last part of this module does.
+name of an array or a model is its path of keys and positions. A model that is sharded over several processes
+is saved by all of them together, which the last part of this module does.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, TypeVar
 
 import numpy as np
 
 from weightsvc import _sources
-from weightsvc._base.errors import FormatError, LimitError, MismatchError, UnavailableError, WeightsvcError
-from weightsvc._base.limits import MAX_RANK, MAX_SCOPE_DEPTH
-from weightsvc._base.names import check_name, check_unreserved
+from weightsvc._base.errors import FormatError, MismatchError, UnavailableError, WeightsvcError
+from weightsvc._base.names import (
+    CLASSES_SCOPE,
+    NEST,
+    RESERVED_SCOPE,
+    check_name,
+    check_unreserved,
+    join,
+    relative_to,
+)
+from weightsvc._checkpoint.attachments import path_fault, stored_name
 from weightsvc._checkpoint.boxes import Box, tiling_fault
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
+    files_of,
     hidden_variables,
     label_of,
     origin_of,
@@ -27,10 +37,22 @@ from weightsvc._checkpoint.checkpoint import (
     standalone_entry,
     with_sources,
 )
-from weightsvc._checkpoint.dtypes import DTYPES
-from weightsvc._checkpoint.memory import Values, as_numbers, checkpoint_from_entries, entries_for
+from weightsvc._checkpoint.dtypes import DTYPES, VARIANT
+from weightsvc._checkpoint.memory import Values, checkpoint_from_entries, entries_for
+from weightsvc._checkpoint.nests import ABSENT, Leaf, nest_entries, nest_of, replace_leaves
 from weightsvc._checkpoint.reader import Entry, check_count
 from weightsvc._checkpoint.selection import select_box
+from weightsvc._formats.pytorch.reader import ORIGIN as PYTORCH
+from weightsvc._frameworks.nests.objects import accessors_of
+from weightsvc._frameworks.nests.walking import (
+    MODEL,
+    Member,
+    NestWalk,
+    framework_of_model,
+    is_subtree,
+    name_clash,
+)
+from weightsvc._frameworks.plain_values import is_array
 from weightsvc._frameworks.table import framework_of, kinds_of_model
 from weightsvc._restore.framework import Extras, Framework, NoValuesError, ProcessGroup
 from weightsvc._restore.model import LiveVariable, sources_behind
@@ -47,6 +69,7 @@ def open_source(source: _sources.Source) -> Checkpoint:
 
 def save_through(publish: Callable[[Checkpoint], int], what: object) -> int:
     """Capture `what` and give it to `publish`, which stores it. Return the new version's number."""
+    what = _walked(what)
     group = _process_group_of(what)
     if group is None:
         return publish(capture(what))
@@ -58,15 +81,16 @@ def capture(what: object, *, may_lack_shards: bool = False) -> Checkpoint:
 
     With `may_lack_shards`, a variable's parts need not cover it, since other processes have the rest.
     """
+    what = _walked(what)
     if isinstance(what, Checkpoint):
         return what
-    if _is_nest(what):
+    if isinstance(what, NestWalk):
         return _capture_nest(what, may_lack_shards)
     if framework := framework_of(what):
         return snapshot(framework, what, may_lack_shards=may_lack_shards)
     raise FormatError(
         f"Cannot save an object of type {type(what).__name__}: `save` takes {kinds_of_model()}, "
-        "a mapping of names to arrays, or a Checkpoint, such as weightsvc.open(path)."
+        "an optimizer, a nest of those and of arrays, or a Checkpoint, such as weightsvc.open(path)."
     )
 
 
@@ -101,109 +125,133 @@ def _read_variable(
         raise MismatchError(f"Cannot save {name!r}: {error}.") from None
 
 
-def _is_nest(what: object) -> bool:
-    """Tell whether the arrays in an object are named by their keys and positions, and not by a framework."""
-    if not _is_subtree(what):
-        return False
+def _walked(what: object) -> object:
+    """Return the walk through a nest or through an object such as an optimizer, and all else as it is."""
+    if isinstance(what, Checkpoint | NestWalk):
+        return what
     framework = framework_of(what)
-    return framework is None or not framework.names_contents(what)
+    if not is_subtree(what):
+        if framework or not accessors_of(what):
+            return what
+    elif framework and (framework.names_contents(what) or framework_of_model(what)):
+        return what
+    if isinstance(what, Sized):
+        check_count(len(what))
+    walk = NestWalk(what)
+    if not walk.members and (what or not isinstance(what, Mapping)):
+        if walk.irregular:
+            raise walk.irregular[0]
+        raise FormatError(f"There are no arrays in the {type(what).__name__} given.")
+    return walk
 
 
-def _capture_nest(nest: Any, may_lack_shards: bool) -> Checkpoint:
-    """Return the leaves of a nest as a Checkpoint. Arrays and any framework's variables may be mixed."""
-    check_count(len(nest))
+def _capture_nest(walk: NestWalk, may_lack_shards: bool) -> Checkpoint:
+    """Return a nest as a Checkpoint. Arrays, models and any framework's variables may be mixed."""
+    check_count(len(walk.members))
     values: dict[Entry, Values] = {}
-    names: set[str] = set()
+    nests_of_models: dict[str, Any] = {}
     bearers: list[object] = []
-    for name, leaf in _leaves_of(nest):
-        if name in names:
-            raise FormatError(f"Cannot save {name!r}: two paths of keys give that name.")
-        names.add(name)
-        framework = _framework_of_leaf(leaf) if _is_array(leaf) else None
-        if framework is None:
-            values |= entries_for({name: leaf})
+    sources: list[str] = []
+    for name, member in walk.members.items():
+        if member.framework:
+            model = snapshot(member.framework, member.value, may_lack_shards=may_lack_shards)
+            values |= _entries_under(name, model)
+            nests_of_models[name] = _nest_under(name, model, walk.has_torch)
+            sources += sources_of(model)
             continue
-        variables = framework.walk({name: leaf}).variables
+        framework = _framework_of_member(member)
+        if framework is None:
+            values |= entries_for({name: member.value})
+            continue
+        variables = framework.walk({name: member.value}).variables
         if len(variables) > 1:
             raise FormatError(f"Cannot save {name!r}: it is no array, but holds {len(variables)}.")
         for variable in variables:
             as_given = dataclasses.replace(variable, names=[name])
-            values.update([_read_variable(framework, as_given, Extras(), may_lack_shards)])
+            names = Extras(keys={as_given: member.key}, aliases={as_given: member.aliases})
+            values.update([_read_variable(framework, as_given, names, may_lack_shards)])
             if not framework.is_in_place:
                 bearers.append(framework.source_bearer(variable))
-    if not names and (nest or not isinstance(nest, Mapping)):
-        raise FormatError(f"There are no arrays in the {type(nest).__name__} given.")
-    checkpoint = checkpoint_from_entries("the values given", values)
-    return with_sources(checkpoint, [*sources_of(checkpoint), *sources_behind(bearers)])
+    for name, count in Counter(entry.name for entry in values).items():
+        if count > 1:
+            raise name_clash(name)
+
+    def with_models(node: Any) -> Any:
+        return nests_of_models[node.name] if isinstance(node, Leaf) and node.kind == MODEL else node
+
+    values |= _hidden_entries(walk, replace_leaves(walk.nest, with_models))
+    checkpoint = checkpoint_from_entries("the values given", values, PYTORCH if walk.has_torch else None)
+    return with_sources(checkpoint, [*sources_of(checkpoint), *sources, *sources_behind(bearers)])
 
 
-def _leaves_of(nest: Any, scope: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Yield each leaf of a nest with its name. As in JAX, None holds nothing."""
-    if len(scope) > MAX_SCOPE_DEPTH:
-        raise LimitError(f"The mapping nests its values beyond the limit of {MAX_SCOPE_DEPTH} levels.")
-    items: Iterable[tuple[Any, Any]]
-    if isinstance(nest, Mapping):
-        items = nest.items()
-    else:
-        items = zip(getattr(nest, "_fields", range(len(nest))), nest, strict=True)
-    for key, value in items:
-        path = (*scope, str(key) if isinstance(key, int) else check_name(key))
-        if _is_subtree(value):
-            yield from _leaves_of(value, path)
-        elif value is not None:
-            yield "/".join(path), value
+def _hidden_entries(walk: NestWalk, nest: Any) -> dict[Entry, Values]:
+    """Return what a nest stores beside its variables. An object that cannot be stored becomes a variant."""
+    classes = {join(join(CLASSES_SCOPE, name), "class"): kind for name, kind in walk.classes.items()}
+    values = entries_for(classes, hidden=True)
+    for name, kind in walk.foreign.items():
+        why = f"it is a {kind}, which only its own code could rebuild"
+        values[Entry(name, name, VARIANT, (), (), hidden=True, why_unreadable=why)] = ()
+    if not _is_told_by_names(nest):
+        values |= nest_entries(nest)
+    return values
 
 
-def _is_subtree(value: object, depth: int = 0) -> bool:
-    """Tell whether a value is a mapping, or a list or tuple of arrays.
+def _is_told_by_names(nest: Any) -> bool:
+    """Tell whether a nest has only arrays in dicts with keys of text, so that their names say it all."""
+    if isinstance(nest, Leaf):
+        return nest.kind == "array"
+    return type(nest) is dict and all(
+        isinstance(key, str) and value != {} and _is_told_by_names(value) for key, value in nest.items()
+    )
 
-    A list of numbers is one array, unless no dtype holds all of them.
+
+def _entries_under(scope: str, model: Checkpoint) -> dict[Entry, Values]:
+    """Return the variables of a model for a nest that has the model at `scope`.
+
+    The hidden ones move under that scope too, so that the scope is what the model alone would be.
     """
-    if isinstance(value, Mapping):
-        return True
-    if not isinstance(value, list | tuple):
-        return False
-    if not value:
-        # An empty list is an array of no numbers. An empty tuple, such as optax's EmptyState, holds nothing.
-        return isinstance(value, tuple) and depth == 0
-    if depth > MAX_RANK:
-        return True
-    if any(_is_array(item) or _is_subtree(item, depth + 1) for item in value):
-        return True
-    return depth == 0 and _would_round_an_integer(value)
+    values: dict[Entry, Values] = {}
+    for variable in (*model.values(), *hidden_variables(model)):
+        entry = standalone_entry(variable)
+        if entry.name == NEST:
+            continue
+        aliases = [each if relative_to(each, RESERVED_SCOPE) else join(scope, each) for each in entry.aliases]
+        name, key = check_name(join(scope, entry.name)), join(scope, entry.key)
+        if not entry.hidden:
+            check_unreserved(name)
+        values[dataclasses.replace(entry, name=name, key=key, aliases=tuple(aliases))] = variable
+    for path, file in files_of(model).items():
+        if not path_fault(join(scope, path)):
+            values |= entries_for({stored_name(join(scope, path)): file}, hidden=True)
+    return values
 
 
-def _would_round_an_integer(values: Sequence[Any]) -> bool:
-    """Tell whether lists of numbers become an array of floats that cannot hold one of their integers."""
-    array = as_numbers(values)
-    if array is None or array.dtype.kind not in "fc":
-        return False
-    # Only integers from this size on can be rounded, so most lists need no look at each number.
-    if not (np.abs(array.real.astype(np.float64)) >= 2**53).any():
-        return False
-    pairs = zip(np.asarray(values, object).flat, array.real.flat, strict=True)
-    return any(isinstance(given, int | np.integer) and int(given) != int(held) for given, held in pairs)
+def _nest_under(scope: str, model: Checkpoint, has_torch: bool) -> Any:
+    """Return what stands for a model in a nest that has it at `scope`."""
+    nest = nest_of(model)
+    if nest is ABSENT:
+        nest = {each.key: Leaf(each.name, "tensor" if has_torch else "array") for each in model.values()}
+
+    def moved(node: Any) -> Any:
+        return dataclasses.replace(node, name=join(scope, node.name)) if isinstance(node, Leaf) else node
+
+    return replace_leaves(nest, moved)
 
 
-def _is_array(value: object) -> bool:
-    """Tell whether a value is any library's array, tensor or variable. NumPy's scalars count as numbers."""
-    return hasattr(value, "dtype") and hasattr(value, "shape") and not isinstance(value, np.generic)
-
-
-def _framework_of_leaf(leaf: object) -> Framework | None:
-    return None if isinstance(leaf, np.ndarray | Variable) else framework_of(leaf)
+def _framework_of_member(member: Member) -> Framework | None:
+    if member.framework or not is_array(member.value) or isinstance(member.value, np.ndarray | Variable):
+        return member.framework
+    return framework_of(member.value)
 
 
 def _process_group_of(what: object) -> ProcessGroup | None:
     """Return the processes that each hold some shards of `what`, or None if this one has all of it."""
     if isinstance(what, Checkpoint):
         return None
-    parts = [what]
-    if _is_nest(what):
-        parts = [leaf for _, leaf in _leaves_of(what)]
-    for part in parts:
-        framework = _framework_of_leaf(part)
-        if framework and (group := framework.process_group(part)):
+    members = what.members.values() if isinstance(what, NestWalk) else [Member(what, "", framework_of(what))]
+    for member in members:
+        framework = _framework_of_member(member)
+        if framework and (group := framework.process_group(member.value)):
             return group
     return None
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from weightsvc._base.errors import FormatError, LimitError
+from weightsvc._base.libraries import is_instance
 from weightsvc._base.limits import MAX_SCOPE_DEPTH
 from weightsvc._base.names import join, name_fault
 from weightsvc._checkpoint.checkpoint import Variable
 from weightsvc._checkpoint.nests import Leaf, Special, mapping_like
-from weightsvc._frameworks.values import is_instance
 
 # Subclasses, such as an enum's members, are not among these: they would come back as something else.
 _PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, bytearray)
@@ -38,7 +38,7 @@ def take_apart(
                 raise FormatError(f"Cannot save {name!r}: two paths of keys give that name.")
             arrays[name] = node
             return leaf_for(node, name)
-        if special := _special_for(node):
+        if special := special_for(node):
             return Special(special.kind, describe(special.value, name, depth + 1))
         if isinstance(node, Mapping):
             items = {}
@@ -97,7 +97,8 @@ def step_for(key: Any, position: int) -> str:
     return str(position)
 
 
-def _special_for(value: Any) -> Special | None:
+def special_for(value: Any) -> Special | None:
+    """Return the Special that stands for a value, if it is of such a kind."""
     if is_instance(value, "torch", "dtype"):
         return Special("torch.dtype", str(value).removeprefix("torch."))
     if is_instance(value, "torch", "device"):

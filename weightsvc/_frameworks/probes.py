@@ -18,10 +18,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from weightsvc._base.errors import FormatError, NotFoundError
+from weightsvc._base.libraries import is_instance
 from weightsvc._base.names import PROBE_SCOPE
 from weightsvc._checkpoint.checkpoint import Checkpoint, label_of
 from weightsvc._checkpoint.dtypes import Array
-from weightsvc._frameworks.values import is_instance, value_of
+from weightsvc._frameworks.values import value_of
 
 _FORMAT = 1
 _INDEX = f"{PROBE_SCOPE}/index"

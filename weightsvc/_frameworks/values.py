@@ -5,12 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from weightsvc._base.libraries import is_instance
 from weightsvc._checkpoint.dtypes import Array
-
-
-def is_instance(value: object, library: str, kind: str) -> bool:
-    """Tell whether a value is of the class `library.kind`. It cannot be if the library is not imported."""
-    return isinstance(value, getattr(sys.modules.get(library), kind, ()))
 
 
 def value_of(value: Any) -> Array:

@@ -4,42 +4,34 @@ JAX's arrays never change, so `assign` returns a new tree.
 """
 
 import functools
-import math
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
 from typing import Any, cast
 
 import jax
 import numpy as np
 
 from weightsvc._base.errors import MismatchError
-from weightsvc._base.names import abridge, scopes_of
+from weightsvc._base.names import abridge
 from weightsvc._checkpoint.boxes import Box
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
-from weightsvc._checkpoint.dtypes import Array, can_cast
-from weightsvc._checkpoint.expressions import Blocks, Cast, Expression, Rearrange, Stored
+from weightsvc._checkpoint.checkpoint import Checkpoint
+from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import as_numbers
 from weightsvc._frameworks.jax.leaves import JAX_LEAVES, NUMPY_LEAVES, PYTHON_LEAVES, Leaf
 from weightsvc._frameworks.jax.trees import WRAPPED_AS, LiveTree, rebuilt, walk_tree
+from weightsvc._frameworks.nests.leaves import LeafConventions, count_by_scope
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState
-from weightsvc._restore.layouts import Converted, LayoutRule
-from weightsvc._restore.matching import Answer, Conventions, Matcher, Search, Wanted, by_name, find_each
+from weightsvc._restore.layouts import LayoutRule
+from weightsvc._restore.matching import Conventions
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
 
 _ARRAYS = (*JAX_LEAVES, np.ndarray)
-_DTYPES_OF_WHOLE_NUMBERS = {bool: "bool", int: "int64"}
-_POSITION = re.compile(r"[0-9]+")
 
 
-class _TreeConventions(Conventions):
+class _TreeConventions(LeafConventions):
     def __init__(self, model: LiveModel, layouts: LayoutRule) -> None:
         super().__init__(model, layouts)
-        self._counts_in = functools.cache(_count_by_scope)
-
-    def matchers(self) -> Sequence[Matcher]:
-        return [by_name, self._by_position_in_array]
+        self._counts_in = functools.cache(count_by_scope)
 
     def usual_spelling(self, name: str, source: Checkpoint) -> str:
         # A wrapper of flax holds nothing but its array. Beside a "query", a "value" is a name like any other.
@@ -47,35 +39,6 @@ class _TreeConventions(Conventions):
         if scope and leaf == WRAPPED_AS and self._counts_in(source)[scope] <= 1:
             name = scope
         return super().usual_spelling(name, source)
-
-    def takes_dtype(self, variable: LiveVariable, dtype: str) -> bool:
-        return dtype == variable.dtype or variable.first_shard.leaf.takes_any_width_of(dtype)
-
-    def _by_position_in_array(self, search: Search) -> Answer:
-        """Match the numbers in a list to the elements of one stored array.
-
-        JAX takes each number for a leaf, as in "betas/0", but `save` stores a list of numbers as one array.
-        """
-        leaves_by_scope = _count_by_scope(variable.name for variable in self.model.variables)
-
-        def find(wanted: Wanted) -> Converted | None:
-            found = _array_around(wanted, search)
-            if found is None:
-                return None
-            array, index = found
-            whole_list = wanted.name.rsplit("/", len(index))[0]
-            if leaves_by_scope[whole_list] != math.prod(array.shape):
-                return None
-            element: Expression = Stored(array)
-            for position, size in zip(index, array.shape, strict=True):
-                element = Rearrange(Blocks(element, (position,), size, 0), "1 ... -> ...")
-            # An int or a bool among floats was stored as a float. The cast raises unless it is exact.
-            dtype = _DTYPES_OF_WHOLE_NUMBERS.get(type(wanted.variable.first_shard.leaf.value))
-            if dtype and can_cast(element.dtype, dtype):
-                element = Cast(element, dtype)
-            return Converted(element)
-
-        return find_each(search, find)
 
 
 class Jax(Framework):
@@ -143,28 +106,6 @@ class Jax(Framework):
 
 
 FRAMEWORK = Jax()
-
-
-def _count_by_scope(names: Iterable[str]) -> Counter[str]:
-    """Count the names that lie under each scope, at any depth."""
-    return Counter(scope for name in names for scope in scopes_of([name]))
-
-
-def _array_around(wanted: Wanted, search: Search) -> tuple[Variable, tuple[int, ...]] | None:
-    """For a scalar called "a/1/2", return the stored matrix "a" or vector "a/1", and the index into it."""
-    if wanted.variable.shape:
-        return None
-    name = wanted.address.name
-    index: tuple[int, ...] = ()
-    while True:
-        name, _, last = name.rpartition("/")
-        if not _POSITION.fullmatch(last):
-            return None
-        index = (int(last), *index)
-        array = search.find(wanted.address._replace(name=name))
-        if array is not None and len(array.shape) == len(index):
-            is_within = all(position < size for position, size in zip(index, array.shape, strict=True))
-            return (array, index) if is_within else None
 
 
 def _has_only_plain_containers(structure: Any) -> bool:

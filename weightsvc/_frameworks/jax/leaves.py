@@ -8,8 +8,9 @@ import numpy as np
 
 from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.boxes import Box, Shape, whole
-from weightsvc._checkpoint.dtypes import STRING, Array, dtype_name
+from weightsvc._checkpoint.dtypes import Array, dtype_name
 from weightsvc._checkpoint.memory import as_array
+from weightsvc._frameworks.nests.leaves import HostLeaf
 from weightsvc._restore.framework import NoValuesError
 
 JAX_LEAVES = (jax.Array, jax.ShapeDtypeStruct)
@@ -17,7 +18,7 @@ NUMPY_LEAVES = (np.ndarray, np.generic)
 PYTHON_LEAVES = (bool, int, float, complex, str, bytes)
 
 
-class Leaf:
+class Leaf(HostLeaf):
     """An array of JAX or NumPy, a ShapeDtypeStruct, a PRNG key or a Python scalar, seen as an array."""
 
     def __init__(self, value: Any, name: str) -> None:
@@ -52,14 +53,6 @@ class Leaf:
         is_array = isinstance(self.value, JAX_LEAVES) and not self.is_key
         return is_array and jax.dtypes.canonicalize_dtype(self.value.dtype) != self.value.dtype
 
-    def takes_any_width_of(self, dtype: str) -> bool:
-        """Tell whether the leaf is a Python number of the dtype's kind.
-
-        Such a number has no width. A step counter, for one, starts as an int and is saved as an int32 array.
-        """
-        kinds = {int: ("int", "uint"), float: ("float", "bfloat"), complex: ("complex",)}
-        return dtype.startswith(kinds.get(type(self.value), ()))
-
     def boxes(self) -> list[Box]:
         """Return the boxes of the shards on this process's devices. Replicas count once."""
         if (sharding := self._sharding()) is None:
@@ -81,7 +74,7 @@ class Leaf:
     def made_of(self, arrays: Mapping[Box, Array]) -> Any:
         """Return a leaf of the same kind and on the same devices, given an array for each of its boxes."""
         if not isinstance(self.value, JAX_LEAVES):
-            return self._on_host_like(arrays[whole(self.shape)])
+            return super().made_of(arrays)
         if (sharding := self._sharding()) is None:
             made = jax.device_put(arrays[whole(self.shape)])
         else:
@@ -93,15 +86,6 @@ class Leaf:
             weak = jax.device_put(arrays[whole(())].item(), sharding)
             return weak if weak.dtype == made.dtype else made
         return made
-
-    def _on_host_like(self, array: Array) -> Any:
-        """Return an array as the kind of NumPy or Python value that the leaf is."""
-        if isinstance(self.value, np.ndarray):
-            is_text = self.value.dtype.kind in "UT"
-            return np.char.decode(array.astype(bytes)) if is_text else array.copy()
-        if self.dtype == STRING:
-            return array.item().decode() if isinstance(self.value, str) else array.item()
-        return array[()] if isinstance(self.value, np.generic) else type(self.value)(array.item())
 
     def _sharding(self) -> Any:
         """Return the leaf's sharding, or None if the leaf is free to go to any device and must stay so."""

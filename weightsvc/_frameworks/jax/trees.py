@@ -3,23 +3,18 @@
 import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
 from weightsvc._base.errors import FormatError, MismatchError
-from weightsvc._checkpoint.boxes import Box
 from weightsvc._frameworks.jax.leaves import JAX_LEAVES, NUMPY_LEAVES, PYTHON_LEAVES, Leaf
+from weightsvc._frameworks.nests.leaves import Shard
 from weightsvc._restore.model import LiveModel, LiveVariable
 
 # The attribute in which flax's wrappers keep their array. Our names leave it out, but Orbax's and msgpack's
 # files have it.
 WRAPPED_AS = "value"
-
-
-class Shard(NamedTuple):
-    leaf: Leaf
-    box: Box
 
 
 @dataclass(frozen=True)

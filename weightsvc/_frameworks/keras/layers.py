@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from weightsvc._base.errors import MismatchError
+from weightsvc._base.libraries import is_instance
 from weightsvc._base.names import join
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.backends import is_on_tensorflow
@@ -21,7 +22,6 @@ from weightsvc._frameworks.keras.kinds import (
     is_lookup,
 )
 from weightsvc._frameworks.keras.variables import NamedVariable, identity_of, join_shards, own_name
-from weightsvc._frameworks.values import is_instance
 from weightsvc._restore.model import LiveModel
 
 # The name of a Normalization's mean or variance, in Keras 3 and in tf-keras.

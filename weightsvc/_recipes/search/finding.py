@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from weightsvc._base.errors import FormatError, MismatchError
+from weightsvc._base.libraries import is_instance
 from weightsvc._base.terminal import progress_bar
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.derived import dropped_from, is_counter
 from weightsvc._checkpoint.expressions import Expression
 from weightsvc._frameworks.table import framework_of
-from weightsvc._frameworks.values import is_instance
 from weightsvc._recipes.recipe import Recipe
 from weightsvc._recipes.search.comparing import output_error
 from weightsvc._recipes.writing import as_rules
