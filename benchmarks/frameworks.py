@@ -1,4 +1,4 @@
-"""BERT-base into a torch.nn.Module: `PYTHONPATH=build/frameworks python -m benchmarks.frameworks`."""
+"""BERT-base from and into PyTorch: `PYTHONPATH=build/frameworks python -m benchmarks.frameworks`."""
 
 import os
 import tempfile
@@ -8,6 +8,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from transformers import BertConfig, BertModel
 
 import weightsvc
@@ -15,53 +16,93 @@ from benchmarks.race import peak_memory_of, print_header, print_row, print_table
 from weightsvc._registry.client import manifests
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="weightsvc-benchmark-")
-FILE = Path(SCRATCH.name, "bert.safetensors")
 os.environ.update(WEIGHTSVC_REGISTRY=str(Path(SCRATCH.name, "registry")), WEIGHTSVC_CACHE="off")
+# For each row, its work and the peak memory of both contenders, as multiples of the model's size.
+PEAKS: list[tuple[str, float, float]] = []
 
 
-def stored() -> dict[str, Any]:
-    """Save BERT-base as a version and as a safetensors file, and return its state."""
-    module = BertModel(BertConfig())
-    weightsvc.save(module, "bert")
-    safetensors.torch.save_file(module.state_dict(), FILE)
+def compare(
+    work: str,
+    contenders: dict[str, Callable[[], Any]],
+    expected: dict[str, Any],
+    state_of: Callable[[Any], dict[str, Any]],
+    prepare: Callable[[], None],
+    rounds: int,
+) -> None:
+    """Print the row of two contenders, ours first, and note their peak memory."""
+
+    def check(results: dict[str, Any]) -> None:
+        for result in results.values():
+            torch.testing.assert_close(state_of(result), expected, rtol=0, atol=0)
+
+    (_, ours), (peer, theirs) = race(contenders, check, rounds, prepare).items()
+    print_row(work, ours, peer, theirs)
+    prepare()
+    size = sum(tensor.nbytes for tensor in expected.values())
+    our_peak, their_peak = (peak_memory_of(run) / size for run in contenders.values())
+    PEAKS.append((work, our_peak, their_peak))
+
+
+def restore(rounds: int) -> None:
+    original, file = BertModel(BertConfig()), Path(SCRATCH.name, "bert.safetensors")
+    weightsvc.save(original, "bert")
+    safetensors.torch.save_file(original.state_dict(), file)
     os.sync()
-    return module.state_dict()
-
-
-def contenders() -> dict[str, Callable[[], Any]]:
-    """Return the two loaders, each with a built module of its own."""
     ours, theirs = BertModel(BertConfig()), BertModel(BertConfig())
 
-    def restore() -> Any:
+    def restore_ours() -> Any:
         # A new process would have no parsed manifest.
         manifests._parsed.clear()
         weightsvc.restore(ours, "bert:1")
         return ours
 
-    def load() -> Any:
-        theirs.load_state_dict(safetensors.torch.load_file(FILE))
+    def load_theirs() -> Any:
+        theirs.load_state_dict(safetensors.torch.load_file(file))
         return theirs
 
-    return {"`restore`": restore, "safetensors": load}
+    def as_newly_built() -> None:
+        """Put the parameters into memory from PyTorch's allocator, which is slower to free than ours."""
+        for parameter in (*ours.parameters(), *theirs.parameters()):
+            parameter.data = torch.zeros_like(parameter)
+
+    contenders = {"ours": restore_ours, "safetensors with `load_state_dict`": load_theirs}
+    for work, prepare in [
+        ("BERT-base into a newly built module", as_newly_built),
+        ("into a module that was restored before", lambda: None),
+    ]:
+        compare(work, contenders, original.state_dict(), BertModel.state_dict, prepare, rounds)
 
 
-def bert(rounds: int) -> None:
-    expected = stored()
+def save(rounds: int) -> None:
+    module = BertModel(BertConfig())
 
-    def check(results: dict[str, Any]) -> None:
-        for module in results.values():
-            torch.testing.assert_close(module.state_dict(), expected, rtol=0, atol=0)
+    def train() -> None:
+        """Change every value, so that nothing is deduplicated or stored as a patch."""
+        for parameter in module.parameters():
+            parameter.data.mul_(1.01).add_(0.001)
 
-    seconds = race(contenders(), check, rounds)
-    peer = "safetensors with `load_state_dict`"
-    print_row("BERT-base into a built module", seconds["`restore`"], peer, seconds["safetensors"])
-    size = sum(tensor.nbytes for tensor in expected.values())
-    print_table_head(f"restoring {size / 1e6:.0f} MB", "peak memory beyond the module")
-    for name, work in contenders().items():
-        print(f"| {name} | {peak_memory_of(work) / size:.2f}x |")
+    def save_theirs() -> str:
+        folder = tempfile.mkdtemp(dir=SCRATCH.name)
+        dcp.save(
+            module.state_dict(), storage_writer=dcp.FileSystemWriter(folder, sync_files=True), no_dist=True
+        )
+        return folder
+
+    def state_of(saved: Any) -> dict[str, Any]:
+        arrays = weightsvc.open(saved).read()
+        return {name.replace("/", "."): torch.from_numpy(array) for name, array in arrays.items()}
+
+    contenders = {
+        "ours": lambda: weightsvc.save(module, "trained"),
+        "`torch.distributed.checkpoint.save`": save_theirs,
+    }
+    compare("a durable `save` of BERT-base", contenders, module.state_dict(), state_of, train, rounds)
 
 
 if __name__ == "__main__":
     with SCRATCH:
         print_header(f"PyTorch {torch.__version__}")
-        run_parts(__doc__, bert)
+        run_parts(__doc__, restore, save)
+        print_table_head("peak memory beyond the module, over its size", "weightsvc", "peer")
+        for work, our_peak, their_peak in PEAKS:
+            print(f"| {work} | {our_peak:.2f}x | {their_peak:.2f}x |")

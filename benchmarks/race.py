@@ -18,11 +18,21 @@ from typing import Any
 Contenders = Mapping[str, Callable[[], Any]]
 
 
-def race(contenders: Contenders, check: Callable[[dict[str, Any]], None], rounds: int) -> dict[str, float]:
-    """Return each contender's median seconds. A first round warms up, and `check` compares its results."""
+def race(
+    contenders: Contenders,
+    check: Callable[[dict[str, Any]], None],
+    rounds: int,
+    prepare: Callable[[], None] = lambda: None,
+) -> dict[str, float]:
+    """Return each contender's median seconds. A first round warms up, and `check` compares its results.
+
+    `prepare` is called before each round, and is not timed.
+    """
+    prepare()
     check({name: run() for name, run in contenders.items()})
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
+        prepare()
         for name, run in contenders.items():
             # No contender should pay for the garbage of the one before.
             gc.collect()

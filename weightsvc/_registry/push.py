@@ -1,13 +1,14 @@
 """Pushing a checkpoint to a registry: in one pass, in bounded memory, and sending only what is missing.
 
-The variables are cut into runs of chunks, and the runs are grouped into batches. While one batch is read and
-hashed, the one before is offered to the registry, and its missing chunks are sent. Each of those names the
-chunks that earlier versions have at its place, so that it can be stored as a patch. The manifest comes last.
+The variables are cut into runs of chunks, and the runs are grouped into batches. A batch is read and hashed,
+and then offered to the registry, and its missing chunks are sent. Each of those names the chunks that earlier
+versions have at its place, so that it can be stored as a patch. The manifest comes last.
 """
 
 import contextlib
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -52,8 +53,10 @@ from weightsvc._registry.refs import (
     within_parent_limits,
 )
 
-# A batch becomes one pack. Two are in memory at a time: one being read, and one being sent.
+# A batch becomes one pack.
 _BATCH_BYTES = 32 * MIB
+# So many are in memory at a time, so that one is read or written while another waits for the disk.
+_BATCHES_AT_ONCE = 2
 _BATCH_RUNS = 10_000
 _CHUNKS_PER_RUN = 16
 # How many stored chunks are offered at once. The registry verifies those that it has before it answers.
@@ -130,8 +133,8 @@ class Bases:
     def __init__(self, backend: Backend, model: str, parents: Sequence[str] = ()) -> None:
         self._backend = backend
         self._refs = [f"{model}:{LATEST}", *filter(is_local_ref, parents)][:MAX_BASES]
-        # Chunks come variable by variable, so remembering the last variable is enough.
-        self._earlier_chunks = functools.lru_cache(1)(self._find_earlier_chunks)
+        # Chunks come variable by variable, so remembering the last few of each batch is enough.
+        self._earlier_chunks = functools.lru_cache(4 * _BATCHES_AT_ONCE)(self._find_earlier_chunks)
 
     def at(self, name: str, dtype: str, box: Box) -> tuple[bytes, ...]:
         """Return the distinct digests that earlier versions have for this box of a variable."""
@@ -262,23 +265,26 @@ def _plan_runs(variable: Variable, parts: Sequence[Box], digests: _PartDigests) 
 def _transfer(
     runs: Sequence[_ChunkRun], send: Callable[[Mapping[bytes, _Hashed]], None], on_progress: Progress
 ) -> None:
-    """Read and hash the runs batch by batch, while another thread calls `send` on the batch before."""
+    """Read and hash the runs batch by batch, while other threads call `send` on those that are ready."""
     done, total = 0, sum(run.nominal_bytes for run in runs)
     offered: set[bytes] = set()
-    with ThreadPoolExecutor(1, "weightsvc-push") as sender:
-        sending: Future[None] | None = None
+    # The batches that are being sent, oldest first, each with its size.
+    sending: deque[tuple[Future[None], int]] = deque()
+    on_progress(done, total)
+    with ThreadPoolExecutor(_BATCHES_AT_ONCE, "weightsvc-push") as senders:
         for batch in batches(runs, lambda run: run.nominal_bytes, _BATCH_BYTES, _BATCH_RUNS):
+            if len(sending) == _BATCHES_AT_ONCE:
+                oldest, size = sending.popleft()
+                oldest.result()
+                done += size
+                on_progress(done, total)
             new = {
                 each.chunk.digest: each for each in _hash_chunks(batch) if each.chunk.digest not in offered
             }
             offered.update(new)
-            if sending:
-                sending.result()
-            on_progress(done, total)
-            sending = sender.submit(send, new)
-            done += sum(run.nominal_bytes for run in batch)
-        if sending:
-            sending.result()
+            sending.append((senders.submit(send, new), sum(run.nominal_bytes for run in batch)))
+        for future, _ in sending:
+            future.result()
     on_progress(total, total)
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from weightsvc._checkpoint.boxes import Box, Shape
-from weightsvc._checkpoint.dtypes import Array, allocate
+from weightsvc._checkpoint.dtypes import Array, allocate_all
 from weightsvc._checkpoint.reader import Entry, Reader, Request
-from weightsvc._checkpoint.selection import Selection, shape_of, shifted
+from weightsvc._checkpoint.selection import Selection, select_all, shape_of, shifted
 from weightsvc._registry.chunking import ChunkGrid
 from weightsvc._registry.manifest import Digests, Manifest
 from weightsvc._registry.patches import Change
@@ -48,7 +48,7 @@ class ManifestReader(Reader):
         """Return a patch for each change, where that saves reading. The caller verifies the result."""
 
     def read(self, requests: Sequence[Request]) -> list[Array]:
-        results = [allocate(shape_of(selection), entry.dtype) for entry, selection in requests]
+        results = allocate_all([(shape_of(selection), entry.dtype) for entry, selection in requests])
         self.fill(list(zip(requests, results, strict=True)))
         return results
 
@@ -83,6 +83,12 @@ def plan_chunk_reads(manifest: Manifest, request: Request, result: Array) -> Ite
     if len(digests) == len(digests[0]) == 1 and result.shape == entry.shape:
         origin = entry.parts[0].offset
         yield ChunkRead(entry, digests[0][0], entry.shape, selection, result, origin, origin)
+        return
+    if len(digests) == 1 and result.shape == entry.shape:
+        origin = entry.parts[0].offset
+        for box, digest in zip(ChunkGrid(entry.shape, entry.itemsize).runs(), digests[0], strict=True):
+            out = result[tuple(map(slice, box.offset, map(operator.add, box.offset, box.shape)))]
+            yield ChunkRead(entry, digest, box.shape, select_all(box.shape), out, origin, box.offset)
         return
     for part_number, in_part in entry.overlaps(selection):
         part = entry.parts[part_number]

@@ -102,6 +102,10 @@ class Framework(ABC):
     def read(self, shard: Any) -> Array:
         """Return the value of one of a LiveVariable's shards. Later training must not change the array."""
 
+    def view(self, shard: Any) -> Array:
+        """Do what `read` does, for a caller that is done before training goes on and so needs no copy."""
+        return self.read(shard)
+
     @abstractmethod
     def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:
         """Give each shard its array, which it may keep but not change. Return the object that holds them."""

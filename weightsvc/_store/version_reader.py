@@ -44,6 +44,9 @@ from weightsvc._store.persistence import Persistence
 
 # A job is what one thread reads at once. This much is verified while it is still in the processor's cache.
 _JOB_BYTES = 1 * MIB + 64 * 1024
+# In a large read, fewer and larger jobs gain more: threads less often wait for each other, in Python and for
+# the same new huge page.
+_LARGE_READ_BYTES, _LARGE_JOB_BYTES = 64 * MIB, 4 * _JOB_BYTES
 # The patches of neighbouring chunks lie side by side, so a larger job gets them in one read.
 _PATCHED_JOB_BYTES = 4 * MIB
 # On remote storage, each request has a cost of its own.
@@ -88,9 +91,14 @@ class VersionReader(ManifestReader):
         return self._loaded.locations
 
     def _fetch(self, reads: Sequence[ChunkRead], locations: Mapping[bytes, Chain]) -> None:
-        job_bytes = _JOB_BYTES if self._blobs.is_local else _REMOTE_JOB_BYTES
-        jobs = list(_group_into_jobs(reads, locations, job_bytes))
         size = sum(read.out.nbytes for read in reads)
+        if not self._blobs.is_local:
+            job_bytes = _REMOTE_JOB_BYTES
+        elif size >= _LARGE_READ_BYTES:
+            job_bytes = _LARGE_JOB_BYTES
+        else:
+            job_bytes = _JOB_BYTES
+        jobs = list(_group_into_jobs(reads, locations, job_bytes))
         if size < MIN_MEAN_JOB_BYTES * len(reads):
             # Many tiny chunks are mostly work in Python, which threads only slow down.
             size = 0

@@ -4,6 +4,7 @@ Most tensors are overwritten with a copy. A large one on the CPU adopts the memo
 which saves that copy, and one on the meta device is swapped for a tensor on the CPU.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,8 @@ from weightsvc._frameworks.torch.tensors import local_part_of, to_tensor
 # Smaller arrays are copied. That costs little, and modules resize their small buffers, which cannot be done
 # to an array's memory.
 _MIN_ADOPTED_BYTES = 1024 * 1024
+# The storages whose memory was adopted. They cannot be resized, but unlike other such they are not borrowed.
+_adopted_storages: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def assign(root: Any, model: LiveModule, values: Sequence[tuple[Any, Array]], *, may_adopt: bool) -> None:
@@ -31,6 +34,7 @@ def assign(root: Any, model: LiveModule, values: Sequence[tuple[Any, Array]], *,
         if not may_adopt or array.nbytes < _MIN_ADOPTED_BYTES or tensor.data_ptr() in adopted:
             return tensor.clone()
         adopted.add(tensor.data_ptr())
+        _adopted_storages.add(tensor.untyped_storage())
         return tensor
 
     derived_names = {id(variable.first_shard): variable.name for variable in model.derived}
@@ -90,7 +94,7 @@ def _may_change_memory(tensor: Any) -> bool:
         and not (tensor.is_shared() or tensor.is_pinned() or tensor.is_inference())
         and not torch.is_inference_mode_enabled()
         # Memory that cannot be resized is borrowed, as from a mapped file or an array.
-        and tensor.untyped_storage().resizable()
+        and (tensor.untyped_storage().resizable() or tensor.untyped_storage() in _adopted_storages)
         and torch_private.has_own_storage(tensor)
     )
 

@@ -10,6 +10,9 @@ from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.dtypes import DTYPES, Array, allocate, dtype_name
 from weightsvc._restore.framework import NoValuesError
 
+# A smaller tensor is as quick to copy, and may be a buffer that its module resizes.
+_MIN_VIEWED_BYTES = 64 * 1024
+
 
 def dtype_of(tensor: Any) -> str:
     return str(tensor.dtype).removeprefix("torch.")
@@ -44,6 +47,19 @@ def value_of(tensor: Any) -> Array:
     array = allocate(tuple(local.shape), dtype_of(local))
     to_tensor(array).copy_(local)
     return array
+
+
+def view_of(tensor: Any) -> Array:
+    """Return what this process holds: as a view if it lies plainly in the CPU's memory, else as a copy."""
+    local = local_part_of(tensor)
+    is_plain = type(local) is torch.Tensor and local.is_cpu and dtype_of(local) in DTYPES
+    if not is_plain or local.nbytes < _MIN_VIEWED_BYTES:
+        return value_of(tensor)
+    if not local.is_contiguous() or local.is_conj() or local.is_neg() or local.is_pinned():
+        return value_of(tensor)
+    # `Tensor.numpy` would forbid resizing the tensor's memory from then on.
+    data = np.from_dlpack(local.view(-1).view(torch.uint8))
+    return data.view(DTYPES[dtype_of(local)]).reshape(tuple(local.shape))
 
 
 def whole_value_of(tensor: Any) -> Array:
