@@ -72,40 +72,45 @@ def save_through(publish: Callable[[Checkpoint], int], what: object) -> int:
     what = _walked(what)
     group = _process_group_of(what)
     if group is None:
-        return publish(capture(what))
+        return publish(capture(what, may_view=True))
     return _save_together(group, what, publish)
 
 
-def capture(what: object, *, may_lack_shards: bool = False) -> Checkpoint:
+def capture(what: object, *, may_lack_shards: bool = False, may_view: bool = False) -> Checkpoint:
     """Return a model or a nest as a Checkpoint, under the names that `restore` looks for.
 
     With `may_lack_shards`, a variable's parts need not cover it, since other processes have the rest.
+    With `may_view`, the Checkpoint may look at a model's own memory, so it must be read before that changes.
     """
     what = _walked(what)
     if isinstance(what, Checkpoint):
         return what
     if isinstance(what, NestWalk):
-        return _capture_nest(what, may_lack_shards)
+        return _capture_nest(what, may_lack_shards, may_view)
     if framework := framework_of(what):
-        return snapshot(framework, what, may_lack_shards=may_lack_shards)
+        return snapshot(framework, what, may_lack_shards=may_lack_shards, may_view=may_view)
     raise FormatError(
         f"Cannot save an object of type {type(what).__name__}: `save` takes {kinds_of_model()}, "
         "an optimizer, a nest of those and of arrays, or a Checkpoint, such as weightsvc.open(path)."
     )
 
 
-def snapshot(framework: Framework, what: Any, *, may_lack_shards: bool = False) -> Checkpoint:
+def snapshot(
+    framework: Framework, what: Any, *, may_lack_shards: bool = False, may_view: bool = False
+) -> Checkpoint:
     """Return the present values of a model's variables, with all else that its framework saves."""
     model = framework.walk(what)
     extras = framework.extras(what, model)
-    listed = dict(_read_variable(framework, each, extras, may_lack_shards) for each in model.variables)
+    listed = dict(
+        _read_variable(framework, each, extras, may_lack_shards, may_view) for each in model.variables
+    )
     checkpoint = checkpoint_from_entries(model.label, {**listed, **extras.hidden}, extras.origin)
     bearers = [*map(framework.source_bearer, model.variables), *framework.layers_in(what, model)]
     return with_sources(checkpoint, sources_behind(bearers))
 
 
 def _read_variable(
-    framework: Framework, variable: LiveVariable, extras: Extras, may_lack_shards: bool
+    framework: Framework, variable: LiveVariable, extras: Extras, may_lack_shards: bool, may_view: bool
 ) -> tuple[Entry, Values]:
     """Return the entry of a live variable, and an array for each of its shards."""
     name = check_unreserved(check_name(variable.name))
@@ -119,8 +124,9 @@ def _read_variable(
         )
     key, aliases = extras.keys.get(variable, name), extras.aliases.get(variable, ())
     entry = Entry(name, key, variable.dtype, variable.shape, parts, aliases)
+    read = framework.view if may_view else framework.read
     try:
-        return entry, [framework.read(variable.shards[part]) for part in parts]
+        return entry, [read(variable.shards[part]) for part in parts]
     except NoValuesError as error:
         raise MismatchError(f"Cannot save {name!r}: {error}.") from None
 
@@ -145,7 +151,7 @@ def _walked(what: object) -> object:
     return walk
 
 
-def _capture_nest(walk: NestWalk, may_lack_shards: bool) -> Checkpoint:
+def _capture_nest(walk: NestWalk, may_lack_shards: bool, may_view: bool) -> Checkpoint:
     """Return a nest as a Checkpoint. Arrays, models and any framework's variables may be mixed."""
     check_count(len(walk.members))
     values: dict[Entry, Values] = {}
@@ -154,7 +160,9 @@ def _capture_nest(walk: NestWalk, may_lack_shards: bool) -> Checkpoint:
     sources: list[str] = []
     for name, member in walk.members.items():
         if member.framework:
-            model = snapshot(member.framework, member.value, may_lack_shards=may_lack_shards)
+            model = snapshot(
+                member.framework, member.value, may_lack_shards=may_lack_shards, may_view=may_view
+            )
             values |= _entries_under(name, model)
             nests_of_models[name] = _nest_under(name, model, walk.has_torch)
             sources += sources_of(model)
@@ -169,7 +177,7 @@ def _capture_nest(walk: NestWalk, may_lack_shards: bool) -> Checkpoint:
         for variable in variables:
             as_given = dataclasses.replace(variable, names=[name])
             names = Extras(keys={as_given: member.key}, aliases={as_given: member.aliases})
-            values.update([_read_variable(framework, as_given, names, may_lack_shards)])
+            values.update([_read_variable(framework, as_given, names, may_lack_shards, may_view)])
             if not framework.is_in_place:
                 bearers.append(framework.source_bearer(variable))
     for name, count in Counter(entry.name for entry in values).items():
@@ -258,7 +266,7 @@ def _process_group_of(what: object) -> ProcessGroup | None:
 
 def _save_together(group: ProcessGroup, what: object, publish: Callable[[Checkpoint], int]) -> int:
     """Gather the shards of all processes on rank 0, and publish them there. Every rank gets the number."""
-    own = _fail_together(group, lambda: capture(what, may_lack_shards=True))
+    own = _fail_together(group, lambda: capture(what, may_lack_shards=True, may_view=True))
     listings = group.all_gather([standalone_entry(variable) for variable in own.values()])
     entries, senders = _join_listings(listings)
     gathered: dict[Entry, Values] = {}
