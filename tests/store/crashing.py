@@ -152,6 +152,8 @@ def main(name, fate, directory):
         prepare(weightsvc.connect(template))
     if name == "recover":
         (template / "catalog.sqlite").write_bytes(b"damaged" * 100)
+        # With a whole journal and a good marker, `recover` would write no blob for a full disk to stop.
+        (template / "weightsvc.json").unlink()
     for step in itertools.count():
         os.environ["WEIGHTSVC_REGISTRY"] = f"{directory}/{step}"
         if before:
