@@ -90,7 +90,7 @@ def test_safetensors_gets_its_keys_and_metadata_back(tmp_path):
         ("out.safetensors", {"a": ["x"]}, "no dtype string"),
         ("out.safetensors", {"__metadata__": 1}, "reserved"),
         ("out.ckpt", {"a": counting(2, dtype="float8_e8m0fnu")}, "no dtype float8_e8m0fnu"),
-        ("out.pt", {"a": 1}, "names no format"),
+        ("out.onnx", {"a": 1}, "names no format"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused(name, values, message, tmp_path):

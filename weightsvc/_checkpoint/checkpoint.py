@@ -143,13 +143,14 @@ class Checkpoint(Mapping[str, Variable]):
     def export(self, path: str | os.PathLike[str], *, partial: bool = False) -> None:
         """Write the checkpoint to a file, in the format that the file's suffix names.
 
-        The suffixes are .safetensors, .npz, .h5 and .ckpt (a TensorFlow checkpoint's prefix). Weights that
-        came from Keras 3 can also go to .weights.h5, .weights.json and .keras. A string that ends in a slash
-        names a new folder, which gets the weights and the model's other files.
+        The suffixes are .safetensors, .npz, .h5, PyTorch's .pt, .pth and .bin, and .ckpt. That is PyTorch's
+        file for what came from PyTorch, and else a TensorFlow checkpoint's prefix. Weights that came from
+        Keras 3 can also go to .weights.h5, .weights.json and .keras. A string that ends in a slash names a
+        new folder, which gets the weights and the model's other files.
 
         The file is written whole or not at all. It is an error if a variable cannot be read, or if the format
-        cannot hold a variable, a table or a vocabulary. With `partial`, those are left out. A file that
-        the checkpoint is read from is never replaced.
+        cannot hold a variable, a table, a vocabulary or plain values. With `partial`, those are left out. A
+        file that the checkpoint is read from is never replaced.
         """
         # The formats are built on this module, so they can be imported only once it is loaded.
         from weightsvc._formats.export import export

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from weightsvc._base.errors import FormatError, WeightsvcError
-from weightsvc._base.names import GGUF_SCOPE, SCALES_SCOPE
+from weightsvc._base.names import GGUF_SCOPE, NEST, SCALES_SCOPE
 from weightsvc._checkpoint.attachments import check_paths, folded
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
@@ -28,15 +28,19 @@ from weightsvc._checkpoint.checkpoint import (
     origin_of,
     sources_of,
     standalone_entry,
+    whole_of,
 )
 from weightsvc._checkpoint.dtypes import byte_view
 from weightsvc._checkpoint.memory import with_entries
+from weightsvc._checkpoint.nests import nest_of
 from weightsvc._checkpoint.partial import Losses, lacking_files, leave_out, tables_of, unreadable_in, without
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
+from weightsvc._formats import pytorch
 from weightsvc._formats.folder_layout import layout_of
 from weightsvc._formats.format import Format
 from weightsvc._formats.locate import locate
+from weightsvc._formats.pytorch.state_dicts import came_from_pytorch, has_plain_values
 from weightsvc._formats.table import FORMATS, what_is_written
 from weightsvc._io.files import File
 from weightsvc._io.local import Output, expand_user, folder_and_name, new_directory, noting_files
@@ -64,7 +68,7 @@ def export(
     path = expand_user(to)
     if os.fspath(to).endswith("/"):
         return _write_folder(checkpoint, path, on_progress, partial)
-    file_format = _format_for(path)
+    file_format = _format_for(checkpoint, path)
     # One file has no place for the model's other files, so it does not matter if some of those lack.
     checkpoint = without(checkpoint, lacking_files(checkpoint))
     fitted, losses = fit(checkpoint, file_format, partial=partial)
@@ -72,8 +76,16 @@ def export(
     return losses
 
 
-def _format_for(path: "Path") -> Format:
+def _format_for(checkpoint: Checkpoint, path: "Path") -> Format:
+    # Lightning's files have the same suffix as TensorFlow's prefixes.
+    if path.name.lower().endswith(".ckpt") and came_from_pytorch(checkpoint):
+        return pytorch.FORMAT
     name = _STEP_AFTER_SUFFIX.sub("", path.name.lower())
+    if name.endswith(".ckpt") and path.is_file():
+        raise FormatError(
+            f"Cannot write a TensorFlow checkpoint with the prefix {path}: a file has that name, and would "
+            "be read in its place. Nothing was written. Choose another path, or .pt for PyTorch's format."
+        )
     for row in FORMATS:
         if name.endswith(row.written):
             return row.load()
@@ -143,7 +155,7 @@ def fit(
 def _needed_hidden(checkpoint: Checkpoint) -> Iterator[tuple[Variable, str]]:
     """Yield the hidden variables that decide what the model computes, each with why a file would lack it.
 
-    A config, an optimizer's state and a probe are not among them.
+    The plain values of a training checkpoint are among them. A config, Keras's optimizer and a probe are not.
     """
     for variable in assets_of(checkpoint).values():
         yield variable, "only .keras and a folder hold a model's vocabularies"
@@ -153,6 +165,11 @@ def _needed_hidden(checkpoint: Checkpoint) -> Iterator[tuple[Variable, str]]:
         yield (
             variable,
             "only .ckpt holds tables and iterators, if a tf.Module was saved with its object graph",
+        )
+    if has_plain_values(nest_of(checkpoint)):
+        yield (
+            whole_of(checkpoint)[NEST],
+            "only .pt holds plain values, such as an epoch; for the weights alone, choose their scope",
         )
     for variable, name in _names_to_list(checkpoint).items():
         yield variable, f"it would be written as {name!r}, which is taken"

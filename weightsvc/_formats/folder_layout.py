@@ -20,12 +20,14 @@ from weightsvc._checkpoint.checkpoint import (
     standalone_entry,
 )
 from weightsvc._checkpoint.memory import with_entries
-from weightsvc._formats import flax, keras, safetensors, tensorflow
+from weightsvc._checkpoint.nests import nest_of
+from weightsvc._formats import flax, keras, pytorch, safetensors, tensorflow
 from weightsvc._formats.folder_vocabularies import vocabulary_files
 from weightsvc._formats.format import Format
 from weightsvc._formats.headers import parse_object
 from weightsvc._formats.keras.archive import files_beside_weights
 from weightsvc._formats.model_folders import ADAPTER_CONFIG, CONFIG, KEYS_OF_MODEL_CONFIGS
+from weightsvc._formats.pytorch.state_dicts import has_plain_values
 from weightsvc._formats.tensorflow.paths import SAVED_MODEL_GRAPHS
 
 _DEFAULT_WEIGHTS = "model.safetensors"
@@ -98,6 +100,8 @@ def _for_hugging_face(checkpoint: Checkpoint) -> tuple[Checkpoint, str, Format]:
         path = "diffusion_pytorch_model.safetensors"
     elif not KEYS_OF_MODEL_CONFIGS.isdisjoint(config):
         path = _path_named_in(config, checkpoint)
+    elif has_plain_values(nest_of(checkpoint)):
+        return checkpoint, "model.pt", pytorch.FORMAT
     else:
         return checkpoint, _DEFAULT_WEIGHTS, safetensors.FORMAT
     _check_is_for_pytorch(checkpoint)

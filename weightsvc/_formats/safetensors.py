@@ -21,20 +21,18 @@ from weightsvc._checkpoint.checkpoint import (
     Variable,
     boxes_of,
     dtype_of,
-    full_name_of,
     itemsize_of,
     marks_of,
     read_selections,
-    scope_of,
 )
 from weightsvc._checkpoint.dtypes import VARIANT, Array, byte_view
 from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Entry, Reader, Request, check_size
 from weightsvc._checkpoint.selection import Selection, select_all, shifted
 from weightsvc._checkpoint.streaming import Progress, Stream, Wanted
-from weightsvc._formats.format import Format, is_from, variables_to_write
+from weightsvc._formats.format import Format
 from weightsvc._formats.headers import parse_object, read_header
-from weightsvc._formats.pytorch.reader import ORIGIN as PYTORCH_ORIGIN
+from weightsvc._formats.pytorch.state_dicts import variables_by_torch_key
 from weightsvc._formats.shards import check_shard, in_two_shards, shards_by_name, shards_of_format
 from weightsvc._formats.tensors import (
     PACKED_BITS,
@@ -102,7 +100,7 @@ class _Safetensors(Format):
 
     def cannot_hold(self, checkpoint: Checkpoint) -> Losses:
         losses = {}
-        for key, variable in _variables_by_key(checkpoint).items():
+        for key, variable in variables_by_torch_key(checkpoint, ORIGIN).items():
             if key == _METADATA_KEY:
                 losses[variable] = "that key is reserved in safetensors"
             elif dtype_of(variable) not in _DTYPE_CODES:
@@ -253,8 +251,10 @@ def _check_layout(spans: list[_Span], file: File, data_start: int) -> None:
 
 def plan_safetensors(checkpoint: Checkpoint) -> tuple[bytes, list[Wanted]]:
     """Return the bytes that start a checkpoint's file, and the values that must follow them in order."""
+    by_key = variables_by_torch_key(checkpoint, ORIGIN)
+    unused_names = {variable: name for name, variable in checkpoint.items()}
     # The widest dtypes come first, so that every tensor is aligned.
-    variables = sorted(_variables_by_key(checkpoint).items(), key=lambda item: -itemsize_of(item[1]))
+    variables = sorted(by_key.items(), key=lambda item: -itemsize_of(item[1]))
     header: dict[str, Any] = {}
     extension: dict[str, Any] = {"names": {}, "parts": {}, "metadata": checkpoint.metadata}
     begin = 0
@@ -263,8 +263,10 @@ def plan_safetensors(checkpoint: Checkpoint) -> tuple[bytes, list[Wanted]]:
         end = begin + stored_bytes(dtype, variable.shape)
         header[key] = {"dtype": _DTYPE_CODES[dtype], "shape": variable.shape, "data_offsets": [begin, end]}
         begin = end
-        if variable.name != key:
-            extension["names"][key] = variable.name
+        # Of a tied tensor's keys, only the first can have its name.
+        name = unused_names.pop(variable, key.replace(".", "/"))
+        if name != key:
+            extension["names"][key] = name
         if len(parts) > 1:
             extension["parts"][key] = parts
         if marks_of(variable):
@@ -306,21 +308,6 @@ class _PairsReader(Reader):
             wanted.append((self._variable, (*rows, columns)))
         elements = [array.view("uint8") & 0xF for array in read_selections(wanted)]
         return [array[..., 0::2] | array[..., 1::2] << 4 for array in elements]
-
-
-def _variables_by_key(checkpoint: Checkpoint) -> dict[str, Variable]:
-    """Return the variables by the keys to write. Keys that had dots keep them, since PyTorch needs those."""
-    if not scope_of(checkpoint):
-        origin = PYTORCH_ORIGIN if is_from(checkpoint, PYTORCH_ORIGIN) else ORIGIN
-        return variables_to_write(checkpoint, origin)
-    by_key = {}
-    for name, variable in checkpoint.items():
-        if variable.key.replace(".", "/") == full_name_of(variable):
-            # The end of the key is the name within the scope, spelled with the key's dots.
-            by_key[variable.key[-len(name) :]] = variable
-        else:
-            by_key[name] = variable
-    return by_key if len(by_key) == len(checkpoint) else dict(checkpoint)
 
 
 def _compact_json(document: Any) -> str:

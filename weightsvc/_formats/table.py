@@ -30,7 +30,7 @@ ARCHIVES = Row("archives", None)
 FORMATS = [
     Row("safetensors", "safetensors", (".safetensors",), (".safetensors",)),
     Row("pytorch.distributed", "torch.distributed.checkpoint", (".distcp",)),
-    Row("pytorch", "PyTorch files", (".pt", ".pth", ".pt2", ".bin")),
+    Row("pytorch", "PyTorch files", (".pt", ".pth", ".pt2", ".bin"), (".pt", ".pth", ".bin")),
     Row("gguf", "GGUF", (".gguf",)),
     Row("tflite", "TFLite", (".tflite",)),
     ARCHIVES,

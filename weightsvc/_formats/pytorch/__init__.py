@@ -3,18 +3,23 @@
 Such a file is a pickle, and beside it the storages: the raw buffers of which tensors are views. Start with
 reader.py, which finds both. pickles.py turns the pickle into inert data without running it, and contents.py
 takes that apart into tensors and plain values. exported.py reads the archives of torch.export, and
-distributed.py checkpoints whose chunks are each a file of `torch.save`.
+distributed.py checkpoints whose chunks are each a file of `torch.save`. writer.py writes such a file,
+with the keys and the nest that state_dicts.py chooses.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from weightsvc._base.errors import FormatError
-from weightsvc._base.names import abridge
+from weightsvc._base.names import NEST, abridge
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, whole_of
+from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Reader
+from weightsvc._checkpoint.streaming import Progress
 from weightsvc._formats.format import Format
-from weightsvc._formats.pytorch import exported, reader
+from weightsvc._formats.pytorch import exported, reader, writer
 from weightsvc._formats.shards import check_shard, shards_by_name, shards_of_format
 from weightsvc._io.files import File, Folder
+from weightsvc._io.local import Output
 
 
 class _PyTorch(Format):
@@ -57,6 +62,16 @@ class _PyTorch(Format):
             check_shard(label, shard, promised, saved.contents.tensors)
             files.append(saved)
         return reader.reader_of(label, files)
+
+    def cannot_hold(self, checkpoint: Checkpoint) -> Losses:
+        return writer.losses_of(checkpoint)
+
+    def hidden_to_write(self, checkpoint: Checkpoint) -> Collection[Variable]:
+        whole = whole_of(checkpoint)
+        return [whole[NEST]] if NEST in whole else []
+
+    def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
+        writer.write(checkpoint, output, on_progress)
 
 
 FORMAT = _PyTorch()
