@@ -9,7 +9,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.derived import with_slashes
@@ -18,6 +18,9 @@ from weightsvc._restore.layouts import Converted, LayoutRule, Pattern
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.resize import Move, ResizeRule
 from weightsvc._restore.scopes import Address, ScopeRule
+
+if TYPE_CHECKING:
+    from weightsvc._restore.plan import Plan
 
 
 class Wanted(NamedTuple):
@@ -125,8 +128,15 @@ class Outcome(NamedTuple):
 class Conventions:
     """How the variables of one model are found and converted. A framework overrides what it does otherwise.
 
-    No method may change the model.
+    No method may leave the model changed.
     """
+
+    # Whether a strict restore with no scope refuses a source that has more variables than the model.
+    takes_whole_source = False
+    # The stored variables that the model takes, though not as variables of its own.
+    also_used: Collection[Variable] = ()
+    # Whether the model takes values that are no variables, so that it need not match any.
+    takes_plain_values = False
 
     def __init__(self, model: LiveModel, layouts: LayoutRule) -> None:
         self.model = model
@@ -181,6 +191,10 @@ class Conventions:
     def excused(self, missing: Sequence[LiveVariable], matched: Sequence[Match]) -> Excused:
         """Return those of the missing variables whose absence is no fault."""
         return Excused()
+
+    def revised(self, plan: "Plan") -> "Plan":
+        """Return the plan that holds in place of one that was made by names alone."""
+        return plan
 
     def advice_for(self, faulty: Wanted) -> str | None:
         """Return advice for a variable that is missing or does not fit, if its cause is a known one."""

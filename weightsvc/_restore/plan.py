@@ -1,7 +1,7 @@
 """The planner, which decides what a restore will do.
 
 It changes nothing. The only values that it reads are those of a weight that the model ties and that the
-source has under several names, to see whether they agree.
+source has under several names, to see whether they agree, and those that a framework needs to revise a plan.
 """
 
 from collections import defaultdict
@@ -55,7 +55,7 @@ class Mismatch(NamedTuple):
 
 
 class LeftOver(NamedTuple):
-    """A stored variable that belongs to a restored layer, but that the model has no place for."""
+    """A stored variable that belongs to what is restored, but that the model has no place for."""
 
     stored: Variable
     # What an error calls the part of the model that it belongs to.
@@ -92,14 +92,33 @@ class Plan:
         return self.conventions.model
 
     @property
+    def refuses_extras(self) -> bool:
+        """Whether it is a fault that the source holds anything more than the model."""
+        return self.options.strict and self.conventions.takes_whole_source and not self.scope.is_given
+
+    @property
+    def extras(self) -> list[Variable]:
+        """The stored variables outside the restored layers that make this restore fail."""
+        if not (self.refuses_extras and self.matched and self.unused):
+            return []
+        # What a recipe leaves out is not among the source's values, and so is no fault.
+        listed = set(self.scope.sources[0].values()) - {stored for stored, _ in self.left_over}
+        return [stored for stored in self.unused if stored in listed and _matters(stored)]
+
+    @property
     def may_go_ahead(self) -> bool:
-        if self.ambiguous or not self.matched:
+        if self.ambiguous or not (self.matched or self.conventions.takes_plain_values):
             return False
-        has_faults = self.mismatched or self.missing or self.unbuilt or self.left_over
+        has_faults = self.mismatched or self.missing or self.unbuilt or self.left_over or self.extras
         return not (self.options.strict and has_faults)
 
 
 def make_plan(conventions: Conventions, scope: ScopeRule, options: Options) -> Plan:
+    """Return what a restore will do."""
+    return conventions.revised(plan_by_names(conventions, scope, options))
+
+
+def plan_by_names(conventions: Conventions, scope: ScopeRule, options: Options) -> Plan:
     """Match the model's variables, check their shapes and dtypes, and list what is missing or left over."""
     model = conventions.model
     scope = conventions.with_stored_numbers(scope)
@@ -128,7 +147,7 @@ def make_plan(conventions: Conventions, scope: ScopeRule, options: Options) -> P
 
     used = {stored for match in first_matches.values() for stored in match.value.expression.variables()}
     copies, conflicts = _compare_tied(matches, matched)
-    used |= copies
+    used.update(copies, conventions.also_used)
     unused = [stored for stored in _all_stored(scope.sources) if stored not in used]
     left_over = [LeftOver(other.stored, _describe_tie(first, other)) for first, other in conflicts]
     used.update(stored for stored, _ in left_over)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from weightsvc._base.names import TENSORFLOW_SCOPE, near_matches, relative_to
+from weightsvc._base.names import TENSORFLOW_SCOPE, abridge, near_matches, relative_to
 from weightsvc._base.terminal import format_table
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, label_of
 from weightsvc._restore.plan import Plan
@@ -109,14 +109,14 @@ def _verdict(plan: Plan) -> str:
 
 
 def _differs_only_in_dtypes(plan: Plan) -> bool:
-    if plan.missing or plan.left_over or plan.unbuilt or not plan.mismatched:
+    if plan.missing or plan.left_over or plan.extras or plan.unbuilt or not plan.mismatched:
         return False
     # The dtype is the last thing that a difference names.
     return all(difference.startswith("dtype ") for _, difference in plan.mismatched)
 
 
 def _has_only_doubts(plan: Plan) -> bool:
-    if plan.missing or plan.left_over or plan.unbuilt or not plan.mismatched:
+    if plan.missing or plan.left_over or plan.extras or plan.unbuilt or not plan.mismatched:
         return False
     # The shape is the first thing that a difference names.
     return not any(difference.startswith(("shape ", "dtype ")) for _, difference in plan.mismatched)
@@ -149,6 +149,8 @@ def _list_faults(plan: Plan) -> list[tuple[str, str, str]]:
         rows.append(("mismatched", match.target.name, detail))
     for stored, place in plan.left_over:
         rows.append(("left over", place, f"has no variable for the source's {stored.name!r}"))
+    if extras := [stored.name for stored in plan.extras]:
+        rows.append(("left over", "(whole model)", f"has no variables for the source's {abridge(extras)}"))
     for layer in plan.unbuilt:
         rows.append(("not built", layer, "has no variables yet; call it once on an input"))
     return rows
@@ -177,6 +179,8 @@ def _advice(plan: Plan, fitting_scope: Mapping[str, str | None] | None) -> str:
         return "Give the model's variables the source's dtypes, or leave them out with `scope`."
     if _has_only_doubts(plan):
         return "The names and shapes fit. Go on as the lines above say."
+    if plan.extras and not (faulty or plan.left_over):
+        return 'If the model is meant to take only a part of the source, pass scope="".'
     if plan.matched:
         return f"Adjust `scope`, or pass strict=False to restore the {len(plan.matched)} that fit."
     return "`scope` says where the model's variables lie in the source; `weightsvc ls` lists a source."

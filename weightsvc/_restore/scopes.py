@@ -32,6 +32,8 @@ class ScopeRule:
 
     def __init__(self, scope: Scope, source: Checkpoint, model: LiveModel) -> None:
         self._source = source
+        # Any scope, even "", says that the model may stand for only a part of the source.
+        self.is_given = scope is not None
         self._rename: Callable[[str], str | None] | None = None
         # From scopes of the model to their places in the sources. None leaves a scope alone.
         self._prefixes: dict[str, Address | None] = {}

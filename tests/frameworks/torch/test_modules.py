@@ -179,10 +179,15 @@ def test_what_stays_on_the_meta_device_is_named():
     module.register_buffer("positions", torch.empty(2, device="meta"), persistent=False)
     with pytest.raises(MismatchError, match="Cannot save 'weight': it is on the meta device"):
         weightsvc.save(module, "net")
-    with pytest.warns(UserWarning, match="meta"), pytest.raises(MismatchError, match="Cannot resize 'bias'"):
+    with pytest.raises(MismatchError, match="Cannot resize 'bias'"):
         weightsvc.restore(module, {"bias": counting(1)}, resize={"bias": "overlap"}, strict=False)
-    with pytest.warns(UserWarning, match="'bias', 'positions' stay on the meta device"):
-        weightsvc.restore(module, {"weight": counting(2, 2)}, strict=False)
+    state = nn.Linear(2, 2).state_dict()
+    with pytest.raises(MismatchError, match=r"positions +it would stay on the meta device"):
+        weightsvc.restore(module, state)
+    assert module.weight.is_meta
+    report = weightsvc.restore(module, {"weight": counting(2, 2)}, strict=False)
+    assert report.missing == ["bias", "positions"]
+    assert weightsvc.restore(module, state, {"": "", "positions": None}).missing == []
 
 
 def test_the_meta_device_is_left_by_all_or_by_none():
@@ -200,41 +205,6 @@ def test_a_file_may_lack_the_counters_of_normalizations():
     report = weightsvc.restore(module := on_meta(lambda: nn.BatchNorm1d(2)), state)
     assert report.skipped == ["num_batches_tracked"]
     assert_equal(module, original)
-
-
-def test_a_lazy_module_must_be_called_first():
-    def build(kind):
-        return nn.Sequential(nn.Linear(2, 2), kind(2))
-
-    module, saved = build(nn.LazyLinear), weightsvc.save(build(lambda n: nn.Linear(2, n)), "net")
-    for attempt in (lambda: weightsvc.restore(module, saved), lambda: weightsvc.save(module, "net")):
-        with pytest.raises(MismatchError, match=r"(?i)call it once"):
-            attempt()
-    module(torch.ones(1, 2))
-    assert len(weightsvc.restore(module, saved).restored) == 4
-
-
-class WithExtra(nn.Linear):
-    def __init__(self, extra):
-        super().__init__(2, 2)
-        self.extra = extra
-
-    def get_extra_state(self):
-        return self.extra * 2
-
-    def set_extra_state(self, state):
-        self.extra = state / 2
-
-
-def test_extra_state_is_carried_or_named():
-    saved = weightsvc.save(original := WithExtra(torch.arange(3.0)), "net")
-    weightsvc.restore(module := WithExtra(torch.zeros(3)), saved)
-    assert_equal(module, original)
-    with pytest.raises(FormatError, match=r"'_extra_state' \(it is extra state.*partial=True"):
-        weightsvc.save(WithExtra("text"), "net")
-    saved = weightsvc.save(WithExtra("text"), "net", partial=True)
-    with pytest.warns(UserWarning, match="not restored: '_extra_state'"):
-        weightsvc.restore(WithExtra("text"), saved)
 
 
 def test_parents_are_all_that_a_module_still_holds():

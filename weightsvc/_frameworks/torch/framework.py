@@ -1,68 +1,31 @@
 """The framework of torch.nn.Module, and of mappings of tensors."""
 
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
 
 from weightsvc._base.errors import MismatchError
-from weightsvc._base.names import abridge
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
+from weightsvc._base.names import abridge, relative_to
 from weightsvc._checkpoint.derived import with_slashes
 from weightsvc._checkpoint.dtypes import VARIANT, Array
+from weightsvc._checkpoint.memory import Values, entries_for
+from weightsvc._checkpoint.nests import Foreign, Leaf, nest_entries
 from weightsvc._checkpoint.reader import Entry
 from weightsvc._formats.pytorch.reader import ORIGIN
+from weightsvc._frameworks.plain_values import take_apart
+from weightsvc._frameworks.torch import private as torch_private
 from weightsvc._frameworks.torch.assigning import assign
-from weightsvc._frameworks.torch.modules import LiveModule, state_of, walk_module
+from weightsvc._frameworks.torch.conventions import TorchConventions
+from weightsvc._frameworks.torch.loading import load
+from weightsvc._frameworks.torch.modules import LiveModule, box_of, follow_key, state_of, walk_module
 from weightsvc._frameworks.torch.tensors import is_distributed, value_of
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, ProcessGroup
 from weightsvc._restore.layouts import LayoutRule
-from weightsvc._restore.matching import (
-    Answer,
-    Conventions,
-    Excused,
-    Match,
-    Matcher,
-    Search,
-    Wanted,
-    by_name,
-    find_each,
-)
+from weightsvc._restore.matching import Conventions
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
-
-# Many published files lack this counter of a normalization, and load_state_dict does not miss it.
-_COUNTER = "num_batches_tracked"
-
-
-class _TorchConventions(Conventions):
-    def matchers(self) -> Sequence[Matcher]:
-        return [by_name, self._by_key_with_wrappers]
-
-    def usual_spelling(self, name: str, source: Checkpoint) -> str:
-        return with_slashes(name)
-
-    def excused(self, missing: Sequence[LiveVariable], matched: Sequence[Match]) -> Excused:
-        counters = [variable for variable in missing if variable.name.rpartition("/")[2] == _COUNTER]
-        if not (counters and matched):
-            return Excused()
-        # A counter on the meta device has no value to keep.
-        on_meta = [counter for counter in counters if counter.first_shard.is_meta]
-        note = f"The source has no {_COUNTER} for {len(counters)} of the normalizations."
-        return Excused(counters, on_meta, [note])
-
-    def _by_key_with_wrappers(self, search: Search) -> Answer:
-        """Match by the key that the model's own state_dict has, such as "module.head.bias"."""
-        full_keys = cast(LiveModule, self.model).full_keys
-
-        def find(wanted: Wanted) -> Variable | None:
-            stored_name = wanted.address.name
-            if not f"/{stored_name}".endswith(f"/{wanted.name}"):
-                return None
-            stored_key = stored_name.removesuffix(wanted.name) + full_keys[wanted.name]
-            return search.find(wanted.address._replace(name=stored_key))
-
-        return find_each(search, find)
 
 
 class Torch(Framework):
@@ -80,15 +43,15 @@ class Torch(Framework):
         return value_of(shard)
 
     def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:
-        assign(what, cast(LiveModule, model), values, may_adopt=False)
+        _give(what, cast(LiveModule, model), values, may_adopt=False)
         return what
 
     def hand_over(self, what: Any, model: LiveModel, values: Assignments) -> Any:
-        assign(what, cast(LiveModule, model), values, may_adopt=True)
+        _give(what, cast(LiveModule, model), values, may_adopt=True)
         return what
 
     def conventions(self, what: Any, model: LiveModel, layouts: LayoutRule) -> Conventions:
-        return _TorchConventions(model, layouts)
+        return TorchConventions(what, model, layouts)
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
         on_meta = [match.target for match in plan.matched if match.target.first_shard.is_meta]
@@ -97,15 +60,14 @@ class Torch(Framework):
                 f"{abridge(distributed)} are DTensors on the meta device. Call to_empty(device=...) on the "
                 "module first. Nothing was changed."
             )
-        messages = []
-        if extra_state := cast(LiveModule, plan.model).non_tensor_keys:
-            messages.append(f"Extra state that is no tensor is not restored: {abridge(extra_state)}.")
-        if on_meta and (staying := _staying_on_meta(what, [*on_meta, *plan.excused.zeroed])):
-            messages.append(
-                f"{abridge(staying)} stay on the meta device, since they are not restored, or no state_dict "
-                "holds them. Give them values before you call the module."
-            )
-        return OtherState(warnings=messages)
+        if on_meta:
+            _check_not_offloaded(what, on_meta)
+        model = cast(LiveModule, plan.model)
+        missing = list(model.plain_faults.items())
+        why = "it would stay on the meta device, since no state_dict holds it: give it values first"
+        missing += [(name, why) for name in model.on_meta if _is_in_scope(name, plan)]
+        _check_no_spare_extra_state(plan)
+        return OtherState(missing=missing)
 
     def source_bearer(self, variable: LiveVariable) -> object:
         # PyTorch refuses to swap a tensor that is referred to weakly, which `Module.to` may do.
@@ -123,29 +85,82 @@ class Torch(Framework):
 
     def extras(self, what: Any, model: LiveModel) -> Extras:
         module = cast(LiveModule, model)
-        if module.unbuilt:
+        if lazy := [each.name for each in model.variables if torch.nn.parameter.is_lazy(each.first_shard)]:
             raise MismatchError(
-                f"Cannot save {model.label}: {abridge(list(model.unbuilt))} are lazy, and have no values "
-                "yet. Call it once on an input."
+                f"Cannot save {model.label}: {abridge(lazy)} are lazy, and have no values yet. Call it once "
+                "on an input."
             )
         keys = {variable: module.keys[variable.name] for variable in model.variables}
         aliases = {variable: tuple(variable.names[1:]) for variable in model.variables}
-        why = "it is extra state that is no tensor"
-        extra_state = [
-            Entry(with_slashes(key), key, VARIANT, (), (), hidden=True, why_unreadable=why)
-            for key in module.non_tensor_keys
-        ]
-        return Extras(keys, ORIGIN, aliases, hidden=dict.fromkeys(extra_state, ()))
+        return Extras(keys, ORIGIN, aliases, hidden=_rest_of_state_dict(what, module))
 
 
 FRAMEWORK = Torch()
 
 
-def _staying_on_meta(what: Any, restored: Sequence[LiveVariable]) -> list[str]:
-    """Return the names of the tensors that are on the meta device and get no values."""
-    if isinstance(what, torch.nn.Module):
-        tensors = [*what.named_parameters(), *what.named_buffers()]
+def _give(what: Any, model: LiveModule, values: Assignments, *, may_adopt: bool) -> None:
+    if model.own_loading:
+        load(what, model, values, may_adopt=may_adopt)
     else:
-        tensors = list(state_of(what).items())
-    restored_ids = {id(variable.first_shard) for variable in restored}
-    return [with_slashes(key) for key, tensor in tensors if tensor.is_meta and id(tensor) not in restored_ids]
+        assign(what, model, values, may_adopt=may_adopt)
+
+
+def _is_in_scope(name: str, plan: Plan) -> bool:
+    """Tell whether a restore is meant to cover a tensor that is no variable."""
+    if plan.scope.locates_scopes:
+        return plan.scope.locate(name) is not None
+    layer = name.rpartition("/")[0]
+    return not any(relative_to(variable.name, layer) for variable in plan.skipped)
+
+
+def _check_no_spare_extra_state(plan: Plan) -> None:
+    if not (plan.refuses_extras and isinstance(plan.conventions, TorchConventions)):
+        return
+    if spare := plan.conventions.spare_extra_state(plan):
+        raise MismatchError(
+            f"{plan.model.label} takes no extra state where the source has {abridge(spare)}. Nothing was "
+            'changed. Pass scope="" to restore it without that.'
+        )
+
+
+def _check_not_offloaded(what: Any, on_meta: Sequence[LiveVariable]) -> None:
+    """Raise if accelerate would put the old values of one of these variables back at the next call."""
+    modules = what.named_modules() if isinstance(what, torch.nn.Module) else ()
+    scopes = [
+        with_slashes(follow_key(what, path)[0]) for path, each in modules if torch_private.is_offloaded(each)
+    ]
+    if names := [each.name for each in on_meta if any(relative_to(each.name, scope) for scope in scopes)]:
+        raise MismatchError(
+            f"accelerate has offloaded {abridge(names)}, and would go on using the old values. Restore the "
+            "model before it is dispatched. Nothing was changed."
+        )
+
+
+def _rest_of_state_dict(what: Any, model: LiveModule) -> dict[Entry, Values]:
+    """Return the entries for what a module's state_dict holds beside its tensors, and for its `_metadata`."""
+    if not isinstance(what, torch.nn.Module):
+        return {}
+    entries: dict[Entry, Values] = {}
+
+    def foreign(value: Any, name: str) -> Foreign:
+        why = f"it is a {type(value).__name__}, which only its own code could rebuild"
+        entries[Entry(name, name, VARIANT, (), (), hidden=True, why_unreadable=why)] = ()
+        return Foreign(type(value).__name__)
+
+    def described(value: Any, name: str) -> Any:
+        nest, arrays = take_apart(value, name, foreign)
+        for array_name, array in arrays.items():
+            if isinstance(array, torch.Tensor):
+                box_of(array, array_name, model.label)
+                entries.update(entries_for({array_name: value_of(array)}))
+            else:
+                entries.update(entries_for({array_name: array.copy()}))
+        return nest
+
+    first_names = {name: variable.name for variable in model.variables for name in variable.names}
+    state = OrderedDict({key: Leaf(first_names[name]) for name, key in model.keys.items()})
+    state.update({key: described(item.value, with_slashes(key)) for key, item in model.plain.items()})
+    # A wrapper comes before its module, which so takes its place.
+    metadata = OrderedDict({follow_key(what, path)[0]: facts for path, facts in model.metadata.items()})
+    torch_private.set_metadata(state, described(metadata, "_metadata"))
+    return entries | nest_entries(state)
