@@ -7,7 +7,7 @@ the values in question, and undoes that. It then plans again, for the keys that 
 import copy
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -129,7 +129,7 @@ class TorchConventions(Conventions):
 
     def _planned_for(self, plan: Plan, used: Collection[Variable] = (), **changes: Any) -> Plan:
         """Plan again, for a model with these changes. `used` are stored variables that it takes as well."""
-        other: Self = copy.copy(self)
+        other = copy.copy(self)
         other.model = dataclasses.replace(self.module, **changes)
         other.takes_plain_values = bool(other.module.plain_to_load)
         other.also_used = {*self.also_used, *used}
