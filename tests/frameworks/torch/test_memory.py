@@ -10,6 +10,7 @@ only_with("torch")
 
 import torch
 
+from weightsvc._frameworks.capture import capture
 from weightsvc._frameworks.torch.tensors import value_of, view_of
 
 
@@ -20,6 +21,14 @@ def test_a_view_has_the_values_and_leaves_the_tensor_resizable(dtype):
         np.testing.assert_array_equal(view_of(each), value_of(each), strict=True)
     assert view_of(tensor).ctypes.data == tensor.data_ptr()
     assert tensor.untyped_storage().resizable()
+
+
+def test_only_a_capture_that_may_view_sees_later_training():
+    module = torch.nn.Linear(600, 600)
+    copied, viewed = capture({"model": module}), capture({"model": module}, may_view=True)
+    torch.nn.init.zeros_(module.weight)
+    assert copied["model/weight"][...].any()
+    assert not viewed["model/weight"][...].any()
 
 
 def test_a_second_restore_replaces_adopted_memory_unless_something_looks_at_it():

@@ -20,7 +20,7 @@ from weightsvc._frameworks.torch.assigning import assign
 from weightsvc._frameworks.torch.conventions import TorchConventions
 from weightsvc._frameworks.torch.loading import load
 from weightsvc._frameworks.torch.modules import LiveModule, box_of, follow_key, state_of, walk_module
-from weightsvc._frameworks.torch.tensors import is_distributed, value_of
+from weightsvc._frameworks.torch.tensors import is_distributed, value_of, view_of
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, ProcessGroup
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import Conventions
@@ -41,6 +41,9 @@ class Torch(Framework):
 
     def read(self, shard: Any) -> Array:
         return value_of(shard)
+
+    def view(self, shard: Any) -> Array:
+        return view_of(shard)
 
     def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:
         _give(what, cast(LiveModule, model), values, may_adopt=False)
