@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -113,6 +114,13 @@ class Framework(ABC):
     def hand_over(self, what: Any, model: LiveModel, values: Assignments) -> Any:
         """Assign arrays that the caller gives up, so that no copy is needed. Several shards may share one."""
         return self.assign(what, model, values)
+
+    def way_back(self, what: Any, model: LiveModel) -> Callable[[], AbstractContextManager[object]] | None:
+        """Return None unless assigning runs the model's own code, which may fail.
+
+        Otherwise return what makes a context that, after an error, puts the model back as it was.
+        """
+        return None
 
     def conventions(self, what: Any, model: LiveModel, layouts: LayoutRule) -> Conventions:
         """Return the rules by which the model's variables are found in a source."""

@@ -106,8 +106,13 @@ class Plan:
         return [stored for stored in self.unused if stored in listed and _matters(stored)]
 
     @property
+    def takes_any(self) -> bool:
+        """Whether the model gets anything of the source."""
+        return bool(self.matched) or self.conventions.takes_plain_values
+
+    @property
     def may_go_ahead(self) -> bool:
-        if self.ambiguous or not (self.matched or self.conventions.takes_plain_values):
+        if self.ambiguous or not self.takes_any:
             return False
         has_faults = self.mismatched or self.missing or self.unbuilt or self.left_over or self.extras
         return not (self.options.strict and has_faults)

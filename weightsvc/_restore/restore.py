@@ -113,7 +113,7 @@ def prepare(
     plan = make_plan(conventions, scope_rule, Options(ResizeRule(resize, model), cast, optimizer, strict))
     if (
         is_part
-        and not (plan.matched or plan.ambiguous)
+        and not (plan.takes_any or plan.ambiguous)
         and not (strict and (plan.missing or plan.mismatched))
     ):
         return Prepared(framework, what, plan, (), (), report_of(plan, (), (), ()))

@@ -122,6 +122,28 @@ def test_extra_state_that_is_an_object_needs_partial_and_is_missed():
         weightsvc.restore(module, weightsvc.save(module, "net", partial=True))
 
 
+def test_a_module_in_a_nest_may_have_nothing_but_extra_state():
+    def build(memory):
+        module = Remembering(memory)
+        module.weight = module.bias = None
+        return {"part": module, "net": Plain()}
+
+    weightsvc.restore_tree(nest := build([]), weightsvc.save(build(["a", 2]), "net"))
+    assert nest["part"].memory == ["a", 2]
+
+
+def test_a_hook_that_fails_leaves_the_other_modules_of_a_nest_as_they_were():
+    def build():
+        return {"plain": Plain(), "first": Folding(), "second": Plain()}
+
+    nest = build()
+    nest["second"].register_load_state_dict_post_hook(lambda *_: 1 / 0)
+    outputs = [module(X).tolist() for module in nest.values()]
+    with pytest.raises(MismatchError, match="ZeroDivisionError"):
+        weightsvc.restore_tree(nest, weightsvc.save(build(), "net"))
+    assert [module(X).tolist() for module in nest.values()] == outputs
+
+
 def test_a_vector_of_one_element_fills_a_single_number():
     (module := nn.Module()).register_buffer("count", torch.tensor(0.0))
     weightsvc.restore(module, {"count": counting(1, start=7)})

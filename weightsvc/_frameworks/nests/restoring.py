@@ -83,7 +83,7 @@ def restore_nest(
         for message in part.warnings:
             warnings.warn(message, stacklevel=3)
     if not dry_run:
-        _execute(plan.filled, [part for part in parts.values() if part.plan.matched], since)
+        _execute(plan.filled, [part for part in parts.values() if part.plan.takes_any], since)
     return plan.build(), report
 
 
@@ -153,8 +153,9 @@ def _execute(filled: Sequence[Filled], parts: Sequence[Prepared], since: Checkpo
     for each in filled:
         each.value = each.part.read()
     assignments = [(part, part.read(since)) for part in parts]
-    # Loose leaves change nothing of the user's, and whichever model comes last needs no way back.
-    assignments.sort(key=lambda pair: pair[0].framework.is_in_place)
+    ways_back = {id(part): part.framework.way_back(part.what, part.plan.model) for part in parts}
+    # Loose leaves change nothing of the user's. They come first, and then the models whose own code may fail.
+    assignments.sort(key=lambda pair: (pair[0].framework.is_in_place, not ways_back[id(pair[0])]))
     objects = [each for each in filled if each.holder is not None]
     waiting = [each for each in objects if _waits_for_parameters(each.holder)]
 
@@ -162,7 +163,11 @@ def _execute(filled: Sequence[Filled], parts: Sequence[Prepared], since: Checkpo
         for each in objects:
             undoing.push(_undo_for(each.holder))
             _load(each)
-        for _, assign in assignments:
+        for part, assign in assignments:
+            # A model that fails puts itself back, so the last step needs no way back.
+            way_back = ways_back[id(part)]
+            if way_back and (waiting or part is not assignments[-1][0]):
+                undoing.enter_context(way_back())
             assign()
         for each in waiting:
             _load(each)

@@ -24,7 +24,7 @@ _MIN_ADOPTED_BYTES = 1024 * 1024
 _adopted_storages: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def assign(root: Any, model: LiveModule, values: Sequence[tuple[Any, Array]], *, may_adopt: bool) -> None:
+def assign(model: LiveModule, values: Sequence[tuple[Any, Array]], *, may_adopt: bool) -> None:
     """Give each tensor its array. With `may_adopt`, a tensor may keep the array's memory as its own."""
     adopted: set[int] = set()
 
@@ -37,21 +37,16 @@ def assign(root: Any, model: LiveModule, values: Sequence[tuple[Any, Array]], *,
         _adopted_storages.add(tensor.untyped_storage())
         return tensor
 
-    derived_names = {id(variable.first_shard): variable.name for variable in model.derived}
-    derived, on_meta, with_memory = [], [], []
+    on_meta, with_memory = [], []
     for tensor, array in values:
-        if id(tensor) in derived_names:
-            derived.append((derived_names[id(tensor)], array))
-            continue
         _check_expanded(model, tensor, array)
         if tensor.is_meta:
             on_meta.append((tensor, array))
         else:
             with_memory.append((tensor, array))
 
-    # The two steps that can fail come first.
+    # The step that can fail comes first.
     with torch.no_grad():
-        _load_derived(root, model, {name: own_tensor_for(array) for name, array in derived})
         _materialize(model, [(tensor, own_tensor_for(array)) for tensor, array in on_meta])
         for tensor, array in with_memory:
             if may_adopt and array.nbytes >= _MIN_ADOPTED_BYTES and _may_change_memory(tensor):
@@ -97,15 +92,6 @@ def _may_change_memory(tensor: Any) -> bool:
         and (tensor.untyped_storage().resizable() or tensor.untyped_storage() in _adopted_storages)
         and torch_private.has_own_storage(tensor)
     )
-
-
-def _load_derived(root: Any, model: LiveModule, tensors: dict[str, Any]) -> None:
-    """Assign, through load_state_dict, the tensors that the state_dict computes anew each time."""
-    if tensors:
-        # The module's hooks may need the other keys too.
-        state = root.state_dict()
-        state.update({model.full_keys[name]: tensor for name, tensor in tensors.items()})
-        root.load_state_dict(state)
 
 
 def _materialize(model: LiveModule, pairs: Sequence[tuple[Any, Any]]) -> None:

@@ -1,7 +1,9 @@
 """The framework of torch.nn.Module, and of mappings of tensors."""
 
+import functools
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import torch
@@ -21,6 +23,7 @@ from weightsvc._frameworks.torch.conventions import TorchConventions
 from weightsvc._frameworks.torch.loading import load
 from weightsvc._frameworks.torch.modules import LiveModule, box_of, follow_key, state_of, walk_module
 from weightsvc._frameworks.torch.tensors import is_distributed, value_of, view_of
+from weightsvc._frameworks.torch.undoing import ModuleSnapshot
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, ProcessGroup
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import Conventions
@@ -52,6 +55,9 @@ class Torch(Framework):
     def hand_over(self, what: Any, model: LiveModel, values: Assignments) -> Any:
         _give(what, cast(LiveModule, model), values, may_adopt=True)
         return what
+
+    def way_back(self, what: Any, model: LiveModel) -> Callable[[], AbstractContextManager[object]] | None:
+        return functools.partial(ModuleSnapshot, what) if cast(LiveModule, model).own_loading else None
 
     def conventions(self, what: Any, model: LiveModel, layouts: LayoutRule) -> Conventions:
         return TorchConventions(what, model, layouts)
@@ -105,7 +111,7 @@ def _give(what: Any, model: LiveModule, values: Assignments, *, may_adopt: bool)
     if model.own_loading:
         load(what, model, values, may_adopt=may_adopt)
     else:
-        assign(what, model, values, may_adopt=may_adopt)
+        assign(model, values, may_adopt=may_adopt)
 
 
 def _is_in_scope(name: str, plan: Plan) -> bool:

@@ -35,7 +35,6 @@ class LiveModule(LiveModel):
     keys: dict[str, str] = field(default_factory=dict)
     # For each name, its key in the state_dict.
     full_keys: dict[str, str] = field(default_factory=dict)
-    derived: Sequence[LiveVariable] = ()
     # The items that are no tensors, by their keys without the steps into wrappers.
     plain: dict[str, PlainItem] = field(default_factory=dict)
     # The scopes of the modules that have code of their own for loading. With any, load_state_dict is called.
