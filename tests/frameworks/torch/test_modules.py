@@ -129,10 +129,7 @@ def test_dtypes_and_strides_are_kept(dtype):
 def test_an_export_has_the_keys_that_pytorch_takes(tmp_path):
     for is_tied in (False, True):
         weightsvc.save(original := Tied(is_tied), "net").export(path := tmp_path / f"{is_tied}.safetensors")
-        if is_tied:
-            safetensors.torch.load_model(module := Tied(), path)
-        else:
-            (module := Tied(False)).load_state_dict(safetensors.torch.load_file(path))
+        (module := Tied(is_tied)).load_state_dict(safetensors.torch.load_file(path))
         assert_equal(module, original)
 
 
@@ -165,10 +162,10 @@ def test_wrappers_are_no_part_of_a_name(wrap, tmp_path):
 def test_a_mapping_of_tensors_keeps_its_keys_and_strict_mode_sees_through_the_dots():
     original = nn.Sequential(nn.Linear(2, 2)).bfloat16()
     saved = weightsvc.save(dict(original.named_parameters()), "net")
-    assert list(saved) == ["0.weight", "0.bias"]
+    assert {name: saved[name].key for name in saved} == {"0/weight": "0.weight", "0/bias": "0.bias"}
     weightsvc.restore((module := nn.Sequential(nn.Linear(2, 2)).bfloat16()).state_dict(), saved)
     assert_equal(module, original)
-    with pytest.raises(MismatchError, match=r"left over .* '0.bias'"):
+    with pytest.raises(MismatchError, match=r"left over .* '0/bias'"):
         weightsvc.restore(nn.Sequential(nn.Linear(2, 2, bias=False)).bfloat16(), saved)
     nested = weightsvc.save({"model": original.state_dict(), "epoch": 3}, "net")
     assert weightsvc.restore(module, nested, "model").unused == ["epoch"]
