@@ -100,9 +100,10 @@ def snapshot(
 ) -> Checkpoint:
     """Return the present values of a model's variables, with all else that its framework saves."""
     model = framework.walk(what)
-    extras = framework.extras(what, model)
+    saved = framework.as_saved(what, model)
+    extras = framework.extras(what, saved)
     listed = dict(
-        _read_variable(framework, each, extras, may_lack_shards, may_view) for each in model.variables
+        _read_variable(framework, each, extras, may_lack_shards, may_view) for each in saved.variables
     )
     checkpoint = checkpoint_from_entries(model.label, {**listed, **extras.hidden}, extras.origin)
     bearers = [*map(framework.source_bearer, model.variables), *framework.layers_in(what, model)]

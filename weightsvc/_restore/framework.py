@@ -159,6 +159,10 @@ class Framework(ABC):
         """Return the processes that must save the object together, if it takes several."""
         return None
 
+    def as_saved(self, what: Any, model: LiveModel) -> LiveModel:
+        """Return the model with the variables that `save` stores, if its library's files have others."""
+        return model
+
     def extras(self, what: Any, model: LiveModel) -> Extras:
         """Return what to save beside the values of the variables."""
         return Extras()

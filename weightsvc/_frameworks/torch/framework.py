@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge, relative_to
+from weightsvc._checkpoint.attachments import stored_name
 from weightsvc._checkpoint.derived import with_slashes
 from weightsvc._checkpoint.dtypes import VARIANT, Array
 from weightsvc._checkpoint.memory import Values, entries_for
@@ -22,6 +24,9 @@ from weightsvc._frameworks.torch.assigning import assign
 from weightsvc._frameworks.torch.conventions import TorchConventions
 from weightsvc._frameworks.torch.loading import load
 from weightsvc._frameworks.torch.modules import LiveModule, box_of, follow_key, state_of, walk_module
+from weightsvc._frameworks.torch.pretrained.conventions import PretrainedConventions
+from weightsvc._frameworks.torch.pretrained.saving import as_pretrained
+from weightsvc._frameworks.torch.pretrained.table import libraries_in
 from weightsvc._frameworks.torch.tensors import is_distributed, value_of, view_of
 from weightsvc._frameworks.torch.undoing import ModuleSnapshot
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, ProcessGroup
@@ -60,6 +65,8 @@ class Torch(Framework):
         return functools.partial(ModuleSnapshot, what) if cast(LiveModule, model).own_loading else None
 
     def conventions(self, what: Any, model: LiveModel, layouts: LayoutRule) -> Conventions:
+        if libraries := libraries_in(what, cast(LiveModule, model)):
+            return PretrainedConventions(what, model, layouts, libraries)
         return TorchConventions(what, model, layouts)
 
     def plan_other_state(self, what: Any, plan: Plan) -> OtherState:
@@ -92,6 +99,11 @@ class Torch(Framework):
 
         return AllRanks()
 
+    def as_saved(self, what: Any, model: LiveModel) -> LiveModel:
+        module = cast(LiveModule, model)
+        library = libraries_in(what, module).get("")
+        return as_pretrained(library, module) if library else model
+
     def extras(self, what: Any, model: LiveModel) -> Extras:
         module = cast(LiveModule, model)
         if lazy := [each.name for each in model.variables if torch.nn.parameter.is_lazy(each.first_shard)]:
@@ -101,7 +113,11 @@ class Torch(Framework):
             )
         keys = {variable: module.keys[variable.name] for variable in model.variables}
         aliases = {variable: tuple(variable.names[1:]) for variable in model.variables}
-        return Extras(keys, ORIGIN, aliases, hidden=_rest_of_state_dict(what, module))
+        files = {
+            stored_name(path): np.frombuffer(content, np.uint8) for path, content in module.files.items()
+        }
+        hidden = _rest_of_state_dict(what, module) | entries_for(files, hidden=True)
+        return Extras(keys, ORIGIN, aliases, hidden=hidden)
 
 
 FRAMEWORK = Torch()

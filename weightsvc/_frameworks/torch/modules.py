@@ -43,6 +43,8 @@ class LiveModule(LiveModel):
     on_meta: Sequence[str] = ()
     # The `_metadata` of the state_dict. In a plan's model, it is that of the source.
     metadata: Mapping[str, Any] = field(default_factory=dict)
+    # The configs that are saved with it, by their paths.
+    files: Mapping[str, bytes] = field(default_factory=dict)
     # Only a plan's model has the rest: the source's items that are no tensors, by their keys in the
     # state_dict, and why others cannot be restored, by their names.
     plain_to_load: dict[str, Any] = field(default_factory=dict)
@@ -71,7 +73,7 @@ def accepts(method: Any, keyword: str) -> bool:
 def walk_module(root: Any) -> LiveModule:
     """Return a variable for each tensor of which this process has a shard. Tied tensors are one variable."""
     is_module = isinstance(root, torch.nn.Module)
-    label = type(_unwrapped(root)).__name__ if is_module else "the tensors given"
+    label = type(unwrapped(root)).__name__ if is_module else "the tensors given"
     state = state_of(root)
     variables: dict[Hashable, LiveVariable] = {}
     keys: dict[str, str] = {}
@@ -183,7 +185,7 @@ def _identity(tensor: Any) -> Hashable:
     return tensor.device, tensor.data_ptr(), view
 
 
-def _unwrapped(module: Any) -> Any:
+def unwrapped(module: Any) -> Any:
     while isinstance(module, _PARALLEL) or torch_private.is_compiled_wrapper(module):
         module = next(module.children())
     return module
