@@ -117,8 +117,11 @@ def write_tfjs(directory, values, fields=None, signature=0):
     return written(directory / "sample.json", json.dumps(model).encode())
 
 
-def write_distributed(directory, values, objects=None):
-    """Write a checkpoint with a chunk for each row. `objects` are further values that are no tensors."""
+def write_distributed(directory, values, objects=None, paths=None):
+    """Write a checkpoint with a chunk for each row. `objects` are further values that are no tensors.
+
+    `paths` has the steps that were joined to give each key.
+    """
 
     def instance(kind, **fields):
         return Call(f"torch.distributed.checkpoint.metadata.{kind}", (), fields)
@@ -144,7 +147,7 @@ def write_distributed(directory, values, objects=None):
         place = instance("Info", relative_path="sample.distcp", offset=len(data), length=len(saved))
         places[Key(*instance("MetadataIndex", fqn=key))] = place
         data += saved
-    root = instance("Metadata", state_dict_metadata=described, storage_data=places)
+    root = instance("Metadata", state_dict_metadata=described, storage_data=places, planner_data=paths)
     written(directory / ".metadata", torch_files.pickled(root)[0])
     return written(directory / "sample.distcp", data)
 

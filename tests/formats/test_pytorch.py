@@ -162,7 +162,7 @@ def nested(node, levels):
             FormatError,
             r"no tensors outside objects.*'net\.Net'.*state_dict",
         ),
-        ({"epoch": 3}, FormatError, "holds no tensors"),
+        ({"epoch": None}, FormatError, "holds no tensors and no plain values"),
         ({1: tensor(KERNEL), "1": tensor(KERNEL)}, FormatError, "Two tensors"),
         (tensor(KERNEL, (3, 5)), CorruptionError, "beyond its storage"),
         (tensor(KERNEL, (3, 4), (-4, 1), 8), CorruptionError, "not natural numbers"),

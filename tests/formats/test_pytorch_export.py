@@ -10,7 +10,7 @@ import pytest
 
 import weightsvc
 from tests.cli.commands import run_cli
-from tests.formats import torch_files
+from tests.formats import foreign, torch_files
 from tests.values import assert_same, counting
 from weightsvc import FormatError
 from weightsvc._checkpoint.memory import checkpoint_from_entries, entries_for
@@ -41,13 +41,43 @@ def test_a_training_checkpoint_comes_back(name, training, tmp_path):
 
 @pytest.mark.parametrize("name", ["out.safetensors", "out.npz", "out.h5", "out.index"])
 def test_other_formats_need_partial_or_a_scope_without_plain_values(name, training, tmp_path):
-    with pytest.raises(FormatError, match="plain values"):
+    with pytest.raises(FormatError, match="run:1: its plain values, such as an epoch"):
         training.export(tmp_path / name)
     assert not (tmp_path / name).exists()
     training.scope("model").export(tmp_path / name)
     assert list(weightsvc.open(tmp_path / name)) == ["head/weight"]
     training.export(tmp_path / name, partial=True)
     assert list(weightsvc.open(tmp_path / name)) == ["model/head/weight"]
+
+
+def test_a_file_with_only_plain_values_comes_back(tmp_path):
+    state = {"last_epoch": 3, "base_lrs": [0.1]}
+    (tmp_path / "scheduler.pt").write_bytes(torch_files.archive(state))
+    weightsvc.save(weightsvc.open(tmp_path / "scheduler.pt"), "run").export(tmp_path / "out.pt")
+    assert weightsvc.restore_tree({"last_epoch": 0, "base_lrs": []}, tmp_path / "out.pt")[0] == state
+
+
+def test_a_push_keeps_the_plain_values_of_a_distributed_checkpoint(tmp_path):
+    objects = {
+        "step": 7,
+        "param_groups.0.lr": 0.5,
+        "milestones.30": 1,
+        "pair": (torch_files.tensor(counting(2)), 3),
+    }
+    paths = {
+        "param_groups.0.lr": ("param_groups", 0, "lr"),
+        "milestones.30": ("milestones", "30"),
+        "w.0": ("w", "0"),
+    }
+    source = foreign.write_distributed(tmp_path, {"w.0": counting(2, 3)}, objects, paths)
+    assert nest_of(weightsvc.save(weightsvc.open(source), "run")) == {
+        "w": {"0": Leaf("w.0")},
+        "step": 7,
+        "param_groups": [{"lr": 0.5}],
+        "state": {},
+        "milestones": {30: 1},
+        "pair": (Leaf("pair.0"), 3),
+    }
 
 
 def test_a_tensorflow_checkpoint_is_not_written_behind_a_file(tmp_path):

@@ -107,6 +107,25 @@ def test_a_push_keeps_plain_values_and_arrays(opened, protocol):
         assert (type(back[name]), back[name]) == (type(value), value)
 
 
+@pytest.mark.parametrize(
+    "scalar", [np.float32(0.1), np.uint64(2**63), np.bool_(True), np.str_("a"), ml_dtypes.bfloat16(1.5)]
+)
+def test_a_scalar_of_numpy_keeps_its_type(opened, scalar):
+    checkpoint = opened(with_pickle(pickle.dumps({"best": scalar, np.int64(2): "key"})))
+    back = read_nest(nest_of(checkpoint), checkpoint)
+    assert (type(back["best"]), back) == (type(scalar), {"best": scalar, 2: "key"})
+
+
+def test_the_version_of_pytorch_is_kept_as_text(opened):
+    assert nest_of(opened(archive([Call("torch.torch_version.TorchVersion", ("2.1.0",))]))) == ["2.1.0"]
+
+
+@pytest.mark.parametrize("settings", [{"activation": Call("a.Relu")}, {Call("a.Relu"): 1}])
+def test_a_class_is_left_out_with_a_warning(opened, settings):
+    with pytest.warns(UserWarning, match=r"left out: 'a\.Relu'"):
+        opened(archive({"w": tensor(KERNEL), "hyper_parameters": settings}))
+
+
 def test_a_dict_that_holds_itself_is_read_once(opened):
     config = {"mean": counting(2)}
     config["self"] = config

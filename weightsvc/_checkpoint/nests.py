@@ -262,6 +262,15 @@ def leaves_of(nest: Any) -> Iterator[Any]:
         yield from leaves_of(nest.value)
 
 
+def has_plain_values(nest: Any) -> bool:
+    """Tell whether a nest holds values that are no variables, such as an epoch or a learning rate."""
+    if nest is ABSENT:
+        return False
+    return any(
+        leaf is not None and not isinstance(leaf, Leaf | Special | Foreign) for leaf in leaves_of(nest)
+    )
+
+
 # Rebuilding.
 
 
@@ -330,6 +339,8 @@ def _made(special: Special) -> Any:
             return np.dtype(name)
         case "numpy.array", (elements, str(dtype)):
             return np.array(elements, dtype)
+        case "numpy.scalar", (value, str(dtype)):
+            return np.array(value, dtype)[()]
         case "torch.quantised", {"int_repr": integers, "scale": scale, "zero_point": zero, "axis": axis}:
             return _torch()._make_per_channel_quantized_tensor(integers, scale, zero, int(axis))
         case "torch.quantised", {"int_repr": integers, "scale": scale, "zero_point": zero}:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from weightsvc._base.errors import FormatError
 from weightsvc._base.names import (
+    NEST,
     SERIALISED,
     TENSORFLOW_SCOPE,
     VERSION_FILES_SCOPE,
@@ -108,9 +109,13 @@ def leave_out(checkpoint: Checkpoint, losses: Losses, doing: str, *, partial: bo
 def describe(losses: Losses) -> str:
     """Return a phrase that names the losses, grouped by their reasons."""
     names_by_reason: dict[str, list[str]] = defaultdict(list)
+    phrases = []
     for variable, reason in losses.items():
-        names_by_reason[reason].append(variable.name)
-    phrases = [f"{abridge(names)} ({reason})" for reason, names in names_by_reason.items()]
+        if variable.name == NEST:
+            phrases.append(f"its plain values, such as an epoch ({reason})")
+        else:
+            names_by_reason[reason].append(variable.name)
+    phrases += [f"{abridge(names)} ({reason})" for reason, names in names_by_reason.items()]
     if len(phrases) > _REASONS_SHOWN:
         phrases[_REASONS_SHOWN:] = ["and more"]
     return "; ".join(phrases)

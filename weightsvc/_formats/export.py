@@ -32,7 +32,7 @@ from weightsvc._checkpoint.checkpoint import (
 )
 from weightsvc._checkpoint.dtypes import byte_view
 from weightsvc._checkpoint.memory import with_entries
-from weightsvc._checkpoint.nests import nest_of
+from weightsvc._checkpoint.nests import has_plain_values, nest_of
 from weightsvc._checkpoint.partial import Losses, lacking_files, leave_out, tables_of, unreadable_in, without
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
@@ -40,7 +40,7 @@ from weightsvc._formats import pytorch
 from weightsvc._formats.folder_layout import layout_of
 from weightsvc._formats.format import Format
 from weightsvc._formats.locate import locate
-from weightsvc._formats.pytorch.state_dicts import came_from_pytorch, has_plain_values
+from weightsvc._formats.pytorch.state_dicts import came_from_pytorch
 from weightsvc._formats.table import FORMATS, what_is_written
 from weightsvc._io.files import File
 from weightsvc._io.local import Output, expand_user, folder_and_name, new_directory, noting_files
@@ -167,10 +167,7 @@ def _needed_hidden(checkpoint: Checkpoint) -> Iterator[tuple[Variable, str]]:
             "only .ckpt holds tables and iterators, if a tf.Module was saved with its object graph",
         )
     if has_plain_values(nest_of(checkpoint)):
-        yield (
-            whole_of(checkpoint)[NEST],
-            "only .pt holds plain values, such as an epoch; for the weights alone, choose their scope",
-        )
+        yield whole_of(checkpoint)[NEST], "only .pt holds those; for the weights alone, choose their scope"
     for variable, name in _names_to_list(checkpoint).items():
         yield variable, f"it would be written as {name!r}, which is taken"
 

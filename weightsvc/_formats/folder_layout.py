@@ -20,14 +20,13 @@ from weightsvc._checkpoint.checkpoint import (
     standalone_entry,
 )
 from weightsvc._checkpoint.memory import with_entries
-from weightsvc._checkpoint.nests import nest_of
+from weightsvc._checkpoint.nests import has_plain_values, nest_of
 from weightsvc._formats import flax, keras, pytorch, safetensors, tensorflow
 from weightsvc._formats.folder_vocabularies import vocabulary_files
 from weightsvc._formats.format import Format
 from weightsvc._formats.headers import parse_object
 from weightsvc._formats.keras.archive import files_beside_weights
 from weightsvc._formats.model_folders import ADAPTER_CONFIG, CONFIG, KEYS_OF_MODEL_CONFIGS
-from weightsvc._formats.pytorch.state_dicts import has_plain_values
 from weightsvc._formats.tensorflow.paths import SAVED_MODEL_GRAPHS
 
 _DEFAULT_WEIGHTS = "model.safetensors"

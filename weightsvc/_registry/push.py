@@ -34,7 +34,7 @@ from weightsvc._checkpoint.checkpoint import (
     standalone_entry,
 )
 from weightsvc._checkpoint.dtypes import STRING, to_bytes
-from weightsvc._checkpoint.nests import nest_for_scope
+from weightsvc._checkpoint.nests import has_plain_values, nest_for_scope, nest_of
 from weightsvc._checkpoint.partial import leave_out, unreadable_in
 from weightsvc._checkpoint.reader import Entry, check_count
 from weightsvc._checkpoint.selection import Selection, shape_of, size_of
@@ -83,7 +83,7 @@ def push(
     """
     scoped_nest = nest_for_scope(checkpoint)
     checkpoint = leave_out(checkpoint, unreadable_in(checkpoint), "save", partial=partial)
-    if not checkpoint and not files_of(checkpoint):
+    if not checkpoint and not files_of(checkpoint) and not has_plain_values(nest_of(checkpoint)):
         raise FormatError(f"There is nothing to save: no variables in {label_of(checkpoint)}.")
     check_count(len(checkpoint) + len(hidden_variables(checkpoint)))
     if parents is None:

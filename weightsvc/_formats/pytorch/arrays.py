@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from weightsvc._checkpoint.dtypes import DTYPES, Array
+from weightsvc._checkpoint.nests import Special
 from weightsvc._formats.pytorch.pickles import Global, PickledObject, Work, name_of, naturals
 from weightsvc._formats.tensors import is_numeric
 from weightsvc._io.checksums import MalformedError
@@ -39,12 +40,15 @@ def parse_array(node: Any, work: Work) -> Array | None:
     return None
 
 
-def parse_scalar(node: PickledObject, work: Work) -> Any:
-    """Return one of NumPy's scalars as Python's number or text, or None if the node is no such scalar."""
+def parse_scalar(node: PickledObject, work: Work) -> Special | None:
+    """Return what stands in a nest for one of NumPy's scalars, or None if the node is no such scalar."""
     match node.arguments:
         case (dtype, data) if _SCALAR_FACTORY.fullmatch(name_of(node.factory)):
             try:
-                return _elements(data, dtype, work).item()
+                element = _elements(data, dtype, work)
+                # The types of ml_dtypes are known only by their names, and those of text only by their codes.
+                name = element.dtype.name if is_numeric(element.dtype.name) else element.dtype.str
+                return Special("numpy.scalar", (element.item(), name))
             except ValueError:
                 pass
     return None

@@ -56,6 +56,8 @@ class Contents(NamedTuple):
     losses: dict[str, str]
     # The classes of the objects that are left out.
     other_classes: list[str]
+    # How many values the nest has, once all that it shares is written out.
+    size: int = 0
 
 
 def contents_of(root: Any, label: object, code: Mapping[str, File]) -> Contents:
@@ -68,7 +70,7 @@ def contents_of(root: Any, label: object, code: Mapping[str, File]) -> Contents:
         raise LimitError(f"{label} is nested too deeply.") from None
     if walk.size > MAX_PICKLE_OPCODES:
         nest = ABSENT
-    return Contents(walk.tensors, storages, nest, walk.losses, list(walk.other_classes))
+    return Contents(walk.tensors, storages, nest, walk.losses, list(walk.other_classes), walk.size)
 
 
 def _find_values(root: Any) -> tuple[set[int], dict[str, Storage]]:
@@ -226,7 +228,10 @@ class _Walk:
         if isinstance(value, str | bytes):
             return value
         is_small = self.size - size_before <= _MAX_VALUES_IN_KEY
-        return value if is_small and _is_plain_key(value) else otherwise
+        if not (is_small and _is_plain_key(value)):
+            return otherwise
+        # As a key, one of NumPy's scalars finds the same item as Python's number does.
+        return value.value[0] if isinstance(value, Special) and value.kind == "numpy.scalar" else value
 
     # Objects.
 
@@ -269,7 +274,7 @@ class _Walk:
 
     def _small_value(self, node: PickledObject | Global) -> Any:
         value = parse_value(node, self._work)
-        if isinstance(value, Foreign) and isinstance(node, PickledObject):
+        if isinstance(value, Foreign):
             return self._left_out(value.class_name)
         self.size += _size_of(value.value if isinstance(value, Special) else value)
         return value
@@ -321,12 +326,12 @@ class _Walk:
 
 
 def _size_of(value: Any) -> int:
-    """Return for how many values a number, a text or a tuple of numbers counts."""
+    """Return for how many values a number, a text or a tuple of those counts."""
     if isinstance(value, str | bytes | bytearray):
         return 1 + len(value) // _CHARACTERS_PER_VALUE
     if isinstance(value, int):
         return 1 + value.bit_length() // 64
-    return 1 + len(value) if isinstance(value, tuple) else 1
+    return 1 + sum(map(_size_of, value)) if isinstance(value, tuple) else 1
 
 
 def _is_plain_key(value: Any) -> bool:

@@ -1,19 +1,22 @@
 """torch.distributed.checkpoint: a pickled `.metadata`, and a data file of chunks from each rank.
 
 A chunk here is PyTorch's word for a box of one tensor, written by `torch.save`. Each becomes a part. The
-metadata lists the tensors with the boxes of their chunks, and where in the data files each chunk lies.
+metadata lists the tensors with the boxes of their chunks, and where in the data files each chunk lies. Any
+other value is one chunk. The saved nest was flattened, and the metadata has the path of each of its keys.
 """
 
+import dataclasses
 import functools
 import io
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from weightsvc._base.errors import FormatError, LimitError, NotFoundError
-from weightsvc._base.limits import MAX_PARTS
+from weightsvc._base.limits import MAX_PARTS, MAX_PICKLE_OPCODES, MAX_SCOPE_DEPTH
 from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault
 from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.nests import ABSENT, Foreign, Leaf, replace_leaves
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.format import Format
@@ -26,6 +29,7 @@ from weightsvc._formats.pytorch.reader import (
     View,
     is_from_torch_save,
     read_saved,
+    tensor_for_nest,
     tensors_of,
     warn_of_objects,
 )
@@ -41,6 +45,7 @@ _METADATA_MODULE = b"torch.distributed.checkpoint.metadata"
 _HEAD_BYTES = 128
 # None of the metadata's dataclasses has more attributes than this.
 _MAX_ATTRIBUTES = 16
+_NUMBER = re.compile(r"0|[1-9][0-9]{0,17}")
 
 # Where each chunk lies, by its tensor's key and its offset. A value that is no tensor has no offset.
 _ChunkPlaces = dict[tuple[str, Shape | None], Stretch]
@@ -66,8 +71,10 @@ class _Distributed(Format):
         with parsing(file, "distributed checkpoint"):
             metadata = _attributes(read_pickle(io.BytesIO(read_whole(file)), file))
             places = _chunk_places(file, metadata.get("storage_data"))
-            tensors = _tensors(label, metadata.get("state_dict_metadata"), places)
-            return TensorReader(label, ORIGIN, tensors, (stretch.file for stretch in places.values()))
+            tensors, values = _contents(label, metadata.get("state_dict_metadata"), places)
+            nest = tensor_for_nest(_unflattened(values, metadata.get("planner_data")))
+            files = (stretch.file for stretch in places.values())
+            return TensorReader(label, ORIGIN, tensors, files, hidden=[nest])
 
 
 FORMAT = _Distributed()
@@ -105,8 +112,13 @@ def _chunk_places(metadata: File, storage_data: Any) -> _ChunkPlaces:
     return places
 
 
-def _tensors(label: str, state_dict_metadata: Any, places: _ChunkPlaces) -> Iterator[Tensor]:
-    chunk_count = 0
+def _contents(
+    label: str, state_dict_metadata: Any, places: _ChunkPlaces
+) -> tuple[list[Tensor], dict[str, Any]]:
+    """Return the tensors, and by each key what stands for its value in the nest."""
+    tensors: list[Tensor] = []
+    values: dict[str, Any] = {}
+    chunk_count = plain_size = 0
     other_classes = []
     for key, description in _as_object(state_dict_metadata).pairs:
         if not isinstance(key, str) or not key.isprintable():
@@ -117,14 +129,83 @@ def _tensors(label: str, state_dict_metadata: Any, places: _ChunkPlaces) -> Iter
             other_classes += saved.contents.other_classes
             for tensor in tensors_of(saved):
                 full_key = f"{key}.{tensor.key}"
-                yield tensor._replace(key=full_key, name=full_key.replace(".", "/"))
+                tensors.append(tensor._replace(key=full_key, name=full_key.replace(".", "/")))
+            plain_size += saved.contents.size
+            values[key] = ABSENT if plain_size > MAX_PICKLE_OPCODES else _under(key, saved.contents.nest)
             continue
         attributes = _attributes(description)
         chunk_count += len(_as_object(attributes.get("chunks")).items)
         if chunk_count > MAX_PARTS:
             raise LimitError(f"{label} has more than the limit of {MAX_PARTS} chunks.")
-        yield _chunked_tensor(key, attributes, places)
+        tensors.append(_chunked_tensor(key, attributes, places))
+        values[key] = Foreign("a tensor") if tensors[-1].why_unreadable else Leaf(key)
     warn_of_objects(label, other_classes)
+    return tensors, values
+
+
+def _under(key: str, nest: Any) -> Any:
+    """Return the nest of one chunk, with the names that its tensors have in the whole checkpoint."""
+
+    def renamed(node: Any) -> Any:
+        return dataclasses.replace(node, name=f"{key}.{node.name}") if isinstance(node, Leaf) else node
+
+    return replace_leaves(nest, renamed)
+
+
+class _Branch(dict[str | int, Any]):
+    """A container that was flattened: a list's members by their positions, or a dict's by text."""
+
+
+def _unflattened(values: Mapping[str, Any], planner_data: Any) -> Any:
+    """Return the nest that was saved, or ABSENT if one of its values is beyond the limits."""
+    if any(value is ABSENT for value in values.values()):
+        return ABSENT
+    pairs = planner_data.pairs if isinstance(planner_data, PickledObject) else []
+    paths = {key: path for key, path in pairs if isinstance(key, str)}
+    root = _Branch()
+    for key, value in values.items():
+        *steps, last = paths[key] if _is_path_of(key, paths.get(key)) else [key]
+        branch = root
+        for step in steps:
+            branch = branch.setdefault(step, _Branch())
+            if not isinstance(branch, _Branch):
+                raise MalformedError(f"{key!r:.200} lies within another value")
+        if branch.setdefault(last, value) is not value:
+            raise MalformedError(f"{key!r:.200} has the place of other values")
+    return _as_container(root)
+
+
+def _is_path_of(key: str, path: Any) -> bool:
+    """Tell whether `path` is the texts and positions that were joined with dots to give the key."""
+    if not (isinstance(path, tuple) and 0 < len(path) <= MAX_SCOPE_DEPTH):
+        return False
+    for step in path:
+        is_position = type(step) is int and 0 <= step < MAX_PICKLE_OPCODES
+        if not (is_position or (isinstance(step, str) and len(step) <= len(key))):
+            return False
+    return ".".join(map(str, path)) == key
+
+
+def _as_container(node: Any) -> Any:
+    if not isinstance(node, _Branch):
+        return node
+    if node and node.keys() == set(range(len(node))):
+        return [_as_container(node[position]) for position in range(len(node))]
+    if "param_groups" in node:
+        # An empty dict is not saved, and the state of an optimizer such as plain SGD is one.
+        node.setdefault("state", {})
+    return {_original_key(step, value): _as_container(value) for step, value in node.items()}
+
+
+def _original_key(step: str | int, value: Any) -> str | int:
+    """Return a key that looks like a number as one, unless it is a tensor's, as in a ParameterList.
+
+    Saving turned all keys into text. An optimizer would pass over the state of its parameter "0", and a
+    scheduler over its milestone "30".
+    """
+    if isinstance(step, str) and _NUMBER.fullmatch(step) and not isinstance(value, Leaf):
+        return int(step)
+    return step
 
 
 def _chunked_tensor(key: str, attributes: dict[str, Any], places: _ChunkPlaces) -> Tensor:
@@ -173,7 +254,7 @@ def _attributes(node: Any) -> dict[str, Any]:
     return {name: value for name, value in pairs if isinstance(name, str)}
 
 
-@dataclass
+@dataclasses.dataclass
 class _Chunk:
     """The values of one chunk. Its own pickle is parsed at the first read, since there may be a million."""
 

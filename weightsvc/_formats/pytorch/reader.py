@@ -18,7 +18,7 @@ from weightsvc._base.errors import CorruptionError, FormatError, LimitError
 from weightsvc._base.names import NEST, abridge
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.dtypes import ITEMSIZES, Array
-from weightsvc._checkpoint.nests import ABSENT, encode_nest, mapping_like
+from weightsvc._checkpoint.nests import ABSENT, encode_nest, has_plain_values, mapping_like
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.headers import parsing, read_whole
@@ -139,13 +139,13 @@ def reader_of(label: str, files: Sequence[Saved]) -> Reader:
     """Return the reader of a checkpoint that is one file, or several shards."""
     tensors = [tensor for saved in files for tensor in tensors_of(saved)]
     other_classes = [name for saved in files for name in saved.contents.other_classes]
-    if not tensors and other_classes:
-        raise FormatError(
-            f"{label} holds no tensors outside objects that only their own code could rebuild: "
-            f"{abridge(other_classes)}. weightsvc runs no code from a file. Save a `state_dict()`."
-        )
-    if not tensors:
-        raise FormatError(f"{label} is a PyTorch file that holds no tensors.")
+    if not tensors and not all(map(_is_plain_state, files)):
+        if other_classes:
+            raise FormatError(
+                f"{label} holds no tensors outside objects that only their own code could rebuild: "
+                f"{abridge(other_classes)}. weightsvc runs no code from a file. Save a `state_dict()`."
+            )
+        raise FormatError(f"{label} is a PyTorch file that holds no tensors and no plain values.")
     warn_of_objects(label, other_classes)
     storage = (stretch for saved in files for stretch in saved.storages.values())
     # These are hidden, since the tensors themselves are whole, and so can be restored.
@@ -154,15 +154,21 @@ def reader_of(label: str, files: Sequence[Saved]) -> Reader:
         for saved in files
         for key, why in saved.contents.losses.items()
     ]
-    return TensorReader(label, ORIGIN, tensors, storage, hidden=[*hidden, _nest_of(files)])
-
-
-def _nest_of(files: Sequence[Saved]) -> Tensor:
-    """Return the hidden variable with the plain values. If they are too many, it only stops a push."""
     nests = [saved.contents.nest for saved in files]
-    if all(nest is not ABSENT for nest in nests):
+    nest = ABSENT if any(each is ABSENT for each in nests) else functools.reduce(_joined, nests)
+    return TensorReader(label, ORIGIN, tensors, storage, hidden=[*hidden, tensor_for_nest(nest)])
+
+
+def _is_plain_state(saved: Saved) -> bool:
+    """Tell whether a file has plain values and no tensors anywhere, as a scheduler's state does."""
+    return not saved.contents.storages and has_plain_values(saved.contents.nest)
+
+
+def tensor_for_nest(nest: Any) -> Tensor:
+    """Return the hidden variable that holds a nest. One that is ABSENT or too large only stops a push."""
+    if nest is not ABSENT:
         with contextlib.suppress(LimitError):
-            return in_memory(NEST, encode_nest(functools.reduce(_joined, nests)))
+            return in_memory(NEST, encode_nest(nest))
     return variant(NEST, (), "the plain values are too many, or nested too deeply")
 
 

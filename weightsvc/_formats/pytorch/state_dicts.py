@@ -1,7 +1,5 @@
 """What PyTorch expects of an export: the keys of a state_dict, and the nest of a training checkpoint."""
 
-from typing import Any
-
 from weightsvc._base.names import QUANTISED, relative_to
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
@@ -12,7 +10,7 @@ from weightsvc._checkpoint.checkpoint import (
     scope_of,
     whole_of,
 )
-from weightsvc._checkpoint.nests import ABSENT, Foreign, Leaf, Special, leaves_of, nest_of
+from weightsvc._checkpoint.nests import Leaf, leaves_of, nest_of
 from weightsvc._formats.format import is_from, variables_to_write
 from weightsvc._formats.pytorch.reader import ORIGIN
 
@@ -26,15 +24,6 @@ def came_from_pytorch(checkpoint: Checkpoint) -> bool:
         return origin == ORIGIN
     leaves = leaves_of(nest_of(checkpoint))
     return any(isinstance(leaf, Leaf) and leaf.kind in TENSOR_KINDS for leaf in leaves)
-
-
-def has_plain_values(nest: Any) -> bool:
-    """Tell whether a nest holds values that are no variables, such as an epoch or a learning rate."""
-    if nest is ABSENT:
-        return False
-    return any(
-        leaf is not None and not isinstance(leaf, Leaf | Special | Foreign) for leaf in leaves_of(nest)
-    )
 
 
 def variables_by_torch_key(checkpoint: Checkpoint, origin: str) -> dict[str, Variable]:

@@ -73,6 +73,8 @@ def parse_value(node: PickledObject | Global, work: Work) -> Any:
             return Special("torch.device", kind[:100])
         case "torch.device", (str(kind), int(index)) if 0 <= index < 2**31:
             return Special("torch.device", f"{kind:.100}:{index}")
+        case "torch.torch_version.TorchVersion", (str(version),):
+            return version
         case "torch.Size", (tuple(sizes),) if _are_all(int, sizes, work):
             return Special("torch.Size", sizes)
         case name, tuple(parts) if _PATH_CLASS.fullmatch(name) and _are_all(str, parts, work):

@@ -26,18 +26,23 @@ from weightsvc._checkpoint.checkpoint import (
     whole_of,
 )
 from weightsvc._checkpoint.dtypes import byte_view
-from weightsvc._checkpoint.nests import ABSENT, Foreign, Leaf, Special, as_kind, leaves_of, nest_of, read_nest
+from weightsvc._checkpoint.nests import (
+    ABSENT,
+    Foreign,
+    Leaf,
+    Special,
+    as_kind,
+    has_plain_values,
+    leaves_of,
+    nest_of,
+    read_nest,
+)
 from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._checkpoint.streaming import Progress, Stream
 from weightsvc._formats.format import is_from
 from weightsvc._formats.pytorch.reader import ORIGIN
-from weightsvc._formats.pytorch.state_dicts import (
-    TENSOR_KINDS,
-    came_from_pytorch,
-    has_plain_values,
-    variables_by_torch_key,
-)
+from weightsvc._formats.pytorch.state_dicts import TENSOR_KINDS, came_from_pytorch, variables_by_torch_key
 from weightsvc._io.local import Output
 
 _PROTOCOL = 2
