@@ -111,6 +111,10 @@ class Framework(ABC):
     def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:
         """Give each shard its array, which it may keep but not change. Return the object that holds them."""
 
+    def check_values(self, model: LiveModel, values: Assignments) -> None:
+        """Raise if the shards cannot take these arrays. It is called before `hand_over` changes any model."""
+        return
+
     def hand_over(self, what: Any, model: LiveModel, values: Assignments) -> Any:
         """Assign arrays that the caller gives up, so that no copy is needed. Several shards may share one."""
         return self.assign(what, model, values)

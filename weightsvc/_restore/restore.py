@@ -77,6 +77,7 @@ class Prepared:
         So a read that fails leaves the model as it was, and several models can be restored all or none.
         """
         values = _read_variables(self.plan, self.framework, since)
+        self.framework.check_values(self.plan.model, values)
         read = [(state, _read_state(state, self.framework, since)) for state in self.other_state]
 
         def assign() -> Any:

@@ -3,6 +3,7 @@ import collections
 import copy
 import pathlib
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -268,3 +269,30 @@ def test_an_optimizer_follows_its_parameters_off_the_meta_device():
     optimizer = optim.Adam(model.parameters())
     restore_tree({"optimizer": optimizer, "model": model}, state)
     assert_identical(optimizer.state_dict(), state["optimizer"].state_dict())
+
+
+def test_a_model_that_refuses_late_leaves_the_models_before_it_as_they_were():
+    saved = weightsvc.save({"first": network(), "second": nn.Linear(2, 2)}, "run")
+    first, second = network(), nn.Linear(2, 2)
+    second.bias = nn.Parameter(torch.zeros(1).expand(2))
+    before = copy.deepcopy(first.state_dict())
+    with pytest.raises(MismatchError, match="is expanded"):
+        restore_tree({"first": first, "second": second}, saved)
+    assert_identical(first.state_dict(), before)
+
+
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_a_model_stays_on_the_meta_device_if_a_later_one_refuses(has_hooks):
+    saved = weightsvc.save({"first": network(), "second": nn.Linear(2, 2)}, "run")
+    with torch.device("meta"):
+        first, second = network(), nn.Linear(2, 2)
+    if has_hooks:
+        first.register_load_state_dict_post_hook(lambda *_: None)
+        second.register_load_state_dict_post_hook(lambda *_: None)
+    # PyTorch does not swap a tensor that is referred to weakly.
+    reference = weakref.ref(second.bias)
+    with pytest.raises(MismatchError, match="weakref"):
+        restore_tree({"first": first, "second": second}, saved)
+    assert reference().is_meta
+    assert all(tensor.is_meta for tensor in first.state_dict().values())
+    assert (first[0].weight.shape, type(first[0].weight)) == ((4, 3), nn.Parameter)

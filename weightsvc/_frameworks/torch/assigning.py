@@ -15,7 +15,7 @@ from weightsvc._base.errors import MismatchError
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.torch import private as torch_private
 from weightsvc._frameworks.torch.modules import LiveModule
-from weightsvc._frameworks.torch.tensors import local_part_of, to_tensor
+from weightsvc._frameworks.torch.tensors import local_part_of, swap_in, to_tensor
 
 # Smaller arrays are copied. That costs little, and modules resize their small buffers, which cannot be done
 # to an array's memory.
@@ -24,7 +24,15 @@ _MIN_ADOPTED_BYTES = 1024 * 1024
 _adopted_storages: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def assign(model: LiveModule, values: Sequence[tuple[Any, Array]], *, may_adopt: bool) -> None:
+def check_assignable(model: LiveModule, values: Sequence[tuple[Any, Array]]) -> None:
+    """Raise if a tensor cannot take its array. After this check, `assign` refuses nothing."""
+    for tensor, array in values:
+        _check_expanded(model, tensor, array)
+        if tensor.is_meta:
+            _check_may_leave_meta(model, tensor)
+
+
+def assign(values: Sequence[tuple[Any, Array]], *, may_adopt: bool) -> None:
     """Give each tensor its array. With `may_adopt`, a tensor may keep the array's memory as its own."""
     adopted: set[int] = set()
 
@@ -37,19 +45,11 @@ def assign(model: LiveModule, values: Sequence[tuple[Any, Array]], *, may_adopt:
         _adopted_storages.add(tensor.untyped_storage())
         return tensor
 
-    on_meta, with_memory = [], []
-    for tensor, array in values:
-        _check_expanded(model, tensor, array)
-        if tensor.is_meta:
-            on_meta.append((tensor, array))
-        else:
-            with_memory.append((tensor, array))
-
-    # The step that can fail comes first.
     with torch.no_grad():
-        _materialize(model, [(tensor, own_tensor_for(array)) for tensor, array in on_meta])
-        for tensor, array in with_memory:
-            if may_adopt and array.nbytes >= _MIN_ADOPTED_BYTES and _may_change_memory(tensor):
+        for tensor, array in values:
+            if tensor.is_meta:
+                swap_in(tensor, own_tensor_for(array))
+            elif may_adopt and array.nbytes >= _MIN_ADOPTED_BYTES and _may_change_memory(tensor):
                 tensor.data = own_tensor_for(array)
                 torch.autograd.graph.increment_version(tensor)
             else:
@@ -76,6 +76,19 @@ def _check_expanded(model: LiveModule, tensor: Any, array: Array) -> None:
         )
 
 
+def _check_may_leave_meta(model: LiveModule, tensor: Any) -> None:
+    """Raise unless PyTorch will swap the tensor for another, which only trying it can tell."""
+    other = torch.empty(0, dtype=tensor.dtype, device="meta")
+    try:
+        swap_in(tensor, other)
+    except RuntimeError as error:
+        raise MismatchError(
+            f"Cannot move {_name_of(tensor, model)!r} off the meta device: {error}. Call "
+            "to_empty(device=...) on the module first. Nothing was changed."
+        ) from None
+    torch.utils.swap_tensors(tensor, other)
+
+
 def _name_of(tensor: Any, model: LiveModule) -> str:
     return next(variable.name for variable in model.variables if variable.first_shard is tensor)
 
@@ -92,21 +105,3 @@ def _may_change_memory(tensor: Any) -> bool:
         and (tensor.untyped_storage().resizable() or tensor.untyped_storage() in _adopted_storages)
         and torch_private.has_own_storage(tensor)
     )
-
-
-def _materialize(model: LiveModule, pairs: Sequence[tuple[Any, Any]]) -> None:
-    """Move tensors from the meta device to the CPU: all of them, or none."""
-    for done, (tensor, filled) in enumerate(pairs):
-        filled.requires_grad_(tensor.requires_grad)
-        filled.__class__ = type(tensor)
-        vars(filled).update(vars(tensor))
-        try:
-            torch.utils.swap_tensors(tensor, filled)
-        except RuntimeError as error:
-            for pair in pairs[:done]:
-                torch.utils.swap_tensors(*pair)
-            name = _name_of(tensor, model)
-            raise MismatchError(
-                f"Cannot move {name!r} off the meta device: {error}. Call to_empty(device=...) on the module "
-                "first. Nothing was changed."
-            ) from None

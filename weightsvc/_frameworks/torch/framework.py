@@ -20,7 +20,7 @@ from weightsvc._checkpoint.reader import Entry
 from weightsvc._formats.pytorch.reader import ORIGIN
 from weightsvc._frameworks.plain_values import take_apart
 from weightsvc._frameworks.torch import private as torch_private
-from weightsvc._frameworks.torch.assigning import assign
+from weightsvc._frameworks.torch.assigning import assign, check_assignable
 from weightsvc._frameworks.torch.conventions import TorchConventions
 from weightsvc._frameworks.torch.loading import load
 from weightsvc._frameworks.torch.modules import LiveModule, box_of, follow_key, state_of, walk_module
@@ -53,7 +53,13 @@ class Torch(Framework):
     def view(self, shard: Any) -> Array:
         return view_of(shard)
 
+    def check_values(self, model: LiveModel, values: Assignments) -> None:
+        module = cast(LiveModule, model)
+        if not module.own_loading:
+            check_assignable(module, values)
+
     def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:
+        self.check_values(model, values)
         _give(what, cast(LiveModule, model), values, may_adopt=False)
         return what
 
@@ -127,7 +133,7 @@ def _give(what: Any, model: LiveModule, values: Assignments, *, may_adopt: bool)
     if model.own_loading:
         load(what, model, values, may_adopt=may_adopt)
     else:
-        assign(model, values, may_adopt=may_adopt)
+        assign(values, may_adopt=may_adopt)
 
 
 def _is_in_scope(name: str, plan: Plan) -> bool:

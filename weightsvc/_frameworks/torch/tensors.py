@@ -37,6 +37,14 @@ def to_tensor(array: Array) -> Any:
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, dtype_name(array.dtype)))
 
 
+def swap_in(tensor: Any, other: Any) -> None:
+    """Make a tensor hold what `other` holds, and the reverse. It keeps its class and its attributes."""
+    other.requires_grad_(tensor.requires_grad)
+    other.__class__ = type(tensor)
+    vars(other).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, other)
+
+
 def value_of(tensor: Any) -> Array:
     """Return a copy of what this process holds, since training writes in place."""
     if tensor.is_meta:

@@ -10,7 +10,7 @@ import torch
 
 from weightsvc._checkpoint.dtypes import DTYPES, Array
 from weightsvc._frameworks.torch import private as torch_private
-from weightsvc._frameworks.torch.tensors import dtype_of, is_distributed, local_part_of, to_tensor, value_of
+from weightsvc._frameworks.torch.tensors import dtype_of, is_distributed, local_part_of, swap_in, to_tensor, value_of
 
 
 class ModuleSnapshot:
@@ -100,6 +100,7 @@ class _SavedTensor:
         # A hook may resize the tensor or give it other memory. This view keeps the present shape and memory.
         self._view = None
         self._values: Array | None = None
+        self._was_meta = tensor.is_meta
         # After `leave_meta`, what the tensor was before.
         self.on_meta: Any = None
         if tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested):
@@ -110,10 +111,7 @@ class _SavedTensor:
     def leave_meta(self) -> None:
         tensor = self._tensor
         other = torch.zeros(data_of(tensor).shape, dtype=tensor.dtype, device="cpu")
-        other.requires_grad_(tensor.requires_grad)
-        other.__class__ = type(tensor)
-        vars(other).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, other)
+        swap_in(tensor, other)
         self.on_meta, self._writes = other, torch_private.count_writes(tensor)
 
     def was_written(self) -> bool:
@@ -130,6 +128,8 @@ class _SavedTensor:
             torch.utils.swap_tensors(self._tensor, self.on_meta)
             self.on_meta = None
             return
+        if self._was_meta and not self._tensor.is_meta:
+            swap_in(self._tensor, torch.empty_like(self._tensor, device="meta"))
         if self._has_moved():
             self._tensor.data = self._view
         self._tensor.__class__ = self._kind
