@@ -114,8 +114,9 @@ def restore_tree(
 
     A leaf's name is its path, as in "params/Dense_0/kernel". Models, optimizers, schedulers and generators in
     a nest are restored in place: all of them, or none. Tensors, arrays and plain values come back in the
-    returned tree, and `tree` keeps its own. In a pytree, a leaf may also be a jax.Array, a ShapeDtypeStruct
-    or a PRNG key, and keeps its sharding. The other arguments are those of `restore`.
+    returned tree, and `tree` keeps its own, except for tensors that one of its optimizers trains. In a
+    pytree, a leaf may also be a jax.Array, a ShapeDtypeStruct or a PRNG key, and keeps its sharding. The
+    other arguments are those of `restore`.
     """
     framework = framework_of(tree)
     if framework and framework.is_in_place and not isinstance(tree, Mapping | list | tuple):

@@ -296,3 +296,38 @@ def test_a_model_stays_on_the_meta_device_if_a_later_one_refuses(has_hooks):
     assert reference().is_meta
     assert all(tensor.is_meta for tensor in first.state_dict().values())
     assert (first[0].weight.shape, type(first[0].weight)) == ((4, 3), nn.Parameter)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_loose_tensor_that_an_optimizer_trains_is_restored_in_place(device):
+    def start(device):
+        temperature = torch.zeros(2, requires_grad=True, device=device)
+        return {"temperature": temperature, "optimizer": optim.Adam([temperature], 0.1)}
+
+    def step(state):
+        state["optimizer"].zero_grad()
+        (state["temperature"] - 1).square().sum().backward()
+        state["optimizer"].step()
+
+    first, fresh = start("cpu"), start(device)
+    step(first)
+    resumed, _ = restore_tree(fresh, weightsvc.save(first, "run"))
+    assert resumed["temperature"] is fresh["temperature"]
+    step(first)
+    step(resumed)
+    assert torch.equal(resumed["temperature"], first["temperature"])
+
+
+@pytest.mark.parametrize("best", [torch.tensor(0.75), torch.tensor([0.75]), np.float64(0.75)])
+def test_a_number_takes_a_score_that_was_saved_as_a_tensor_or_a_scalar(best):
+    saved = weightsvc.save({"best": best, "many": torch.zeros(2)}, "run")
+    state, _ = restore_tree({"best": 0}, saved)
+    assert repr(state["best"]) == repr(best)
+    with pytest.raises(MismatchError, match="shape"):
+        restore_tree({"many": 0}, saved)
+
+
+def test_an_empty_defaultdict_is_filled_and_keeps_its_default():
+    saved = weightsvc.save({"model": network(), "log": {"loss": [0.5]}}, "run")
+    state, _ = restore_tree({"log": collections.defaultdict(list)}, saved)
+    assert (state["log"]["loss"], state["log"]["accuracy"]) == ([0.5], [])

@@ -5,8 +5,9 @@ The state of an object, and a plain value, are whatever the source has in their 
 """
 
 import copy
+import math
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,9 +19,16 @@ from weightsvc._base.libraries import is_instance
 from weightsvc._base.names import join, relative_to
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.derived import with_slashes
-from weightsvc._checkpoint.nests import ABSENT, Leaf, nest_of, within
+from weightsvc._checkpoint.nests import ABSENT, Leaf, nest_of, variables_of, within
 from weightsvc._frameworks.nests.leaves import HostLeaf, Shard
-from weightsvc._frameworks.nests.objects import accessors_of, class_of, difference_from, is_optimizer_state
+from weightsvc._frameworks.nests.objects import (
+    accessors_of,
+    class_of,
+    difference_from,
+    is_optimizer,
+    is_optimizer_state,
+    parameters_of,
+)
 from weightsvc._frameworks.nests.stored import (
     PLAIN_KINDS,
     StoredPart,
@@ -78,7 +86,15 @@ class NestPlan:
         # The names of all parts that are no loose leaves.
         self.other_names: list[str] = []
         self._nests: dict[Checkpoint, Any] = {}
+        self._ids_of_trained: set[int] = set()
         self.build = self._visit(tree, "", 0)
+
+    def update_trained_tensors(self) -> None:
+        """Update loose tensors in place if an optimizer holds them, since it would not train new ones."""
+        for variable in self.loose.values():
+            leaf = variable.first_shard.leaf
+            if is_instance(leaf.value, "torch", "Tensor") and id(leaf.given) in self._ids_of_trained:
+                leaf.move_into_given()
 
     def _visit(self, node: Any, name: str, depth: int) -> Builder:
         check_depth(depth)
@@ -164,6 +180,8 @@ class NestPlan:
 
     def _add_object(self, what: Any, name: str) -> None:
         self.other_names.append(name)
+        if is_optimizer(what):
+            self._ids_of_trained.update(map(id, parameters_of(what)))
         accessors, address = accessors_of(what), self._locate(name)
         if accessors is None or address is None:
             return
@@ -200,7 +218,7 @@ class NestPlan:
             self.other_names.append(name)
             self.missing[name] = f"no state of an optimizer at {address.name!r}"
             return lambda: node
-        if stored is ABSENT or not (has_no_form or _may_replace(stored, node)):
+        if stored is ABSENT or not (has_no_form or _may_replace(stored, node, address)):
             return None
         return self._add_plain(node, name, address, stored)
 
@@ -221,6 +239,8 @@ class NestPlan:
             and len(filled.part.nest) == len(node)
         ):
             return lambda: node._make(filled.value)
+        if isinstance(node, defaultdict) and isinstance(filled.part.nest, dict):
+            return lambda: defaultdict(node.default_factory, filled.value)
         return lambda: filled.value
 
     def _add_filled(self, filled: Filled) -> None:
@@ -254,10 +274,13 @@ def _is_plain(node: Any, depth: int = 0) -> bool:
     return node is None or isinstance(node, (*_SCALARS, bytearray)) or special_for(node) is not None
 
 
-def _may_replace(stored: Any, node: Any) -> bool:
+def _may_replace(stored: Any, node: Any, address: Address) -> bool:
     """Tell whether a stored value takes the place of a plain one as a whole. Otherwise names decide."""
     if is_optimizer_state(node):
         return True
+    if type(node) in (int, float) and isinstance(stored, Leaf) and stored.kind in ("tensor", "scalar"):
+        # A best score starts as 0, and by the time of saving it is a tensor or one of NumPy's scalars.
+        return math.prod(variables_of(stored, address.checkpoint)[stored].shape) == 1
     if isinstance(stored, Leaf) and (stored.kind not in PLAIN_KINDS or isinstance(node, np.generic)):
         return False
     if isinstance(node, Mapping):

@@ -83,7 +83,7 @@ def restore_nest(
         for message in part.warnings:
             warnings.warn(message, stacklevel=3)
     if not dry_run:
-        _execute(plan.filled, [part for part in parts.values() if part.plan.takes_any], since)
+        _execute(plan, [part for part in parts.values() if part.plan.takes_any], since)
     return plan.build(), report
 
 
@@ -148,15 +148,15 @@ def _taken(plan: NestPlan, parts: Mapping[str, Prepared]) -> list[Variable]:
     return taken
 
 
-def _execute(filled: Sequence[Filled], parts: Sequence[Prepared], since: Checkpoint | None) -> None:
+def _execute(plan: NestPlan, parts: Sequence[Prepared], since: Checkpoint | None) -> None:
     """Read everything, and then assign it. If an object or a model refuses, put the others back."""
-    for each in filled:
+    for each in plan.filled:
         each.value = each.part.read()
     assignments = [(part, part.read(since)) for part in parts]
     ways_back = {id(part): part.framework.way_back(part.what, part.plan.model) for part in parts}
     # Loose leaves change nothing of the user's. They come first, and then the models whose own code may fail.
     assignments.sort(key=lambda pair: (pair[0].framework.is_in_place, not ways_back[id(pair[0])]))
-    objects = [each for each in filled if each.holder is not None]
+    objects = [each for each in plan.filled if each.holder is not None]
     waiting = [each for each in objects if _waits_for_parameters(each.holder)]
 
     with contextlib.ExitStack() as undoing:
@@ -169,6 +169,7 @@ def _execute(filled: Sequence[Filled], parts: Sequence[Prepared], since: Checkpo
             if way_back and (waiting or part is not assignments[-1][0]):
                 undoing.enter_context(way_back())
             assign()
+        plan.update_trained_tensors()
         for each in waiting:
             _load(each)
 

@@ -10,12 +10,13 @@ from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.nests import to_tensor
 from weightsvc._frameworks.nests.leaves import HostLeaf
 from weightsvc._frameworks.torch.modules import walk_module
-from weightsvc._frameworks.torch.tensors import dtype_of, local_part_of, value_of
+from weightsvc._frameworks.torch.tensors import dtype_of, local_part_of, swap_in, value_of
 
 
 class TensorLeaf(HostLeaf):
     def __init__(self, value: Any, name: str) -> None:
         self.value, self.name = value, name
+        self.given = value
         self.shape, self.dtype = tuple(value.shape), dtype_of(value)
 
     def boxes(self) -> list[Box]:
@@ -32,3 +33,13 @@ class TensorLeaf(HostLeaf):
         if isinstance(like, torch.nn.Parameter):
             return torch.nn.Parameter(made, like.requires_grad)
         return made.requires_grad_(like.requires_grad)
+
+    def move_into_given(self) -> None:
+        """Put the restored values into the tensor that the nest came with, and keep that one."""
+        if self.value is self.given:
+            return
+        if self.given.is_meta:
+            swap_in(self.given, self.value)
+        else:
+            local_part_of(self.given).copy_(local_part_of(self.value))
+        self.value = self.given

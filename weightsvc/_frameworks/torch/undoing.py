@@ -10,7 +10,14 @@ import torch
 
 from weightsvc._checkpoint.dtypes import DTYPES, Array
 from weightsvc._frameworks.torch import private as torch_private
-from weightsvc._frameworks.torch.tensors import dtype_of, is_distributed, local_part_of, swap_in, to_tensor, value_of
+from weightsvc._frameworks.torch.tensors import (
+    dtype_of,
+    is_distributed,
+    local_part_of,
+    swap_in,
+    to_tensor,
+    value_of,
+)
 
 
 class ModuleSnapshot:
