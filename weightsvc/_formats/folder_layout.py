@@ -27,6 +27,7 @@ from weightsvc._formats.format import Format
 from weightsvc._formats.headers import parse_object
 from weightsvc._formats.keras.archive import files_beside_weights
 from weightsvc._formats.model_folders import ADAPTER_CONFIG, CONFIG, KEYS_OF_MODEL_CONFIGS
+from weightsvc._formats.pytorch.state_dicts import came_from_pytorch
 from weightsvc._formats.tensorflow.paths import SAVED_MODEL_GRAPHS
 
 _DEFAULT_WEIGHTS = "model.safetensors"
@@ -136,8 +137,9 @@ def _path_named_in(config: dict[str, Any], checkpoint: Checkpoint) -> str:
 def _check_is_for_pytorch(checkpoint: Checkpoint) -> None:
     """Raise if the weights are not what `from_pretrained` looks for. It would keep its random ones."""
     origin = origin_of(checkpoint)
-    nested = [variable.key for variable in checkpoint.values() if _NESTED_KEY.match(variable.key)]
-    if origin == "pytorch" and nested:
+    keys = [standalone_entry(variable).key for variable in checkpoint.values()]
+    nested = [key for key in keys if _NESTED_KEY.match(key)]
+    if nested and came_from_pytorch(checkpoint):
         raise FormatError(
             f"Cannot write {label_of(checkpoint)} as a folder: its loader would not find weights that lie "
             f"inside a container, as {nested[0]!r:.200} does. Nothing was written. Save only the model's "
@@ -168,6 +170,7 @@ def _with_dotted_keys(checkpoint: Checkpoint) -> Checkpoint:
     """Return the checkpoint with PyTorch's dots in the keys that join their scopes with slashes."""
     values = {standalone_entry(variable): variable for variable in hidden_variables(checkpoint)}
     for variable in checkpoint.values():
-        key = variable.key if "." in variable.key else variable.key.replace("/", ".")
-        values[dataclasses.replace(standalone_entry(variable), key=key)] = variable
+        entry = standalone_entry(variable)
+        key = entry.key if "." in entry.key else entry.key.replace("/", ".")
+        values[dataclasses.replace(entry, key=key)] = variable
     return with_entries(checkpoint, values, safetensors.ORIGIN)
