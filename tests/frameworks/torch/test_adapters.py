@@ -81,13 +81,29 @@ def test_what_else_is_trained_is_kept(tmp_path):
     def with_encoder():
         return tuned(peft.PromptEncoderConfig(**_PROMPT, encoder_hidden_size=4))
 
-    for make in (partly_unfrozen, with_encoder):
+    def with_projection():
+        return tuned(peft.PrefixTuningConfig(**_PROMPT, prefix_projection=True, encoder_hidden_size=4))
+
+    for make in (partly_unfrozen, with_encoder, with_projection):
         saved = weightsvc.save(original := make(), "net")
         assert len(saved) < 10
         weightsvc.restore(model := make(), saved)
         assert_same_model(model, original)
         saved.export(folder := f"{tmp_path}/{make.__name__}/")
-        assert_same_outputs(peft.PeftModel.from_pretrained(base(), folder), original, LLAMA)
+        assert_same_outputs(loaded := peft.PeftModel.from_pretrained(base(), folder), original, LLAMA)
+        weightsvc.restore(shuffled(loaded), saved)
+        assert_same_outputs(loaded, original, LLAMA)
+
+
+def test_a_bias_that_peft_writes_twice_is_not_left_over(tmp_path):
+    def with_biases():
+        config = lora(target_modules=["q_proj"], modules_to_save=["classifier"], bias="all")
+        return tuned(config, "ViTForImageClassification")
+
+    (original := with_biases()).save_pretrained(tmp_path / "theirs")
+    for source, scope in [(tmp_path / "theirs", None), (weightsvc.save({"model": original}, "run"), "model")]:
+        weightsvc.restore(model := with_biases(), source, scope)
+        assert_same_model(model, original)
 
 
 def test_an_adapter_that_would_act_otherwise_is_refused():

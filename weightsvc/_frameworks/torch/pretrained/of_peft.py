@@ -6,6 +6,7 @@ import functools
 import json
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ from weightsvc._frameworks.torch.pretrained.library import Library, Tensors, Tra
 _BASE_PREFIX = "base_model.model."
 # The key of the virtual tokens that prompt learning has found.
 _PROMPT = "prompt_embeddings"
+# The network that computes them is stored under this key, without the adapter's name, so that PEFT passes
+# over it. The model that PEFT builds for loading has no such network, and a table of another shape.
+_ENCODER = "prompt_encoder."
 # The settings that change what an adapter adds, though its shapes stay the same, have one of these words.
 _WORDS_OF_SCALING = ("alpha", "rslora", "scaling", "prng_key")
 
@@ -34,6 +38,7 @@ class Peft(Library):
         else:
             self._adapter, self._prefix = module.active_adapters()[0], _BASE_PREFIX
         self._config = module.peft_config[self._adapter]
+        self._own_encoder = f"{_ENCODER}{self._adapter}."
 
     def translate(self, stored: Tensors) -> Translation:
         if self._keys_in_file is None:
@@ -45,6 +50,8 @@ class Peft(Library):
         for key, found in current.items():
             # Beside the adapter, a file may hold tensors of the base under their own keys.
             own_key = self._keys_in_file.get(key, key.removeprefix(self._prefix))
+            if own_key not in self.own and _PROMPT not in self._keys_in_file:
+                own_key = own_key.replace(_ENCODER, self._own_encoder, 1)
             if own_key in self.own:
                 translation[own_key] = found
         return translation
@@ -58,7 +65,7 @@ class Peft(Library):
         held = {id(tensor) for tensor in saved.values()}
         for key in self._trained_keys():
             if key in tensors and id(tensors[key]) not in held:
-                saved[self._prefix + key] = tensors[key]
+                saved[self._prefix + key.replace(self._own_encoder, _ENCODER, 1)] = tensors[key]
         return saved
 
     def files(self) -> dict[str, bytes]:
@@ -79,12 +86,19 @@ class Peft(Library):
         if not self._is_adapter_file(translation):
             return ()
         needed = set((self._keys_in_file or {}).values())
-        needed.update(key for key in self.own if key.startswith(f"prompt_encoder.{self._adapter}."))
+        needed.update(key for key in self.own if key.startswith(self._own_encoder))
         return self.own.keys() - needed
 
     def obsolete(self, stored_keys: Collection[str]) -> Collection[str]:
+        keys_in_file = self._keys_in_file or {}
+        if _PROMPT in keys_in_file:
+            # The model takes the finished prompt, and has no encoder.
+            return [key for key in stored_keys if key.startswith(_ENCODER)]
+        # With bias="all", PEFT writes the bias of a trained head under two keys.
+        counts = Counter(keys_in_file.values())
+        repeated = [key for key, own_key in keys_in_file.items() if counts[own_key] > 1]
         # An encoder that is still trained computes the prompt from its own weights.
-        return {_PROMPT}.intersection(stored_keys)
+        return [key for key in stored_keys if key.endswith((_PROMPT, *repeated))]
 
     def doubt(self, translation: Translation, file_beside: Callable[[str], bytes]) -> str | None:
         if any(private.is_adapter_layer(layer) and layer.merged for layer in self.module.modules()):
@@ -109,7 +123,7 @@ class Peft(Library):
         keys = (self._keys_in_file or {}).values()
         if any(key in translation and translation[key] not in (key, self._prefix + key) for key in keys):
             return True
-        # The encoder of a prompt is stored under its own keys.
+        # The encoder of a prompt is not among the keys that PEFT writes.
         return bool(self._config.is_prompt_learning) and translation.keys() <= set(self._trained_keys())
 
     @functools.cached_property
