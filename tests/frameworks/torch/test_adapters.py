@@ -111,12 +111,14 @@ def test_an_adapter_that_would_act_otherwise_is_refused():
     (merged := tuned(lora())).merge_adapter()
     for model, why in [
         (tuned(lora(lora_alpha=64)), "lora_alpha=8 in its adapter_config.json, but the model has 64"),
+        (tuned(lora(init_lora_weights="pissa")), "init_lora_weights=True .* the model has 'pissa'"),
         (tuned(lora(target_modules=["q_proj"])), "v_proj/lora_A"),
         (tuned(lora(target_modules=["q_proj", "k_proj", "v_proj"])), r"missing .*k_proj/lora_A"),
         (merged, r"unmerge_adapter\(\)"),
     ]:
         with pytest.raises(MismatchError, match=why):
             weightsvc.restore(model, saved)
+    weightsvc.restore(tuned(lora(init_lora_weights="gaussian")), saved)
 
 
 def test_a_whole_state_dict_must_have_all_of_the_base():

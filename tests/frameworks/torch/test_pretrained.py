@@ -83,6 +83,14 @@ def test_a_base_model_restores_from_one_with_a_head_even_inside_a_plain_module()
     assert [each.key for each in weightsvc.save(plain, "plain").values()] == list(plain.state_dict())
 
 
+@pytest.mark.parametrize("name", [MIXTRAL, VIT])
+def test_a_block_too_many_is_refused_unless_a_scope_is_given(name):
+    saved = weightsvc.save(build(name, num_hidden_layers=2), "net")
+    with pytest.raises(MismatchError, match=r'(?s)left over .*/1/.*scope=""'):
+        weightsvc.restore(build(name), saved)
+    assert weightsvc.restore(build(name), saved, "").unused
+
+
 def test_old_names_and_obsolete_buffers(tmp_path):
     (original := build("CLIPModel")).save_pretrained(tmp_path)
     positions = {"vision_model.embeddings.position_ids": torch.arange(5)[None]}

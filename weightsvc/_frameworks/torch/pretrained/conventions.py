@@ -1,8 +1,9 @@
 """Finding a model's variables in a source as `from_pretrained` does."""
 
 import functools
+import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -21,6 +22,9 @@ from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
 from weightsvc._restore.resize import ResizeRule
 from weightsvc._restore.scopes import ScopeRule
+
+# The place of a block in a list, as in layers.3.bias.
+_INDEX = re.compile(r"\.\d+(?=\.)")
 
 
 class _Place(NamedTuple):
@@ -75,9 +79,12 @@ class PretrainedConventions(TorchConventions):
         return others._replace(variables=[*spared, *others.variables])
 
     def revised(self, plan: Plan) -> Plan:
-        spare = {each.name.replace("/", "."): each for each in plan.extras}
+        unused = () if plan.scope.is_given else plan.unused
+        spare = {each.name.replace("/", "."): each for each in unused}
         spare |= {each.name.replace("/", "."): each for each, _ in plan.left_over}
         obsolete = {key for library in self._libraries.values() for key in library.obsolete(spare)}
+        if _has_further_block(plan, spare.keys() - obsolete):
+            self.takes_whole_source = True
         if not obsolete:
             return super().revised(plan)
         plan = self._planned_for(plan, [spare[key] for key in obsolete])
@@ -141,6 +148,12 @@ def _place_of(name: str, wanted: Wanted) -> _Place:
     while in_model and in_source and in_model[-1] == in_source[-1]:
         del in_model[-1], in_source[-1]
     return _Place(checkpoint, "/".join(in_model), "/".join(in_source))
+
+
+def _has_further_block(plan: Plan, spare_keys: Iterable[str]) -> bool:
+    """Tell whether a spare key differs from a restored one only in an index, unlike the key of a head."""
+    restored = {_INDEX.sub(".", match.stored.name.replace("/", ".")) for match in plan.matched}
+    return any(_INDEX.sub(".", key) in restored for key in spare_keys)
 
 
 def _has_config(checkpoint: Checkpoint) -> bool:

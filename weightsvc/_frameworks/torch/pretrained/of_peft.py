@@ -26,6 +26,8 @@ _PROMPT = "prompt_embeddings"
 _ENCODER = "prompt_encoder."
 # The settings that change what an adapter adds, though its shapes stay the same, have one of these words.
 _WORDS_OF_SCALING = ("alpha", "rslora", "scaling", "prng_key")
+# These ways to initialize LoRA change the base too, which the adapter's file does not hold.
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 class Peft(Library):
@@ -111,7 +113,7 @@ class Peft(Library):
             stored.pop("alpha_pattern", None)
         for setting, ours in self._config.to_dict().items():
             theirs = stored.get(setting, ours)
-            if any(word in setting for word in _WORDS_OF_SCALING) and (theirs or None) != (ours or None):
+            if _acts_otherwise(setting, ours, theirs):
                 return (
                     f"{setting}={theirs!r:.80} in its {ADAPTER_CONFIG}, but the model has {ours!r:.80}: "
                     "build the model with the stored setting"
@@ -169,3 +171,12 @@ class Peft(Library):
             if getattr(layer, "track_running_stats", False):
                 keys += [key for key, _ in layer.named_buffers(path, recurse=False)]
         return keys
+
+
+def _acts_otherwise(setting: str, ours: Any, theirs: Any) -> bool:
+    """Tell whether the same weights of an adapter give other outputs under two values of a setting."""
+    if (ours or None) == (theirs or None):
+        return False
+    if setting == "init_lora_weights":
+        return any(str(value).lower().startswith(_CHANGING_THE_BASE) for value in (ours, theirs))
+    return any(word in setting for word in _WORDS_OF_SCALING)
