@@ -48,7 +48,7 @@ examples: $(INSTALLED)
 
 # Downloads small models, and the other frameworks, which are kept out of the virtual environment.
 slow-test: $(INSTALLED) build/frameworks
-	PYTHONPATH=$(abspath build/frameworks) $(BIN)/pytest --numprocesses auto --maxprocesses 4 -m slow $(ARGS)
+	PYTHONPATH=$(abspath build/frameworks) $(BIN)/pytest --numprocesses 3 -m slow $(ARGS)
 
 build/frameworks: | $(VENV)/.dependencies
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --target $@ \

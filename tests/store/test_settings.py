@@ -155,7 +155,7 @@ def test_where_there_is_a_full_sync_it_is_used(monkeypatch):
 
 
 def test_too_many_variables_are_refused_before_anything_is_written(registry_path, monkeypatch):
-    values = {"a": 1, "b": 2, "c": 3}
+    values = {name: counting(1) for name in "abc"}
     checkpoint = weightsvc.open(values)
     monkeypatch.setattr(reader, "MAX_VARIABLES", 2)
     for what in (values, checkpoint):

@@ -24,7 +24,7 @@ from weightsvc._base.names import (
     relative_to,
 )
 from weightsvc._checkpoint.attachments import path_fault, stored_name
-from weightsvc._checkpoint.boxes import Box, tiling_fault
+from weightsvc._checkpoint.boxes import Box, tiling_fault, whole
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
@@ -54,6 +54,7 @@ from weightsvc._frameworks.nests.walking import (
 )
 from weightsvc._frameworks.plain_values import is_array
 from weightsvc._frameworks.table import framework_of, kinds_of_model
+from weightsvc._registry.chunking import digest_of
 from weightsvc._restore.framework import Extras, Framework, NoValuesError, ProcessGroup
 from weightsvc._restore.model import LiveVariable, sources_behind
 
@@ -270,6 +271,8 @@ def _save_together(group: ProcessGroup, what: object, publish: Callable[[Checkpo
     own = _fail_together(group, lambda: capture(what, may_lack_shards=True, may_view=True))
     listings = group.all_gather([standalone_entry(variable) for variable in own.values()])
     entries, senders = _join_listings(listings)
+    if isinstance(what, NestWalk):
+        _require_equal_copies(group, what, own)
     gathered: dict[Entry, Values] = {}
     for name, entry in entries.items():
         boxes = [box for box in entry.parts if senders[name][box] == group.rank]
@@ -281,10 +284,32 @@ def _save_together(group: ProcessGroup, what: object, publish: Callable[[Checkpo
         if group.rank != 0:
             return None
         hidden = {standalone_entry(variable): variable for variable in hidden_variables(own)}
-        whole = checkpoint_from_entries(label_of(own), {**gathered, **hidden}, origin_of(own))
-        return publish(with_sources(whole, sources_of(own)))
+        joined = checkpoint_from_entries(label_of(own), {**gathered, **hidden}, origin_of(own))
+        return publish(with_sources(joined, sources_of(own)))
 
     return int(group.all_gather(_fail_together(group, publish_on_rank_0))[0])
+
+
+def _require_equal_copies(group: ProcessGroup, walk: NestWalk, own: Checkpoint) -> None:
+    """Raise if the ranks differ in integers that are not sharded, such as the state of a generator.
+
+    Only one rank's copy is stored. That will do for floats, such as a loss or a normalization's statistics.
+    """
+    digests = {}
+    for name, member in walk.members.items():
+        if member.framework or name not in own:
+            continue
+        entry = standalone_entry(own[name])
+        if entry.dtype.startswith(("int", "uint")) and entry.parts == (whole(entry.shape),):
+            digests[name] = digest_of(own[name][...].tobytes())
+    first: dict[str, bytes] = {}
+    for rank, of_rank in enumerate(group.all_gather(digests)):
+        for name, digest in of_rank.items():
+            if first.setdefault(name, digest) != digest:
+                raise MismatchError(
+                    f"Cannot save {name!r}: it is not sharded, yet rank {rank} has another value than an "
+                    f"earlier one. Make them equal, or put the rank into the key, as in 'rng{rank}'."
+                )
 
 
 def _fail_together(group: ProcessGroup, work: Callable[[], _Result]) -> _Result:

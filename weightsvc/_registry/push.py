@@ -49,6 +49,7 @@ from weightsvc._registry.refs import (
     as_seen_from,
     check_parents,
     is_local_ref,
+    is_url,
     parse_version_ref,
     within_parent_limits,
 )
@@ -103,7 +104,7 @@ def push(
             digests = [[] for _ in boxes_of(variable)]
             runs += _plan_runs(variable, boxes_of(variable), digests)
         chunks[standalone_entry(variable)] = digests
-    _transfer(runs, upload.send_missing, on_progress)
+    _transfer(runs, backend, upload.send_missing, on_progress)
     manifest = encode_manifest(Manifest(chunks, all_metadata, origin_of(checkpoint)))
     return backend.commit_upload(model, upload.id, manifest, tag, parents)
 
@@ -120,7 +121,8 @@ def send_block(
             upload.send_missing(chunks)
 
     digests: list[bytes] = []
-    _transfer(list(_plan_runs(values, [whole(values.shape)], [digests])), send, lambda done, total: None)
+    runs = list(_plan_runs(values, [whole(values.shape)], [digests]))
+    _transfer(runs, backend, send, lambda done, total: None)
     return tuple(digests)
 
 
@@ -263,7 +265,10 @@ def _plan_runs(variable: Variable, parts: Sequence[Box], digests: _PartDigests) 
 
 
 def _transfer(
-    runs: Sequence[_ChunkRun], send: Callable[[Mapping[bytes, _Hashed]], None], on_progress: Progress
+    runs: Sequence[_ChunkRun],
+    backend: Backend,
+    send: Callable[[Mapping[bytes, _Hashed]], None],
+    on_progress: Progress,
 ) -> None:
     """Read and hash the runs batch by batch, while other threads call `send` on those that are ready."""
     done, total = 0, sum(run.nominal_bytes for run in runs)
@@ -271,7 +276,9 @@ def _transfer(
     # The batches that are being sent, oldest first, each with its size.
     sending: deque[tuple[Future[None], int]] = deque()
     on_progress(done, total)
-    with ThreadPoolExecutor(_BATCHES_AT_ONCE, "weightsvc-push") as senders:
+    # A server gets one batch after the other, so that a lost connection costs only one.
+    threads = 1 if is_url(backend.location) else _BATCHES_AT_ONCE
+    with ThreadPoolExecutor(threads, "weightsvc-push") as senders:
         for batch in batches(runs, lambda run: run.nominal_bytes, _BATCH_BYTES, _BATCH_RUNS):
             if len(sending) == _BATCHES_AT_ONCE:
                 oldest, size = sending.popleft()

@@ -43,6 +43,14 @@ def saving(rank):
     # Only the first rank finds this out, and the others must not wait for it.
     with pytest.raises(weightsvc.FormatError, match="which JSON cannot hold"):
         weightsvc.save(module, "net", metadata={"loss": object()})
+    generator = torch.Generator().manual_seed(rank)
+    for own in (generator, generator.get_state()):
+        with pytest.raises(weightsvc.MismatchError, match=r"'rng.*rank 1 has another value"):
+            weightsvc.save({"model": module, "rng": own}, "run")
+    run = weightsvc.save({"model": module, f"rng{rank}": generator}, "run")
+    fresh = torch.Generator()
+    weightsvc.restore_tree({f"rng{rank}": fresh}, run, "")
+    assert torch.equal(fresh.get_state(), generator.get_state())
     with pytest.raises(weightsvc.FormatError, match="awaits a reduction"):
         weightsvc.save({"sum": DTensor.from_local(torch.ones(2), line, [Partial()])}, "net")
 
