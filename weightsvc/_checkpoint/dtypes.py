@@ -4,21 +4,16 @@ Within weightsvc a dtype is a name, such as "float32" or "bfloat16". Manifests a
 names. `ITEMSIZES` and `DTYPES` give a name's size and NumPy dtype, and `dtype_name` goes the other way.
 """
 
-import contextlib
 import ctypes
 import functools
 import math
-import mmap
-import sys
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from weightsvc._base.errors import CorruptionError, FormatError, MismatchError
-from weightsvc._base.limits import MIB
 from weightsvc._checkpoint.boxes import Shape
 
 Array = NDArray[Any]
@@ -98,9 +93,6 @@ def dtype_name(dtype: np.dtype[Any]) -> str:
 ALIGNMENT = 64
 # Aligning a smaller array costs as much as copying it, so a caller that needs that uses `aligned_copy`.
 MIN_ALIGNED_BYTES = 64 * 1024
-# Below these sizes of an array and of a whole batch, huge pages gain less than reusing freed memory does.
-_MIN_MAPPED_BYTES = 256 * 1024
-_MIN_MAPPING_BYTES = 64 * MIB
 
 _STRING_LENGTH = np.dtype("<u8")
 
@@ -112,53 +104,6 @@ def allocate(shape: Shape, dtype: str) -> Array:
     if dtype == STRING or size < MIN_ALIGNED_BYTES:
         return np.empty(shape, element)
     return _allocate_aligned(shape, element, size)
-
-
-def allocate_all(wanted: Sequence[tuple[Shape, str]]) -> list[Array]:
-    """Return what `allocate` would for each shape and dtype, in huge pages if the batch is large.
-
-    Filling new memory in pages of 4 KiB takes longer than the read itself. NumPy asks for huge pages only
-    within an array of 4 MiB or more, and most of a model's are smaller or fill few of them.
-    """
-    sizes = [0 if dtype == STRING else math.prod(shape) * ITEMSIZES[dtype] for shape, dtype in wanted]
-    large = {number: size for number, size in enumerate(sizes) if size >= _MIN_MAPPED_BYTES}
-    buffers = {}
-    if sum(large.values()) >= _MIN_MAPPING_BYTES:
-        buffers = dict(zip(large, _buffers_in_huge_pages(list(large.values())), strict=False))
-    return [
-        np.ndarray(shape, DTYPES[dtype], buffers[number]) if number in buffers else allocate(shape, dtype)
-        for number, (shape, dtype) in enumerate(wanted)
-    ]
-
-
-def _buffers_in_huge_pages(sizes: Sequence[int]) -> list[Any]:
-    """Return buffers that lie side by side in one mapping, or none if the system has no such mapping to give.
-
-    Each gives its pages back when nothing refers to it any more, so one array does not keep a whole batch.
-    """
-    if sys.platform != "linux":
-        return []
-    lengths = [size + -size % mmap.PAGESIZE for size in sizes]
-    try:
-        mapping = mmap.mmap(-1, sum(lengths), mmap.MAP_PRIVATE)
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    except (OSError, OverflowError):
-        return []
-
-    def release(start: int, length: int) -> None:
-        # A process that has locked its memory keeps the pages until the whole mapping is freed.
-        with contextlib.suppress(OSError):
-            mapping.madvise(mmap.MADV_DONTNEED, start, length)
-
-    buffers, start = [], 0
-    for length in lengths:
-        # NumPy's views keep this object alive. They would refer past a memoryview, to the mapping itself.
-        buffer = (ctypes.c_char * length).from_buffer(mapping, start)
-        # The array may still be in use while Python exits.
-        weakref.finalize(buffer, release, start, length).atexit = False
-        buffers.append(buffer)
-        start += length
-    return buffers
 
 
 def aligned_copy(array: Array) -> Array:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from weightsvc._checkpoint.boxes import Box, Shape
-from weightsvc._checkpoint.dtypes import Array, allocate_all
+from weightsvc._checkpoint.dtypes import Array, allocate
 from weightsvc._checkpoint.reader import Entry, Reader, Request
 from weightsvc._checkpoint.selection import Selection, select_all, shape_of, shifted
 from weightsvc._registry.chunking import ChunkGrid
@@ -48,7 +48,7 @@ class ManifestReader(Reader):
         """Return a patch for each change, where that saves reading. The caller verifies the result."""
 
     def read(self, requests: Sequence[Request]) -> list[Array]:
-        results = allocate_all([(shape_of(selection), entry.dtype) for entry, selection in requests])
+        results = [allocate(shape_of(selection), entry.dtype) for entry, selection in requests]
         self.fill(list(zip(requests, results, strict=True)))
         return results
 

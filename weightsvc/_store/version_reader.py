@@ -44,8 +44,7 @@ from weightsvc._store.persistence import Persistence
 
 # A job is what one thread reads at once. This much is verified while it is still in the processor's cache.
 _JOB_BYTES = 1 * MIB + 64 * 1024
-# In a large read, fewer and larger jobs gain more: threads less often wait for each other, in Python and for
-# the same new huge page.
+# In a large read, fewer and larger jobs gain more, since threads less often wait for each other in Python.
 _LARGE_READ_BYTES, _LARGE_JOB_BYTES = 64 * MIB, 4 * _JOB_BYTES
 # The patches of neighbouring chunks lie side by side, so a larger job gets them in one read.
 _PATCHED_JOB_BYTES = 4 * MIB

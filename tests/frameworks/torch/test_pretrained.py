@@ -84,11 +84,11 @@ def test_a_base_model_restores_from_one_with_a_head_even_inside_a_plain_module()
 
 
 @pytest.mark.parametrize("name", [MIXTRAL, VIT])
-def test_a_block_too_many_is_refused_unless_a_scope_is_given(name):
-    saved = weightsvc.save(build(name, num_hidden_layers=2), "net")
-    with pytest.raises(MismatchError, match=r'(?s)left over .*/1/.*scope=""'):
-        weightsvc.restore(build(name), saved)
-    assert weightsvc.restore(build(name), saved, "").unused
+def test_a_shallower_model_takes_the_first_blocks_and_the_report_has_the_rest(name, tmp_path):
+    build(name, num_hidden_layers=2).save_pretrained(tmp_path)
+    model = build(name)
+    assert weightsvc.restore(model, tmp_path).unused
+    assert_same_model(model, type(model).from_pretrained(tmp_path, num_hidden_layers=1), name)
 
 
 def test_old_names_and_obsolete_buffers(tmp_path):

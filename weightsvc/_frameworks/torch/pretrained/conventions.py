@@ -1,9 +1,8 @@
 """Finding a model's variables in a source as `from_pretrained` does."""
 
 import functools
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -22,9 +21,6 @@ from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
 from weightsvc._restore.resize import ResizeRule
 from weightsvc._restore.scopes import ScopeRule
-
-# The place of a block in a list, as in layers.3.bias.
-_INDEX = re.compile(r"\.\d+(?=\.)")
 
 
 class _Place(NamedTuple):
@@ -83,8 +79,6 @@ class PretrainedConventions(TorchConventions):
         spare = {each.name.replace("/", "."): each for each in unused}
         spare |= {each.name.replace("/", "."): each for each, _ in plan.left_over}
         obsolete = {key for library in self._libraries.values() for key in library.obsolete(spare)}
-        if _has_further_block(plan, spare.keys() - obsolete):
-            self.takes_whole_source = True
         if not obsolete:
             return super().revised(plan)
         plan = self._planned_for(plan, [spare[key] for key in obsolete])
@@ -148,12 +142,6 @@ def _place_of(name: str, wanted: Wanted) -> _Place:
     while in_model and in_source and in_model[-1] == in_source[-1]:
         del in_model[-1], in_source[-1]
     return _Place(checkpoint, "/".join(in_model), "/".join(in_source))
-
-
-def _has_further_block(plan: Plan, spare_keys: Iterable[str]) -> bool:
-    """Tell whether a spare key differs from a restored one only in an index, unlike the key of a head."""
-    restored = {_INDEX.sub(".", match.stored.name.replace("/", ".")) for match in plan.matched}
-    return any(_INDEX.sub(".", key) in restored for key in spare_keys)
 
 
 def _has_config(checkpoint: Checkpoint) -> bool:
