@@ -91,6 +91,7 @@ def test_sigterm_lets_a_download_finish(registry_path):
         assert server.process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_clients_that_stall_block_nobody_hold_little_and_are_dropped(registry_path):
     weightsvc.save({"w": LARGE}, "net")
     requests = [

@@ -146,6 +146,7 @@ def test_a_push_does_not_build_on_unseen_damage(store, registry, registry_path):
 @pytest.mark.parametrize(
     ("kept", "most"), [([10], 1.01), ([8, 9, 10], 1.11), ([1, 10], 1.42), ([3, 7], 1.22)]
 )
+@pytest.mark.slow
 def test_gc_frees_the_deleted_versions_as_its_dry_run_says(kept, most, ten_versions, store, registry):
     tables = ten_versions
     # This reader learns where the chunks lie before gc moves them.
@@ -196,6 +197,7 @@ def test_a_base_that_gc_takes_during_a_push_leaves_the_chunk_plain(store, regist
     ("owner", "step"), [(planning, "plan_rewrites"), (repacking, "PackEncoder"), (gc._Collector, "_sweep")]
 )
 @pytest.mark.parametrize("other", ["push", "gc"])
+@pytest.mark.slow
 def test_another_push_or_gc_in_the_middle_of_a_rewrite(
     owner, step, other, seven_of_eight_versions, store, registry, monkeypatch
 ):

@@ -101,6 +101,7 @@ QUICK_AGES = (0, 4, 8, 11)
     "age", [pytest.param(age, marks=() if age in QUICK_AGES else pytest.mark.slow) for age in range(13)]
 )
 @pytest.mark.parametrize("first", [lambda: gc(keep_days=1), run_recover], ids=["gc", "recover"])
+@pytest.mark.slow
 def test_with_every_older_catalog(past, catalog, age, first):
     catalog.write_bytes(past.catalogs[age])
     first()

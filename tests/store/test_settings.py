@@ -49,6 +49,7 @@ def as_user(user, code, tmp_path, group=GROUP):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+@pytest.mark.slow
 def test_two_users_of_one_group_share_a_registry(group_directory, tmp_path):
     weightsvc.save({"w": 0}, "net")
     as_user(60001, "weightsvc.save({'w': 1}, 'net')", tmp_path)
@@ -84,6 +85,7 @@ def use_registry():
     ]
 
 
+@pytest.mark.slow
 def test_pgbouncer_in_transaction_mode(postgres, monkeypatch):
     with services.pgbouncer(postgres.new_database()) as url:
         monkeypatch.setenv("WEIGHTSVC_DATABASE_URL", url)
@@ -92,6 +94,7 @@ def test_pgbouncer_in_transaction_mode(postgres, monkeypatch):
         assert [registry.save({"w": 1}, "first").ref for _ in range(8)][-1] == "first:8"
 
 
+@pytest.mark.slow
 def test_a_sql_ascii_database(postgres, monkeypatch):
     monkeypatch.setenv(
         "WEIGHTSVC_DATABASE_URL", postgres.new_database("ENCODING SQL_ASCII TEMPLATE template0")
@@ -120,12 +123,14 @@ def test_s3_without_bulk_delete_or_conditional_puts(s3_relay, conditional_put, m
     assert blobs.get("once") == b"first"
 
 
+@pytest.mark.slow
 def test_the_endpoint_for_s3_alone(s3_relay, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL_S3", os.environ["AWS_ENDPOINT_URL"])
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     assert weightsvc.save({"w": 1}, "net")["w"][...] == 1
 
 
+@pytest.mark.slow
 def test_an_s3_error_is_in_the_servers_words(s3_relay, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made-up-and-wrong")
     with pytest.raises(UnavailableError, match="SignatureDoesNotMatch: The request signature"):

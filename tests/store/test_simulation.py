@@ -28,6 +28,7 @@ def play(seed, rounds):
     assert subprocess.run(command, cwd=Path(__file__).parents[2], env=environment).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_short_story():
     # With this seed, a bit flips before the first round.
     play(seed=10, rounds=1)
