@@ -53,7 +53,8 @@ def fill(registry):
 def site(tmp_path_factory):
     with serve_in_thread(tmp_path_factory.mktemp("site"), WEIGHTSVC_ROOT_PATH="/under") as server:
         registry = weightsvc.connect(server.directory)
-        frozen = {"encoder/kernel": counting(100, 50), f"odd/{MARKUP}": counting(3), "words": [MARKUP]}
+        frozen = {"encoder/kernel": counting(100, 50), f"odd/{MARKUP}": counting(3)}
+        frozen["words"] = np.array([MARKUP])
         registry.save({**frozen, "head/w": counting(4), "old": counting(5)}, "net", metadata={"loss": 0.9})
         tuned = {**frozen, "head/w": np.float32([0, 1.5, 2, np.nan]), "new": counting(5)}
         registry.save(tuned, "net:prod", metadata={"loss": 0.4, MARKUP: MARKUP})
