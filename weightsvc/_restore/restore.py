@@ -112,11 +112,8 @@ def prepare(
     scope_rule = ScopeRule(scope, source, model)
     conventions = framework.conventions(what, model, LayoutRule(layouts, model))
     plan = make_plan(conventions, scope_rule, Options(ResizeRule(resize, model), cast, optimizer, strict))
-    if (
-        is_part
-        and not (plan.takes_any or plan.ambiguous)
-        and not (strict and (plan.missing or plan.mismatched))
-    ):
+    has_strict_faults = strict and (plan.missing or plan.mismatched)
+    if is_part and not (plan.takes_any or plan.ambiguous or has_strict_faults):
         return Prepared(framework, what, plan, (), (), report_of(plan, (), (), ()))
     if not plan.may_go_ahead:
         raise MismatchError(describe_mismatch(plan, _suggest_renumbered_scope(plan, source)))

@@ -11,7 +11,7 @@ from weightsvc._formats.pytorch.pickles import Global, PickledObject, Work, name
 from weightsvc._formats.tensors import is_numeric
 from weightsvc._io.checksums import MalformedError
 
-# The module of NumPy's functions has moved between its releases.
+# NumPy 1 pickles these functions under numpy.core, and NumPy 2 under numpy._core.
 _ARRAY_FACTORY = re.compile(r"numpy\._?core\.(multiarray\._reconstruct|numeric\._frombuffer)")
 _SCALAR_FACTORY = re.compile(r"numpy\._?core\.multiarray\.scalar")
 # The dtypes of numbers, of text and of objects, as NumPy pickles them.

@@ -26,7 +26,7 @@ _NATIVE_CLASSES = ("torch.ScriptObject", "torch._C.ScriptObject", "__torch__.tor
 
 
 class _Members(NamedTuple):
-    """What one module holds itself, by name."""
+    """The weights and the submodules that are direct attributes of one module, by their names."""
 
     weights: dict[str, Any]
     submodules: dict[str, Any]

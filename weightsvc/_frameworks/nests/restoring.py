@@ -142,9 +142,8 @@ def _taken(plan: NestPlan, parts: Mapping[str, Prepared]) -> list[Variable]:
     taken = [variable for filled in plan.filled for variable in filled.part.variables.values()]
     for part in parts.values():
         unused = set(part.plan.unused)
-        taken += [
-            each for source in part.plan.scope.sources for each in source.values() if each not in unused
-        ]
+        for source in part.plan.scope.sources:
+            taken += [variable for variable in source.values() if variable not in unused]
     return taken
 
 

@@ -108,7 +108,11 @@ def _shaped_like(found: Any, live: Any, new_arrays: str) -> Any:
         groups = _shaped_like(found.get("param_groups", {}), live["param_groups"], "python")
         return {"state": _shaped_like(found.get("state", {}), None, "tensor"), "param_groups": groups}
     is_sequence = isinstance(live, list | tuple)
-    present = dict(enumerate(live)) if is_sequence else live if isinstance(live, Mapping) else {}
+    present: Mapping[Any, Any] = {}
+    if is_sequence:
+        present = dict(enumerate(live))
+    elif isinstance(live, Mapping):
+        present = live
     items = {key: _shaped_like(value, present.get(key), new_arrays) for key, value in found.items()}
     # None and empty containers have no names.
     items |= {key: value for key, value in present.items() if key not in items and _holds_nothing(value)}

@@ -13,9 +13,10 @@ import torch
 
 from weightsvc._base.errors import MismatchError
 from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.nests import to_tensor
 from weightsvc._frameworks.torch import private as torch_private
 from weightsvc._frameworks.torch.modules import LiveModule
-from weightsvc._frameworks.torch.tensors import local_part_of, swap_in, to_tensor
+from weightsvc._frameworks.torch.tensors import local_part_of, swap_in
 
 # Smaller arrays are copied. That costs little, and modules resize their small buffers, which cannot be done
 # to an array's memory.

@@ -17,13 +17,13 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of, is_
 from weightsvc._checkpoint.derived import evaluate, with_slashes
 from weightsvc._checkpoint.dtypes import STRING
 from weightsvc._checkpoint.expressions import Expression, Rearrange, Stored
-from weightsvc._checkpoint.nests import ABSENT, Foreign, Leaf, leaves_of, read_nest, variables_of
+from weightsvc._checkpoint.nests import ABSENT, Foreign, Leaf, leaves_of, read_nest, to_tensor, variables_of
 from weightsvc._checkpoint.selection import select_all
 from weightsvc._frameworks.torch import private as torch_private
 from weightsvc._frameworks.torch.loading import Trial, describe_failure, try_loading
 from weightsvc._frameworks.torch.modules import COUNTER, LiveModule, follow_key, full_key_for
 from weightsvc._frameworks.torch.sources import StoredState
-from weightsvc._frameworks.torch.tensors import is_distributed, to_tensor
+from weightsvc._frameworks.torch.tensors import is_distributed
 from weightsvc._restore.layouts import Converted, LayoutRule
 from weightsvc._restore.matching import (
     Answer,

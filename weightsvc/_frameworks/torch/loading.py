@@ -16,9 +16,10 @@ import torch
 from weightsvc._base.errors import MismatchError
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.nests import to_tensor
 from weightsvc._frameworks.torch import private as torch_private
 from weightsvc._frameworks.torch.modules import COUNTER, LiveModule, accepts, left_on_meta, state_of
-from weightsvc._frameworks.torch.tensors import dtype_of, is_distributed, to_tensor
+from weightsvc._frameworks.torch.tensors import dtype_of, is_distributed
 from weightsvc._frameworks.torch.undoing import ModuleSnapshot, data_of
 from weightsvc._restore.framework import Assignments
 
@@ -31,7 +32,7 @@ class Trial(NamedTuple):
 
     # The keys that it did not take.
     unexpected: set[str]
-    # The keys of its state_dict whose tensors got values, each with the dtype.
+    # The dtype of each tensor that the loading wrote to, by the tensor's key in the state_dict.
     written: dict[str, str]
     # As in LiveModule.
     on_meta: list[str]

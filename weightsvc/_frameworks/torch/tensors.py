@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from weightsvc._base.errors import FormatError
-from weightsvc._checkpoint.dtypes import DTYPES, Array, allocate, dtype_name
+from weightsvc._checkpoint.dtypes import DTYPES, Array, allocate
+from weightsvc._checkpoint.nests import to_tensor
 from weightsvc._restore.framework import NoValuesError
 
 # A smaller tensor is as quick to copy, and may be a buffer that its module resizes.
@@ -26,15 +27,6 @@ def is_distributed(tensor: Any) -> bool:
 def local_part_of(tensor: Any) -> Any:
     """Return a view of what this process holds, through which no gradient flows."""
     return tensor.detach().to_local() if is_distributed(tensor) else tensor.detach()
-
-
-def to_tensor(array: Array) -> Any:
-    """Return a tensor on the CPU, which shares the array's memory if PyTorch can."""
-    array = np.require(array, requirements=["C", "A", "W"])
-    if array.dtype.isbuiltin == 1:
-        return torch.from_numpy(array)
-    # PyTorch knows the types of ml_dtypes only by their bits.
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, dtype_name(array.dtype)))
 
 
 def swap_in(tensor: Any, other: Any) -> None:

@@ -9,15 +9,9 @@ import numpy as np
 import torch
 
 from weightsvc._checkpoint.dtypes import DTYPES, Array
+from weightsvc._checkpoint.nests import to_tensor
 from weightsvc._frameworks.torch import private as torch_private
-from weightsvc._frameworks.torch.tensors import (
-    dtype_of,
-    is_distributed,
-    local_part_of,
-    swap_in,
-    to_tensor,
-    value_of,
-)
+from weightsvc._frameworks.torch.tensors import dtype_of, is_distributed, local_part_of, swap_in, value_of
 
 
 class ModuleSnapshot:

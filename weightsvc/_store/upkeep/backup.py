@@ -78,7 +78,7 @@ class BackedUp:
     # The live versions that were found damaged in the source, and those that are not whole in the backup.
     damaged: list[str]
     incomplete: list[str]
-    # The deleted versions that are damaged on either side.
+    # The deleted versions that are damaged, in the registry or in the backup.
     deleted: list[str]
 
 

@@ -8,8 +8,8 @@ import keras
 import torch
 
 from weightsvc._checkpoint.dtypes import Array, dtype_name
+from weightsvc._checkpoint.nests import to_tensor
 from weightsvc._frameworks.keras.backends.base import Backend
-from weightsvc._frameworks.torch.tensors import to_tensor
 
 
 class OnTorch(Backend):

@@ -51,7 +51,7 @@ class PretrainedConventions(TorchConventions):
         self._libraries = libraries
         if "" in libraries:
             self.takes_whole_source = libraries[""].takes_whole_source
-        # What the libraries have said of the sources, by the names in the model.
+        # The matchers note here which of the model's variables a source may lack, and why some are in doubt.
         self._may_lack: set[str] = set()
         self._doubts: dict[str, str] = {}
 

@@ -10,9 +10,10 @@ import torch
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Variable
 from weightsvc._checkpoint.expressions import Ask, Expression, Later
+from weightsvc._checkpoint.nests import to_tensor
 from weightsvc._checkpoint.selection import Selection, gather, select_all
 from weightsvc._frameworks.torch.pretrained.library import Conversion
-from weightsvc._frameworks.torch.tensors import dtype_of, to_tensor, value_of
+from weightsvc._frameworks.torch.tensors import dtype_of, value_of
 
 
 class Converter:

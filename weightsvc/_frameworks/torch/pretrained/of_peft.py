@@ -76,7 +76,7 @@ class Peft(Library):
         config.base_model_name_or_path = (
             config.base_model_name_or_path or vars(base).get("name_or_path") or None
         )
-        # Without a task, AutoPeftModel learns from this which class to build.
+        # If the config names no task, AutoPeftModel needs the base model's class to build it.
         base_class = None
         if config.task_type is None:
             base_class = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
@@ -99,7 +99,7 @@ class Peft(Library):
         # With bias="all", PEFT writes the bias of a trained head under two keys.
         counts = Counter(keys_in_file.values())
         repeated = [key for key, own_key in keys_in_file.items() if counts[own_key] > 1]
-        # An encoder that is still trained computes the prompt from its own weights.
+        # The stored prompt is not needed either: a trainable prompt encoder computes it from its weights.
         return [key for key in stored_keys if key.endswith((_PROMPT, *repeated))]
 
     def doubt(self, translation: Translation, file_beside: Callable[[str], bytes]) -> str | None:

@@ -33,9 +33,10 @@ def _search(module: Any, scope: str) -> Iterator[tuple[str, Any, type[Library]]]
 def _stand_ins_under(scope: str, model: LiveModule) -> Tensors:
     own: dict[str, Any] = {}
     for variable in model.variables:
-        if names := [rest for name in variable.names if (rest := relative_to(name, scope))]:
-            tensor = stand_in(variable.shape, variable.dtype)
-            own |= {name.replace("/", "."): tensor for name in names}
+        within_scope = [relative_to(name, scope) for name in variable.names]
+        keys = [name.replace("/", ".") for name in within_scope if name]
+        if keys:
+            own |= dict.fromkeys(keys, stand_in(variable.shape, variable.dtype))
     return own
 
 
