@@ -12,7 +12,7 @@ import weightsvc
 from tests.frameworks.keras.training import X, Y, compiled, fit
 from tests.frameworks.models import assert_weights
 from weightsvc import FormatError, MismatchError, UnavailableError
-from weightsvc._frameworks.keras import save_version
+from weightsvc._frameworks import run_saver
 from weightsvc.callbacks import SaveVersion
 
 pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
@@ -134,7 +134,7 @@ def test_a_metric_that_never_came_is_raised_when_all_is_saved(model):
 
 
 def test_training_goes_on_while_a_snapshot_is_uploaded(model, monkeypatch):
-    seen, moved_on, push = [], threading.Event(), save_version.push
+    seen, moved_on, push = [], threading.Event(), run_saver.push
 
     def late_push(*arguments):
         assert moved_on.wait(60)
@@ -145,7 +145,7 @@ def test_training_goes_on_while_a_snapshot_is_uploaded(model, monkeypatch):
         if epoch == 1:
             moved_on.set()
 
-    monkeypatch.setattr(save_version, "push", late_push)
+    monkeypatch.setattr(run_saver, "push", late_push)
     fit(model, callbacks=[keras.callbacks.LambdaCallback(on_epoch_end=watch), SaveVersion("net")])
     for number, weights in enumerate(seen, 1):
         assert_weights(weightsvc.load_model(f"net:{number}"), weights)
@@ -156,6 +156,6 @@ def test_a_failed_upload_is_raised(epochs, model, monkeypatch):
     def fail(*_):
         raise UnavailableError("the disk is full")
 
-    monkeypatch.setattr(save_version, "push", fail)
+    monkeypatch.setattr(run_saver, "push", fail)
     with pytest.raises(UnavailableError, match="the disk is full"):
         fit(model, epochs, callbacks=[SaveVersion("net")])

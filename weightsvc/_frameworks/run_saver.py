@@ -1,0 +1,132 @@
+"""Saving versions during a training run: what the `SaveVersion` callbacks of all frameworks share.
+
+When a version is due, a callback hands over a snapshot and the metrics. A thread pushes the snapshot, and
+moves the tag of the best version if the new one is better. At most one upload runs at a time.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from weightsvc._base.errors import FormatError, NotFoundError
+from weightsvc._checkpoint.attachments import check_metadata
+from weightsvc._checkpoint.checkpoint import Checkpoint
+from weightsvc._registry.best import BestTag
+from weightsvc._registry.push import push
+from weightsvc._registry.refs import parse_target
+from weightsvc._sources import backend_for
+
+
+class RunSaver:
+    """Holds the options of a `SaveVersion`, and uploads its versions while training goes on.
+
+    For each run, call `begin`, `save` whenever a version is due, and `end`.
+    """
+
+    def __init__(
+        self,
+        target: str,
+        *,
+        every_epochs: int | None,
+        every_steps: int | None,
+        monitor: str | None,
+        mode: str | None,
+        best_tag: str | None,
+        metadata: Mapping[str, Any] | None,
+    ) -> None:
+        for name, period in {"every_epochs": every_epochs, "every_steps": every_steps}.items():
+            if period is not None and not (isinstance(period, int | np.integer) and period > 0):
+                raise FormatError(f"{name} must be a positive integer, but is {period!r}.")
+        if every_epochs is None and every_steps is None:
+            every_epochs = 1
+        self.every_epochs = every_epochs
+        self.every_steps = every_steps
+        self.target = parse_target(target)
+        self.backend = backend_for(self.target.server)
+        self._monitor = monitor
+        self._best = None
+        if best_tag is not None:
+            self._best = BestTag(self.backend, self.target.model, best_tag, monitor, mode)
+        self._metadata = check_metadata(metadata or {})
+        self._upload: Future[None] | None = None
+
+    def begin(self, *, may_have_validation: bool) -> None:
+        """Start a run, or raise if the registry is out of reach or the run could never take the best tag."""
+        # A wrong address or token should show now, and not after the first epoch.
+        with contextlib.suppress(NotFoundError):
+            self.backend.resolve(self.target.model, "latest")
+        if self._best:
+            self._best.begin(may_have_validation=may_have_validation)
+
+    def is_epoch_due(self, epoch: int) -> bool:
+        """Tell whether a version is due at the end of this epoch, which is counted from 1."""
+        return self.every_epochs is not None and epoch % self.every_epochs == 0
+
+    def is_step_due(self, previous_step: int, step: int) -> bool:
+        """Tell whether a multiple of `every_steps` was met or passed on the way from one step to another."""
+        return self.every_steps is not None and step // self.every_steps > previous_step // self.every_steps
+
+    def save(
+        self, take_snapshot: Callable[[], Checkpoint], metrics: Mapping[str, Any], *, epoch: float, step: int
+    ) -> None:
+        """Take a snapshot and start its upload, once the previous upload has ended and freed its memory."""
+        plain_metrics = {name: _as_json(value) for name, value in metrics.items()}
+        metadata = {**self._metadata, **plain_metrics, "epoch": epoch, "step": step}
+        self.finish_upload()
+        uploader = ThreadPoolExecutor(1, "weightsvc-save")
+        self._upload = uploader.submit(self._push, take_snapshot(), metadata)
+        uploader.shutdown(wait=False)
+
+    def raise_if_failed(self) -> None:
+        """Raise the error of an upload that has failed. This does not wait for one that is running."""
+        if self._upload and self._upload.done():
+            self.finish_upload()
+
+    def finish_upload(self) -> None:
+        """Wait for the running upload, if there is one, and raise its error if it has failed."""
+        upload, self._upload = self._upload, None
+        if upload:
+            upload.result()
+
+    def require_monitor(self, metrics: Mapping[str, Any]) -> None:
+        """Raise FormatError if the metrics at the end of an epoch show that `monitor` names none of them."""
+        if not (self._best and self._monitor):
+            return
+        # An epoch without validation has only the training metric of that name.
+        if self._monitor not in metrics and self._monitor.removeprefix("val_") not in metrics:
+            self.finish_upload()
+            raise FormatError(f"monitor is {self._monitor!r}, but the metrics are {sorted(metrics)}.")
+
+    def end(self) -> None:
+        """Wait for the last upload, and raise if it has failed or if no version could take the best tag."""
+        self.finish_upload()
+        if self._best:
+            self._best.end()
+
+    def _push(self, checkpoint: Checkpoint, metadata: dict[str, Any]) -> None:
+        model = self.target.model
+        try:
+            version = push(checkpoint, self.backend, model, self.target.selector, metadata)
+            if self._best:
+                self._best.offer(version)
+        except Exception as error:
+            # The error is logged too, since the run may end by an exception of its own and never ask for it.
+            logging.getLogger("weightsvc").error(
+                "Could not save epoch %d as %s: %s", metadata["epoch"], model, error
+            )
+            raise
+
+
+def _as_json(metric: Any) -> Any:
+    """Return a metric as plain data, with floats for the numbers and tensors of any back end."""
+    if isinstance(metric, str):
+        return metric
+    if isinstance(metric, Mapping):
+        return {str(key): _as_json(item) for key, item in metric.items()}
+    if np.ndim(metric):
+        return [_as_json(item) for item in np.asarray(metric)]
+    return float(metric)
