@@ -63,25 +63,38 @@ class Registry:
         The arguments are those of `weightsvc.save`.
         """
         to = self._check_is_here(parse_target(target))
-        named = None if parents is None else as_parents(self._backend, parents)
         # These are imported only now, so that programs that only read start sooner.
         from weightsvc._checkpoint.partial import beyond_scope, leave_out
         from weightsvc._formats.model_folders import with_files
-        from weightsvc._frameworks.capture import save_through
+        from weightsvc._frameworks.capture import capture, process_group_of, walked
+        from weightsvc._frameworks.together import save_together
 
-        def publish(checkpoint: Checkpoint) -> int:
-            if probe is not None:
-                checkpoint = _with_probe(checkpoint, what, probe)
-            if files is not None:
-                # What has files is no scope any more, so the push could not tell what the scope has lost.
-                checkpoint = leave_out(checkpoint, beyond_scope(checkpoint), "save", partial=partial)
-                checkpoint = with_files(checkpoint, files)
-            version = push(
-                checkpoint, self._backend, to.model, to.selector, metadata, parents=named, partial=partial
+        contents = walked(what)
+        group = process_group_of(contents)
+
+        def complete(checkpoint: Checkpoint) -> Checkpoint:
+            # A probe runs the model, in which all ranks must take part. The files are those of rank 0.
+            with_probe = checkpoint if probe is None else _with_probe(checkpoint, what, probe)
+            if group and group.rank != 0:
+                return checkpoint
+            if files is None:
+                return with_probe
+            # What has files is no scope any more, so the push could not tell what the scope has lost.
+            return with_files(leave_out(with_probe, beyond_scope(with_probe), "save", partial=partial), files)
+
+        def named() -> list[str] | None:
+            return None if parents is None else as_parents(self._backend, parents)
+
+        if group:
+            number = save_together(
+                group, contents, self._backend, to, complete, metadata, named, partial=partial
             )
-            return version.number
-
-        return self._backend.open_version(to.model, str(save_through(publish, what)))
+        else:
+            checkpoint = complete(capture(contents, may_view=True))
+            number = push(
+                checkpoint, self._backend, to.model, to.selector, metadata, parents=named(), partial=partial
+            ).number
+        return self._backend.open_version(to.model, str(number))
 
     def draft(self, model: str, name: str) -> Draft:
         """Begin a version that many processes write, or join it if it has been begun."""

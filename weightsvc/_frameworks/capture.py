@@ -2,18 +2,18 @@
 
 That is either a model, whose framework names its variables, or a nest of mappings and lists, in which the
 name of an array or a model is its path of keys and positions. A model that is sharded over several processes
-is saved by all of them together, which the last part of this module does.
+is saved by all of them, as together.py describes.
 """
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence, Sized
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sized
+from typing import Any
 
 import numpy as np
 
 from weightsvc import _sources
-from weightsvc._base.errors import FormatError, MismatchError, UnavailableError, WeightsvcError
+from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.names import (
     CLASSES_SCOPE,
     NEST,
@@ -24,15 +24,12 @@ from weightsvc._base.names import (
     relative_to,
 )
 from weightsvc._checkpoint.attachments import path_fault, stored_name
-from weightsvc._checkpoint.boxes import Box, tiling_fault, whole
+from weightsvc._checkpoint.boxes import tiling_fault
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
     files_of,
     hidden_variables,
-    label_of,
-    origin_of,
-    read_selections,
     sources_of,
     standalone_entry,
     with_sources,
@@ -41,7 +38,6 @@ from weightsvc._checkpoint.dtypes import DTYPES, VARIANT
 from weightsvc._checkpoint.memory import Values, checkpoint_from_entries, entries_for
 from weightsvc._checkpoint.nests import ABSENT, Leaf, nest_entries, nest_of, replace_leaves
 from weightsvc._checkpoint.reader import Entry, check_count
-from weightsvc._checkpoint.selection import select_box
 from weightsvc._formats.pytorch.reader import ORIGIN as PYTORCH
 from weightsvc._frameworks.nests.objects import accessors_of
 from weightsvc._frameworks.nests.walking import (
@@ -54,11 +50,8 @@ from weightsvc._frameworks.nests.walking import (
 )
 from weightsvc._frameworks.plain_values import is_array
 from weightsvc._frameworks.table import framework_of, kinds_of_model
-from weightsvc._registry.chunking import digest_of
 from weightsvc._restore.framework import Extras, Framework, NoValuesError, ProcessGroup
 from weightsvc._restore.model import LiveVariable, sources_behind
-
-_Result = TypeVar("_Result")
 
 
 def open_source(source: _sources.Source) -> Checkpoint:
@@ -68,22 +61,13 @@ def open_source(source: _sources.Source) -> Checkpoint:
     return _sources.open(source)
 
 
-def save_through(publish: Callable[[Checkpoint], int], what: object) -> int:
-    """Capture `what` and give it to `publish`, which stores it. Return the new version's number."""
-    what = _walked(what)
-    group = _process_group_of(what)
-    if group is None:
-        return publish(capture(what, may_view=True))
-    return _save_together(group, what, publish)
-
-
 def capture(what: object, *, may_lack_shards: bool = False, may_view: bool = False) -> Checkpoint:
     """Return a model or a nest as a Checkpoint, under the names that `restore` looks for.
 
     With `may_lack_shards`, a variable's parts need not cover it, since other processes have the rest.
     With `may_view`, the Checkpoint may look at a model's own memory, so it must be read before that changes.
     """
-    what = _walked(what)
+    what = walked(what)
     if isinstance(what, Checkpoint):
         return what
     if isinstance(what, NestWalk):
@@ -133,7 +117,7 @@ def _read_variable(
         raise MismatchError(f"Cannot save {name!r}: {error}.") from None
 
 
-def _walked(what: object) -> object:
+def walked(what: object) -> object:
     """Return the walk through a nest or through an object such as an optimizer, and all else as it is."""
     if isinstance(what, Checkpoint | NestWalk):
         return what
@@ -254,8 +238,8 @@ def _framework_of_member(member: Member) -> Framework | None:
     return framework_of(member.value)
 
 
-def _process_group_of(what: object) -> ProcessGroup | None:
-    """Return the processes that each hold some shards of `what`, or None if this one has all of it."""
+def process_group_of(what: object) -> ProcessGroup | None:
+    """Return the processes that each hold some shards of what `walked` gave, or None if this one has all."""
     if isinstance(what, Checkpoint):
         return None
     members = what.members.values() if isinstance(what, NestWalk) else [Member(what, "", framework_of(what))]
@@ -264,87 +248,3 @@ def _process_group_of(what: object) -> ProcessGroup | None:
         if framework and (group := framework.process_group(member.value)):
             return group
     return None
-
-
-def _save_together(group: ProcessGroup, what: object, publish: Callable[[Checkpoint], int]) -> int:
-    """Gather the shards of all processes on rank 0, and publish them there. Every rank gets the number."""
-    own = _fail_together(group, lambda: capture(what, may_lack_shards=True, may_view=True))
-    listings = group.all_gather([standalone_entry(variable) for variable in own.values()])
-    entries, senders = _join_listings(listings)
-    if isinstance(what, NestWalk):
-        _require_equal_copies(group, what, own)
-    gathered: dict[Entry, Values] = {}
-    for name, entry in entries.items():
-        boxes = [box for box in entry.parts if senders[name][box] == group.rank]
-        arrays = read_selections([(own[name], select_box(box)) for box in boxes])
-        if by_rank := group.gather(dict(zip(boxes, arrays, strict=True))):
-            gathered[entry] = [by_rank[senders[name][box]][box] for box in entry.parts]
-
-    def publish_on_rank_0() -> int | None:
-        if group.rank != 0:
-            return None
-        hidden = {standalone_entry(variable): variable for variable in hidden_variables(own)}
-        joined = checkpoint_from_entries(label_of(own), {**gathered, **hidden}, origin_of(own))
-        return publish(with_sources(joined, sources_of(own)))
-
-    return int(group.all_gather(_fail_together(group, publish_on_rank_0))[0])
-
-
-def _require_equal_copies(group: ProcessGroup, walk: NestWalk, own: Checkpoint) -> None:
-    """Raise if the ranks differ in integers that are not sharded, such as the state of a generator.
-
-    Only one rank's copy is stored. That will do for floats, such as a loss or a normalization's statistics.
-    """
-    digests = {}
-    for name, member in walk.members.items():
-        if member.framework or name not in own:
-            continue
-        entry = standalone_entry(own[name])
-        if entry.dtype.startswith(("int", "uint")) and entry.parts == (whole(entry.shape),):
-            digests[name] = digest_of(own[name][...].tobytes())
-    first: dict[str, bytes] = {}
-    for rank, of_rank in enumerate(group.all_gather(digests)):
-        for name, digest in of_rank.items():
-            if first.setdefault(name, digest) != digest:
-                raise MismatchError(
-                    f"Cannot save {name!r}: it is not sharded, yet rank {rank} has another value than an "
-                    f"earlier one. Make them equal, or put the rank into the key, as in 'rng{rank}'."
-                )
-
-
-def _fail_together(group: ProcessGroup, work: Callable[[], _Result]) -> _Result:
-    """Do `work` on every rank. If it raises on one, raise on all, or the others would wait for that one."""
-    try:
-        result = work()
-    except Exception as error:
-        kind = type(error) if isinstance(error, WeightsvcError) else UnavailableError
-        group.all_gather((kind, str(error)))
-        raise
-    for rank, failure in enumerate(group.all_gather(None)):
-        if failure:
-            kind, message = failure
-            raise kind(f"Rank {rank} could not save: {message}")
-    return result
-
-
-def _join_listings(listings: Sequence[list[Entry]]) -> tuple[dict[str, Entry], dict[str, dict[Box, int]]]:
-    """Return the whole variables that the ranks' entries add up to, and the first rank that has each part."""
-    entries: dict[str, Entry] = {}
-    senders: dict[str, dict[Box, int]] = {}
-    for rank, listing in enumerate(listings):
-        for entry in listing:
-            first = entries.setdefault(entry.name, entry)
-            if (first.shape, first.dtype) != (entry.shape, entry.dtype):
-                raise MismatchError(
-                    f"Cannot save {entry.name!r}: it is {entry.dtype} {entry.shape} on rank {rank}, but "
-                    f"{first.dtype} {first.shape} on an earlier one."
-                )
-            for box in entry.parts:
-                # An empty shard is no part, unless the whole variable is empty.
-                if 0 not in box.shape or box.shape == entry.shape:
-                    senders.setdefault(entry.name, {}).setdefault(box, rank)
-    for name, entry in entries.items():
-        entries[name] = dataclasses.replace(entry, parts=tuple(sorted(senders.get(name, ()))))
-        if fault := tiling_fault(entry.shape, entries[name].parts):
-            raise MismatchError(f"Cannot save {name!r} from the shards of all ranks: {fault}.")
-    return entries, senders

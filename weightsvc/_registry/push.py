@@ -94,7 +94,22 @@ def push(
     check_paths(files_of(checkpoint))
     variables = [*checkpoint.values(), *hidden_variables(checkpoint), *scoped_nest]
 
-    upload = _Upload(backend, model, backend.begin_upload(model), Bases(backend, model, parents))
+    upload = backend.begin_upload(model)
+    chunks = send_variables(variables, backend, model, upload, parents, on_progress)
+    manifest = encode_manifest(Manifest(chunks, all_metadata, origin_of(checkpoint)))
+    return backend.commit_upload(model, upload, manifest, tag, parents)
+
+
+def send_variables(
+    variables: Sequence[Variable],
+    backend: Backend,
+    model: str,
+    upload_id: str,
+    parents: Sequence[str],
+    on_progress: Progress = lambda done, total: None,
+) -> dict[Entry, _PartDigests]:
+    """Send the chunks of the variables' parts that the registry lacks, and return the digests of all."""
+    upload = _Upload(backend, model, upload_id, Bases(backend, model, parents))
     present = _present_already(variables, upload)
     chunks: dict[Entry, _PartDigests] = {}
     runs: list[_ChunkRun] = []
@@ -105,8 +120,7 @@ def push(
             runs += _plan_runs(variable, boxes_of(variable), digests)
         chunks[standalone_entry(variable)] = digests
     _transfer(runs, backend, upload.send_missing, on_progress)
-    manifest = encode_manifest(Manifest(chunks, all_metadata, origin_of(checkpoint)))
-    return backend.commit_upload(model, upload.id, manifest, tag, parents)
+    return chunks
 
 
 def send_block(

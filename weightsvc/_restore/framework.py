@@ -80,9 +80,10 @@ class ProcessGroup(ABC):
     def all_gather(self, message: Any) -> list[Any]:
         """Return the message of each process, by rank."""
 
-    @abstractmethod
     def gather(self, message: Any) -> list[Any]:
         """Return the message of each process to rank 0, and an empty list to the others."""
+        messages = self.all_gather(message)
+        return messages if self.rank == 0 else []
 
 
 class Framework(ABC):
