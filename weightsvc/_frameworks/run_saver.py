@@ -15,9 +15,11 @@ import numpy as np
 from weightsvc._base.errors import FormatError, NotFoundError
 from weightsvc._checkpoint.attachments import check_metadata
 from weightsvc._checkpoint.checkpoint import Checkpoint
+from weightsvc._frameworks.together import save_together
 from weightsvc._registry.best import BestTag
 from weightsvc._registry.push import push
 from weightsvc._registry.refs import parse_target
+from weightsvc._restore.framework import ProcessGroup
 from weightsvc._sources import backend_for
 
 
@@ -37,6 +39,7 @@ class RunSaver:
         mode: str | None,
         best_tag: str | None,
         metadata: Mapping[str, Any] | None,
+        validation_prefix: str = "val_",
     ) -> None:
         for name, period in {"every_epochs": every_epochs, "every_steps": every_steps}.items():
             if period is not None and not (isinstance(period, int | np.integer) and period > 0):
@@ -48,9 +51,10 @@ class RunSaver:
         self.target = parse_target(target)
         self.backend = backend_for(self.target.server)
         self._monitor = monitor
+        self._validation_prefix = validation_prefix
         self._best = None
         if best_tag is not None:
-            self._best = BestTag(self.backend, self.target.model, best_tag, monitor, mode)
+            self._best = BestTag(self.backend, self.target.model, best_tag, monitor, mode, validation_prefix)
         self._metadata = check_metadata(metadata or {})
         self._upload: Future[None] | None = None
 
@@ -71,14 +75,24 @@ class RunSaver:
         return self.every_steps is not None and step // self.every_steps > previous_step // self.every_steps
 
     def save(
-        self, take_snapshot: Callable[[], Checkpoint], metrics: Mapping[str, Any], *, epoch: float, step: int
+        self,
+        take_snapshot: Callable[[], Checkpoint],
+        metrics: Mapping[str, Any],
+        *,
+        epoch: int,
+        step: int,
+        sharded_over: ProcessGroup | None = None,
     ) -> None:
-        """Take a snapshot and start its upload, once the previous upload has ended and freed its memory."""
+        """Take a snapshot and start its upload, once the previous upload has ended and freed its memory.
+
+        With `sharded_over`, each rank calls this with its own shards. Only the uploads may use that group,
+        since its collectives run on their threads.
+        """
         plain_metrics = {name: _as_json(value) for name, value in metrics.items()}
         metadata = {**self._metadata, **plain_metrics, "epoch": epoch, "step": step}
         self.finish_upload()
         uploader = ThreadPoolExecutor(1, "weightsvc-save")
-        self._upload = uploader.submit(self._push, take_snapshot(), metadata)
+        self._upload = uploader.submit(self._push, take_snapshot(), metadata, sharded_over)
         uploader.shutdown(wait=False)
 
     def raise_if_failed(self) -> None:
@@ -97,7 +111,10 @@ class RunSaver:
         if not (self._best and self._monitor):
             return
         # An epoch without validation has only the training metric of that name.
-        if self._monitor not in metrics and self._monitor.removeprefix("val_") not in metrics:
+        if (
+            self._monitor not in metrics
+            and self._monitor.removeprefix(self._validation_prefix) not in metrics
+        ):
             self.finish_upload()
             raise FormatError(f"monitor is {self._monitor!r}, but the metrics are {sorted(metrics)}.")
 
@@ -107,11 +124,24 @@ class RunSaver:
         if self._best:
             self._best.end()
 
-    def _push(self, checkpoint: Checkpoint, metadata: dict[str, Any]) -> None:
+    def _push(self, checkpoint: Checkpoint, metadata: dict[str, Any], group: ProcessGroup | None) -> None:
         model = self.target.model
         try:
-            version = push(checkpoint, self.backend, model, self.target.selector, metadata)
-            if self._best:
+            if group is None:
+                version = push(checkpoint, self.backend, model, self.target.selector, metadata)
+            else:
+                number = save_together(
+                    group,
+                    checkpoint,
+                    self.backend,
+                    self.target,
+                    lambda own: own,
+                    metadata,
+                    lambda: None,
+                    partial=False,
+                )
+                version = self.backend.resolve(model, str(number))
+            if self._best and (group is None or group.rank == 0):
                 self._best.offer(version)
         except Exception as error:
             # The error is logged too, since the run may end by an exception of its own and never ask for it.
@@ -123,7 +153,7 @@ class RunSaver:
 
 def _as_json(metric: Any) -> Any:
     """Return a metric as plain data, with floats for the numbers and tensors of any back end."""
-    if isinstance(metric, str):
+    if isinstance(metric, str | None):
         return metric
     if isinstance(metric, Mapping):
         return {str(key): _as_json(item) for key, item in metric.items()}

@@ -15,20 +15,30 @@ from weightsvc._registry.refs import check_tag
 
 _LOWER_IS_BETTER = re.compile(r"loss|error|entropy|(^|_)(mae|mse|rmse|mape|msle)\Z")
 _HIGHER_IS_BETTER = re.compile(r"acc|auc|precision|recall|score|iou|io_u")
-_VALIDATION_PREFIX = "val_"
-# Without `monitor`, the first of these that the best version has decides.
-_DEFAULT_METRICS = ("val_loss", "loss")
 _HOW_TO_GO_ON = "Pass another `monitor`, a `best_tag` of this run's own, or best_tag=None."
 
 
 class BestTag:
-    """Keeps one tag on the best version. For each run, call `begin`, `offer` with each version, and `end`."""
+    """Keeps one tag on the best version. For each run, call `begin`, `offer` with each version, and `end`.
 
-    def __init__(self, backend: Backend, model: str, tag: str, monitor: str | None, mode: str | None) -> None:
+    `validation_prefix` is what the framework puts before the names of validation metrics.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        model: str,
+        tag: str,
+        monitor: str | None,
+        mode: str | None,
+        validation_prefix: str = "val_",
+    ) -> None:
         self._backend = backend
         self._model = model
         self._tag = check_tag(tag)
-        self._metrics = (monitor,) if monitor else _DEFAULT_METRICS
+        self._validation_prefix = validation_prefix
+        # The first of these that the best version has decides.
+        self._metrics = (monitor,) if monitor else (f"{validation_prefix}loss", "loss")
         self._is_higher_better = _checked_mode(mode, self._metrics[0]) == "max"
         # The number of the version to which this run last moved the tag.
         self._own_best: int | None = None
@@ -47,11 +57,11 @@ class BestTag:
                 f"This run cannot be compared with {self._model}:{self._tag}, because that version, number "
                 f"{best.number}, has no {' and no '.join(map(repr, self._metrics))}. {_HOW_TO_GO_ON}"
             )
-        if str(metric).startswith(_VALIDATION_PREFIX) and not may_have_validation:
+        if str(metric).startswith(self._validation_prefix) and not may_have_validation:
             raise MismatchError(
                 f"This run could never take the tag {self._tag!r} of {self._model!r}, which goes by "
-                f"{metric!r}. A version has that only if `fit` validates and `every_epochs` saves it. "
-                f"{_HOW_TO_GO_ON}"
+                f"{metric!r}. A version has that only if the run validates just before it is saved, as at "
+                f"the end of an epoch with `every_epochs`. {_HOW_TO_GO_ON}"
             )
 
     def offer(self, version: Version) -> None:
