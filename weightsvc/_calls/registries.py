@@ -70,7 +70,7 @@ class Registry:
         from weightsvc._frameworks.together import save_together
 
         contents = walked(what)
-        group = process_group_of(contents)
+        group = process_group_of(what, contents)
 
         def complete(checkpoint: Checkpoint) -> Checkpoint:
             # A probe runs the model, in which all ranks must take part. The files are those of rank 0.
@@ -191,7 +191,7 @@ def save(
     Args:
         what: A Keras model or layer, whose config and optimizer state are kept too; a tf.Module; a
             torch.nn.Module; a JAX pytree; a list of variables; a nest of mappings and lists with arrays or
-            variables in it; or a Checkpoint. With DTensors, every rank must call this.
+            variables in it; or a Checkpoint. If it is sharded over several processes, each calls this.
         target: "model", or "model:tag" to move that tag too; either may follow a server's URL.
         metadata: Anything that JSON can hold.
         probe: For `verify`: a batch, which is stored with what each layer makes of it. Or a mapping from

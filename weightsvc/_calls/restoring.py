@@ -14,6 +14,7 @@ from weightsvc._frameworks.nests.restoring import restore_nest
 from weightsvc._frameworks.table import framework_of, kinds_of_model
 from weightsvc._restore.framework import not_verifiable
 from weightsvc._restore.layouts import Layouts
+from weightsvc._restore.ranks import open_together
 from weightsvc._restore.report import Report
 from weightsvc._restore.resize import Resize
 from weightsvc._restore.restore import restore_into
@@ -80,7 +81,8 @@ def restore(
             f"Cannot restore into a {type(model).__name__} of JAX's arrays, which never change. Use "
             "`tree, report = weightsvc.restore_tree(tree, source)`."
         )
-    with open_source(source) as checkpoint, _opened_if_given(since) as before:
+    group = framework.restoring_group(model)
+    with open_together(group, open_source, source) as checkpoint, _opened_if_given(since) as before:
         _, report = restore_into(
             framework,
             model,
@@ -93,6 +95,7 @@ def restore(
             resize=resize,
             optimizer=optimizer,
             since=before,
+            group=group,
         )
     return report
 
@@ -115,16 +118,18 @@ def restore_tree(
     A leaf's name is its path, as in "params/Dense_0/kernel". Models, optimizers, schedulers and generators in
     a nest are restored in place: all of them, or none. Tensors, arrays and plain values come back in the
     returned tree, and `tree` keeps its own, except for tensors that one of its optimizers trains. In a
-    pytree, a leaf may also be a jax.Array, a ShapeDtypeStruct or a PRNG key, and keeps its sharding. The
-    other arguments are those of `restore`.
+    pytree, a leaf may also be a jax.Array, a ShapeDtypeStruct or a PRNG key, and keeps its sharding. Every
+    process that holds a shard calls this. The other arguments are those of `restore`.
     """
     framework = framework_of(tree)
     if framework and framework.is_in_place and not isinstance(tree, Mapping | list | tuple):
         raise FormatError(f"A {type(tree).__name__} is no pytree. `restore` assigns to it in place.")
     restore_it: Callable[..., tuple[Any, Report]] = restore_nest
+    group = None
     if framework and not framework.is_in_place:
-        restore_it = functools.partial(restore_into, framework)
-    with open_source(source) as checkpoint, _opened_if_given(since) as before:
+        group = framework.restoring_group(tree)
+        restore_it = functools.partial(restore_into, framework, group=group)
+    with open_together(group, open_source, source) as checkpoint, _opened_if_given(since) as before:
         return restore_it(
             tree,
             checkpoint,

@@ -100,19 +100,20 @@ def _read_variable(
 ) -> tuple[Entry, Values]:
     """Return the entry of a live variable, and an array for each of its shards."""
     name = check_unreserved(check_name(variable.name))
-    parts = tuple(sorted(variable.shards))
+    shards = framework.local_shards(variable)
+    parts = tuple(sorted(shards))
     if variable.dtype not in DTYPES:
         raise FormatError(f"Cannot save {name!r}: the dtype {variable.dtype} is not supported.")
     if not may_lack_shards and (fault := tiling_fault(variable.shape, parts)):
         raise MismatchError(
-            f"Cannot save {name!r} from only some of its shards: {fault}. Let each process write its own "
-            "shards into a draft."
+            f"Cannot save {name!r} from only some of its shards: {fault}. Call `save` with all of them, or "
+            "on every process that holds some."
         )
     key, aliases = extras.keys.get(variable, name), extras.aliases.get(variable, ())
     entry = Entry(name, key, variable.dtype, variable.shape, parts, aliases)
     read = framework.view if may_view else framework.read
     try:
-        return entry, [read(variable.shards[part]) for part in parts]
+        return entry, [read(shards[part]) for part in parts]
     except NoValuesError as error:
         raise MismatchError(f"Cannot save {name!r}: {error}.") from None
 
@@ -238,12 +239,18 @@ def _framework_of_member(member: Member) -> Framework | None:
     return framework_of(member.value)
 
 
-def process_group_of(what: object) -> ProcessGroup | None:
-    """Return the processes that each hold some shards of what `walked` gave, or None if this one has all."""
+def process_group_of(what: object, contents: object) -> ProcessGroup | None:
+    """Return the processes that each hold some shards of `what`, or None if this one has all.
+
+    `contents` is what `walked` gave for it.
+    """
     if isinstance(what, Checkpoint):
         return None
-    members = what.members.values() if isinstance(what, NestWalk) else [Member(what, "", framework_of(what))]
-    for member in members:
+    framework = framework_of(what)
+    # The arrays of a pytree may lie on different processes, so it is asked as a whole.
+    if framework and not (isinstance(contents, NestWalk) and framework.is_in_place):
+        return framework.process_group(what)
+    for member in contents.members.values() if isinstance(contents, NestWalk) else ():
         framework = _framework_of_member(member)
         if framework and (group := framework.process_group(member.value)):
             return group

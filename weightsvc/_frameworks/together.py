@@ -14,9 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from weightsvc._base.errors import MismatchError, UnavailableError, WeightsvcError
+from weightsvc._base.errors import MismatchError
 from weightsvc._checkpoint.attachments import check_metadata
-from weightsvc._checkpoint.boxes import Box, whole
+from weightsvc._checkpoint.boxes import Box, tiling_fault, whole
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
@@ -34,11 +34,13 @@ from weightsvc._checkpoint.reader import Entry
 from weightsvc._checkpoint.selection import select_all, split
 from weightsvc._frameworks.capture import capture
 from weightsvc._frameworks.nests.walking import NestWalk
+from weightsvc._frameworks.table import framework_of
 from weightsvc._registry.backend import Backend
 from weightsvc._registry.chunking import CHUNK_BYTES, digest_of
 from weightsvc._registry.refs import Ref, within_parent_limits
 from weightsvc._registry.shares import Upload, begin_upload, commit_shares, send_share
 from weightsvc._restore.framework import ProcessGroup
+from weightsvc._restore.ranks import fail_together
 
 _Result = TypeVar("_Result")
 
@@ -94,7 +96,7 @@ def save_together(
         metadata: That of the version. Only rank 0's counts.
         parents: Returns those that the user has named, if any. Only rank 0 calls it.
     """
-    captured = _fail_together(group, lambda: capture(what, may_lack_shards=True, may_view=True))
+    captured = fail_together(group, "save", lambda: capture(what, may_lack_shards=True, may_view=True))
 
     def prepare() -> tuple[Checkpoint, list[_Shard], _Holdings]:
         own = complete(captured)
@@ -103,7 +105,7 @@ def save_together(
         fingerprints = np.array([shard.fingerprint for shard in shards], np.uint64)
         return own, shards, _Holdings(to.model, fingerprints, _integers_in(what, own))
 
-    own, shards, holdings = _fail_together(group, prepare)
+    own, shards, holdings = fail_together(group, "save", prepare)
     of_all_ranks = group.all_gather(holdings)
     _require_agreement(of_all_ranks)
 
@@ -120,7 +122,7 @@ def save_together(
         holders = _holders_of(holdings.fingerprints, [each.fingerprints for each in of_all_ranks])
         return send_share(backend, upload, _with_only(own, _written_by(group.rank, shards, holders)))
 
-    shares = group.gather(_fail_together(group, send))
+    shares = group.gather(fail_together(group, "save", send))
     return _on_rank_0(
         group, lambda: commit_shares(backend, upload, shares, to.selector, metadata, origin_of(own)).number
     )
@@ -188,15 +190,16 @@ def _with_only(own: Checkpoint, shards: Sequence[_Shard]) -> Checkpoint:
 
 
 def _integers_in(what: object, own: Checkpoint) -> dict[str, bytes]:
-    """Return the digests of a nest's integers that are not sharded, such as the state of a generator."""
-    if not isinstance(what, NestWalk):
-        return {}
+    """Return the digests of the integers in a nest or a pytree that are not sharded, such as a PRNG key."""
+    names: list[str] = []
+    if isinstance(what, NestWalk):
+        names = [name for name, member in what.members.items() if name in own and not member.framework]
+    elif (framework := framework_of(what)) and not framework.is_in_place:
+        names = list(own)
     digests = {}
-    for name, member in what.members.items():
-        if member.framework or name not in own:
-            continue
+    for name in names:
         entry = standalone_entry(own[name])
-        if entry.dtype.startswith(("int", "uint")) and entry.parts == (whole(entry.shape),):
+        if entry.dtype.startswith(("int", "uint")) and not tiling_fault(entry.shape, entry.parts):
             digests[name] = _digest_of_values(own[name])
     return digests
 
@@ -227,23 +230,8 @@ def _require_agreement(by_rank: Sequence[_Holdings]) -> None:
 # Failing together.
 
 
-def _fail_together(group: ProcessGroup, work: Callable[[], _Result]) -> _Result:
-    """Do `work` on every rank. If it raises on one, raise on all, or the others would wait for that one."""
-    try:
-        result = work()
-    except Exception as error:
-        kind = type(error) if isinstance(error, WeightsvcError) else UnavailableError
-        group.all_gather((kind, str(error)))
-        raise
-    for rank, failure in enumerate(group.all_gather(None)):
-        if failure:
-            kind, message = failure
-            raise kind(f"Rank {rank} could not save: {message}")
-    return result
-
-
 def _on_rank_0(group: ProcessGroup, work: Callable[[], _Result]) -> _Result:
     """Do `work` on rank 0, and return its result or raise its error on every rank."""
-    own = _fail_together(group, lambda: work() if group.rank == 0 else None)
+    own = fail_together(group, "save", lambda: work() if group.rank == 0 else None)
     result: _Result = group.all_gather(own)[0]
     return result

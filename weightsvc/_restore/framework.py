@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from weightsvc._base.errors import FormatError, MismatchError
+from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import Values
@@ -100,6 +101,10 @@ class Framework(ABC):
     def walk(self, what: Any) -> LiveModel:
         """Name the variables of an object that this framework claims, without reading their values."""
 
+    def local_shards(self, variable: LiveVariable) -> Mapping[Box, Any]:
+        """Return what `read` and `assign` take for each box of a variable that this process holds."""
+        return variable.shards
+
     @abstractmethod
     def read(self, shard: Any) -> Array:
         """Return the value of one of a LiveVariable's shards. Later training must not change the array."""
@@ -162,6 +167,10 @@ class Framework(ABC):
 
     def process_group(self, what: Any) -> ProcessGroup | None:
         """Return the processes that must save the object together, if it takes several."""
+        return None
+
+    def restoring_group(self, what: Any) -> ProcessGroup | None:
+        """Return the processes that restore the object together: from one version, and all or none."""
         return None
 
     def as_saved(self, what: Any, model: LiveModel) -> LiveModel:

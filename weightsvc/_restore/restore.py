@@ -15,11 +15,12 @@ from weightsvc._checkpoint.derived import evaluate
 from weightsvc._checkpoint.dtypes import Array, allocate
 from weightsvc._checkpoint.expressions import Expression, Stored
 from weightsvc._checkpoint.selection import Selection, select_box
-from weightsvc._restore.framework import Assignments, Framework, NoValuesError, StateToAssign
+from weightsvc._restore.framework import Assignments, Framework, NoValuesError, ProcessGroup, StateToAssign
 from weightsvc._restore.layouts import LayoutRule, Layouts
 from weightsvc._restore.matching import Match
 from weightsvc._restore.model import LiveVariable, note_source
 from weightsvc._restore.plan import Options, Plan, make_plan
+from weightsvc._restore.ranks import fail_together
 from weightsvc._restore.report import Report, describe_mismatch, describe_missing_state, report_of
 from weightsvc._restore.resize import Move, Resize, ResizeRule
 from weightsvc._restore.scopes import Scope, ScopeRule
@@ -39,9 +40,11 @@ def restore_into(
     resize: Mapping[str, Resize] | None = None,
     optimizer: bool | None = False,
     since: Checkpoint | None = None,
+    group: ProcessGroup | None = None,
 ) -> tuple[Any, Report]:
     """Return the object that holds the values, and the report. `weightsvc.restore` explains the arguments."""
-    prepared = prepare(
+    plan = functools.partial(
+        prepare,
         framework,
         what,
         source,
@@ -52,10 +55,11 @@ def restore_into(
         resize=resize,
         optimizer=optimizer,
     )
+    prepared = fail_together(group, "restore", plan)
     for message in prepared.warnings:
         warnings.warn(message, stacklevel=3)
     if not dry_run:
-        assign = prepared.read(since)
+        assign = fail_together(group, "restore", lambda: prepared.read(since))
         what = assign()
     return what, prepared.report
 
@@ -163,25 +167,26 @@ def _read_variables(plan: Plan, framework: Framework, since: Checkpoint | None) 
     if since is not None:
         updated = _update_present_values(unread, since, framework)
         for variable, copies in updated.items():
-            values += [(variable.shards[copy.box], copy.values) for copy in copies]
+            shards = framework.local_shards(variable)
+            values += [(shards[copy.box], copy.values) for copy in copies]
         unread = [match for match in unread if match.target not in updated]
-    values += _read_shards(unread)
+    values += _read_shards(unread, framework)
     for match in plan.matched:
         if match.move:
             values += _read_resized(match, match.move, framework)
     for variable in plan.excused.zeroed:
-        for box, shard in variable.shards.items():
+        for box, shard in framework.local_shards(variable).items():
             zeros = allocate(box.shape, variable.dtype)
             zeros.fill(0)
             values.append((shard, zeros))
     return values
 
 
-def _read_shards(matches: Sequence[Match]) -> Iterator[tuple[Any, Array]]:
+def _read_shards(matches: Sequence[Match], framework: Framework) -> Iterator[tuple[Any, Array]]:
     """Yield each shard with its slice of the source. Shards that need the same values share one array."""
     shards_by_slice: dict[tuple[Expression, Box], list[Any]] = defaultdict(list)
     for match in matches:
-        for box, shard in match.target.shards.items():
+        for box, shard in framework.local_shards(match.target).items():
             shards_by_slice[match.value.expression, box].append(shard)
     # Many variables have the same shape.
     selection_of = functools.cache(select_box)
@@ -203,7 +208,7 @@ def _update_present_values(
         with contextlib.suppress(NoValuesError):
             copies[match.target] = [
                 PresentValues(match.stored, box, _copy_of(framework.read(shard), expression.dtype))
-                for box, shard in match.target.shards.items()
+                for box, shard in framework.local_shards(match.target).items()
             ]
     bring_up_to_date([copy for of_variable in copies.values() for copy in of_variable], since)
     return copies
@@ -221,7 +226,7 @@ def _read_resized(match: Match, move: Move, framework: Framework) -> Iterator[tu
     def read(selection: Selection) -> Array:
         return evaluate([(match.value.expression, selection)])[0]
 
-    for box, shard in match.target.shards.items():
+    for box, shard in framework.local_shards(match.target).items():
         try:
             present = framework.read(shard)
         except NoValuesError as error:

@@ -4,7 +4,6 @@ JAX's arrays never change, so `assign` returns a new tree.
 """
 
 import functools
-from collections import defaultdict
 from typing import Any, cast
 
 import jax
@@ -17,9 +16,10 @@ from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import as_numbers
 from weightsvc._frameworks.jax.leaves import JAX_LEAVES, NUMPY_LEAVES, PYTHON_LEAVES, Leaf
+from weightsvc._frameworks.jax.processes import restoring_group, saving_group
 from weightsvc._frameworks.jax.trees import WRAPPED_AS, LiveTree, rebuilt, walk_tree
 from weightsvc._frameworks.nests.leaves import LeafConventions, count_by_scope
-from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState
+from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, ProcessGroup
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import Conventions
 from weightsvc._restore.model import LiveModel, LiveVariable
@@ -66,15 +66,20 @@ class Jax(Framework):
         array: Array = shard.leaf.read(shard.box)
         return array
 
+    def view(self, shard: Any) -> Array:
+        array: Array = shard.leaf.view(shard.box)
+        return array
+
     def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:
-        arrays: dict[Leaf, dict[Box, Array]] = defaultdict(dict)
+        tree = cast(LiveTree, model)
+        arrays: dict[Leaf, dict[Box, Array]] = {leaf: {} for leaf in tree.restored_elsewhere}
         for shard, array in values:
-            arrays[shard.leaf][shard.box] = array
+            arrays.setdefault(shard.leaf, {})[shard.box] = array
         new_values = {leaf: leaf.made_of(by_box) for leaf, by_box in arrays.items()}
         for leaf, value in new_values.items():
             # From here on, `model` describes the new tree, for whose leaves the source is then remembered.
             leaf.value = value
-        return rebuilt(what, cast(LiveTree, model), new_values)
+        return rebuilt(what, tree, new_values)
 
     def conventions(self, what: Any, model: LiveModel, layouts: LayoutRule) -> Conventions:
         return _TreeConventions(model, layouts)
@@ -86,6 +91,8 @@ class Jax(Framework):
                 f"{abridge(wide)} have 64 bits, of which JAX would keep 32. Set jax_enable_x64, or give "
                 "those leaves a narrower dtype and pass cast=True."
             )
+        elsewhere = [variable.first_shard.leaf for variable in restored if not variable.shards]
+        cast(LiveTree, plan.model).restored_elsewhere.extend(elsewhere)
         abstract = [
             variable.name
             for variable in plan.model.variables
@@ -100,6 +107,12 @@ class Jax(Framework):
 
     def names_contents(self, container: Any) -> bool:
         return not _is_plain_nest(container)
+
+    def process_group(self, what: Any) -> ProcessGroup | None:
+        return saving_group(what)
+
+    def restoring_group(self, what: Any) -> ProcessGroup | None:
+        return restoring_group(what)
 
     def extras(self, what: Any, model: LiveModel) -> Extras:
         return Extras(aliases={variable: tuple(variable.names[1:]) for variable in model.variables})

@@ -55,60 +55,84 @@ class Leaf(HostLeaf):
 
     def boxes(self) -> list[Box]:
         """Return the boxes of the shards on this process's devices. Replicas count once."""
-        if (sharding := self._sharding()) is None:
+        if (sharding := sharding_of(self.value, self.name)) is None:
             return [whole(self.shape)]
         indices = sharding.addressable_devices_indices_map(self.value.shape).values()
         return list(dict.fromkeys(map(self._box_at, indices)))
 
     def read(self, box: Box) -> Array:
         """Return a copy of one shard, since a training step may take the buffer over."""
+        return self.view(box).copy()
+
+    def view(self, box: Box) -> Array:
+        """Return one shard, which on a CPU shares the leaf's memory."""
         if self.is_abstract:
             raise NoValuesError("it is a ShapeDtypeStruct, and has no values")
         if not isinstance(self.value, jax.Array):
-            return _on_host(self.value, self.name).copy()
+            return _on_host(self.value, self.name)
         if self.value.is_deleted():
             raise NoValuesError("its buffer was deleted, or donated to a function")
         plain = jax.random.key_data(self.value) if self.is_key else self.value
-        return next(np.array(at.data) for at in plain.addressable_shards if self._box_at(at.index) == box)
+        return next(np.asarray(at.data) for at in plain.addressable_shards if self._box_at(at.index) == box)
 
     def made_of(self, arrays: Mapping[Box, Array]) -> Any:
         """Return a leaf of the same kind and on the same devices, given an array for each of its boxes."""
         if not isinstance(self.value, JAX_LEAVES):
             return super().made_of(arrays)
-        if (sharding := self._sharding()) is None:
+        if (sharding := sharding_of(self.value, self.name)) is None:
             made = jax.device_put(arrays[whole(self.shape)])
         else:
-            made = jax.make_array_from_callback(self.shape, sharding, lambda at: arrays[self._box_at(at)])
+            made = self._put(arrays, sharding)
         if self.is_key:
             return jax.random.wrap_key_data(made, impl=_implementation_of(self.value))
-        if self.value.weak_type and not self.shape:
+        if self.value.weak_type and not self.shape and arrays:
             # A scalar that is no longer weak would widen what it is multiplied with.
-            weak = jax.device_put(arrays[whole(())].item(), sharding)
+            weak = _weak_scalar(arrays[whole(())].item(), sharding)
             return weak if weak.dtype == made.dtype else made
         return made
 
-    def _sharding(self) -> Any:
-        """Return the leaf's sharding, or None if the leaf is free to go to any device and must stay so."""
-        sharding = getattr(self.value, "sharding", None)
-        if sharding is None:
-            return None
-        if not self.is_abstract and not self.value.committed and sharding.num_devices == 1:
-            return None
-        mesh = getattr(sharding, "mesh", None)
-        if not isinstance(mesh, jax.sharding.AbstractMesh):
-            return sharding
-        if mesh.empty:
-            return None
-        if (concrete := jax.sharding.get_mesh()).shape_tuple != mesh.shape_tuple:
-            raise FormatError(
-                f"{self.name!r} is sharded over {mesh}, which has no devices. Restore it within jax.set_mesh."
-            )
-        return sharding.update(mesh=concrete)
+    def _put(self, arrays: Mapping[Box, Array], sharding: Any) -> Any:
+        """Return an array of which this process has the given shards. It involves no other process."""
+        if not arrays:
+            return jax.make_array_from_single_device_arrays(self.shape, sharding, [], dtype=self.dtype)
+        return jax.make_array_from_callback(self.shape, sharding, lambda at: arrays[self._box_at(at)])
 
     def _box_at(self, index: tuple[slice, ...]) -> Box:
         slices = (*index, *[slice(None)] * (len(self.shape) - len(index)))
         spans = [range(size)[along] for size, along in zip(self.shape, slices, strict=True)]
         return Box(tuple(span.start for span in spans), tuple(map(len, spans)))
+
+
+def sharding_of(value: Any, name: str) -> Any:
+    """Return a leaf's sharding, or None if the leaf is free to go to any device and must stay so."""
+    sharding = getattr(value, "sharding", None)
+    if sharding is None:
+        return None
+    if isinstance(value, jax.Array) and not value.committed and sharding.num_devices == 1:
+        return None
+    mesh = getattr(sharding, "mesh", None)
+    if not isinstance(mesh, jax.sharding.AbstractMesh):
+        return sharding
+    if mesh.empty:
+        return None
+    if (concrete := jax.sharding.get_mesh()).shape_tuple != mesh.shape_tuple:
+        raise FormatError(
+            f"{name!r} is sharded over {mesh}, which has no devices. Restore it within jax.set_mesh."
+        )
+    return sharding.update(mesh=concrete)
+
+
+def _weak_scalar(number: Any, sharding: Any) -> Any:
+    if sharding is None or sharding.is_fully_addressable:
+        return jax.device_put(number, sharding)
+    # `device_put` would compare the number with all other processes, and wait for those outside the mesh too.
+    with jax.set_mesh(getattr(sharding, "mesh", None)):
+        return jax.jit(identity, out_shardings=sharding)(number)
+
+
+def identity(value: Any) -> Any:
+    """Return the value. Under `jax.jit`, that moves it to the sharding that is asked for."""
+    return value
 
 
 def _abstract(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from weightsvc._base.errors import FormatError, MismatchError
+from weightsvc._checkpoint.boxes import whole
 from weightsvc._frameworks.jax.leaves import JAX_LEAVES, NUMPY_LEAVES, PYTHON_LEAVES, Leaf
 from weightsvc._frameworks.nests.leaves import Shard
 from weightsvc._restore.model import LiveModel, LiveVariable
@@ -17,14 +18,27 @@ from weightsvc._restore.model import LiveModel, LiveVariable
 WRAPPED_AS = "value"
 
 
+@dataclass(eq=False, kw_only=True)
+class LeafVariable(LiveVariable):
+    """The variable of a leaf. It has no shards if the leaf lies wholly on other processes."""
+
+    leaf: Leaf
+
+    @property
+    def first_shard(self) -> Any:
+        return next(iter(self.shards.values()), Shard(self.leaf, whole(self.shape)))
+
+
 @dataclass(frozen=True)
 class LiveTree(LiveModel):
-    # The leaves in the order in which JAX flattens the tree, with None for those that hold no state here.
+    # The leaves in the order in which JAX flattens the tree, with None for those that hold no state.
     leaves: list[Leaf | None] = field(default_factory=list)
+    # The leaves that a restore makes anew though it reads nothing for them, since other processes hold them.
+    restored_elsewhere: list[Leaf] = field(default_factory=list)
 
 
 def walk_tree(tree: Any) -> LiveTree:
-    """Return a variable for each leaf of which this process has a shard."""
+    """Return a variable for each leaf, with the shards that this process holds."""
     label = f"the {type(tree).__name__} given"
     variables: dict[Hashable, LiveVariable] = {}
     leaves: list[Leaf | None] = []
@@ -46,13 +60,13 @@ def walk_tree(tree: Any) -> LiveTree:
         if identity not in variables:
             leaf = Leaf(value, name)
             shards = {box: Shard(leaf, box) for box in leaf.boxes()}
-            variables[identity] = LiveVariable([], leaf.shape, leaf.dtype, shards)
+            variables[identity] = LeafVariable([], leaf.shape, leaf.dtype, shards, leaf=leaf)
         variable = variables[identity]
         variable.names.append(name)
-        leaves.append(variable.first_shard.leaf if variable.shards else None)
+        leaves.append(variable.first_shard.leaf)
     if not variables:
         raise MismatchError(f"There are no arrays in {label}.")
-    return LiveTree(label, [variable for variable in variables.values() if variable.shards], leaves=leaves)
+    return LiveTree(label, list(variables.values()), leaves=leaves)
 
 
 def rebuilt(tree: Any, model: LiveTree, new: Mapping[Leaf, Any]) -> Any:
