@@ -7,7 +7,7 @@ A mapping of arrays is a source too, but reading one may take a framework. So
 import contextlib
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from weightsvc._base.environment import (
 from weightsvc._base.errors import AccessError, FormatError, NotFoundError, UnauthenticatedError
 from weightsvc._base.names import near_matches
 from weightsvc._base.secret import Secret
-from weightsvc._checkpoint.checkpoint import Checkpoint, with_sources
+from weightsvc._checkpoint.checkpoint import Checkpoint, sources_of, with_sources
 from weightsvc._formats import archives, tensorflow
 from weightsvc._formats.locate import USUAL_WEIGHTS, Located, locate, locate_unlisted
 from weightsvc._formats.tensorflow.paths import INDEX_SUFFIX
@@ -32,10 +32,20 @@ from weightsvc._io.local import expand_user, folder_and_name
 from weightsvc._io.remote import folder_on
 from weightsvc._io.urls import host_and_path, scheme_of
 from weightsvc._registry.backend import Backend
-from weightsvc._registry.refs import Ref, is_ref_url, is_url, normalise_server, parse_ref, parse_version_ref
+from weightsvc._registry.refs import (
+    Ref,
+    is_ref_url,
+    is_url,
+    model_in,
+    normalise_server,
+    parse_ref,
+    parse_version_ref,
+)
 
 PathOrUrl = str | os.PathLike[str]
 Source = Checkpoint | PathOrUrl | Mapping[str, Any]
+Parents = Iterable[Checkpoint | PathOrUrl] | None
+Files = Mapping[str, bytes | PathOrUrl] | None
 
 _chosen_default: ContextVar[str | None] = ContextVar("default_registry", default=None)
 
@@ -167,6 +177,34 @@ def no_such_path(text: str, advice: str = "") -> NotFoundError:
     if similar:
         advice = f" Did you mean {str(Path(text).parent / similar[0])!r}?{advice}"
     return NotFoundError(f"No file, directory or checkpoint prefix {text!r}.{advice}")
+
+
+def as_parents(backend: Backend, parents: Any) -> list[str]:
+    """Return the `parents` argument of `save`, which may be a single parent, as it is recorded."""
+    return [name for parent in list_parents(parents) for name in _as_parent(backend, parent)]
+
+
+def list_parents(parents: Any) -> list[Any]:
+    """Return the `parents` argument of `save` as a list."""
+    if isinstance(parents, str | os.PathLike | Checkpoint) or not isinstance(parents, Iterable):
+        return [parents]
+    return list(parents)
+
+
+def _as_parent(backend: Backend, parent: object) -> Sequence[str]:
+    """Return a ref with its version's number, a path as an absolute one, and a URL as it is."""
+    if isinstance(parent, Checkpoint):
+        return sources_of(parent)
+    if not isinstance(parent, str | os.PathLike) or not parent:
+        raise FormatError(f"A parent is a Checkpoint, a ref, a path or a URL, not {parent!r:.80}.")
+    text = os.fspath(parent)
+    if os.path.lexists(text):
+        return [str(Path(text).absolute())]
+    plain = text.removeprefix(f"{backend.location}/") if is_url(text) else text
+    if model_in(plain) and "/" not in plain:
+        ref = parse_version_ref(plain)
+        return [f"{ref.model}:{backend.resolve(ref.model, str(ref.selector)).number}"]
+    return [text]
 
 
 def tensorflow_prefix(source: PathOrUrl) -> Path | None:

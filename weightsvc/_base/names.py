@@ -40,6 +40,8 @@ CLASSES_SCOPE = f"{RESERVED_SCOPE}/classes"
 _DESCRIBING_SCOPES = (SCALES_SCOPE, ATTRIBUTES_SCOPE, CLASSES_SCOPE)
 # JSON with what a nest of dicts and lists holds beside its variables. See _checkpoint/nests.py.
 NEST = f"{RESERVED_SCOPE}/nest"
+# An empty variable. It says that torch.distributed.checkpoint flattened the nest, and so dropped `_metadata`.
+FLATTENED = f"{RESERVED_SCOPE}/flattened"
 # A version's files, each as a vector of bytes.
 VERSION_FILES_SCOPE = f"{RESERVED_SCOPE}/files"
 KERAS_SCOPE = f"{RESERVED_SCOPE}/keras"

@@ -3,17 +3,15 @@
 import contextlib
 import logging
 import math
-import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from weightsvc._base.errors import FormatError, NotFoundError, UnavailableError
 from weightsvc._base.names import PROBE_SCOPE
-from weightsvc._checkpoint.checkpoint import Checkpoint, sources_of
+from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.memory import with_hidden
 from weightsvc._registry.backend import Backend, HistoryEvent, Version
 from weightsvc._registry.draft import Draft
@@ -23,17 +21,12 @@ from weightsvc._registry.refs import (
     check_draft,
     check_model,
     check_tag,
-    is_url,
-    model_in,
     parse_ref,
     parse_target,
     parse_version_ref,
 )
 from weightsvc._registry.rollback import roll_back
-from weightsvc._sources import PathOrUrl, backend_for
-
-Parents = Iterable[Checkpoint | PathOrUrl] | None
-Files = Mapping[str, bytes | PathOrUrl] | None
+from weightsvc._sources import Files, Parents, PathOrUrl, as_parents, backend_for
 
 
 class Registry:
@@ -204,29 +197,6 @@ def save(
     return connect(parse_target(target).server).save(
         what, target, metadata=metadata, probe=probe, files=files, parents=parents, partial=partial
     )
-
-
-def as_parents(backend: Backend, parents: Any) -> list[str]:
-    """Return the `parents` argument of `save`, which may be a single parent, as it is recorded."""
-    if isinstance(parents, str | os.PathLike | Checkpoint) or not isinstance(parents, Iterable):
-        parents = [parents]
-    return [name for parent in parents for name in _as_parent(backend, parent)]
-
-
-def _as_parent(backend: Backend, parent: object) -> Sequence[str]:
-    """Return a ref with its version's number, a path as an absolute one, and a URL as it is."""
-    if isinstance(parent, Checkpoint):
-        return sources_of(parent)
-    if not isinstance(parent, str | os.PathLike) or not parent:
-        raise FormatError(f"A parent is a Checkpoint, a ref, a path or a URL, not {parent!r:.80}.")
-    text = os.fspath(parent)
-    if os.path.lexists(text):
-        return [str(Path(text).absolute())]
-    plain = text.removeprefix(f"{backend.location}/") if is_url(text) else text
-    if model_in(plain) and "/" not in plain:
-        ref = parse_version_ref(plain)
-        return [f"{ref.model}:{backend.resolve(ref.model, str(ref.selector)).number}"]
-    return [text]
 
 
 def _with_probe(checkpoint: Checkpoint, what: object, probe: Any) -> Checkpoint:

@@ -256,7 +256,7 @@ class _Files(Mapping[str, bytes]):
 
 
 def read_selections(wanted: Sequence[tuple[Variable, Selection]]) -> list[Array]:
-    """Return the values of each selection, in order. Every read of a Checkpoint goes through here.
+    """Return the values of each selection, in order.
 
     The variables may belong to different checkpoints. Each Reader gets its requests in one call, so that it
     can merge them and run them in parallel.
@@ -271,6 +271,20 @@ def read_selections(wanted: Sequence[tuple[Variable, Selection]]) -> list[Array]
         arrays = reader.read(list(batch.values()))
         results.update(zip(batch, arrays, strict=True))
     return [results[position] for position in range(len(wanted))]
+
+
+def read_into(wanted: Sequence[tuple[Variable, Selection, Array]]) -> None:
+    """Put the values of each selection into an array of its shape and dtype, as `read_selections` reads them.
+
+    If this raises, the arrays may hold anything.
+    """
+    batches: dict[Reader, list[tuple[Request, Array]]] = {}
+    for variable, selection, out in wanted:
+        _check_readable(variable)
+        batch = batches.setdefault(variable._checkpoint._reader, [])
+        batch.append((Request(variable._entry, selection), out))
+    for reader, batch in batches.items():
+        reader.fill(batch)
 
 
 def read_whole(variables: Iterable[Variable]) -> list[Array]:

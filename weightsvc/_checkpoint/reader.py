@@ -152,6 +152,12 @@ class Reader(ABC):
         Each array comes fresh from `dtypes.allocate`, since the caller may change it or give it away.
         """
 
+    def fill(self, wanted: Sequence[tuple[Request, Array]]) -> None:
+        """Put the verified values of each request into its array. A subclass may do so without a copy."""
+        arrays = self.read([request for request, _ in wanted])
+        for (_, out), array in zip(wanted, arrays, strict=True):
+            out[...] = array
+
     def chunks_of(self, entry: Entry) -> Iterable[tuple[Box, bytes]] | None:
         """Return the box and digest of each chunk of a variable, or None if that would take a read.
 

@@ -106,7 +106,7 @@ def push(
 
 def _resolve_parents(backend: "Backend", given: list[str]) -> list[str]:
     """Return the values of `--parent` as they are recorded. A ref must name a version that exists."""
-    from weightsvc._calls.registries import as_parents
+    from weightsvc._sources import as_parents
 
     parents = as_parents(backend, given)
     for parent in parents:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -193,16 +193,37 @@ def _settings_of_all_schedulers() -> set[str]:
     return {name for each in classes for name in inspect.signature(each).parameters}
 
 
-def distributed_like(optimizer: Any, state: Any) -> Any:
-    """Shard an optimizer's whole tensors as their parameters are, if those are DTensors. Return the state."""
-    numbers = [number for group in state["param_groups"] for number in group["params"]]
+def distributed_images(what: Any, live: Any, stored: Any) -> Iterator[tuple[Leaf, Any]]:
+    """Yield the leaves of a stored state that must become DTensors, each with a DTensor that is sharded so.
+
+    `live` is the present state, and `what` the object that holds it, if any.
+    """
+    if is_optimizer(what) and is_optimizer_state(stored):
+        yield from _images_in_optimizer(what, stored)
+    yield from _images_in(live, stored)
+
+
+def _images_in_optimizer(optimizer: Any, stored: Any) -> Iterator[tuple[Leaf, Any]]:
+    """Pair the state with the parameters, since a fresh optimizer has no state to go by."""
+    numbers = [number for group in stored["param_groups"] for number in group["params"]]
     for number, parameter in zip(numbers, parameters_of(optimizer), strict=False):
-        if not is_instance(parameter, "torch.distributed.tensor", "DTensor"):
-            continue
-        distribute = sys.modules["torch.distributed.tensor"].distribute_tensor
-        of_parameter = state["state"].get(number, {})
-        for key, value in of_parameter.items():
-            if key != "step" and getattr(value, "shape", None) == parameter.shape:
-                mesh, placements = parameter.device_mesh, parameter.placements
-                of_parameter[key] = distribute(value, mesh, placements, src_data_rank=None)
-    return state
+        state = stored["state"].get(number) if isinstance(number, int | str) else None
+        if isinstance(state, dict) and _is_distributed(parameter):
+            for key, value in state.items():
+                if key != "step" and isinstance(value, Leaf):
+                    yield value, parameter
+
+
+def _images_in(live: Any, stored: Any) -> Iterator[tuple[Leaf, Any]]:
+    if isinstance(stored, Leaf) and _is_distributed(live):
+        yield stored, live
+    elif isinstance(stored, dict) and isinstance(live, Mapping):
+        for key, value in stored.items():
+            yield from _images_in(live.get(key), value)
+    elif isinstance(stored, list | tuple) and isinstance(live, list | tuple):
+        for pair in zip(live, stored, strict=False):
+            yield from _images_in(*pair)
+
+
+def _is_distributed(value: object) -> bool:
+    return is_instance(value, "torch.distributed.tensor", "DTensor")

@@ -61,6 +61,8 @@ class Filled:
     name: str
     address: Address
     part: StoredPart
+    # The value that is replaced.
+    live: Any
     # The object that loads the value, if there is one.
     holder: Any = None
     # Set when the part has been read.
@@ -201,7 +203,7 @@ class NestPlan:
         elif difference := difference_from(what, live, part.nest, part.variables):
             self.mismatched[name] = difference
         else:
-            self._add_filled(Filled(name, address, part, what))
+            self._add_filled(Filled(name, address, part, live, what))
 
     def _as_the_source_has_it(self, node: Any, name: str) -> Builder | None:
         """Return the builder of a value that the source decides. Return None if it goes by its members."""
@@ -231,7 +233,7 @@ class NestPlan:
 
     def _add_plain(self, node: Any, name: str, address: Address, stored: Any) -> Builder:
         self.other_names.append(name)
-        filled = Filled(name, address, stored_part(stored, address, node), value=node)
+        filled = Filled(name, address, stored_part(stored, address, node), node, value=node)
         self._add_filled(filled)
         if (
             hasattr(node, "_make")

@@ -18,9 +18,8 @@ from weightsvc._frameworks.nests.leaves import LooseLeaves
 from weightsvc._frameworks.nests.objects import (
     accessors_of,
     copy_of_state,
-    distributed_like,
+    distributed_images,
     is_optimizer,
-    is_optimizer_state,
     parameters_of,
 )
 from weightsvc._frameworks.nests.planning import Filled, Model, NestPlan
@@ -150,7 +149,7 @@ def _taken(plan: NestPlan, parts: Mapping[str, Prepared]) -> list[Variable]:
 def _execute(plan: NestPlan, parts: Sequence[Prepared], since: Checkpoint | None) -> None:
     """Read everything, and then assign it. If an object or a model refuses, put the others back."""
     for each in plan.filled:
-        each.value = each.part.read()
+        each.value = each.part.read(dict(distributed_images(each.holder, each.live, each.part.nest)))
     assignments = [(part, part.read(since)) for part in parts]
     ways_back = {id(part): part.framework.way_back(part.what, part.plan.model) for part in parts}
     # Loose leaves change nothing of the user's. They come first, and then the models whose own code may fail.
@@ -199,8 +198,6 @@ def _load(filled: Filled) -> None:
     accessors = accessors_of(what)
     assert accessors is not None
     try:
-        if is_optimizer(what) and is_optimizer_state(state):
-            state = distributed_like(what, state)
         accessors.set(state)
     except Exception as error:
         raise MismatchError(

@@ -36,10 +36,24 @@ class StoredPart:
     # The classes of the foreign objects in it.
     foreign: list[str]
 
-    def read(self) -> Any:
-        """Read the tensors, and return the whole value."""
+    def read(self, images: Mapping[Leaf, Any]) -> Any:
+        """Read the tensors, and return the whole value.
+
+        A leaf that has a DTensor in `images` is sharded like that one, and only this rank's slice is read.
+        """
+        nest = self.nest
         unread = {leaf: variable for leaf, variable in self.variables.items() if leaf.kind not in PLAIN_KINDS}
-        return rebuild(self.nest, dict(zip(unread, read_whole(unread.values()), strict=True)))
+        # A single number, such as a running product, is a plain tensor even beside sharded ones.
+        sharded = [leaf for leaf in images if unread[leaf].shape or not images[leaf].shape]
+        if sharded:
+            from weightsvc._frameworks.torch.distributed import read_like
+
+            tensors = read_like([(unread.pop(leaf), images[leaf]) for leaf in sharded])
+            by_leaf = dict(zip(sharded, tensors, strict=True))
+            nest = replace_leaves(
+                nest, lambda node: by_leaf.get(node, node) if isinstance(node, Leaf) else node
+            )
+        return rebuild(nest, dict(zip(unread, read_whole(unread.values()), strict=True)))
 
 
 def stored_part(nest: Any, address: Address, live: Any) -> StoredPart:

@@ -1,13 +1,16 @@
 """DTensors: which box of one this process holds, and how the processes exchange their shards."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import Replicate, distribute_tensor
+from torch.distributed.tensor import Replicate, distribute_tensor, empty
 
 from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.boxes import Box
+from weightsvc._checkpoint.checkpoint import Variable, dtype_of
+from weightsvc._frameworks.torch.filling import Target, fill_tensors
 from weightsvc._frameworks.torch.tensors import local_part_of
 from weightsvc._restore.framework import ProcessGroup
 
@@ -44,6 +47,26 @@ def _span_of(tensor: Any, axis: int) -> range | None:
     ours = dealt.to_local().flatten().cpu()
     span = range(int(ours[0]), int(ours[0]) + len(ours)) if len(ours) else range(0)
     return span if torch.equal(ours, torch.arange(span.start, span.stop, device="cpu")) else None
+
+
+def read_like(wanted: Sequence[tuple[Variable, Any]]) -> list[Any]:
+    """Return each variable as a DTensor that is sharded like the one beside it. Only own slices are read.
+
+    A variable of another shape, such as a factor of Adafactor, is replicated on that DTensor's mesh.
+    """
+    tensors = []
+    for variable, image in wanted:
+        dtype = getattr(torch, dtype_of(variable))
+        if variable.shape == tuple(image.shape):
+            tensors.append(torch.empty_like(image, dtype=dtype))
+        else:
+            tensors.append(empty(variable.shape, dtype=dtype, device_mesh=image.device_mesh))
+    targets = []
+    for (variable, _), tensor in zip(wanted, tensors, strict=True):
+        if box := local_box_of(tensor, variable.name):
+            targets.append(Target(variable, box, local_part_of(tensor)))
+    fill_tensors(targets)
+    return tensors
 
 
 class AllRanks(ProcessGroup):

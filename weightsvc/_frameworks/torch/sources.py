@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
-from weightsvc._base.names import join, relative_to
+from weightsvc._base.names import FLATTENED, join, relative_to
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
@@ -68,8 +68,10 @@ class StoredState:
 
     @property
     def may_have_lost_metadata(self) -> bool:
-        """Whether it is a version from a release that stored no `_metadata`."""
+        """Whether it is a version from a writer or from a release that stored no `_metadata`."""
         whole = whole_of(self.checkpoint)
+        if FLATTENED in whole:
+            return True
         return bool(whole.digest) and origin_of(whole) in (ORIGIN, None) and self._nest is ABSENT
 
     @cached_property

@@ -52,14 +52,23 @@ def value_of(tensor: Any) -> Array:
 def view_of(tensor: Any) -> Array:
     """Return what this process holds: as a view if it lies plainly in the CPU's memory, else as a copy."""
     local = local_part_of(tensor)
-    is_plain = type(local) is torch.Tensor and local.is_cpu and dtype_of(local) in DTYPES
-    if not is_plain or local.nbytes < _MIN_VIEWED_BYTES:
+    array = memory_of(local)
+    if array is None or array.nbytes < _MIN_VIEWED_BYTES:
         return value_of(tensor)
-    if not local.is_contiguous() or local.is_conj() or local.is_neg() or local.is_pinned():
-        return value_of(tensor)
+    return array
+
+
+def memory_of(tensor: Any) -> Array | None:
+    """Return an array that shares a tensor's memory, or None unless that lies plainly in the CPU's."""
+    if not (type(tensor) is torch.Tensor and tensor.is_cpu and dtype_of(tensor) in DTYPES):
+        return None
+    if not tensor.numel() or not tensor.is_contiguous():
+        return None
+    if tensor.is_conj() or tensor.is_neg() or tensor.is_pinned():
+        return None
     # `Tensor.numpy` would forbid resizing the tensor's memory from then on.
-    data = np.from_dlpack(local.view(-1).view(torch.uint8))
-    return data.view(DTYPES[dtype_of(local)]).reshape(tuple(local.shape))
+    data = np.from_dlpack(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
+    return data.view(DTYPES[dtype_of(tensor)]).reshape(tuple(tensor.shape))
 
 
 def whole_value_of(tensor: Any) -> Array:

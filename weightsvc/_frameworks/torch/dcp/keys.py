@@ -1,0 +1,140 @@
+"""Translating between the flat keys of torch.distributed.checkpoint and a checkpoint's names and nest."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from weightsvc._base.errors import FormatError
+from weightsvc._base.names import RESERVED_SCOPE, relative_to
+from weightsvc._checkpoint.checkpoint import (
+    Checkpoint,
+    Variable,
+    aliases_of,
+    dtype_of,
+    full_name_of,
+    scope_of,
+    whole_of,
+)
+from weightsvc._checkpoint.dtypes import STRING
+from weightsvc._checkpoint.nests import Leaf, Special, nest_of, variables_of
+
+# The way to a value in a nest: text for the key of a mapping, and a number for a position in a list.
+Path = tuple[str | int, ...]
+
+_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+class Stored(NamedTuple):
+    """What a source has under one flat key."""
+
+    path: Path
+    # The part of the source's nest.
+    nest: Any
+    # The variable that holds all of the value, if there is one and a tensor can hold that.
+    variable: Variable | None
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.variable is not None and _is_tensor(self.nest)
+
+
+def flat_keys_of(checkpoint: Checkpoint) -> dict[str, Stored]:
+    """Return what a checkpoint has under each key that a planner may ask for."""
+    nest = nest_of(checkpoint)
+    parts = list(_flattened(nest, ())) if isinstance(nest, dict) else []
+    in_nest = set(variables_of(nest, checkpoint).values()) if parts else set()
+    others = {name: variable for name, variable in checkpoint.items() if variable not in in_nest}
+    # Names come before aliases, since the first to claim a key keeps it.
+    named = list(others.items())
+    for variable in others.values():
+        aliases = [each for each in aliases_of(variable) if not relative_to(each, RESERVED_SCOPE)]
+        names = filter(None, (relative_to(each, scope_of(checkpoint)) for each in aliases))
+        named += [(name, variable) for name in names]
+    parts += [((name.replace("/", "."),), _leaf_for(variable)) for name, variable in named]
+
+    found: dict[str, Stored] = {}
+    for path, part in parts:
+        variable = whole_of(checkpoint)[part.name] if isinstance(part, Leaf) else None
+        if variable is not None and not isinstance(getattr(torch, dtype_of(variable), None), torch.dtype):
+            variable = None
+        found.setdefault(".".join(map(str, path)), Stored(path, part, variable))
+    return found
+
+
+def _leaf_for(variable: Variable) -> Leaf:
+    """Return a Leaf for a variable that no nest describes. A single number may have been Python's."""
+    if dtype_of(variable) == STRING:
+        return Leaf(full_name_of(variable), "text")
+    return Leaf(full_name_of(variable), "tensor" if variable.shape else "python")
+
+
+def _flattened(node: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """Yield the values of a nest as PyTorch's planners flatten it. They do not look into a tuple."""
+    if isinstance(node, dict):
+        for key, value in node.items():
+            yield from _flattened(value, (*path, str(key)))
+    elif _is_taken_apart(node) and isinstance(node, list):
+        for position, value in enumerate(node):
+            yield from _flattened(value, (*path, position))
+    else:
+        yield path, node
+
+
+def _is_taken_apart(node: Any) -> bool:
+    if isinstance(node, list):
+        return any(map(_is_taken_apart, node))
+    return isinstance(node, dict) or _is_tensor(node)
+
+
+def _is_tensor(node: Any) -> bool:
+    if isinstance(node, Special):
+        return node.kind.startswith(("torch.sparse", "torch.quantised"))
+    return isinstance(node, Leaf) and node.kind in ("tensor", "parameter")
+
+
+class _Branch(dict[str | int, Any]):
+    """A container that was flattened: a list's members by their positions, or a mapping's by text."""
+
+
+def unflattened(values: Mapping[Path, Any]) -> Any:
+    """Return the nest that had these values, as far as their paths tell it."""
+    root = _Branch()
+    for path, value in values.items():
+        branch = root
+        for step in path[:-1]:
+            branch = branch.setdefault(step, _Branch())
+            if not isinstance(branch, _Branch):
+                break
+        if not isinstance(branch, _Branch) or branch.setdefault(path[-1], value) is not value:
+            raise FormatError(f"Cannot save {path}: the ranks have values of different kinds on that path.")
+    return _as_container(root)
+
+
+def _as_container(node: Any) -> Any:
+    if not isinstance(node, _Branch):
+        return node
+    positions = [step for step in node if isinstance(step, int)]
+    if positions:
+        # Only an empty mapping leaves no trace.
+        return [_as_container(node.get(position, {})) for position in range(max(positions) + 1)]
+    mapping = {_original_key(str(step), value): _as_container(value) for step, value in node.items()}
+    if isinstance(mapping.get("param_groups"), list) and isinstance(mapping.get("state", {}), dict):
+        return _as_optimizer_state(mapping)
+    return mapping
+
+
+def _original_key(step: str, value: Any) -> str | int:
+    """Return a key that looks like a number as one, unless it is a tensor's, as in a ParameterList."""
+    return int(step) if _NUMBER.fullmatch(step) and not isinstance(value, torch.Tensor) else step
+
+
+def _as_optimizer_state(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """Return an optimizer's state with the very keys that its groups list, and also if it was empty."""
+    groups = [group for group in mapping["param_groups"] if isinstance(group, dict)]
+    if not any(isinstance(group.get("params"), list) for group in groups):
+        return mapping
+    listed = {str(key): key for group in groups for key in group.get("params", ())}
+    state = {listed.get(str(key), key): value for key, value in mapping.pop("state", {}).items()}
+    return {"state": state, **mapping}
