@@ -39,12 +39,11 @@ class StoredPart:
     def read(self, images: Mapping[Leaf, Any]) -> Any:
         """Read the tensors, and return the whole value.
 
-        A leaf that has a DTensor in `images` is sharded like that one, and only this rank's slice is read.
+        A leaf that has a DTensor of its shape in `images` is sharded so, and only this rank's slice is read.
         """
         nest = self.nest
         unread = {leaf: variable for leaf, variable in self.variables.items() if leaf.kind not in PLAIN_KINDS}
-        # A single number, such as a running product, is a plain tensor even beside sharded ones.
-        sharded = [leaf for leaf in images if unread[leaf].shape or not images[leaf].shape]
+        sharded = [leaf for leaf in images if unread[leaf].shape == tuple(images[leaf].shape)]
         if sharded:
             from weightsvc._frameworks.torch.distributed import read_like
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import Replicate, distribute_tensor, empty
+from torch.distributed.tensor import Replicate, distribute_tensor
 
 from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.boxes import Box
@@ -50,17 +50,10 @@ def _span_of(tensor: Any, axis: int) -> range | None:
 
 
 def read_like(wanted: Sequence[tuple[Variable, Any]]) -> list[Any]:
-    """Return each variable as a DTensor that is sharded like the one beside it. Only own slices are read.
-
-    A variable of another shape, such as a factor of Adafactor, is replicated on that DTensor's mesh.
-    """
-    tensors = []
-    for variable, image in wanted:
-        dtype = getattr(torch, dtype_of(variable))
-        if variable.shape == tuple(image.shape):
-            tensors.append(torch.empty_like(image, dtype=dtype))
-        else:
-            tensors.append(empty(variable.shape, dtype=dtype, device_mesh=image.device_mesh))
+    """Return each variable as a DTensor that is sharded like the one beside it. Only own slices are read."""
+    tensors = [
+        torch.empty_like(image, dtype=getattr(torch, dtype_of(variable))) for variable, image in wanted
+    ]
     targets = []
     for (variable, _), tensor in zip(wanted, tensors, strict=True):
         if box := local_box_of(tensor, variable.name):

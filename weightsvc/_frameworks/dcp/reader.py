@@ -5,7 +5,6 @@ planner unpickles what is no tensor. It gets only pickles that were made here, o
 """
 
 import dataclasses
-import hashlib
 import io
 import os
 from collections.abc import Mapping, MutableMapping
@@ -44,11 +43,12 @@ from weightsvc._checkpoint.checkpoint import (
 from weightsvc._checkpoint.dtypes import can_cast
 from weightsvc._checkpoint.nests import Foreign, leaves_of
 from weightsvc._frameworks.capture import open_source
+from weightsvc._frameworks.dcp.keys import Path, Stored, flat_keys_of
 from weightsvc._frameworks.nests.objects import is_optimizer_state
 from weightsvc._frameworks.nests.stored import stored_part
 from weightsvc._frameworks.torch import tensors
-from weightsvc._frameworks.torch.dcp.keys import Path, Stored, flat_keys_of
 from weightsvc._frameworks.torch.filling import Target, fill_tensors
+from weightsvc._registry.chunking import digest_of
 from weightsvc._registry.refs import parse_ref
 from weightsvc._restore.scopes import Address
 
@@ -59,14 +59,14 @@ _RESOLVED_BYTES = 64 * MIB
 class _Opened(NamedTuple):
     """What a rank tells the coordinator of the version that it has opened."""
 
-    # A digest of the ref as it was given, which may hold a password.
-    asked_for: bytes
-    ref: str
+    asked_for: str
+    version: str
+    digest: str
     # A digest of all that the rank's plan depends on.
     form: bytes
 
 
-class RegistryReader(StorageReader):
+class RegistryReader(StorageReader):  # type: ignore[misc]
     """Lets `torch.distributed.checkpoint.load` read a version or any other source.
 
     Each rank reads only its own slices. Ranks that name one tag load one version, even if the tag moves
@@ -109,15 +109,18 @@ class RegistryReader(StorageReader):
             raise self._failure
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        if not (isinstance(self._source, str) and self._checkpoint.ref):
+        ref, digest = self._checkpoint.ref, self._checkpoint.digest
+        if not (isinstance(self._source, str) and ref and digest):
             return plan
+        # Ranks may know one server by different addresses.
+        asked_for, version = self._source.rpartition("/")[2], ref.rpartition("/")[2]
         form = [(key, _description_of(each)) for key, each in self._stored.items()]
-        opened = _Opened(_digest(self._source), self._checkpoint.ref, _digest(repr(sorted(form))))
+        opened = _Opened(asked_for, version, digest, digest_of(ascii(sorted(form)).encode()))
         return dataclasses.replace(plan, storage_data=opened)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         """Give all ranks that asked for one ref the version that the first of them has opened."""
-        firsts: dict[bytes, _Opened] = {}
+        firsts: dict[str, _Opened] = {}
         agreed = []
         for plan in plans:
             opened = plan.storage_data
@@ -125,7 +128,7 @@ class RegistryReader(StorageReader):
                 first = firsts.setdefault(opened.asked_for, opened)
                 if first.form != opened.form:
                     raise ConflictError(
-                        f"The ranks opened {first.ref} and {opened.ref}, which have different variables. "
+                        f"The ranks opened {first.version} and {opened.version}, whose variables differ. "
                         "Nothing was changed. If the tag has just moved, load again. Otherwise check that "
                         "all ranks use one registry."
                     )
@@ -135,10 +138,9 @@ class RegistryReader(StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         agreed = plan.storage_data
-        if isinstance(agreed, _Opened) and agreed.ref != self._checkpoint.ref:
+        if isinstance(agreed, _Opened) and agreed.digest != self._checkpoint.digest:
             self._checkpoint.close()
-            server = parse_ref(str(self._source)).server
-            self._open(_sources.backend_for(server).open_version(*agreed.ref.split(":")))
+            self._open(str(dataclasses.replace(parse_ref(self._source), selector=f"@{agreed.digest}")))
         with self._checkpoint:
             self._load(plan.items, planner)
         done: Future[None] = Future()
@@ -233,19 +235,15 @@ class RegistryReader(StorageReader):
         return list(part.read({}))
 
 
-class _Unreadable(Metadata):
+class _Unreadable(Metadata):  # type: ignore[misc]
     """The metadata of a source that could not be opened. Looking into it raises the error that says why."""
 
     def __init__(self, error: Exception) -> None:
         self._error = error
 
     @property
-    def state_dict_metadata(self) -> Any:  # type: ignore[override]
+    def state_dict_metadata(self) -> Any:
         raise self._error
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode(errors="replace")).digest()
 
 
 def _description_of(stored: Stored) -> TensorStorageMetadata | BytesStorageMetadata:

@@ -34,8 +34,8 @@ from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.model_folders import with_files
 from weightsvc._formats.pytorch.reader import ORIGIN
 from weightsvc._frameworks.capture import capture
+from weightsvc._frameworks.dcp.keys import unflattened
 from weightsvc._frameworks.nests.walking import NestWalk, name_clash
-from weightsvc._frameworks.torch.dcp.keys import unflattened
 from weightsvc._frameworks.torch.modules import box_of
 from weightsvc._frameworks.torch.tensors import dtype_of, view_of
 from weightsvc._registry.refs import Ref, parse_target
@@ -75,7 +75,7 @@ class _Written:
     pickles: dict[str, bytes]
 
 
-class RegistryWriter(StorageWriter):
+class RegistryWriter(StorageWriter):  # type: ignore[misc]
     """Lets `torch.distributed.checkpoint.save` and `async_save` store a version.
 
     Each rank sends only its own shards to the registry. Nothing is visible until all have done so. What those

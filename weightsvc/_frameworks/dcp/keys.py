@@ -56,11 +56,16 @@ def flat_keys_of(checkpoint: Checkpoint) -> dict[str, Stored]:
 
     found: dict[str, Stored] = {}
     for path, part in parts:
-        variable = whole_of(checkpoint)[part.name] if isinstance(part, Leaf) else None
-        if variable is not None and not isinstance(getattr(torch, dtype_of(variable), None), torch.dtype):
-            variable = None
-        found.setdefault(".".join(map(str, path)), Stored(path, part, variable))
+        found.setdefault(".".join(map(str, path)), Stored(path, part, _numbers_for(part, checkpoint)))
     return found
+
+
+def _numbers_for(part: Any, checkpoint: Checkpoint) -> Variable | None:
+    """Return the variable that a part of a nest stands for, if PyTorch has its dtype."""
+    if not isinstance(part, Leaf):
+        return None
+    variable = whole_of(checkpoint)[part.name]
+    return variable if isinstance(getattr(torch, dtype_of(variable), None), torch.dtype) else None
 
 
 def _leaf_for(variable: Variable) -> Leaf:
