@@ -26,10 +26,11 @@ from weightsvc._checkpoint.checkpoint import (
 )
 from weightsvc._checkpoint.dtypes import STRING, Array, allocate, dtype_name
 from weightsvc._checkpoint.reader import Entry, Reader, Request, check_size
-from weightsvc._checkpoint.selection import gather, shape_of
+from weightsvc._checkpoint.remote import RemoteArray
+from weightsvc._checkpoint.selection import Selection, gather, shape_of
 
 # An entry's values are another checkpoint's variable, or an array for each of its parts.
-Values = Variable | Sequence[Array]
+Values = Variable | Sequence[Array | RemoteArray]
 
 
 def checkpoint_from_values(
@@ -80,6 +81,9 @@ def entries_for(values: Mapping[str, Any], *, hidden: bool = False) -> dict[Entr
             parts, marks, why = boxes_of(value), marks_of(value), why_unreadable(value)
             entry = Entry(name, name, dtype_of(value), value.shape, parts, marks, hidden, why)
             values_by_entry[entry] = value
+        elif isinstance(value, RemoteArray):
+            entry = Entry(name, name, value.dtype, value.shape, (whole(value.shape),), hidden=hidden)
+            values_by_entry[entry] = [value]
         else:
             array = as_array(name, value)
             dtype = dtype_name(array.dtype)
@@ -87,6 +91,13 @@ def entries_for(values: Mapping[str, Any], *, hidden: bool = False) -> dict[Entr
             entry = Entry(name, name, dtype, array.shape, (whole(array.shape),), hidden=hidden)
             values_by_entry[entry] = [array]
     return values_by_entry
+
+
+def pinned(values: Values) -> Values:
+    """Return values that later training does not change. Only those in another process would."""
+    if isinstance(values, Variable):
+        return values
+    return [part.pinned() if isinstance(part, RemoteArray) else part for part in values]
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -140,5 +151,9 @@ class _MemoryReader(Reader):
                 continue
             results.append(allocate(shape_of(selection), entry.dtype))
             for part, found in entry.overlaps(selection):
-                results[-1][found.within_result] = gather(source[part], found.within_box)
+                results[-1][found.within_result] = _read_part(source[part], found.within_box)
         return results
+
+
+def _read_part(part: Array | RemoteArray, selection: Selection) -> Array:
+    return part.read(selection) if isinstance(part, RemoteArray) else gather(part, selection)

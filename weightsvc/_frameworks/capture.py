@@ -35,7 +35,7 @@ from weightsvc._checkpoint.checkpoint import (
     with_sources,
 )
 from weightsvc._checkpoint.dtypes import DTYPES, VARIANT
-from weightsvc._checkpoint.memory import Values, checkpoint_from_entries, entries_for
+from weightsvc._checkpoint.memory import Values, checkpoint_from_entries, entries_for, pinned
 from weightsvc._checkpoint.nests import ABSENT, Leaf, nest_entries, nest_of, replace_leaves
 from weightsvc._checkpoint.reader import Entry, check_count
 from weightsvc._formats.pytorch.reader import ORIGIN as PYTORCH
@@ -90,7 +90,8 @@ def snapshot(
     listed = dict(
         _read_variable(framework, each, extras, may_lack_shards, may_view) for each in saved.variables
     )
-    checkpoint = checkpoint_from_entries(model.label, {**listed, **extras.hidden}, extras.origin)
+    hidden = {entry: values if may_view else pinned(values) for entry, values in extras.hidden.items()}
+    checkpoint = checkpoint_from_entries(model.label, {**listed, **hidden}, extras.origin)
     bearers = [*map(framework.source_bearer, model.variables), *framework.layers_in(what, model)]
     return with_sources(checkpoint, sources_behind(bearers))
 
@@ -113,9 +114,10 @@ def _read_variable(
     entry = Entry(name, key, variable.dtype, variable.shape, parts, aliases)
     read = framework.view if may_view else framework.read
     try:
-        return entry, [read(shards[part]) for part in parts]
+        values = [framework.remote(shard) or read(shard) for _, shard in sorted(shards.items())]
     except NoValuesError as error:
         raise MismatchError(f"Cannot save {name!r}: {error}.") from None
+    return entry, values if may_view else pinned(values)
 
 
 def walked(what: object) -> object:

@@ -20,6 +20,7 @@ from weightsvc._base.names import scopes_of
 from weightsvc._checkpoint.checkpoint import Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import entries_for
+from weightsvc._checkpoint.remote import RemoteArray
 from weightsvc._formats.tensorflow.object_graph import is_by_position, node_at, object_graph_of, object_path
 from weightsvc._frameworks.keras.in_modules import misplaced_layers
 from weightsvc._frameworks.keras.kinds import is_keras_layer, is_lookup, is_variable
@@ -42,9 +43,10 @@ from weightsvc._frameworks.tensorflow.optimizers import (
     optimizers_among,
     plan_optimizer_state,
 )
+from weightsvc._frameworks.tensorflow.parameter_servers import remote_array_of
 from weightsvc._frameworks.tensorflow.saving import extras_of
 from weightsvc._frameworks.tensorflow.stateful import plan_stateful
-from weightsvc._frameworks.tensorflow.tensors import to_tensor
+from weightsvc._frameworks.tensorflow.tensors import to_value
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import (
@@ -108,11 +110,14 @@ class TensorFlowModules(Framework):
     def read(self, shard: Any) -> Array:
         return present_value(shard)
 
+    def remote(self, shard: Any) -> RemoteArray | None:
+        return remote_array_of(shard)
+
     def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:
         # All arrays are converted before any is assigned. Shards may share one, since TensorFlow copies
         # before it writes.
         shards = [shard for shard, _ in values]
-        tensors = [to_tensor(array) for _, array in values]
+        tensors = [to_value(array) for _, array in values]
         for shard, tensor in zip(shards, tensors, strict=True):
             tf_private.assign(shard, tensor)
         refresh_normalizations(model, shards)

@@ -18,7 +18,9 @@ def value_of(value: Any) -> Array:
 
         return whole_value_of(value)
     tf = sys.modules.get("tensorflow")
-    if tf and (tf.is_tensor(value) or isinstance(value, tf.Variable)):
+    if tf and (
+        tf.is_tensor(value) or isinstance(value, tf.Variable) or hasattr(value, "is_sharded_variable")
+    ):
         from weightsvc._frameworks.tensorflow import tensors
 
         return tensors.value_of(value)

@@ -12,6 +12,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import Values
 from weightsvc._checkpoint.reader import Entry
+from weightsvc._checkpoint.remote import RemoteArray
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import Conventions
 from weightsvc._restore.model import LiveModel, LiveVariable
@@ -55,6 +56,8 @@ class StateToAssign(NamedTuple):
     # Whether only `assign` can tell that the state does not fit. It then raises, having changed nothing, and
     # so is called before the variables are assigned.
     may_refuse: bool = False
+    # For state that lies in other processes: sends it there, and returns what `assign` takes for the arrays.
+    read: Callable[[], list[Any]] | None = None
 
 
 class OtherState(NamedTuple):
@@ -112,6 +115,10 @@ class Framework(ABC):
     def view(self, shard: Any) -> Array:
         """Do what `read` does, for a caller that is done before training goes on and so needs no copy."""
         return self.read(shard)
+
+    def remote(self, shard: Any) -> RemoteArray | None:
+        """Return what stands in for a shard's array if that lies in another process, and otherwise None."""
+        return None
 
     @abstractmethod
     def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, dtype_of, rea
 from weightsvc._checkpoint.derived import evaluate
 from weightsvc._checkpoint.dtypes import Array, allocate
 from weightsvc._checkpoint.expressions import Expression, Stored
+from weightsvc._checkpoint.remote import RemoteArray
 from weightsvc._checkpoint.selection import Selection, select_box
 from weightsvc._restore.framework import Assignments, Framework, NoValuesError, ProcessGroup, StateToAssign
 from weightsvc._restore.layouts import LayoutRule, Layouts
@@ -146,6 +148,8 @@ def _suggest_renumbered_scope(plan: Plan, source: Checkpoint) -> dict[str, str |
 
 def _read_state(state: StateToAssign, framework: Framework, since: Checkpoint | None) -> list[Array]:
     """Return an array for each of `state.stored`."""
+    if state.read:
+        return state.read()
     copies: dict[Variable, PresentValues] = {}
     if since is not None:
         for stored, live in zip(state.stored, state.present, strict=False):
@@ -163,7 +167,16 @@ def _read_state(state: StateToAssign, framework: Framework, since: Checkpoint | 
 def _read_variables(plan: Plan, framework: Framework, since: Checkpoint | None) -> Assignments:
     """Return the new array of each shard that the plan changes."""
     values: list[tuple[Any, Array]] = []
-    unread = [match for match in plan.matched if not match.move]
+    local = []
+    for match in plan.matched:
+        remotes = {
+            box: remote for box, shard in match.target.shards.items() if (remote := framework.remote(shard))
+        }
+        if len(remotes) == len(match.target.shards) > 0:
+            values += _stage(match, remotes)
+        else:
+            local.append(match)
+    unread = [match for match in local if not match.move]
     if since is not None:
         updated = _update_present_values(unread, since, framework)
         for variable, copies in updated.items():
@@ -171,7 +184,7 @@ def _read_variables(plan: Plan, framework: Framework, since: Checkpoint | None) 
             values += [(shards[copy.box], copy.values) for copy in copies]
         unread = [match for match in unread if match.target not in updated]
     values += _read_shards(unread, framework)
-    for match in plan.matched:
+    for match in local:
         if match.move:
             values += _read_resized(match, match.move, framework)
     for variable in plan.excused.zeroed:
@@ -180,6 +193,23 @@ def _read_variables(plan: Plan, framework: Framework, since: Checkpoint | None) 
             zeros.fill(0)
             values.append((shard, zeros))
     return values
+
+
+def _stage(match: Match, remotes: Mapping[Box, RemoteArray]) -> Iterator[tuple[Any, Any]]:
+    """Send a variable's new values to the processes that have it. Yield each shard with what waits there."""
+
+    def read(selection: Selection) -> Array:
+        return evaluate([(match.value.expression, selection)])[0]
+
+    def new_values(shard_box: Box, remote: RemoteArray, within: Box) -> Array:
+        offset = tuple(map(operator.add, shard_box.offset, within.offset))
+        box = Box(offset, within.shape)
+        if match.move:
+            return match.move.filled(box, remote.read(select_box(within)), read)
+        return read(select_box(box))
+
+    for box, remote in remotes.items():
+        yield match.target.shards[box], remote.stage(functools.partial(new_values, box, remote))
 
 
 def _read_shards(matches: Sequence[Match], framework: Framework) -> Iterator[tuple[Any, Array]]:

@@ -1,16 +1,17 @@
-"""Programs that test_distributed.py runs as real processes on loopback."""
+"""Programs that test_distributed.py runs as real processes, and what its other programs share."""
 
 import fcntl
 import functools
 import json
-import os
+import multiprocessing
 import socket
 import struct
-import subprocess
 import sys
+import traceback
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import weightsvc
@@ -20,10 +21,6 @@ COMMAND = [sys.executable, "-m", "tests.frameworks.tensorflow.cluster"]
 TABLE = counting(30, 4)
 
 
-def serve(cluster, job, index):
-    tf.distribute.Server(tf.train.ClusterSpec(cluster), job, index, protocol="grpc").join()
-
-
 def bring_up_loopback():
     """Switch on the loopback interface, which is off in a new network namespace."""
     set_flags, up = 0x8914, 1
@@ -31,55 +28,27 @@ def bring_up_loopback():
         fcntl.ioctl(handle, set_flags, struct.pack("16sh22x", b"lo", up))
 
 
-def chief(ref):
-    """Save an embedding from 3 shards, and restore it into 2 in each of the ways there are."""
-    bring_up_loopback()
-    cluster = {"ps": ["127.0.0.1:2001", "127.0.0.1:2002"], "worker": ["127.0.0.1:2003"]}
-    for job, tasks in cluster.items():
-        for index in range(len(tasks)):
-            subprocess.Popen(
-                [*COMMAND, "serve", json.dumps([cluster, job, index])], stdout=subprocess.DEVNULL
-            )
-    import tf_keras
+def fork(function, *arguments):
+    """Run a function in a new process. TensorFlow must not have run an op yet, since that starts threads."""
+    process = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    process.start()
+    return process
 
-    from tests.frameworks.watched import Watched
 
-    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-        tf.train.ClusterSpec(cluster), rpc_layer="grpc"
-    )
-    shards = [3]
-    strategy = tf.distribute.ParameterServerStrategy(resolver, lambda shape, dtype, axis=0: [shards[0], 1])
+def name_of(check):
+    """Return the name of a check, which is a function followed by its own arguments."""
+    return "-".join([check[0].__name__, *map(str, check[1:])])
 
-    def embedding(initializer):
-        with strategy.scope():
-            layer = tf_keras.layers.Embedding(*TABLE.shape, initializer, name="embed")
-            return tf_keras.Sequential([tf_keras.Input((1,)), layer]), layer.embeddings
 
-    model, table = embedding(tf_keras.initializers.RandomNormal())
-    table.assign(TABLE)
-    saved = weightsvc.save(model, ref)["embed/embeddings"]
-    assert [shape for _, shape in saved.parts] == [(10, 4)] * 3
-
-    shards[0] = 2
-    reader = Watched({"embed/embeddings": saved})
-    tables = [embedding(weightsvc.restore_initializer(weightsvc.Checkpoint(reader)))[1]]
-    assert reader.selections == [(range(15), range(4)), (range(15, 30), range(4))]
-    with strategy.scope(), tf.name_scope("embed"):
-        initializer = functools.partial(weightsvc.restore_initializer(ref), TABLE.shape)
-        tables.append(tf.Variable(initializer, shape=TABLE.shape, dtype=tf.float32, name="embeddings"))
-    model, table = embedding("zeros")
-    weightsvc.restore(model, ref)
-    tables.append(table)
-    for table in tables:
-        assert len({shard.device for shard in table.variables}) == 2
-        np.testing.assert_array_equal(tf.convert_to_tensor(table), TABLE)
-
-    try:
-        embedding(weightsvc.restore_initializer(ref, "absent"))
-    except weightsvc.NotFoundError:
-        print("done", flush=True)
-    # Closing the connection to a cluster takes longer than all of this.
-    os._exit(0)
+def report(checks, *arguments):
+    """Run each check, and print a line of JSON with its name and its traceback, if it has one."""
+    for check in checks:
+        failure = ""
+        try:
+            check[0](*arguments, *check[1:])
+        except (Exception, pytest.fail.Exception):
+            failure = traceback.format_exc()
+        print(json.dumps([name_of(check), failure]), flush=True)
 
 
 def mirrored(ref):

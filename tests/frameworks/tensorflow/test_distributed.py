@@ -1,30 +1,57 @@
-"""Variables under TensorFlow's distribution strategies. cluster.py has the programs, and their checks."""
+"""Variables under TensorFlow's distribution strategies. The programs beside this file have the checks."""
 
 import json
+import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 import weightsvc
-from tests.frameworks.tensorflow.cluster import COMMAND, TABLE
+from tests.frameworks.tensorflow import parameter_servers
+from tests.frameworks.tensorflow.cluster import COMMAND, TABLE, name_of
 from tests.services import program, require
 
-
-def run(name, *arguments, prefix=()):
-    command = [*prefix, *COMMAND, name, json.dumps(arguments)]
-    return subprocess.run(
-        command, cwd=Path(__file__).parents[3], stdout=subprocess.PIPE, text=True, timeout=240
-    ).stdout
+ROOT = Path(__file__).parents[3]
 
 
-@pytest.mark.slow
-def test_parameter_servers_save_3_shards_and_restore_2():
+def run(name, *arguments):
+    command = [*COMMAND, name, json.dumps(arguments)]
+    return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, timeout=240).stdout
+
+
+def failures_in_cluster(module, directory):
+    """Run a program that starts a cluster, and return the traceback of each of its checks, by name."""
     # TensorFlow's servers listen on every interface, so they get a network that has only loopback. All of
     # their processes end with the first.
     isolated = [program("unshare"), "--net", "--map-root-user", "--pid", "--fork", "--kill-child"]
     require(subprocess.run([*isolated, "true"]).returncode == 0, "a network namespace")
-    assert run("chief", "sharded:prod", prefix=isolated) == "done\n"
+    command = [*isolated, sys.executable, "-m", module.__name__]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    settings = {
+        "PYTHONPATH": path,
+        "WEIGHTSVC_REGISTRY": str(directory / "registry"),
+        "WEIGHTSVC_CACHE": "off",
+    }
+    output = subprocess.run(
+        command, cwd=directory, env=os.environ | settings, stdout=subprocess.PIPE, text=True, timeout=400
+    ).stdout
+    failures = {}
+    for name, failure in map(json.loads, output.splitlines()):
+        failures[name] = failures.get(name, "") + failure
+    return failures
+
+
+@pytest.fixture(scope="module")
+def with_parameter_servers(tmp_path_factory):
+    return failures_in_cluster(parameter_servers, tmp_path_factory.mktemp("servers"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", [*map(name_of, parameter_servers.CHECKS)])
+def test_parameter_servers(with_parameter_servers, check):
+    assert not with_parameter_servers[check], with_parameter_servers[check]
 
 
 @pytest.mark.slow

@@ -30,6 +30,8 @@ VALUE = "VARIABLE_VALUE"
 _VALUE_SUFFIX = ATTRIBUTES + VALUE
 # Early releases of TensorFlow 2 saved each Keras layer's config as a tensor.
 _CONFIG_SUFFIX = ATTRIBUTES + "OBJECT_CONFIG_JSON"
+# The name that a strategy gives to every variable that it shards. Those of the shards are not saved.
+_ANY_SHARDED_VARIABLE = "ShardedVariable"
 # In a path, ".." stands for a dot in an attribute's name, and ".S" for a slash.
 _ESCAPE = re.compile(r"\.[.S]")
 # Paths that say where a variable is but not what it is. A variable saved as the root has an empty one.
@@ -104,7 +106,7 @@ class Node(NamedTuple):
     children: dict[str, int]
     # The stored variable, if the object is one.
     variable: Variable | None
-    # That variable's name in the program that saved it.
+    # That variable's name in the program that saved it, if the graph records one.
     own_name: str
 
 
@@ -125,7 +127,7 @@ def object_graph_of(checkpoint: Checkpoint) -> list[Node]:
             if attribute.checkpoint_key.endswith(b"/VARIABLE_VALUE"):
                 variable, own_name = stored.get(decode(attribute.checkpoint_key)), decode(attribute.full_name)
                 break
-        graph.append(Node(children, variable, own_name))
+        graph.append(Node(children, variable, "" if own_name == _ANY_SHARDED_VARIABLE else own_name))
     return graph
 
 

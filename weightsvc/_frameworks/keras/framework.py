@@ -9,6 +9,7 @@ import keras
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import entries_for
+from weightsvc._checkpoint.remote import RemoteArray
 from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow
 from weightsvc._frameworks.keras.conventions import KerasConventions
 from weightsvc._frameworks.keras.kinds import is_keras_layer
@@ -18,7 +19,7 @@ from weightsvc._frameworks.keras.optimizer import plan_optimizers, plan_optimize
 from weightsvc._frameworks.keras.probe import record_batch, replay
 from weightsvc._frameworks.keras.state import keras_state
 from weightsvc._frameworks.keras.tables import plan_tables, tables_to_save
-from weightsvc._frameworks.keras.variables import aliases_in, present_value, walk_collection
+from weightsvc._frameworks.keras.variables import aliases_in, present_value, remote_of, walk_collection
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, StateToAssign
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import Conventions
@@ -50,6 +51,9 @@ class Keras(Framework):
 
     def read(self, shard: Any) -> Array:
         return present_value(shard)
+
+    def remote(self, shard: Any) -> RemoteArray | None:
+        return remote_of(shard)
 
     def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:
         backend = backend_of(what)

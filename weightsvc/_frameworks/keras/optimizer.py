@@ -28,7 +28,7 @@ from weightsvc._formats.tensorflow.object_graph import object_graph_of
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.backends import backend_of, is_on_tensorflow
 from weightsvc._frameworks.keras.configs import configs_in, mappings_in
-from weightsvc._frameworks.keras.kinds import is_keras_layer, is_keras_model
+from weightsvc._frameworks.keras.kinds import is_keras_layer, is_keras_model, shards_in
 from weightsvc._frameworks.keras.layers import layers_under
 from weightsvc._frameworks.keras.saved_optimizer import (
     MAIN,
@@ -37,7 +37,7 @@ from weightsvc._frameworks.keras.saved_optimizer import (
     has_optimizer_state,
     saved_optimizer_in,
 )
-from weightsvc._frameworks.keras.variables import live_dtype
+from weightsvc._frameworks.keras.variables import identity_of, live_dtype
 from weightsvc._frameworks.optimizer_names import plain_name
 from weightsvc._restore.framework import OtherState, StateToAssign
 from weightsvc._restore.matching import Match
@@ -265,10 +265,11 @@ def plan_state(
     pairs = _pairs(trial, weights, saved, stored_weights)
     _require_same_class(trial, saved)
 
+    backend = backend_of(root)
+
     def assign(arrays: list[Array]) -> None:
         with _strategy_scope_of(root):
             keras_private.build_optimizer(optimizer, list(weights))
-        backend = backend_of(root)
         for (live, stored), value in zip(
             _pairs(optimizer, weights, saved, stored_weights), arrays, strict=True
         ):
@@ -276,8 +277,20 @@ def plan_state(
                 value = cast_array(value, live_dtype(live), live.name)
             backend.assign(live, backend.to_value(value))
 
+    all_stored = [stored for _, stored in pairs]
+    # A single number is read here, since it may need a cast.
+    stagers = [backend.stager_for(live) if stored.shape else None for live, stored in pairs]
+
+    def stage() -> list[Any]:
+        return [
+            stager(stored) if stager else stored[...]
+            for stager, stored in zip(stagers, all_stored, strict=True)
+        ]
+
+    if any(stagers):
+        return StateToAssign(all_stored, assign, read=stage)
     present = [live for live, _ in pairs] if trial is optimizer else []
-    return StateToAssign([stored for _, stored in pairs], assign, present)
+    return StateToAssign(all_stored, assign, present)
 
 
 def _trains_a_models_own_weights(root: Any, weights: Sequence[Any]) -> bool:
@@ -322,7 +335,11 @@ def _pairs(
     # What the source lacks of these, such as the learning rate, stays as it is, as in Keras.
     pairs = {id(live): (live, saved.named[name]) for name, live in named.items() if name in saved.named}
     if saved.slots is None:
-        listed = _listed_like(optimizer, len(weights), saved)
+        shards = [shard for variable in variables for shard in shards_in(variable)]
+        if saved.generation is Generation.LEGACY and len(saved.listed) == len(shards) > len(variables):
+            # Older versions have a slot for each shard, as these optimizers list them.
+            variables = shards
+        listed = _listed_like(optimizer, len(set(map(identity_of, weights))), saved)
         if len(listed) != len(variables):
             raise _other_count(len(variables), len(saved.listed))
         pairs |= {id(live): (live, stored) for live, stored in zip(variables, listed, strict=True) if stored}
@@ -331,9 +348,10 @@ def _pairs(
             raise _other_generation(optimizer, saved)
         if set(optimizer.get_slot_names()) != {kind for _, kind in saved.slots}:
             raise MisfitError("it has other slots than were saved, so it is another optimizer")
+        whole_slots = {id(shard): variable for variable in variables for shard in shards_in(variable)}
         for kind in optimizer.get_slot_names():
             for weight in weights:
-                live = optimizer.get_slot(weight, kind)
+                live = whole_slots[id(optimizer.get_slot(weight, kind))]
                 if stored := saved.slots.get((stored_weights[id(weight)], kind)):
                     pairs[id(live)] = (live, stored)
         if lacking := [live.name for live in variables if id(live) not in pairs]:

@@ -25,7 +25,7 @@ from keras.src.trainers import data_adapters
 from keras.src.utils import tracking
 
 from weightsvc._base.names import join
-from weightsvc._frameworks.keras.kinds import is_keras_model, is_variable
+from weightsvc._frameworks.keras.kinds import is_keras_model, is_variable, shards_in
 
 # Layers and their variables.
 
@@ -151,10 +151,25 @@ def optimizers_in(optimizer: Any) -> list[Any]:
 
 
 def variables_of_optimizer(optimizer: Any) -> list[Any]:
-    """Return an optimizer's variables. There are none for None, or for an optimizer's mere name."""
+    """Return an optimizer's variables. There are none for None, or for an optimizer's mere name.
+
+    The slots of a weight's shards come as one variable, so the list is the same however it is sharded.
+    """
     variables = getattr(optimizer, "variables", [])
     # In Keras 2's older optimizers it is a method.
-    return list(variables() if callable(variables) else variables)
+    variables = list(variables() if callable(variables) else variables)
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    if not is_legacy(inner):
+        return variables
+    # These list a slot for each shard. In the place of a sharded weight's slot, they keep the weight itself.
+    joined: dict[int, Any] = {}
+    for slots in inner._slots.values():
+        for kind, weight in slots.items():
+            if shards_in(weight)[0] is not weight:
+                slot = inner.get_slot(weight, kind)
+                joined |= dict.fromkeys(map(id, shards_in(slot)), slot)
+    listed = [joined.get(id(variable), variable) for variable in variables]
+    return list({id(variable): variable for variable in listed}.values())
 
 
 def named_variables_of(optimizer: Any) -> dict[str, Any]:
@@ -420,6 +435,11 @@ def may_get_validation_metrics(callback: Any) -> bool:
 
 def _is_of_keras(module_name: str | None) -> bool:
     return (module_name or "").startswith(("keras.", "tf_keras."))
+
+
+def coordinator_of(model: Any) -> Any:
+    """Return the ClusterCoordinator on which a running `fit` of tf-keras schedules its steps, or None."""
+    return getattr(model, "_cluster_coordinator", None)
 
 
 def is_making_variable() -> bool:

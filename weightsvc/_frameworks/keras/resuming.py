@@ -56,13 +56,13 @@ def resume_optimizers(model: Any, checkpoint: Checkpoint, names: Mapping[str, st
 
 
 def _resume_optimizer(
-    model: Any, attribute: str, checkpoint: Checkpoint, weights: Mapping[Variable, Any]
+    model: Any, attribute: str, checkpoint: Checkpoint, weights: Mapping[Variable, list[Any]]
 ) -> None:
     optimizer = getattr(model, attribute, None)
     saved = saved_optimizer_in(checkpoint, attribute, "", generation_of(optimizer))
     if saved.is_empty:
         return
-    stored_weights = {id(weight): stored for stored, weight in weights.items()}
+    stored_weights = {id(shard): stored for stored, shards in weights.items() for shard in shards}
     _exclude_from_weight_decay(optimizer, attribute, checkpoint, weights)
 
     misfits = []
@@ -72,7 +72,7 @@ def _resume_optimizer(
         except MisfitError as misfit:
             misfits.append(misfit)
         else:
-            planned.assign(read_whole(planned.stored))
+            planned.assign(planned.read() if planned.read else read_whole(planned.stored))
             return
     if not saved.has_trained():
         return
@@ -87,22 +87,29 @@ def _resume_optimizer(
 
 def _weights_by_stored(
     model: Any, checkpoint: Checkpoint, names: Mapping[str, str] | None
-) -> dict[Variable, Any]:
-    """Return the weight that each stored variable has become, where that is known."""
+) -> dict[Variable, list[Any]]:
+    """Return the shards of the weight that each stored variable has become, where that is known."""
     if not model.weights:
         return {}
     variables = walk_layers(model).variables
     if names:
-        return {checkpoint[names[each.name]]: each.first_shard for each in variables if each.name in names}
+        return {
+            checkpoint[names[each.name]]: list(each.shards.values())
+            for each in variables
+            if each.name in names
+        }
     # `save` lists the variables in the model's order. Their names may have other numbers in each build.
     has_record = any(relative_to(each.name, RECORDS_SCOPE) for each in hidden_variables(checkpoint))
     if has_record and len(checkpoint) == len(variables):
-        return {stored: each.first_shard for stored, each in zip(checkpoint.values(), variables, strict=True)}
+        return {
+            stored: list(each.shards.values())
+            for stored, each in zip(checkpoint.values(), variables, strict=True)
+        }
     return {}
 
 
 def _exclude_from_weight_decay(
-    optimizer: Any, attribute: str, checkpoint: Checkpoint, weights: Mapping[Variable, Any]
+    optimizer: Any, attribute: str, checkpoint: Checkpoint, weights: Mapping[Variable, list[Any]]
 ) -> None:
     excluded = json_in(checkpoint, join(RECORDS_SCOPE, attribute)).get("excluded_from_decay", [])
     if optimizer is None or not any(excluded):
@@ -111,8 +118,10 @@ def _exclude_from_weight_decay(
     if not weights or len(optimizers) != len(excluded):
         raise cannot_resume(checkpoint, "its exclusions from weight decay do not fit the rebuilt model")
     for each, names in zip(optimizers, excluded, strict=True):
-        wanted = [weights[checkpoint[name]] for name in names]
-        present = keras_private.excluded_from_decay(each, list(weights.values()))
+        wanted = [shard for name in names for shard in weights[checkpoint[name]]]
+        present = keras_private.excluded_from_decay(
+            each, [shard for shards in weights.values() for shard in shards]
+        )
         if set(map(id, wanted)) == set(map(id, present)):
             continue
         if keras_private.is_built(each):
@@ -125,10 +134,10 @@ def _exclude_from_weight_decay(
 
 
 def _weights_it_may_have_trained(
-    model: Any, optimizer: Any, saved: SavedOptimizer, weights: Mapping[Variable, Any]
+    model: Any, optimizer: Any, saved: SavedOptimizer, weights: Mapping[Variable, list[Any]]
 ) -> Iterator[list[Any]]:
     if saved.trained and all(stored in weights for stored in saved.trained):
-        yield [weights[stored] for stored in saved.trained]
+        yield [shard for stored in saved.trained for shard in weights[stored]]
         return
     ever_trainable = keras_private.ever_trainable_weights_of(model)
     # The model's own `compile_from_config` may have built it.

@@ -45,6 +45,8 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        # tf-keras then does not fetch each batch's metrics, which it refuses to do from a cluster.
+        self._supports_tf_logs = True
         self._saver = RunSaver(
             target,
             every_epochs=every_epochs,
@@ -71,16 +73,25 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         self._batches_before_epoch = self._batches
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._batches = self._batches_before_epoch + batch + 1
+        previous_batches, self._batches = self._batches, self._batches_before_epoch + batch + 1
         self._saver.raise_if_failed()
         if self._saver.every_steps is None:
             return
-        previous_step, self._step = self._step, self._steps_taken()
+        previous_step = self._step
+        coordinator = keras_private.coordinator_of(self.model)
+        if coordinator:
+            # The batch has only been scheduled, so the optimizer has not counted it yet.
+            self._step += self._batches - previous_batches
+        else:
+            self._step = self._steps_taken()
         # With steps_per_execution, a multiple of `every_steps` may be passed without being met.
         is_step_due = self._saver.is_step_due(previous_step, self._step)
         is_last_batch = batch + 1 >= (self.params.get("steps") or math.inf)
         # The end of the epoch would save the same weights again, and has the validation metrics too.
         if is_step_due and not (is_last_batch and self._saver.is_epoch_due(self._epoch)):
+            if coordinator:
+                coordinator.join()
+                logs = coordinator.fetch(logs)
             self._save(logs)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:

@@ -280,8 +280,10 @@ def _listed_nodes(graph: list[Node], optimizer: Node) -> list[Node]:
 def _weights_named_in(slots: Sequence[Node], graph: list[Node]) -> list[Variable]:
     """Return the weights after which tf-keras has named these slots, as in "Adam/m/dense/kernel".
 
-    The list is empty if several variables have such a name.
+    The list is empty if several variables have such a name, or if a slot has none, as a sharded one has not.
     """
+    if not all(slot.own_name for slot in slots):
+        return []
     of_optimizer = {slot.variable for slot in slots}
     by_name: dict[str, list[Variable]] = {}
     for node in graph:

@@ -29,7 +29,7 @@ from weightsvc._frameworks.keras.kinds import derives_from, is_variable
 from weightsvc._frameworks.keras.layers import layers_under, untracked_variables
 from weightsvc._frameworks.keras.optimizer import generation_of, optimizers_of
 from weightsvc._frameworks.keras.saved_optimizer import RECORDS_SCOPE, STATE_SCOPE, UNLISTED_SCOPE
-from weightsvc._frameworks.keras.variables import present_value
+from weightsvc._frameworks.keras.variables import present_value, value_to_save
 from weightsvc._restore.framework import Extras
 from weightsvc._restore.model import LiveModel
 
@@ -75,7 +75,7 @@ def keras_state(root: Any, model: LiveModel) -> Extras:
             keys[variable] = key
             continue
         if is_variable(value) or keras.ops.is_tensor(value):
-            value = present_value(value)
+            value = value_to_save(value)
         [(entry, arrays)] = entries_for({f"{STATE_SCOPE}/{key}": value}, hidden=True).items()
         hidden[dataclasses.replace(entry, key=key)] = arrays
     return Extras(keys, keras3.ORIGIN, hidden=hidden)
@@ -156,7 +156,7 @@ def _tf_keras_state(root: Any) -> Iterator[tuple[str, Any]]:
         yield WHY_NO_CONFIG, str(error)
     for attribute, optimizer in optimizers_of(root).items():
         for number, variable in enumerate(keras_private.variables_of_optimizer(optimizer)):
-            yield f"{STATE_SCOPE}/{attribute}/{number}", present_value(variable)
+            yield f"{STATE_SCOPE}/{attribute}/{number}", value_to_save(variable)
     yield from _tf_keras_seeds(root)
     layers = [layer for _, layer in layers_under(root)]
     flags = [keras_private.trainable_when_compiled(root).get(layer, layer.trainable) for layer in layers]

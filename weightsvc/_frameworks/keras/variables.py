@@ -15,6 +15,7 @@ from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.names import abridge, name_fault
 from weightsvc._checkpoint.boxes import Box, Shape, whole
 from weightsvc._checkpoint.dtypes import Array
+from weightsvc._checkpoint.remote import RemoteArray
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.kinds import is_tf_variable, is_variable, shards_in
 from weightsvc._frameworks.values import value_of
@@ -130,6 +131,27 @@ def present_value(variable: Any) -> Array:
             "it has no value now. During `fit` on JAX, take the model from a callback's `self.model`"
         )
     return value_of(variable)
+
+
+def remote_of(variable: Any) -> RemoteArray | None:
+    """Return what stands in for a variable's values if it lies on parameter servers, and otherwise None."""
+    is_on_tensorflow = is_tf_variable(variable) or keras.backend.backend() == "tensorflow"
+    if not (is_on_tensorflow and is_variable(variable)):
+        return None
+    remote: RemoteArray | None = _parameter_servers().remote_array_of(variable)
+    return remote
+
+
+def value_to_save(variable: Any) -> Array | RemoteArray:
+    """Return the value of a variable or a tensor, without fetching one that lies on parameter servers."""
+    return remote_of(variable) or present_value(variable)
+
+
+@functools.cache
+def _parameter_servers() -> Any:
+    from weightsvc._frameworks.tensorflow import parameter_servers
+
+    return parameter_servers
 
 
 @functools.cache

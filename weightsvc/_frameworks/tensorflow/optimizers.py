@@ -9,16 +9,14 @@ stand-in counts as the optimizer's variable, so that `save` stores it.
 import functools
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from weightsvc._base.names import abridge, relative_to, scopes_of
 from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, aliases_of, dtype_of, full_name_of
-from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.selection import gather, select_box
 from weightsvc._formats.tensorflow.object_graph import (
     ATTRIBUTES,
@@ -30,7 +28,8 @@ from weightsvc._formats.tensorflow.object_graph import (
 from weightsvc._frameworks.optimizer_names import is_stock_name, plain_name
 from weightsvc._frameworks.tensorflow import private as tf_private
 from weightsvc._frameworks.tensorflow.modules import Objects, full_path_of, stored_by_path
-from weightsvc._frameworks.tensorflow.tensors import to_tensor
+from weightsvc._frameworks.tensorflow.parameter_servers import placement_of
+from weightsvc._frameworks.tensorflow.tensors import Staged, assign_staged, shards_of, to_tensor
 from weightsvc._restore.framework import OtherState, StateToAssign
 from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
@@ -96,11 +95,27 @@ def plan_optimizer_state(path: str, optimizer: Any, plan: Plan) -> OtherState:
         return OtherState(missing=[(path, fault)])
     to_assign = []
     for (variable, kind), stored in slots.items():
-        to_assign.append(StateToAssign([stored], functools.partial(_assign_slot, optimizer, variable, kind)))
+        assign = functools.partial(_assign_slot, optimizer, variable, kind)
+        to_assign.append(_state_beside(variable, stored, assign))
+    by_shape = {variable.shape: variable for variable in plan.model.variables if variable.shape}
     for stored, attributes in waiting.items():
         defer = functools.partial(_defer, optimizer, attributes, own_names[stored])
-        to_assign.append(StateToAssign([stored], defer))
+        to_assign.append(_state_beside(by_shape.get(stored.shape), stored, defer))
     return OtherState(to_assign)
+
+
+def _state_beside(
+    weight: LiveVariable | None, stored: Variable, assign: Callable[[list[Any]], object]
+) -> StateToAssign:
+    """Return how to restore state of a weight's shape, which goes to the weight's servers if it has any."""
+    placement = placement_of(_tf_shards_of(weight)) if weight else None
+    if placement is None:
+        return StateToAssign([stored], assign)
+    return StateToAssign([stored], assign, read=lambda: [placement.stage_stored(stored)])
+
+
+def _tf_shards_of(variable: LiveVariable) -> list[Any]:
+    return [each for box in sorted(variable.shards) for each in shards_of(variable.shards[box])]
 
 
 def _is_of_sonnet(optimizer: object) -> bool:
@@ -196,13 +211,22 @@ def _fault_of_positions(
     return None
 
 
-def _assign_slot(optimizer: Any, variable: LiveVariable, kind: str, arrays: list[Array]) -> None:
+def _assign_slot(optimizer: Any, variable: LiveVariable, kind: str, arrays: list[Any]) -> None:
+    if isinstance(arrays[0], Staged):
+        slots = [tf_private.make_slot(optimizer, shard, kind) for shard in _tf_shards_of(variable)]
+        assign_staged(slots, arrays[0])
+        return
     for box, shard in variable.shards.items():
         values = np.asarray(gather(arrays[0], select_box(box)))
         tf_private.make_slot(optimizer, shard, kind).assign(to_tensor(values))
 
 
-def _defer(optimizer: Any, attributes: Sequence[str], own_name: str, arrays: list[Array]) -> None:
-    with tf.device("CPU:0"):
-        stand_in = tf.Variable(to_tensor(arrays[0]), trainable=False, name=own_name or None)
+def _defer(optimizer: Any, attributes: Sequence[str], own_name: str, arrays: list[Any]) -> None:
+    tensors = arrays[0].tensors if isinstance(arrays[0], Staged) else [to_tensor(arrays[0])]
+    if len(tensors) == 1:
+        stand_in = tf_private.plain_variable(tensors[0], own_name or None)
+    else:
+        name = own_name or "Variable"
+        shards = [tf_private.plain_variable(each, f"{name}/part_{n}") for n, each in enumerate(tensors)]
+        stand_in = tf_private.sharded_variable(shards)
     tf_private.defer(optimizer, attributes, stand_in)

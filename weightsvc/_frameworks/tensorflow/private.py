@@ -15,7 +15,7 @@ import tensorflow as tf
 import wrapt
 from tensorflow.python.checkpoint.saveable_compat import get_saveable_name
 from tensorflow.python.distribute import mirrored_run
-from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin
+from tensorflow.python.distribute.sharded_variable import ShardedVariable, ShardedVariableMixin
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import importer, op_def_registry
 from tensorflow.python.framework.ops import uid
@@ -29,6 +29,7 @@ from tensorflow.python.trackable.trackable_utils import SERIALIZE_TO_TENSORS_NAM
 from tensorflow.python.training.saving.saveable_object_util import saveable_objects_from_trackable
 
 from weightsvc._base.errors import MismatchError
+from weightsvc._frameworks.tensorflow.tensors import Staged, assign_staged, is_on_a_server, shards_of
 
 # Variables and their shards.
 
@@ -65,10 +66,33 @@ def offset_in_container(shard: Any) -> tuple[int, ...]:
 
 def assign(variable: Any, tensor: Any) -> None:
     """Assign a tensor that is known to fit. Four fifths of the time of `Variable.assign` is overhead."""
-    if type(variable) is ResourceVariable:
+    if isinstance(tensor, Staged):
+        assign_staged(shards_of(variable), tensor)
+    elif type(variable) is ResourceVariable:
         assign_variable_op(variable.handle, tensor)
     else:
         variable.assign(tensor)
+
+
+def plain_variable(value: Any, name: str | None) -> Any:
+    """Return an untrainable variable on its value's device, which no strategy shards, mirrors or moves."""
+    with tf.device(value.device):
+        return ResourceVariable(value, trainable=False, name=name)
+
+
+def sharded_variable(shards: Sequence[Any]) -> Any:
+    """Return the variable that these shards make up, row after row."""
+    return ShardedVariable(shards)
+
+
+# Distribution strategies.
+
+
+def finish_scheduled_steps(variable: Any) -> None:
+    """Wait for all functions that the coordinator of a variable's strategy has scheduled, if it has one."""
+    strategy = getattr(variable, "_distribute_strategy", None)
+    if coordinator := getattr(strategy, "_cluster_coordinator", None):
+        coordinator.join()
 
 
 # What an initializer finds on the call stack.
@@ -155,7 +179,7 @@ class _Deferred:
 
     def restore(self, trackable: Any) -> None:
         with tf.init_scope():
-            if not isinstance(self.stand_in, tf.Variable):
+            if not isinstance(self.stand_in, tf.Variable | ShardedVariable):
                 for attribute, child in children_of(self.stand_in).items():
                     _give(trackable, attribute, _Deferred(child, self.restore_uid))
             elif self.restore_uid > trackable._update_uid:
@@ -163,16 +187,28 @@ class _Deferred:
                 trackable._update_uid = self.restore_uid
 
     def _copy_to(self, variable: Any) -> None:
-        value = tf.convert_to_tensor(self.stand_in)
-        if (tuple(variable.shape), tf.as_dtype(variable.dtype)) != (tuple(value.shape), value.dtype):
+        shape = tuple(self.stand_in.shape)
+        if (tuple(variable.shape), tf.as_dtype(variable.dtype)) != (shape, self.stand_in.dtype):
             raise MismatchError(
                 f"The optimizer made {variable.name!r} with the shape {tuple(variable.shape)}, but what was "
-                f"restored for it is {self.stand_in.name!r} of shape {tuple(value.shape)}. Give the "
+                f"restored for it is {self.stand_in.name!r} of shape {shape}. Give the "
                 "optimizer the variables that it was saved with, in the same order."
             )
+        if not isinstance(variable, tf.Variable | ShardedVariable):
+            variable = variable.value
+        values = [_value_in_place(shard) for shard in shards_of(self.stand_in)]
+        if isinstance(variable, ShardedVariable) or is_on_a_server(variable):
+            assign_staged(shards_of(variable), Staged(values))
+            return
         # Unlike `assign`, this reaches every copy of a mirrored variable, even from within one replica.
-        for saver in savers_of(variable if isinstance(variable, tf.Variable) else variable.value).values():
-            saver.restore([value])
+        for saver in savers_of(variable).values():
+            saver.restore(values)
+
+
+def _value_in_place(variable: Any) -> Any:
+    """Return a variable's value as a tensor on the variable's own device."""
+    with tf.device(variable.device):
+        return variable.read_value()
 
 
 def initializer_of(resource: Any) -> Any:

@@ -26,6 +26,7 @@ from weightsvc._formats.tensorflow.state import serialised_entry, state_entry
 from weightsvc._frameworks.tensorflow import private as tf_private
 from weightsvc._frameworks.tensorflow.modules import VARIABLE_TYPES, edges_below
 from weightsvc._frameworks.tensorflow.optimizers import slots_of
+from weightsvc._frameworks.tensorflow.parameter_servers import remote_array_of
 from weightsvc._frameworks.tensorflow.stateful import reason_for
 from weightsvc._frameworks.tensorflow.tensors import serialised_elements_of, to_array, value_of
 from weightsvc._restore.framework import Extras
@@ -51,10 +52,11 @@ def extras_of(
     hidden: dict[Entry, Values] = {}
     for number, slot in slots.items():
         parts = tuple(sorted(slot.shards))
-        arrays = [value_of(slot.shards[part]) for part in parts]
+        shards = [slot.shards[part] for part in parts]
         key = key_of(paths[number], VALUE)
-        shape = slot.variable.shape if len(parts) > 1 else arrays[0].shape
-        hidden[state_entry(key, dtype_name(arrays[0].dtype), shape, parts if len(parts) > 1 else ())] = arrays
+        shape = slot.variable.shape if len(parts) > 1 else tuple(shards[0].shape)
+        entry = state_entry(key, shards[0].dtype.name, shape, parts if len(parts) > 1 else ())
+        hidden[entry] = [remote_array_of(shard) or value_of(shard) for shard in shards]
     for number, (path, each) in held.items():
         if path in stateful:
             hidden |= state_of(each, graph[number], paths[number])

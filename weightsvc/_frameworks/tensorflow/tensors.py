@@ -1,10 +1,15 @@
-"""Converting NumPy's arrays to TensorFlow's tensors and back, without a copy where that is safe."""
+"""Converting NumPy's arrays to TensorFlow's tensors and back, and dealing tensors out among shards.
 
-from typing import Any
+Nothing is copied where that is safe.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from weightsvc._base.libraries import is_instance
 from weightsvc._checkpoint.dtypes import ALIGNMENT, DTYPES, MIN_ALIGNED_BYTES, Array, aligned_copy, dtype_name
 from weightsvc._formats.protobuf import read_varint, varint
 from weightsvc._formats.tensorflow.messages import RawTensor
@@ -20,6 +25,17 @@ _SHAREABLE = frozenset(
     )
 )
 _from_dlpack = tf.experimental.dlpack.from_dlpack
+
+
+class Staged(NamedTuple):
+    """A variable's new value as tensors that wait on parameter servers. Each has the rows after the last."""
+
+    tensors: Sequence[Any]
+
+
+def to_value(array: Array | Staged) -> Any:
+    """Return what to assign to a variable that is to hold these values."""
+    return array if isinstance(array, Staged) else to_tensor(array)
 
 
 def to_tensor(array: Array) -> Any:
@@ -45,6 +61,46 @@ def to_array(tensor: Any) -> Array:
 def value_of(variable: Any) -> Array:
     """Return a variable's present value. It stays as it is, since TensorFlow copies before it writes."""
     return to_array(tf.convert_to_tensor(variable))
+
+
+def shards_of(variable: Any) -> list[Any]:
+    """Return the tf.Variables that hold the rows of a variable, in order. Most have only one."""
+    if is_instance(variable, "keras", "Variable"):
+        variable = variable.value
+    return list(variable.variables) if getattr(variable, "is_sharded_variable", False) else [variable]
+
+
+def is_on_a_server(shard: Any) -> bool:
+    """Tell whether a variable lies on a parameter server. The strategy insists on this name for their job."""
+    return str(getattr(shard, "device", "")).startswith("/job:ps/")
+
+
+def assign_staged(shards: Sequence[Any], staged: Staged) -> None:
+    """Give each shard of a variable its rows, however they are cut. They go from server to server."""
+    first_row = 0
+    for shard in shards:
+        value = staged.tensors[0]
+        if shard.shape.rank and shard.shape[0]:
+            slices = _rows_among(staged.tensors, first_row, first_row + shard.shape[0])
+            first_row += shard.shape[0]
+            with tf.device(shard.device):
+                value = tf.concat(slices, 0) if len(slices) > 1 else slices[0]
+        with tf.device(shard.device):
+            tf.raw_ops.AssignVariableOp(resource=shard.handle, value=value)
+
+
+def _rows_among(tensors: Sequence[Any], start: int, stop: int) -> list[Any]:
+    """Return the slices that hold some rows of what the tensors would be if they were joined."""
+    slices = []
+    for tensor in tensors:
+        rows = tensor.shape[0]
+        if start <= 0 and stop >= rows:
+            slices.append(tensor)
+        elif start < rows and stop > 0:
+            with tf.device(tensor.device):
+                slices.append(tensor[max(start, 0) : stop])
+        start, stop = start - rows, stop - rows
+    return slices
 
 
 def serialised_elements_of(tensor: Any) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from weightsvc._base.errors import FormatError
+from weightsvc._checkpoint.checkpoint import Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras import private as keras_private
 
@@ -45,6 +46,13 @@ class Backend(ABC):
 
     def assign(self, variable: Any, tensor: Any) -> None:
         variable.assign(tensor)
+
+    def stager_for(self, variable: Any) -> Callable[[Variable], Any] | None:
+        """Return what sends a stored variable to the process that has this one, or None if this process does.
+
+        `to_value` takes that function's result in place of an array.
+        """
+        return None
 
     def set_mask(self, tensor: Any, mask: Any) -> None:
         keras_private.set_mask(tensor, mask)

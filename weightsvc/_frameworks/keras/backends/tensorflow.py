@@ -4,14 +4,16 @@
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 
+from weightsvc._checkpoint.checkpoint import Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras.backends.base import ROUNDING, Backend, Run
-from weightsvc._frameworks.tensorflow.tensors import to_tensor
+from weightsvc._frameworks.tensorflow.parameter_servers import placement_of
+from weightsvc._frameworks.tensorflow.tensors import Staged, assign_staged, shards_of, to_tensor, to_value
 
 
 class OnTensorFlow(Backend):
@@ -19,6 +21,19 @@ class OnTensorFlow(Backend):
 
     def to_tensor(self, array: Array) -> Any:
         return to_tensor(array)
+
+    def to_value(self, array: Array) -> Any:
+        return to_value(array)
+
+    def assign(self, variable: Any, tensor: Any) -> None:
+        if isinstance(tensor, Staged):
+            assign_staged(shards_of(variable), tensor)
+        else:
+            variable.assign(tensor)
+
+    def stager_for(self, variable: Any) -> Callable[[Variable], Any] | None:
+        placement = placement_of(shards_of(variable))
+        return placement.stage_stored if placement else None
 
     def is_eager(self, values: Any) -> bool:
         return bool(tf.executing_eagerly())

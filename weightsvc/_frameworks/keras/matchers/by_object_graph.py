@@ -259,6 +259,10 @@ class _NameCheck:
         unnumbered = self._names.unnumbered
         ours, theirs = self._names.ending_of(reached.live), f"/{reached.node.own_name}"
         has_no_name = not reached.node.own_name
+        is_sharded = reached.node.variable is not None and len(reached.node.variable.parts) > 1
+        if has_no_name and is_sharded and not reached.has_equal_lists:
+            # A layer has come or gone, and a sharded variable has no name that would tell which.
+            return None
         differs_by_numbers = unnumbered(theirs).endswith(unnumbered(ours))
         if theirs.endswith(ours) or has_no_name or (differs_by_numbers and not reached.is_by_position):
             return reached.node
