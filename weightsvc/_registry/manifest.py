@@ -41,7 +41,8 @@ class _Variable(msgspec.Struct, gc=False):
     dtype: str
     shape: Shape
     chunks: tuple[tuple[str, ...], ...]
-    parts: tuple[Box, ...] | msgspec.UnsetType = msgspec.UNSET
+    # It is empty for a variable of one part.
+    parts: msgspec.Raw = msgspec.Raw()
     key: str | msgspec.UnsetType = msgspec.UNSET
     aliases: tuple[str, ...] = ()
     hidden: bool = False
@@ -60,6 +61,7 @@ class _RawVariables(msgspec.Struct):
 
 
 _DOCUMENT = msgspec.json.Decoder(_Document)
+_PARTS = msgspec.json.Decoder(tuple[Box, ...])
 _RAW_VARIABLES = msgspec.json.Decoder(_RawVariables)
 
 
@@ -99,10 +101,11 @@ class Manifest:
     def chunk_sizes(self) -> Iterator[tuple[Entry, bytes, int | None]]:
         """Yield every use of a chunk, with the size that it must have. That of strings is not known."""
         for entry, parts in self.chunks.items():
+            itemsize = entry.itemsize
             for part, digests in zip(entry.parts, parts, strict=True):
-                boxes = [part] if len(digests) == 1 else ChunkGrid(part.shape, entry.itemsize).runs()
+                boxes = [part] if len(digests) == 1 else ChunkGrid(part.shape, itemsize).runs()
                 for box, digest in zip(boxes, digests, strict=True):
-                    size = math.prod(box.shape) * entry.itemsize
+                    size = math.prod(box.shape) * itemsize
                     yield entry, digest, None if entry.dtype == STRING else size
 
 
@@ -168,15 +171,16 @@ def lengths_in(data: bytes) -> tuple[int, list[int]] | None:
 
 
 def _chunks_in(variables: Sequence[_Variable]) -> dict[Entry, Digests]:
-    # Variables share their equal shapes and dtypes. That, and tuples for lists, spare the garbage collector.
+    # Variables share equal shapes, parts and dtypes. That, and tuples for lists, spare the garbage collector.
     shared_shape = cache(lambda shape: (shape, (whole(shape),)))
+    shared_parts = cache(_PARTS.decode)
     shared_dtype = cache(str)
     from_hex = bytes.fromhex
     chunks: dict[Entry, Digests] = {}
     for found in variables:
         shape, single_part = shared_shape(found.shape)
         key = found.name if found.key is msgspec.UNSET else found.key
-        parts = single_part if found.parts is msgspec.UNSET else found.parts
+        parts = shared_parts(bytes(found.parts)) if found.parts else single_part
         entry = Entry(found.name, key, shared_dtype(found.dtype), shape, parts, found.aliases, found.hidden)
         if len(found.chunks) == 1 and len(found.chunks[0]) == 1:
             chunks[entry] = ((from_hex(found.chunks[0][0]),),)
@@ -270,7 +274,7 @@ def _check_entry(entry: Entry) -> None:
         raise FormatError(f"{entry.name!r} has the dtype {entry.dtype!r:.40}, which cannot be stored.")
     if len(entry.parts) > MAX_PARTS:
         raise LimitError(f"{entry.name!r} has {len(entry.parts)} parts; the limit is {MAX_PARTS}.")
-    if not _is_shape(entry.shape) or not all(_is_shape(side) for part in entry.parts for side in part):
+    if not _are_sizes([*entry.shape, *(number for part in entry.parts for side in part for number in side)]):
         raise FormatError(f"The shape and parts of {entry.name!r} must be non-negative integers.")
     check_size(entry.name, entry.dtype, entry.shape)
     if fault := tiling_fault(entry.shape, entry.parts):
@@ -278,15 +282,17 @@ def _check_entry(entry: Entry) -> None:
 
 
 def _check_chunks(entry: Entry, chunks: Digests) -> None:
-    expected = [ChunkGrid(part.shape, entry.itemsize).count for part in entry.parts]
+    shapes = [part.shape for part in entry.parts]
+    counts = {shape: ChunkGrid(shape, entry.itemsize).count for shape in set(shapes)}
+    expected = [counts[shape] for shape in shapes]
     if list(map(len, chunks)) != expected:
         raise FormatError(f"The chunks of {entry.name!r} do not match its parts, which need {sum(expected)}.")
     if any(len(digest) != DIGEST_BYTES for part in chunks for digest in part):
         raise FormatError(f"A chunk digest of {entry.name!r} is not {DIGEST_BYTES} bytes long.")
 
 
-def _is_shape(values: Shape) -> bool:
-    return all(type(value) is int and value >= 0 for value in values)
+def _are_sizes(values: Sequence[Any]) -> bool:
+    return set(map(type, values)) <= {int} and min(values, default=0) >= 0
 
 
 # Keeping manifests in memory.

@@ -30,6 +30,7 @@ from weightsvc._checkpoint.checkpoint import (
     label_of,
     origin_of,
     read_selections,
+    reader_of,
     sources_of,
     standalone_entry,
 )
@@ -44,6 +45,7 @@ from weightsvc._registry.chunking import Chunk, ChunkGrid, digest_of
 from weightsvc._registry.manifest import Manifest, encode_manifest
 from weightsvc._registry.patches import is_patchable, row_bytes_of
 from weightsvc._registry.protocol import MAX_BASES
+from weightsvc._registry.reading import ManifestReader
 from weightsvc._registry.refs import (
     LATEST,
     as_seen_from,
@@ -149,32 +151,40 @@ class Bases:
     def __init__(self, backend: Backend, model: str, parents: Sequence[str] = ()) -> None:
         self._backend = backend
         self._refs = [f"{model}:{LATEST}", *filter(is_local_ref, parents)][:MAX_BASES]
-        # Chunks come variable by variable, so remembering the last few of each batch is enough.
-        self._earlier_chunks = functools.lru_cache(4 * _BATCHES_AT_ONCE)(self._find_earlier_chunks)
 
     def at(self, name: str, dtype: str, box: Box) -> tuple[bytes, ...]:
         """Return the distinct digests that earlier versions have for this box of a variable."""
-        digests = [chunks[box] for chunks in self._earlier_chunks(name, dtype) if box in chunks]
+        digests: list[bytes] = []
+        for version in self._versions:
+            with contextlib.suppress(WeightsvcError):
+                entry = version.lookup.find(name)
+                if entry and entry.dtype == dtype and len(entry.shape) == len(box.shape):
+                    digests += _digest_at(version, entry, box)
         return tuple(dict.fromkeys(digests))
 
     @functools.cached_property
-    def _versions(self) -> list[Checkpoint]:
+    def _versions(self) -> list[ManifestReader]:
         versions = []
         for text in self._refs:
             with contextlib.suppress(WeightsvcError):
                 ref = parse_version_ref(text)
-                versions.append(self._backend.open_version(ref.model, str(ref.selector)))
+                reader = reader_of(self._backend.open_version(ref.model, str(ref.selector)))
+                assert isinstance(reader, ManifestReader)
+                versions.append(reader)
         return versions
 
-    def _find_earlier_chunks(self, name: str, dtype: str) -> list[Mapping[Box, bytes]]:
-        """Return a variable's digests by box, for each earlier version that has it with this dtype."""
-        found: list[Mapping[Box, bytes]] = []
-        for version in self._versions:
-            with contextlib.suppress(WeightsvcError):
-                variable = version.get(name)
-                if variable is not None and dtype_of(variable) == dtype:
-                    found.append(dict(chunks_of(variable) or ()))
-        return found
+
+def _digest_at(version: ManifestReader, entry: Entry, box: Box) -> Iterator[bytes]:
+    """Yield the digest of the variable's chunk that has exactly this box, if there is one.
+
+    It looks only at the part in which the box starts, since each rank asks about only a few of many parts.
+    """
+    first_element = tuple(range(start, start + 1) for start in box.offset)
+    for part_number, in_part in entry.overlaps(first_element):
+        part = entry.parts[part_number]
+        for number, chunk, _ in ChunkGrid(part.shape, entry.itemsize).overlaps(in_part.within_box):
+            if _moved(chunk, part.offset) == box:
+                yield version.digests_of(entry)[part_number][number]
 
 
 class _ChunkRun(NamedTuple):

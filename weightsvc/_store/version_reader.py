@@ -52,6 +52,8 @@ _PATCHED_JOB_BYTES = 4 * MIB
 _REMOTE_JOB_BYTES = 8 * MIB
 # Locating this many more chunks costs about as much as one more query of the catalog.
 _CHUNKS_TO_LOCATE_AHEAD = 256
+# A variable of more parts is read by many ranks, and none of them should locate the parts of all the others.
+_MAX_PARTS_TO_LOCATE_AHEAD = 32
 # A smaller chunk is quicker to read with its neighbours than to send by itself.
 _MIN_UNREAD_BYTES = MIB // 8
 
@@ -118,8 +120,9 @@ class VersionReader(ManifestReader):
         """Ask the catalog where chunks lie, and remember it. `needed` gives the variable of each chunk."""
         wanted = set(needed)
         # Readers often go through a version in its order. A first query may be the only one, though.
-        if self._loaded.locations and needed:
-            following = self.manifest.digests_from(next(iter(needed.values())))
+        first = next(iter(needed.values()), None)
+        if self._loaded.locations and first and len(first.parts) <= _MAX_PARTS_TO_LOCATE_AHEAD:
+            following = self.manifest.digests_from(first)
             unknown = (digest for digest in following if digest not in self._loaded.locations)
             wanted.update(itertools.islice(unknown, _CHUNKS_TO_LOCATE_AHEAD))
         with self._persistence.reading() as connection:

@@ -41,6 +41,8 @@ class Row(NamedTuple):
 Rows = Mapping[bytes, Row]
 # No push makes a chain nearly this long. The limit ends a cycle in a damaged catalog.
 _MAX_CHAIN = 64
+# This bounds the memory that the parameters of one statement take.
+_ROWS_PER_INSERT = 10_000
 
 
 _WANTED = chunks.c.digest.in_(sa.bindparam("digests", expanding=True))
@@ -56,7 +58,8 @@ _WITH_MODELS = (
 def _for_digests(connection: sa.Connection, query: sa.Select[Any], digests: Sequence[bytes]) -> list[Any]:
     """Run a query that has the parameter `digests` on any number of digests."""
     rows: list[Any] = []
-    for batch in in_batches(digests):
+    # In the order of the index, neighbours share its pages.
+    for batch in in_batches(sorted(digests)):
         rows += connection.execute(query, {"digests": batch}).all()
     return rows
 
@@ -209,7 +212,7 @@ def intact_leases(
     query = sa.select(leases.c.digest, chunks.c.size, leases.c.sent, leases.c.patch_size)
     query = query.join_from(leases, chunks).where(leases.c.upload == upload, ~chunks.c.damaged)
     if among is None:
-        rows = connection.execute(query).all()
+        rows: Iterable[Any] = connection.execute(query)
     else:
         rows = _for_digests(connection, query.where(_WANTED), among)
     found = {}
@@ -221,8 +224,10 @@ def intact_leases(
 
 def add_uses(connection: sa.Connection, model: str, number: int, used: Iterable[bytes]) -> None:
     """Note that version `number` of a model uses these chunks."""
-    rows = [{"digest": digest, "model": model, "last_number": number} for digest in used]
-    upsert(connection, uses, rows, "last_number")
+    # In the order of the index, each of its pages is written only once.
+    for batch in in_batches(sorted(used), _ROWS_PER_INSERT):
+        rows = [{"digest": digest, "model": model, "last_number": number} for digest in batch]
+        upsert(connection, uses, rows, "last_number")
 
 
 def end_upload(connection: sa.Connection, upload: str) -> None:
