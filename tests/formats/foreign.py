@@ -190,6 +190,6 @@ WRITERS = {
     "gguf": write_gguf,
     "flax": write_flax,
     "tfjs": write_tfjs,
-    "pytorch.distributed": write_distributed,
+    "distributed": write_distributed,
     "orbax": write_orbax,
 }

@@ -52,7 +52,7 @@ def test_by_its_file_its_directory_and_in_archives(kind, folder, tmp_path):
         checkpoint = weightsvc.open(each)
         assert_holds(checkpoint, VALUES)
         assert_holds(pickle.loads(pickle.dumps(checkpoint)), VALUES)
-    if kind in ("orbax", "pytorch.distributed"):
+    if kind in ("orbax", "distributed"):
         assert checkpoint["net/bias"].parts == [((row,), (1,)) for row in range(3)]
 
 
@@ -108,7 +108,7 @@ def test_fuzzing_gives_our_errors_or_the_values_in_the_file(kind, folder, fuzz_r
             continue
         # A mutation may hit a name, a shape or a value unnoticed. But no value may be made up.
         for value in read.values():
-            if kind in ("orbax", "pytorch.distributed", "tar.gz"):
+            if kind in ("orbax", "distributed", "tar.gz"):
                 assert value.tobytes() in originals, "these kinds have checksums"
             elif kind == "flax" and value.dtype == object:
                 assert value.item() in stored

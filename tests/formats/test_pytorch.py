@@ -190,7 +190,7 @@ def test_a_pickle_is_held_to_the_limits_before_anything_is_built(protocol, monke
     assert len(pickles.read_pickle(stream, "it").items) == 8
     assert stream.read() == b"what follows"
 
-    monkeypatch.delattr(pickles, "_Machine")
+    monkeypatch.delattr(pickles, "Machine")
     monkeypatch.setattr(pickles, "MAX_PICKLE_OPCODES", opcodes - 1)
     with pytest.raises(LimitError, match=f"{opcodes - 1} opcodes"):
         pickles.read_pickle(io.BytesIO(data), "it")

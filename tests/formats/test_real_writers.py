@@ -20,7 +20,7 @@ def assert_holds(source, expected):
     assert sorted(checkpoint) == sorted(expected), list(checkpoint)
     for name, value in expected.items():
         value = np.asarray(value)
-        rows = tuple(slice(dice.randrange(2), None, dice.choice([1, 2])) for _ in value.shape)
+        rows = tuple(slice(min(dice.randrange(2), size), None, dice.choice([1, 2])) for size in value.shape)
         assert_same(checkpoint[name][...], value)
         assert_same(checkpoint[name][rows], value[*rows, ...])
     return checkpoint
@@ -227,27 +227,72 @@ for again in (restored, serialization.from_bytes(tree, (root / "out/flax_model.m
     assert all(np.array_equal(again["pooler"][name], value) for name, value in tree["pooler"].items())
 """
 DISTRIBUTED = """
-import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+import pytest, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.filesystem import SerializationFormat
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 rank = 0 if os.fork() else 1
 dist.init_process_group("gloo", init_method=f"file://{root}/group", rank=rank, world_size=2)
-mesh, expected, state = init_device_mesh("cpu", (2,)), {}, {}
+mesh, tensors, state = init_device_mesh("cpu", (2,)), {}, {}
 for number in range(12):
     dtype = dice.choice(["float32", "int64", "float16"])
     values = counting(dice.randrange(1, 6), dice.randrange(1, 6), dtype=dtype)
     placement = Shard(0) if number == 0 else dice.choice([Shard(0), Shard(1), Replicate()])
     state[f"layer.{number}"] = distribute_tensor(torch.from_numpy(values), mesh, [placement])
-    expected[f"model/layer/{number}"] = values
+    tensors[f"model/layer/{number}"] = values
 extra = {"step": torch.tensor(3), "rate": 0.1, "pair": (torch.ones(1), 2), "empty": torch.zeros(0, 2)}
-dcp.save({"model": state, **extra}, checkpoint_id=root / "saved")
+layouts = {"one file": {}, "threads": {"thread_count": 3}, "many files": {"single_file_per_rank": False}}
+saves = list(itertools.product(layouts, SerializationFormat, (True, False)))
+for layout, format, use_collectives in saves:
+    path = root / f"{layout} {format.name} {use_collectives}"
+    writer = dcp.FileSystemWriter(path, sync_files=False, serialization_format=format, **layouts[layout])
+    dcp.save({"model": state, **extra}, storage_writer=writer, use_collectives=use_collectives)
+for name in ("own", "own without CRCs"):
+    torch.serialization.set_crc32_options(name == "own")
+    own = {"same": torch.ones(9999), "rng": torch.zeros(9999)}
+    own["rng"][0] = rank
+    dcp.save(own, checkpoint_id=root / name, use_collectives=False)
+torch.serialization.set_crc32_options(True)
+
+floats = {key: value for key, value in state.items() if value.is_floating_point()}
+numbers = {f"model.{key}": 1 + position % 2 for position, key in enumerate(state)}
+for name, saved, options in (
+    ("shards", {"model": state}, {"save_distributed": True}),
+    ("numbered", {"model": state}, {"save_distributed": True, "fqn_to_index_mapping": numbers}),
+    ("joined", {"model": floats}, {"save_distributed": True, "enable_consolidation": True}),
+    ("with values", {"model": state, "a": 1, "b": 2}, {"save_distributed": True}),
+):
+    dcp.save(saved, storage_writer=dcp.HuggingFaceStorageWriter(str(root / name), **options))
+torch.save(state, root / f"rank{rank}.pt")
 dist.destroy_process_group()
 if rank:
     os._exit(0)
-expected |= {"step": 3, "pair/0": np.ones(1, "f4"), "empty": counting(0, 2)}
-checkpoint = assert_holds(root / "saved", expected)
-assert len(checkpoint["model.layer.0"].parts) == 2
+
+expected = tensors | {"step": 3, "pair/0": np.ones(1, "f4"), "empty": counting(0, 2)}
+dcp_to_torch_save(root / "one file TORCH_SAVE True", root / "theirs.pt")
+theirs = torch.load(root / "theirs.pt")
+for layout, format, use_collectives in saves:
+    checkpoint = assert_holds(root / f"{layout} {format.name} {use_collectives}", expected)
+    assert len(checkpoint["model.layer.0"].parts) == 2
+    version = weightsvc.connect(root / "registry").save(checkpoint, "run")
+    assert sorted(version) == sorted(expected)
+    version.export(root / "ours.pt")
+    torch.testing.assert_close(torch.load(root / "ours.pt"), theirs, rtol=0, atol=0)
+for name in ("own", "own without CRCs"):
+    first_elements = {key: each[0] for key, each in weightsvc.open(root / name).items()}
+    assert first_elements == {"same": 1, "rank_0/rng": 0, "rank_1/rng": 1}
+
+of_floats = {name: value for name, value in tensors.items() if value.dtype.kind == "f"}
+assert_holds(root / "joined", of_floats)
+for name, expected in (("shards", tensors), ("numbered", tensors), ("joined/sharded", of_floats)):
+    with pytest.warns(UserWarning, match="how many ranks"):
+        assert_holds(root / name, expected)
+with pytest.raises(weightsvc.FormatError, match="given values that are no tensors"):
+    weightsvc.open(root / "with values")
+with pytest.raises(weightsvc.FormatError, match="DTensor, of which the file has only one rank's shard"):
+    weightsvc.open(root / "rank0.pt")["layer.0"][...]
 """
 TRANSFORMERS = """
 import json, safetensors.torch, torch, transformers

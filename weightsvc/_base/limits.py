@@ -18,6 +18,8 @@ MAX_CHUNK_BYTES = 128 * MIB
 # This bounds a file's index or object graph.
 MAX_HEADER_BYTES = 100 * MIB
 MAX_PICKLE_OPCODES = 3_000_000
+# A model of 70B parameters with Adam on 512 ranks has 1.1 million chunks in a torch.distributed.checkpoint.
+MAX_DISTRIBUTED_CHUNKS = 2_000_000
 # This bounds the fields of an ONNX, TFLite, msgpack or frozen TensorFlow file, apart from the values.
 MAX_GRAPH_FIELDS = 5_000_000
 MAX_SCOPE_DEPTH = 256

@@ -19,7 +19,7 @@ from weightsvc._checkpoint.checkpoint import (
 )
 from weightsvc._checkpoint.memory import with_hidden
 from weightsvc._checkpoint.partial import lacking_files
-from weightsvc._formats import shards, tensorflow
+from weightsvc._formats import distributed, rank_shards, shards, tensorflow
 from weightsvc._formats.folder_vocabularies import vocabulary_files
 from weightsvc._formats.locate import Located, is_same_run
 from weightsvc._formats.tensorflow.paths import INDEX_SUFFIX
@@ -109,4 +109,7 @@ def _files_of_weights(located: Located, main_file: File) -> set[File]:
         start = main_file.name.removesuffix(INDEX_SUFFIX) + ".data-"
         names = [name for name in main_file.folder.names() if name.startswith(start)]
         return {main_file, *filter(None, map(main_file.folder.file, names))}
-    return {main_file, *shards.shards_by_name(main_file)}
+    if located.format is distributed.FORMAT:
+        beside = filter(None, map(main_file.folder.file, main_file.folder.names()))
+        return set(filter(distributed.FORMAT.recognises, beside))
+    return {main_file, *(rank_shards.all_files(main_file) or shards.shards_by_name(main_file))}

@@ -9,6 +9,7 @@ rules finds:
    the model, as model.pt is.
 4. All its checkpoints are numbered steps of one run, and no other folder in it has weights. Then it means
    the newest step.
+5. It has no checkpoint of its own, but accelerate's folder of a model that FSDP sharded.
 
 If a rule finds several, the error lists them: a guess could store the wrong file as a model.
 """
@@ -23,7 +24,7 @@ from weightsvc._base.errors import AccessError, FormatError, NotFoundError, Weig
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.reader import Reader
-from weightsvc._formats import orbax, shards, tensorflow, unreadable
+from weightsvc._formats import orbax, rank_files, shards, tensorflow, unreadable
 from weightsvc._formats.format import Format
 from weightsvc._formats.model_folders import (
     TRAINER_STATE,
@@ -50,6 +51,8 @@ USUAL_WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# The folders of the first two models that accelerate has prepared.
+_FSDP_MODELS = ("pytorch_model_fsdp_0", "pytorch_model_fsdp_1")
 # As in model.pt, pytorch_model.bin or model.weights.h5.
 _CALLED_MODEL = re.compile(
     r"((pytorch|tf|flax|diffusion_pytorch|adapter)_)?(model|weights)\..*", re.IGNORECASE
@@ -152,6 +155,7 @@ def _from_file(file: File) -> Located:
     if format_ and format_ is not tensorflow.FORMAT:
         if index := shards.index_of(file):
             return Located(shards.FORMAT, index)
+        rank_files.check_name(file)
         if shards.shard_count(file.name) > 1 and not format_.joins_numbered_shards:
             raise shards.cannot_join(file)
         return Located(format_, format_.main_file(file))
@@ -195,7 +199,7 @@ def _from_directory(directory: Folder) -> Located | None:
         return whole
     candidates: list[File | Folder] = [*files, *_checkpoint_folders(directory)]
     if not candidates:
-        return None
+        return _sharded_by_accelerate(directory)
     _refuse_partial_copy(directory, candidates)
     is_the_model = len(candidates) == len(files) == 1 and _is_called_model(files[0].name)
     if not is_the_model:
@@ -218,6 +222,19 @@ def _declared_in(directory: Folder) -> Located | None:
     if declared:
         return _from_file(declared[0])._replace(directory=directory)
     return _as_a_whole(directory) if tensorflow_paths.is_saved_model(directory) else None
+
+
+def _sharded_by_accelerate(directory: Folder) -> Located | None:
+    """Find the model in a state that accelerate, or so the Trainer, saved with FSDP's sharded state dicts."""
+    models = [folder for name in _FSDP_MODELS if (folder := directory.folder(name))]
+    if len(models) > 1:
+        raise _several_in(directory, models)
+    if not models:
+        return None
+    located = _from_directory(models[0])
+    if located is None:
+        raise _no_weights_in(models[0])
+    return located._replace(directory=directory)
 
 
 def _is_called_model(name: str) -> bool:

@@ -30,6 +30,7 @@ from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Entry, Reader, Request, check_size
 from weightsvc._checkpoint.selection import Selection, select_all, shifted
 from weightsvc._checkpoint.streaming import Progress, Stream, Wanted
+from weightsvc._formats import rank_shards
 from weightsvc._formats.format import Format
 from weightsvc._formats.headers import parse_object, read_header
 from weightsvc._formats.pytorch.state_dicts import variables_by_torch_key
@@ -58,6 +59,8 @@ _MAX_WRITTEN_HEADER_BYTES = 100_000_000
 _METADATA_KEY = "__metadata__"
 # The key of the extension within the metadata.
 _EXTENSION_KEY = "weightsvc"
+# The key under which torch.distributed.checkpoint records the offsets of a rank's shards.
+_SHARDING_KEY = "DCP_SHARDING_INFO"
 # transformers 4 refuses a file whose metadata lacks this key. With "pt" it takes the tensors as they are.
 _FORMAT_KEY, _DEFAULT_FORMAT = "format", "pt"
 
@@ -75,20 +78,26 @@ class _Safetensors(Format):
     joins_numbered_shards = True
 
     def recognises(self, file: File) -> bool:
-        return _START.match(file.peek(0, _HEAD_BYTES)) is not None
+        return _START.match(file.peek(0, _HEAD_BYTES)) is not None or rank_shards.follows_plain_values(file)
 
     def main_file(self, file: File) -> File:
-        return shards_by_name(file)[0]
+        return rank_shards.first_file(file) or shards_by_name(file)[0]
 
     def open(self, file: File) -> Reader:
+        if files := rank_shards.all_files(file):
+            tensors = rank_shards.joined_tensors({each: _shards_in(each) for each in files})
+            return TensorReader(str(file.folder), ORIGIN, tensors, storage=None)
         return self.open_shards(str(file), {shard: [] for shard in shards_of_format(self, file)})
 
     def open_shards(self, label: str, shards: Mapping[File, Sequence[str]]) -> Reader:
         tensors: list[Tensor] = []
         metadata: dict[str, Any] = {}
         shard_of_key: dict[str, File] = {}
+        is_from_dcp = False
         for shard, promised in shards.items():
-            held, shard_metadata = _read_header(shard)
+            held, shard_metadata, offsets, _ = read_tensors(shard)
+            rank_shards.check_at_origin(shard, offsets)
+            is_from_dcp = is_from_dcp or bool(offsets)
             check_shard(label, shard, promised, held)
             if repeated := shard_of_key.keys() & held.keys():
                 key = min(repeated)
@@ -96,6 +105,8 @@ class _Safetensors(Format):
             shard_of_key |= dict.fromkeys(held, shard)
             tensors += held.values()
             metadata |= shard_metadata
+        if is_from_dcp:
+            rank_shards.check_total_size(next(iter(shards)), tensors)
         return TensorReader(label, ORIGIN, tensors, storage=None, metadata=metadata)
 
     def cannot_hold(self, checkpoint: Checkpoint) -> Losses:
@@ -124,10 +135,6 @@ FORMAT = _Safetensors()
 # Reading.
 
 
-# The first byte of a tensor in its file, the byte after its last, and its key.
-_Span = tuple[int, int, str]
-
-
 class _Part(NamedTuple):
     """A box within a tensor that is stored whole."""
 
@@ -139,8 +146,20 @@ class _Part(NamedTuple):
         self.whole.read(name, self.whole_shape, shifted(selection, self.offset), out)
 
 
-def _read_header(file: File) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Return a file's tensors by their keys, and its metadata."""
+class Header(NamedTuple):
+    """What one file holds. All but the metadata is by the tensors' keys."""
+
+    tensors: dict[str, Tensor]
+    metadata: dict[str, Any]
+    # If torch.distributed.checkpoint wrote the file, where each tensor lies within the one that was sharded.
+    offsets: dict[str, Shape]
+    # The first byte of each tensor, and the byte after its last.
+    spans: dict[str, tuple[int, int]]
+
+
+def read_tensors(file: File) -> Header:
+    """Parse the header of one file, whatever other files belong with it."""
+    rank_shards.refuse_plain_values(file)
     label = str(file)
     what = f"The header of {label}"
     data_start = _LENGTH_BYTES + int.from_bytes(file.peek(0, _LENGTH_BYTES), "little")
@@ -154,22 +173,34 @@ def _read_header(file: File) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise LimitError(f"{file} holds more than the limit of {MAX_VARIABLES} variables.")
     header = parse_object(text, what)
 
-    tensors, spans = {}, []
+    tensors, spans = {}, {}
     key = _METADATA_KEY
     try:
         metadata, extension = _split_metadata(header.pop(_METADATA_KEY, None) or {}, what)
+        offsets = _offsets_in(metadata.pop(_SHARDING_KEY, "{}"), what)
         for key, fields in header.items():
             begin, end = _naturals(fields["data_offsets"])
             tensor = _tensor(key, fields, Plain(file, data_start + begin), end - begin, label)
             if extension and tensor.dtype != VARIANT:
                 tensor = _as_extended(tensor, extension)
             tensors[key] = tensor
-            spans.append((data_start + begin, data_start + end, key))
+            spans[key] = data_start + begin, data_start + end
     # Any value in the JSON may have another type than the format says.
     except (AttributeError, KeyError, TypeError, ValueError):
         raise CorruptionError(f"{what} is malformed at {key!r:.200}. Copy the file again.") from None
     _check_layout(spans, file, data_start)
-    return tensors, metadata
+    # What weightsvc wrote is whole, even if its metadata came from one rank's file.
+    return Header(tensors, metadata, {} if extension else offsets, spans)
+
+
+def _shards_in(file: File) -> list[tuple[Tensor, Shape]]:
+    """Return the tensors of one rank's file, each with its offset."""
+    tensors, _, offsets, _ = read_tensors(file)
+    return [(tensor, offsets.get(key, (0,) * len(tensor.shape))) for key, tensor in tensors.items()]
+
+
+def _offsets_in(sharding: str, what: str) -> dict[str, Shape]:
+    return {key: _naturals(fields["saved_offsets"]) for key, fields in parse_object(sharding, what).items()}
 
 
 def _split_metadata(stored: Any, what: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -228,10 +259,10 @@ def _naturals(values: Any) -> Shape:
     return tuple(values)
 
 
-def _check_layout(spans: list[_Span], file: File, data_start: int) -> None:
+def _check_layout(spans: Mapping[str, tuple[int, int]], file: File, data_start: int) -> None:
     """Raise unless the tensors fill the rest of the file, with no gap and no overlap."""
     position = data_start
-    for begin, end, key in sorted(spans):
+    for key, (begin, end) in sorted(spans.items(), key=lambda item: item[1]):
         if end > file.size:
             raise CorruptionError(
                 f"{file} has {file.size} bytes, but {key!r} reaches to byte {end}. "

@@ -26,10 +26,11 @@ class Row(NamedTuple):
 ARCHIVES = Row("archives", None)
 
 # The first format that recognises a file opens it. HDF5 comes late because its signature may lie far inside
-# a file, and so inside a file of any other format.
+# a file, and so inside a file of any other format. A distributed checkpoint comes first because one of its
+# data files may be a valid safetensors or PyTorch file, which holds only one rank's shards.
 FORMATS = [
+    Row("distributed", "torch.distributed.checkpoint", (".distcp",)),
     Row("safetensors", "safetensors", (".safetensors",), (".safetensors",)),
-    Row("pytorch.distributed", "torch.distributed.checkpoint", (".distcp",)),
     Row("pytorch", "PyTorch files", (".pt", ".pth", ".pt2", ".bin"), (".pt", ".pth", ".bin")),
     Row("gguf", "GGUF", (".gguf",)),
     Row("tflite", "TFLite", (".tflite",)),

@@ -1,10 +1,9 @@
-"""PyTorch's files, read without PyTorch: `torch.save`, TorchScript, torch.export and distributed checkpoints.
+"""PyTorch's files, read without PyTorch: `torch.save`, TorchScript and torch.export.
 
 Such a file is a pickle, and beside it the storages: the raw buffers of which tensors are views. Start with
 reader.py, which finds both. pickles.py turns the pickle into inert data without running it, and contents.py
-takes that apart into tensors and plain values. exported.py reads the archives of torch.export, and
-distributed.py checkpoints whose chunks are each a file of `torch.save`. writer.py writes such a file,
-with the keys and the nest that state_dicts.py chooses.
+takes that apart into tensors and plain values. exported.py reads the archives of torch.export. writer.py
+writes a file of `torch.save`, with the keys and the nest that state_dicts.py chooses.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -17,6 +16,7 @@ from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.streaming import Progress
 from weightsvc._formats.format import Format
 from weightsvc._formats.pytorch import exported, reader, writer
+from weightsvc._formats.rank_files import check_settings
 from weightsvc._formats.shards import check_shard, shards_by_name, shards_of_format
 from weightsvc._io.files import File, Folder
 from weightsvc._io.local import Output
@@ -33,6 +33,8 @@ class _PyTorch(Format):
 
     def open(self, file: File) -> Reader:
         files = {shard.name: reader.read_saved(shard) for shard in shards_of_format(self, file)}
+        for saved in files.values():
+            check_settings(file, saved.contents.nest)
         keys = [key for saved in files.values() for key in saved.contents.tensors]
         if len(set(keys)) < len(keys):
             raise FormatError(

@@ -128,6 +128,12 @@ def parse_tensor(node: PickledObject, work: Work) -> PickledTensor | Components 
         return unreadable("it was on the meta device, and has no values")
     if is_storage(node):
         return unreadable("it is a bare storage")
+    match node.arguments:
+        case (_, Global(class_name), *_) if class_name.startswith("torch.distributed."):
+            return unreadable(
+                f"it is a {class_name.rpartition('.')[2]}, of which the file has only one rank's shard; save "
+                "such a state with torch.distributed.checkpoint or `weightsvc.save`"
+            )
     return unreadable("it is a subclass of Tensor that only its own code could rebuild")
 
 

@@ -1,13 +1,15 @@
 """Reading a pickle as inert data. What the pickle names is never imported, called or changed.
 
 A quick first pass holds the pickle to the limits, before anything is built. Then `pickletools` splits it into
-opcodes, and `_Machine` runs them on a stack, as `pickle` would. Numbers, strings and tuples come out as
+opcodes, and `Machine` runs them on a stack, as `pickle` would. Numbers, strings and tuples come out as
 themselves. A class or a function comes out as a `Global`, and every other object as a `PickledObject` that
 records how it would have been made.
 """
 
+import contextlib
 import pickle
 import pickletools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -40,6 +42,8 @@ _LENGTH_SIZES = {
     pickletools.TAKEN_FROM_ARGUMENT8U: 8,
 }
 _WITH_TWO_LINES = (pickle.GLOBAL, pickle.INST)
+# What fills a gap in the numbers of the shared objects.
+_UNUSED = object()
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,10 @@ def naturals(value: Any) -> Shape:
     if isinstance(value, tuple):
         # One axis beyond the limit is kept, so that the limit is what gets reported.
         numbers = value[: MAX_RANK + 1]
-        if all(type(number) is int and 0 <= number < 2**63 for number in numbers):
+        for number in numbers:
+            if type(number) is not int or not 0 <= number < 2**63:
+                break
+        else:
             return numbers
     raise MalformedError("a tensor's shape or strides are not natural numbers")
 
@@ -153,11 +160,18 @@ def _as_pair(node: Any) -> tuple[Any, Any]:
 def read_pickle(stream: BinaryIO, label: object) -> Any:
     """Read one pickle, and leave the stream at its end. Raise MalformedError if it is damaged."""
     data = _bytes_of_pickle(stream, label, MAX_PICKLE_OPCODES)
-    machine = _Machine()
-    try:
+    machine = Machine(len(data))
+    with reporting_damage():
         for opcode, argument, _ in pickletools.genops(data):
             machine.run(opcode.name, argument)
         return machine.stack.pop()
+
+
+@contextlib.contextmanager
+def reporting_damage() -> Iterator[None]:
+    """Turn what `pickletools` and the Machine raise on a damaged pickle into a MalformedError."""
+    try:
+        yield
     # An old string with a bad escape gives a warning, which a program may have made an error.
     except (ValueError, LookupError, AttributeError, DeprecationWarning) as error:
         raise MalformedError(f"its pickle is cut short or damaged ({error!s:.80})") from None
@@ -195,26 +209,26 @@ def _sized_argument(stream: BinaryIO, code: bytes, max_bytes: int) -> bytes:
     return line
 
 
-class _Machine:
-    """Pickle's stack machine. On a damaged pickle it raises one of the errors that `read_pickle` catches."""
+class Machine:
+    """Pickle's stack machine. It runs within `reporting_damage`, on a pickle of `size` bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int) -> None:
+        self._highest_number = min(size, MAX_PICKLE_OPCODES)
         self.stack: list[Any] = []
         # The height of the stack at each MARK that is still open.
         self._marks: list[int] = []
         # The objects that the pickle may refer to again, by number. Pickle's own word for this is "memo".
-        self._shared: dict[int, Any] = {}
+        self.shared: list[Any] = []
 
     def run(self, opcode: str, argument: Any) -> None:
         stack = self.stack
         match opcode:
             case "BINPUT" | "LONG_BINPUT" | "PUT":
-                # The number is cut to 32 bits, since large ones could be chosen to collide and slow the dict.
-                self._shared[argument % 2**32] = stack[-1]
+                self._share(argument, stack[-1])
             case "MEMOIZE":
-                self._shared[len(self._shared)] = stack[-1]
+                self.shared.append(stack[-1])
             case "BINGET" | "LONG_BINGET" | "GET":
-                stack.append(self._shared[argument])
+                stack.append(self._shared_as(argument))
             case "MARK":
                 self._marks.append(len(stack))
             case "APPEND" | "APPENDS" | "ADDITEMS":
@@ -237,6 +251,19 @@ class _Machine:
                 stack.append(argument)
             case _:
                 stack.append(self._build(opcode, argument))
+
+    def _share(self, number: int, value: Any) -> None:
+        # Writers count upward, but some start at 1 or leave gaps.
+        if not 0 <= number <= self._highest_number:
+            raise IndexError("it numbers more objects than it can hold")
+        if number >= len(self.shared):
+            self.shared += [_UNUSED] * (number + 1 - len(self.shared))
+        self.shared[number] = value
+
+    def _shared_as(self, number: int) -> Any:
+        if number < 0 or self.shared[number] is _UNUSED:
+            raise IndexError("it refers to an object that it does not have")
+        return self.shared[number]
 
     def _build(self, opcode: str, argument: Any) -> Any:
         """Return the value that an opcode pushes, after popping what it is made of."""

@@ -148,15 +148,20 @@ def reader_of(label: str, files: Sequence[Saved]) -> Reader:
         raise FormatError(f"{label} is a PyTorch file that holds no tensors and no plain values.")
     warn_of_objects(label, other_classes)
     storage = (stretch for saved in files for stretch in saved.storages.values())
-    # These are hidden, since the tensors themselves are whole, and so can be restored.
-    hidden = [
+    return TensorReader(label, ORIGIN, tensors, storage, hidden=hidden_tensors(files))
+
+
+def hidden_tensors(files: Sequence[Saved], *other_nests: Any) -> list[Tensor]:
+    """Return one nest for the files and any other nests, and a variant for each thing that a copy loses."""
+    # The losses are hidden, since the tensors themselves are whole, and so can be restored.
+    losses = [
         variant(escape(key.replace(".", "/")), (), why)
         for saved in files
         for key, why in saved.contents.losses.items()
     ]
-    nests = [saved.contents.nest for saved in files]
+    nests = [*other_nests, *(saved.contents.nest for saved in files)]
     nest = ABSENT if any(each is ABSENT for each in nests) else functools.reduce(_joined, nests)
-    return TensorReader(label, ORIGIN, tensors, storage, hidden=[*hidden, tensor_for_nest(nest)])
+    return [*losses, _tensor_for_nest(nest)]
 
 
 def _is_plain_state(saved: Saved) -> bool:
@@ -164,7 +169,7 @@ def _is_plain_state(saved: Saved) -> bool:
     return not saved.contents.storages and has_plain_values(saved.contents.nest)
 
 
-def tensor_for_nest(nest: Any) -> Tensor:
+def _tensor_for_nest(nest: Any) -> Tensor:
     """Return the hidden variable that holds a nest. One that is ABSENT or too large only stops a push."""
     if nest is not ABSENT:
         with contextlib.suppress(LimitError):

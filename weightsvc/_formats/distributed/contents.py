@@ -1,0 +1,202 @@
+"""Joining what the metadata lists into tensors, and into the nest that was flattened to save them.
+
+Ranks that write their own metadata do not agree on who saves what. So each also saves all that is not
+sharded, and PyTorch gives each rank its own copy back. Equal copies are one value here. Copies that differ,
+such as the states of random generators, are kept under `rank_0`, `rank_1` and so on, so that none is taken
+for that of all ranks.
+"""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from weightsvc._base.errors import CorruptionError
+from weightsvc._base.limits import MAX_PICKLE_OPCODES
+from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault, whole
+from weightsvc._checkpoint.nests import ABSENT, Foreign, Leaf, replace_leaves
+from weightsvc._checkpoint.reader import Reader
+from weightsvc._formats.distributed.chunks import Chunk, Chunks, digest_of, read_chunk
+from weightsvc._formats.distributed.metadata import KIND, Chunked, Item, Path
+from weightsvc._formats.headers import parsing
+from weightsvc._formats.pytorch.reader import (
+    ORIGIN,
+    Saved,
+    hidden_tensors,
+    tensors_of,
+    warn_of_objects,
+)
+from weightsvc._formats.tensors import Tensor, TensorReader, Values, is_numeric, variant
+from weightsvc._io.checksums import MalformedError
+from weightsvc._io.files import File, Stretch
+
+_NUMBER = re.compile(r"0|[1-9][0-9]{0,17}")
+
+
+def reader_of_ranks(label: str, ranks: Sequence[Mapping[str, Item]], beside: Sequence[Saved]) -> Reader:
+    """Return the reader of what each file of metadata lists, and of the files `beside` the chunks."""
+    by_key: dict[str, dict[int, Item]] = defaultdict(dict)
+    for rank, items in enumerate(ranks):
+        for key, item in items.items():
+            by_key[key][rank] = item
+    contents = _Contents(label)
+    with parsing(label, KIND):
+        for key, copies in by_key.items():
+            contents.add(key, copies)
+        nest = _unflattened(contents.values)
+    storage: Iterable[File | Stretch] = _data_files(ranks)
+    for saved in beside:
+        contents.tensors += tensors_of(saved)
+        contents.other_classes += saved.contents.other_classes
+        storage = itertools.chain(storage, saved.storages.values())
+    warn_of_objects(label, contents.other_classes)
+    return TensorReader(label, ORIGIN, contents.tensors, storage, hidden=hidden_tensors(beside, nest))
+
+
+def _data_files(ranks: Sequence[Mapping[str, Item]]) -> Iterator[File]:
+    for items in ranks:
+        for _, stored in items.values():
+            stretches = stored.chunks.values() if isinstance(stored, Chunked) else [stored]
+            yield from (stretch.file for stretch in stretches)
+
+
+class _Contents:
+    """Collects the tensors, and what stands for each value in the nest."""
+
+    def __init__(self, label: str) -> None:
+        self.tensors: list[Tensor] = []
+        self.values: list[tuple[Path, Any]] = []
+        self.other_classes: list[str] = []
+        self._label = label
+        self._chunks = Chunks()
+        self._plain_size = 0
+        # Most tensors are split like many others.
+        self._tiling_fault = functools.cache(tiling_fault)
+
+    def add(self, key: str, copies: Mapping[int, Item]) -> None:
+        """Add a value, given what each rank lists under its key."""
+        [first, *_] = copies.values()
+        stored = [item.stored for item in copies.values()]
+        if (joined := self._joined(key, stored)) is not None:
+            self._add(key, Item(first.path, joined))
+        elif all(map(_is_whole, stored)):
+            for rank, item in copies.items():
+                self._add(f"rank_{rank}.{key}", Item((f"rank_{rank}", *item.path), item.stored), key)
+        else:
+            self._add_unreadable(key, first.path, (), "the ranks saved different values for one part of it")
+
+    def _joined(self, key: str, copies: Sequence[Chunked | Stretch]) -> Chunked | Stretch | None:
+        """Return the one value that the ranks saved together, or None if they contradict each other."""
+        first = copies[0]
+        if len(copies) == 1:
+            return first
+        if isinstance(first, Stretch):
+            digests = {digest_of(copy) if isinstance(copy, Stretch) else None for copy in copies}
+            return first if len(digests) == 1 else None
+        by_box: dict[Box, list[Stretch]] = defaultdict(list)
+        for copy in copies:
+            if not isinstance(copy, Chunked) or (copy.dtype, copy.shape) != (first.dtype, first.shape):
+                return None
+            for box, stretch in copy.chunks.items():
+                by_box[box].append(stretch)
+        for box, stretches in by_box.items():
+            if len(stretches) == 1:
+                continue
+            if len({self._chunks.fingerprint(each, key, box.offset) for each in stretches}) > 1:
+                return None
+        return first._replace(chunks={box: stretches[0] for box, stretches in by_box.items()})
+
+    def _add(self, key: str, item: Item, saved_key: str | None = None) -> None:
+        if isinstance(item.stored, Stretch):
+            self._add_plain_value(key, item.path, item.stored)
+            return
+        dtype, shape, chunks = item.stored
+        if not is_numeric(dtype):
+            self._add_unreadable(key, item.path, shape, f"its dtype {dtype:.40} has no array form")
+            return
+        values: dict[Box, Values] | None = None
+        if 0 not in shape:
+            parts = tuple(sorted(chunks))
+            if fault := self._tiling_fault(shape, parts):
+                raise CorruptionError(
+                    f"The chunks of {key!r:.200} in {self._label} do not make up its shape {shape}: {fault}. "
+                    "Copy the files of every rank, and those of no other save."
+                )
+            values = {
+                box: Chunk(self._chunks, chunks[box], saved_key or key, dtype, box.offset) for box in parts
+            }
+        self.tensors.append(Tensor(key, dtype, shape, values, key.replace(".", "/")))
+        self.values.append((item.path, Leaf(key)))
+
+    def _add_unreadable(self, key: str, path: Path, shape: Shape, why: str) -> None:
+        self.tensors.append(variant(key, shape, why, key.replace(".", "/")))
+        self.values.append((path, Foreign("a tensor")))
+
+    def _add_plain_value(self, key: str, path: Path, stretch: Stretch) -> None:
+        saved = read_chunk(stretch)
+        self.other_classes += saved.contents.other_classes
+        for tensor in tensors_of(saved):
+            full_key = f"{key}.{tensor.key}"
+            self.tensors.append(tensor._replace(key=full_key, name=full_key.replace(".", "/")))
+        self._plain_size += saved.contents.size
+        is_too_large = self._plain_size > MAX_PICKLE_OPCODES
+        self.values.append((path, ABSENT if is_too_large else _under(key, saved.contents.nest)))
+
+
+def _is_whole(stored: Chunked | Stretch) -> bool:
+    return isinstance(stored, Stretch) or 0 in stored.shape or list(stored.chunks) == [whole(stored.shape)]
+
+
+def _under(key: str, nest: Any) -> Any:
+    """Return the nest of one chunk, with the names that its tensors have in the whole checkpoint."""
+
+    def renamed(node: Any) -> Any:
+        return dataclasses.replace(node, name=f"{key}.{node.name}") if isinstance(node, Leaf) else node
+
+    return replace_leaves(nest, renamed)
+
+
+class _Branch(dict[str | int, Any]):
+    """A container that was flattened: a list's members by their positions, or a dict's by text."""
+
+
+def _unflattened(values: Sequence[tuple[Path, Any]]) -> Any:
+    """Return the nest that was saved, or ABSENT if one of its values is beyond the limits."""
+    if any(value is ABSENT for _, value in values):
+        return ABSENT
+    root = _Branch()
+    for path, value in values:
+        *steps, last = path
+        branch = root
+        for step in steps:
+            branch = branch.setdefault(step, _Branch())
+            if not isinstance(branch, _Branch):
+                raise MalformedError(f"{path!r:.200} lies within another value")
+        if branch.setdefault(last, value) is not value:
+            raise MalformedError(f"{path!r:.200} has the place of other values")
+    return _as_container(root)
+
+
+def _as_container(node: Any) -> Any:
+    if not isinstance(node, _Branch):
+        return node
+    if node and node.keys() == set(range(len(node))):
+        return [_as_container(node[position]) for position in range(len(node))]
+    if "param_groups" in node:
+        # An empty dict is not saved, and the state of an optimizer such as plain SGD is one.
+        node.setdefault("state", {})
+    return {_original_key(step, value): _as_container(value) for step, value in node.items()}
+
+
+def _original_key(step: str | int, value: Any) -> str | int:
+    """Return a key that looks like a number as one, unless it is a tensor's, as in a ParameterList.
+
+    Saving turned all keys into text. An optimizer would pass over the state of its parameter "0", and a
+    scheduler over its milestone "30".
+    """
+    if isinstance(step, str) and _NUMBER.fullmatch(step) and not isinstance(value, Leaf):
+        return int(step)
+    return step
