@@ -63,17 +63,18 @@ def read_like(wanted: Sequence[tuple[Variable, Any]]) -> list[Any]:
 
 
 class AllRanks(ProcessGroup):
-    """The default process group of torch.distributed."""
+    """All ranks of torch.distributed, which talk through `group`, or else through the default group."""
 
-    def __init__(self) -> None:
+    def __init__(self, group: Any = None) -> None:
+        self._group = group
         self.rank, self._size = dist.get_rank(), dist.get_world_size()
 
     def all_gather(self, message: Any) -> list[Any]:
         messages = [None] * self._size
-        dist.all_gather_object(messages, message)
+        dist.all_gather_object(messages, message, self._group)
         return messages
 
     def gather(self, message: Any) -> list[Any]:
         messages = [None] * self._size if self.rank == 0 else None
-        dist.gather_object(message, messages, dst=0)
+        dist.gather_object(message, messages, dst=0, group=self._group)
         return messages or []

@@ -1,0 +1,279 @@
+from tests.frameworks.apart import only_with
+
+only_with("torch")
+
+import pickle
+import warnings
+
+import pytest
+import torch
+import torch._dynamo  # Otherwise each forked process would import this anew.
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
+
+with warnings.catch_warnings(action="ignore"):
+    import lightning
+    import pytorch_lightning
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+    from lightning.pytorch.strategies import ModelParallelStrategy
+
+import weightsvc
+from tests.frameworks.torch.killed_runs import (
+    FORKING,
+    assert_resumes_exactly,
+    history,
+    in_processes,
+    noise,
+    seed_all,
+)
+from weightsvc import FormatError, MismatchError, UnavailableError
+from weightsvc._frameworks import run_saver
+from weightsvc.torch.lightning import SaveVersion
+
+pytestmark = [
+    FORKING,
+    pytest.mark.filterwarnings("ignore:The '.*_dataloader' does not have many workers"),
+    pytest.mark.filterwarnings("ignore:.*LeafSpec"),
+]
+
+# With batches of 2 and 2 batches to a step, an epoch has 3 steps, of which the last has one batch.
+DATA = torch.randn(20, 4, generator=torch.Generator().manual_seed(0))
+
+
+class Jittered(torch.utils.data.Dataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return DATA[index] + 0.1 * torch.randn(4)
+
+
+class Countdown:
+    """A loader that keeps its own place, and starts each epoch one row further."""
+
+    def __init__(self):
+        self.position = 0
+
+    def __len__(self):
+        return 5
+
+    def __iter__(self):
+        for _ in range(5 - self.position % 5):
+            self.position += 1
+            yield DATA[self.position : self.position + 2]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+class Parts:
+    journal = None
+
+    def __init__(self, width=8, activation=nn.ReLU):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = nn.Sequential(nn.Linear(4, width), activation(), nn.Dropout(0.3), nn.Linear(width, 4))
+
+    def training_step(self, batch):
+        loss = (self.net(batch) - batch).square().mean()
+        self.log("epoch_loss", loss, on_step=False, on_epoch=True, sync_dist=True)
+        self.log("step_loss", loss)
+        if self.journal:
+            self.journal.add(loss + noise())
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val_loss", (self.net(batch) - batch).square().mean(), sync_dist=True)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.05)
+        # Asking for the number of steps makes the loaders early.
+        decay = torch.optim.lr_scheduler.ExponentialLR(
+            optimizer, 1 - 1 / self.trainer.estimated_stepping_batches
+        )
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9)
+        return [optimizer], [
+            {"scheduler": decay, "interval": "step"},
+            {"scheduler": plateau, "monitor": "val_loss"},
+        ]
+
+
+class Net(Parts, lightning.LightningModule):
+    pass
+
+
+class ShardedNet(Net):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+def fit(callbacks, model=None, data=None, package=lightning, ckpt_path=None, **settings):
+    defaults = {"max_epochs": 4, "enable_checkpointing": False, "enable_model_summary": False}
+    trainer = package.Trainer(
+        **(defaults | settings),
+        accelerator="cpu",
+        accumulate_grad_batches=2,
+        callbacks=callbacks,
+        logger=False,
+        enable_progress_bar=False,
+    )
+    if data is None:
+        data = DataLoader(Jittered(10 * trainer.num_devices), 2, shuffle=True)
+    trainer.fit(model or Net(), data, DataLoader(DATA[-4:], 2), ckpt_path=ckpt_path)
+    return trainer
+
+
+def training(kind=Net, make_data=lambda: None, make_settings=dict):
+    def train(journal, callbacks, seed):
+        seed_all(seed)
+        model = kind()
+        model.journal = journal
+        seed_all(seed + 1000 * int(journal.path.name[-1]))
+        fit(callbacks, model, make_data(), **make_settings())
+
+    return train
+
+
+def every_two_steps():
+    return SaveVersion("run", every_steps=2, resume=True)
+
+
+def assert_same_weights(model, other):
+    torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def with_workers():
+    generator = torch.Generator().manual_seed(5)
+    return DataLoader(Jittered(10), 2, shuffle=True, num_workers=1, generator=generator)
+
+
+@pytest.mark.parametrize(
+    ("make_data", "settings"),
+    [
+        (lambda: None, {}),
+        (lambda: None, {"max_steps": 12, "val_check_interval": 2, "reload_dataloaders_every_n_epochs": 1}),
+        (with_workers, {}),
+        (Countdown, {}),
+    ],
+    ids=["plain", "by steps", "workers", "stateful loader"],
+)
+def test_a_killed_run_goes_on_with_the_same_losses(make_data, settings, tmp_path):
+    train = training(make_data=make_data, make_settings=lambda: settings)
+    assert_resumes_exactly(train, every_two_steps, tmp_path, [(5, 1), (4, 1), (4, 1)])
+    assert history() == [(1, 2), (2, 4), (2, 6), (3, 8), (4, 10), (4, 12)]
+
+
+def test_two_ranks_save_one_version_and_keep_their_own_generators(tmp_path):
+    train = training(make_settings=lambda: {"devices": 2, "strategy": "ddp"})
+    assert_resumes_exactly(train, every_two_steps, tmp_path, [(8, 1)], ranks=2)
+    assert history() == [(1, 2), (2, 4), (2, 6), (3, 8), (4, 10), (4, 12)]
+
+
+def test_ranks_of_fsdp2_save_their_own_shards(tmp_path):
+    def settings():
+        return {"devices": 2, "strategy": ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)}
+
+    assert_resumes_exactly(
+        training(ShardedNet, make_settings=settings), every_two_steps, tmp_path, [(8, 1)], 2
+    )
+    assert history() == [(1, 2), (2, 4), (2, 6), (3, 8), (4, 10), (4, 12)]
+    assert len(weightsvc.open("run:best")["model/net/0/weight"].parts) == 2
+    weightsvc.restore(Net(), "run:best", "model")
+
+
+def test_lightning_loads_an_exported_version(tmp_path):
+    keeping = ModelCheckpoint(tmp_path, monitor="val_loss", save_top_k=2)
+    trainer = fit([SaveVersion("run"), keeping], Net(6), enable_checkpointing=True)
+    assert history() == [(1, 3), (2, 6), (3, 9), (4, 12)]
+    best = weightsvc.open("run:best")
+    assert best.metadata["val_loss"] == keeping.best_model_score.item()
+    assert best.metadata["loss"] > 0
+    weightsvc.restore(restored := Net(6), "run:best", "model")
+    assert_same_weights(restored, Net.load_from_checkpoint(keeping.best_model_path, weights_only=False))
+
+    weightsvc.open("run:latest").export(tmp_path / "pulled.ckpt")
+    assert_same_weights(Net.load_from_checkpoint(tmp_path / "pulled.ckpt"), trainer.lightning_module)
+    with pytest.warns(UserWarning, match="add the following callbacks"):
+        fit([SaveVersion("run", resume="run:1")], Net(6), ckpt_path=tmp_path / "pulled.ckpt", max_epochs=5)
+    assert history()[4:] == [(5, 15)]
+
+
+def test_a_version_has_no_metric_of_earlier_weights():
+    fit([SaveVersion("run", every_steps=2)], max_steps=7)
+    assert history() == [(1, 2), (2, 4), (2, 6), (3, 7)]
+    names = [set(each.metadata) - {"epoch", "step", "loss"} for each in weightsvc.connect().versions("run")]
+    assert names == [{"step_loss"}, {"step_loss"}, {"step_loss", "epoch_loss", "val_loss"}, {"step_loss"}]
+    assert weightsvc.open("run:best").ref == "run:3"
+
+
+def test_callbacks_get_their_state_and_a_finished_run_stays_as_it_is():
+    def trained(epochs):
+        stopping = EarlyStopping("val_loss", min_delta=100.0, patience=9)
+        trainer = fit([SaveVersion("run", resume=True), stopping], max_epochs=epochs)
+        return trainer.lightning_module, stopping.wait_count
+
+    first, again = trained(3), trained(3)
+    assert_same_weights(first[0], again[0])
+    assert [first[1], again[1], trained(4)[1]] == [2, 2, 3]
+    assert history() == [(1, 3), (2, 6), (3, 9), (4, 12)]
+    assert list(weightsvc.connect().versions("run")[-1].parents) == ["run:3"]
+
+
+def test_two_callbacks_leave_the_trainer_as_they_found_it():
+    trainer = fit([SaveVersion("run"), SaveVersion("other")], max_epochs=1)
+    assert not any(map(callable, vars(trainer.fit_loop).values()))
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(trainer.lightning_module, trainer.train_dataloader, trainer.val_dataloaders)
+    assert history() == [(1, 3), (2, 6)]
+
+
+def test_the_callback_pickles_and_serves_pytorch_lightning_too():
+    class OldNet(Parts, pytorch_lightning.LightningModule):
+        pass
+
+    saver = pickle.loads(pickle.dumps(SaveVersion("run", resume=True)))
+    for epochs in (1, 2):
+        fit([saver], OldNet(), package=pytorch_lightning, max_epochs=epochs)
+    assert history() == [(1, 3), (2, 6)]
+
+
+@pytest.mark.parametrize(("ranks", "epochs"), [(1, 1), (1, 3), (2, 3)])
+def test_a_failed_upload_is_raised_on_every_rank(ranks, epochs, monkeypatch):
+    def fail(*_):
+        raise UnavailableError("the disk is full")
+
+    def work(rank):
+        with pytest.raises(UnavailableError, match="the disk is full"):
+            fit([SaveVersion("run")], max_epochs=epochs, devices=ranks)
+
+    monkeypatch.setattr(run_saver, "push", fail)
+    assert in_processes(work, ranks) == {0}
+
+
+def test_what_cannot_work_is_refused_before_the_first_step():
+    class Keeper(lightning.Callback):
+        def state_dict(self):
+            return {"lock": object()}
+
+    with pytest.raises(FormatError, match=r"cannot save 'callbacks/.*Keeper/lock'"):
+        fit([SaveVersion("run"), Keeper()])
+    with pytest.raises(MismatchError, match="could never take the tag"):
+        fit([SaveVersion("run", monitor="val_loss")], limit_val_batches=0)
+    trainer = lightning.Trainer(accelerator="cpu", logger=False)
+    trainer._accelerator_connector.strategy = object.__new__(lightning.pytorch.strategies.DeepSpeedStrategy)
+    with pytest.raises(FormatError, match="under DeepSpeed"):
+        SaveVersion("run").setup(trainer, Net(), "fit")
+    assert weightsvc.connect().models() == []
+
+    fit([SaveVersion("run")], max_steps=1)
+    with pytest.raises(
+        MismatchError, match="in the middle of an epoch of 5 batches, since an epoch now has 2"
+    ):
+        fit([SaveVersion("run", resume=True)], data=DataLoader(Jittered(10), 5))
