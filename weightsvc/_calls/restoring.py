@@ -10,7 +10,7 @@ from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._frameworks.capture import open_source
 from weightsvc._frameworks.nests.objects import accessors_of
-from weightsvc._frameworks.nests.restoring import restore_nest
+from weightsvc._frameworks.nests.restoring import restore_nest, restoring_group_in
 from weightsvc._frameworks.table import framework_of, kinds_of_model
 from weightsvc._restore.framework import not_verifiable
 from weightsvc._restore.layouts import Layouts
@@ -124,11 +124,13 @@ def restore_tree(
     framework = framework_of(tree)
     if framework and framework.is_in_place and not isinstance(tree, Mapping | list | tuple):
         raise FormatError(f"A {type(tree).__name__} is no pytree. `restore` assigns to it in place.")
-    restore_it: Callable[..., tuple[Any, Report]] = restore_nest
-    group = None
+    restore_it: Callable[..., tuple[Any, Report]]
     if framework and not framework.is_in_place:
         group = framework.restoring_group(tree)
         restore_it = functools.partial(restore_into, framework, group=group)
+    else:
+        group = restoring_group_in(tree)
+        restore_it = functools.partial(restore_nest, group=group)
     with open_together(group, open_source, source) as checkpoint, _opened_if_given(since) as before:
         return restore_it(
             tree,

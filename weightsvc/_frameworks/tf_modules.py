@@ -47,7 +47,8 @@ from weightsvc._frameworks.tensorflow.parameter_servers import remote_array_of
 from weightsvc._frameworks.tensorflow.saving import extras_of
 from weightsvc._frameworks.tensorflow.stateful import plan_stateful
 from weightsvc._frameworks.tensorflow.tensors import to_value
-from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState
+from weightsvc._frameworks.tensorflow.workers import workers_of
+from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, ProcessGroup
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import (
     Ambiguity,
@@ -140,6 +141,12 @@ class TensorFlowModules(Framework):
 
     def names_contents(self, container: Any) -> bool:
         return not isinstance(container, Mapping) and any(map(is_variable, container))
+
+    def process_group(self, what: Any) -> ProcessGroup | None:
+        return workers_of(self, what, "save")
+
+    def restoring_group(self, what: Any) -> ProcessGroup | None:
+        return workers_of(self, what, "restore")
 
     def extras(self, what: Any, model: LiveModel) -> Extras:
         extras = Extras()

@@ -48,7 +48,7 @@ def report(checks, *arguments):
             check[0](*arguments, *check[1:])
         except (Exception, pytest.fail.Exception):
             failure = traceback.format_exc()
-        print(json.dumps([name_of(check), failure]), flush=True)
+        print(json.dumps([name_of(check), failure]) + "\n", end="", flush=True)
 
 
 def mirrored(ref):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import weightsvc
-from tests.frameworks.tensorflow import parameter_servers
+from tests.frameworks.tensorflow import parameter_servers, workers
 from tests.frameworks.tensorflow.cluster import COMMAND, TABLE, name_of
 from tests.services import program, require
 
@@ -52,6 +52,17 @@ def with_parameter_servers(tmp_path_factory):
 @pytest.mark.parametrize("check", [*map(name_of, parameter_servers.CHECKS)])
 def test_parameter_servers(with_parameter_servers, check):
     assert not with_parameter_servers[check], with_parameter_servers[check]
+
+
+@pytest.fixture(scope="module")
+def with_workers(tmp_path_factory):
+    return failures_in_cluster(workers, tmp_path_factory.mktemp("workers"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", [*map(name_of, workers.CHECKS)])
+def test_mirrored_workers(with_workers, check):
+    assert not with_workers[check], with_workers[check]
 
 
 @pytest.mark.slow

@@ -20,7 +20,14 @@ from weightsvc._frameworks.keras.probe import record_batch, replay
 from weightsvc._frameworks.keras.state import keras_state
 from weightsvc._frameworks.keras.tables import plan_tables, tables_to_save
 from weightsvc._frameworks.keras.variables import aliases_in, present_value, remote_of, walk_collection
-from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, StateToAssign
+from weightsvc._restore.framework import (
+    Assignments,
+    Extras,
+    Framework,
+    OtherState,
+    ProcessGroup,
+    StateToAssign,
+)
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import Conventions
 from weightsvc._restore.model import LiveModel
@@ -82,6 +89,12 @@ class Keras(Framework):
 
     def names_contents(self, container: Any) -> bool:
         return not isinstance(container, Mapping)
+
+    def process_group(self, what: Any) -> ProcessGroup | None:
+        return backend_of(what).process_group(self, what, "save")
+
+    def restoring_group(self, what: Any) -> ProcessGroup | None:
+        return backend_of(what).process_group(self, what, "restore")
 
     def extras(self, what: Any, model: LiveModel) -> Extras:
         if is_keras_layer(what):

@@ -4,8 +4,8 @@ The callback decides when a version is due, and takes the snapshot. run_saver.py
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
 
 import keras
 
@@ -13,13 +13,19 @@ from weightsvc._frameworks.capture import snapshot
 from weightsvc._frameworks.keras import private as keras_private
 from weightsvc._frameworks.keras.framework import FRAMEWORK
 from weightsvc._frameworks.run_saver import RunSaver
+from weightsvc._frameworks.values import value_of
+from weightsvc._restore.framework import ProcessGroup
+from weightsvc._restore.ranks import fail_together
+
+_Result = TypeVar("_Result")
 
 
 class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
     """Saves versions during `fit`, with the epoch, the step and the metrics as their metadata.
 
     Training goes on while a snapshot is uploaded, and waits only if the next is due before that is done.
-    An upload that fails is raised from `fit`.
+    An upload that fails is raised from `fit`. Where several processes train one model, each passes this
+    callback, and they make one version.
 
     Args:
         target: "model", or "model:tag" to move that tag to each version; either may follow a server's URL.
@@ -56,6 +62,9 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
             best_tag=best_tag,
             metadata=metadata,
         )
+        # The processes that share the model in this run, if there are several.
+        self._group: ProcessGroup | None = None
+        self._has_sought_group = False
         # The running epoch, counted from 1, and the step at the end of the latest batch.
         self._epoch = 0
         self._step = 0
@@ -66,7 +75,11 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_begin(self, logs: Any = None) -> None:
         self._step = self._steps_taken()
         may_validate = keras_private.may_get_validation_metrics(self)
-        self._saver.begin(may_have_validation=may_validate and self._saver.every_epochs is not None)
+        may_validate = may_validate and self._saver.every_epochs is not None
+        # A model that its first batch builds has no variables yet, by which to tell who shares it.
+        self._has_sought_group = bool(self.model.built and self.model.weights)
+        self._group = FRAMEWORK.process_group(self.model) if self._has_sought_group else None
+        self._on_all(lambda: self._saver.begin(may_have_validation=may_validate))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._epoch = epoch + 1
@@ -74,7 +87,9 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         previous_batches, self._batches = self._batches, self._batches_before_epoch + batch + 1
-        self._saver.raise_if_failed()
+        # Processes that share a model hear of a failure at their next save, so that all stop at one step.
+        if self._group is None:
+            self._saver.raise_if_failed()
         if self._saver.every_steps is None:
             return
         previous_step = self._step
@@ -100,7 +115,7 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
             self._saver.require_monitor(logs)
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._saver.end()
+        self._on_all(self._saver.end)
 
     # tf-keras calls these three methods of every callback, and Keras 3's base class lacks them.
     def _implements_train_batch_hooks(self) -> bool:
@@ -120,8 +135,17 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         optimizer = self.model.optimizer
         if optimizer is None or not getattr(optimizer, "built", True):
             return self._batches
-        return int(optimizer.iterations)
+        return int(value_of(optimizer.iterations))
 
     def _save(self, logs: Mapping[str, Any] | None) -> None:
+        if not self._has_sought_group:
+            self._group, self._has_sought_group = FRAMEWORK.process_group(self.model), True
+        self._on_all(self._saver.finish_upload)
+        has_others = self._group is not None
+        taken = self._on_all(lambda: snapshot(FRAMEWORK, self.model, may_lack_shards=has_others))
         step = self._steps_taken()
-        self._saver.save(lambda: snapshot(FRAMEWORK, self.model), logs or {}, epoch=self._epoch, step=step)
+        self._saver.save(lambda: taken, logs or {}, epoch=self._epoch, step=step, sharded_over=self._group)
+
+    def _on_all(self, work: Callable[[], _Result]) -> _Result:
+        """Do `work`, and raise on all processes that share the model if it fails on one."""
+        return fail_together(self._group, "save", work)

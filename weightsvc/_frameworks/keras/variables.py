@@ -4,6 +4,7 @@ This serves every back end of Keras, so TensorFlow is imported only for variable
 """
 
 import functools
+import importlib
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -73,9 +74,9 @@ def own_name(variable: Any) -> str:
     if not is_tf_variable(variable):
         return str(getattr(variable, "path", ""))
     shard = shards_in(variable)[0]
-    if info := _tf_private().slice_info_of(shard):
+    if info := _tensorflow("private").slice_info_of(shard):
         return str(info.full_name)
-    container = _tf_private().container_of(shard)
+    container = _tensorflow("private").container_of(shard)
     if container is None:
         return str(shard.name).removesuffix(":0")
     # A strategy names the shards after the variable, and leaves their container its default name.
@@ -106,7 +107,7 @@ def aliases_in(model: LiveModel) -> dict[LiveVariable, tuple[str, ...]]:
 
 def identity_of(weight: Any) -> int:
     """Return a number that is the same for the shards of one variable that a strategy has sharded."""
-    container = _tf_private().container_of(weight) if is_tf_variable(weight) else None
+    container = _tensorflow("private").container_of(weight) if is_tf_variable(weight) else None
     return id(weight if container is None else container)
 
 
@@ -117,7 +118,7 @@ def live_dtype(variable: Any) -> str:
     a uint32.
     """
     if not isinstance(variable, keras.Variable):
-        dtype = getattr(variable, "true_dtype", variable.dtype)
+        dtype = variable.true_dtype if hasattr(variable.__class__, "true_dtype") else variable.dtype
         return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
     if keras.backend.backend() == "tensorflow" or not keras_private.has_value(variable):
         return str(variable.dtype)
@@ -130,15 +131,16 @@ def present_value(variable: Any) -> Array:
         raise NoValuesError(
             "it has no value now. During `fit` on JAX, take the model from a callback's `self.model`"
         )
+    if _is_on_tensorflow(variable):
+        _tensorflow("workers").require_readable(variable)
     return value_of(variable)
 
 
 def remote_of(variable: Any) -> RemoteArray | None:
     """Return what stands in for a variable's values if it lies on parameter servers, and otherwise None."""
-    is_on_tensorflow = is_tf_variable(variable) or keras.backend.backend() == "tensorflow"
-    if not (is_on_tensorflow and is_variable(variable)):
+    if not _is_on_tensorflow(variable):
         return None
-    remote: RemoteArray | None = _parameter_servers().remote_array_of(variable)
+    remote: RemoteArray | None = _tensorflow("parameter_servers").remote_array_of(variable)
     return remote
 
 
@@ -147,25 +149,21 @@ def value_to_save(variable: Any) -> Array | RemoteArray:
     return remote_of(variable) or present_value(variable)
 
 
-@functools.cache
-def _parameter_servers() -> Any:
-    from weightsvc._frameworks.tensorflow import parameter_servers
-
-    return parameter_servers
+def _is_on_tensorflow(value: Any) -> bool:
+    """Tell whether a value is a variable of TensorFlow, or one of Keras 3 on that back end."""
+    return is_variable(value) and (is_tf_variable(value) or keras.backend.backend() == "tensorflow")
 
 
 @functools.cache
-def _tf_private() -> Any:
-    """Import TensorFlow's helpers once. An import statement is too slow to be run for each variable."""
-    from weightsvc._frameworks.tensorflow import private
-
-    return private
+def _tensorflow(module: str) -> Any:
+    """Import one of our modules for TensorFlow once. An import statement is too slow for each variable."""
+    return importlib.import_module(f"weightsvc._frameworks.tensorflow.{module}")
 
 
 def _place_of(shard: Any, name: str, shape: Shape) -> tuple[Hashable, Shape, Box]:
     """Return what all the shards of one variable have in common, its whole shape, and this shard's box."""
     if is_tf_variable(shard):
-        private = _tf_private()
+        private = _tensorflow("private")
         if info := private.slice_info_of(shard):
             return name, info.full_shape, Box(info.offset, shape)
         if (container := private.container_of(shard)) is not None:

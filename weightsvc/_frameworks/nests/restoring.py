@@ -23,12 +23,29 @@ from weightsvc._frameworks.nests.objects import (
     parameters_of,
 )
 from weightsvc._frameworks.nests.planning import Filled, Model, NestPlan
+from weightsvc._frameworks.nests.walking import framework_of_model, is_subtree
+from weightsvc._frameworks.plain_values import check_depth
+from weightsvc._restore.framework import ProcessGroup
 from weightsvc._restore.layouts import Layouts
 from weightsvc._restore.model import LiveModel, LiveVariable, require_match
+from weightsvc._restore.ranks import fail_together
 from weightsvc._restore.report import Report
 from weightsvc._restore.resize import Resize
 from weightsvc._restore.restore import Prepared, prepare
 from weightsvc._restore.scopes import Scope, ScopeRule
+
+
+def restoring_group_in(nest: Any, depth: int = 0) -> ProcessGroup | None:
+    """Return the processes that restore one of a nest's models together, and so the whole nest."""
+    check_depth(depth)
+    if framework := framework_of_model(nest):
+        return framework.restoring_group(nest)
+    if not is_subtree(nest):
+        return None
+    for member in nest.values() if isinstance(nest, Mapping) else nest:
+        if group := restoring_group_in(member, depth + 1):
+            return group
+    return None
 
 
 def restore_nest(
@@ -43,46 +60,54 @@ def restore_nest(
     resize: Mapping[str, Resize] | None = None,
     optimizer: bool | None = None,
     since: Checkpoint | None = None,
+    group: ProcessGroup | None = None,
 ) -> tuple[Any, Report]:
     """Return the new tree and the report. `weightsvc.restore_tree` explains the arguments."""
-    plan = NestPlan(tree, source, scope)
-    label = f"the {type(tree).__name__} given"
-    # The frameworks check the keys of `scope` that lie within their models.
-    inner_keys = [key for key in plan.scope_keys if any(relative_to(key, each.name) for each in plan.models)]
-    loose = LiveModel(label, list(plan.loose.values()), stateful=[*plan.other_names, *inner_keys])
-    ScopeRule(scope, source, loose)
-    if strict and (plan.missing or plan.mismatched):
-        raise MismatchError(_describe_faults(plan, label))
 
-    names = _names_by_part(plan, loose, layouts=layouts, resize=resize)
+    def make_plans() -> tuple[NestPlan, dict[str, Prepared], Report]:
+        plan = NestPlan(tree, source, scope)
+        label = f"the {type(tree).__name__} given"
+        # The frameworks check the keys of `scope` that lie within their models.
+        inner_keys = [
+            key for key in plan.scope_keys if any(relative_to(key, each.name) for each in plan.models)
+        ]
+        loose = LiveModel(label, list(plan.loose.values()), stateful=[*plan.other_names, *inner_keys])
+        ScopeRule(scope, source, loose)
+        if strict and (plan.missing or plan.mismatched):
+            raise MismatchError(_describe_faults(plan, label))
 
-    def prepare_part(part: Model, checkpoint: Checkpoint, part_scope: Scope) -> Prepared:
-        return prepare(
-            part.framework,
-            part.what,
-            checkpoint,
-            part_scope,
-            strict=strict,
-            layouts=_globs_within(layouts, part.name, names),
-            cast=cast,
-            resize=_globs_within(resize, part.name, names),
-            optimizer=optimizer if part.name or not plan.models else None,
-            is_part=True,
-        )
+        names = _names_by_part(plan, loose, layouts=layouts, resize=resize)
 
-    parts = {each.name: prepare_part(each, *_place_of(each, plan, source, scope)) for each in plan.models}
-    if loose.variables:
-        # What the other parts take is not left over beside a loose leaf.
-        taken = set(_taken(plan, parts)).intersection(source.values())
-        parts[""] = prepare_part(Model("", LooseLeaves(), loose), without(source, taken), scope)
-    report = _report(plan, parts)
-    if not report.restored and not plan.filled:
-        raise MismatchError(_describe_faults(plan, label))
+        def prepare_part(part: Model, checkpoint: Checkpoint, part_scope: Scope) -> Prepared:
+            return prepare(
+                part.framework,
+                part.what,
+                checkpoint,
+                part_scope,
+                strict=strict,
+                layouts=_globs_within(layouts, part.name, names),
+                cast=cast,
+                resize=_globs_within(resize, part.name, names),
+                optimizer=optimizer if part.name or not plan.models else None,
+                is_part=True,
+            )
+
+        parts = {each.name: prepare_part(each, *_place_of(each, plan, source, scope)) for each in plan.models}
+        if loose.variables:
+            # What the other parts take is not left over beside a loose leaf.
+            taken = set(_taken(plan, parts)).intersection(source.values())
+            parts[""] = prepare_part(Model("", LooseLeaves(), loose), without(source, taken), scope)
+        report = _report(plan, parts)
+        if not report.restored and not plan.filled:
+            raise MismatchError(_describe_faults(plan, label))
+        return plan, parts, report
+
+    plan, parts, report = fail_together(group, "restore", make_plans)
     for part in parts.values():
         for message in part.warnings:
             warnings.warn(message, stacklevel=3)
     if not dry_run:
-        _execute(plan, [part for part in parts.values() if part.plan.takes_any], since)
+        _execute(plan, [part for part in parts.values() if part.plan.takes_any], since, group)
     return plan.build(), report
 
 
@@ -146,11 +171,17 @@ def _taken(plan: NestPlan, parts: Mapping[str, Prepared]) -> list[Variable]:
     return taken
 
 
-def _execute(plan: NestPlan, parts: Sequence[Prepared], since: Checkpoint | None) -> None:
+def _execute(
+    plan: NestPlan, parts: Sequence[Prepared], since: Checkpoint | None, group: ProcessGroup | None
+) -> None:
     """Read everything, and then assign it. If an object or a model refuses, put the others back."""
-    for each in plan.filled:
-        each.value = each.part.read(dict(distributed_images(each.holder, each.live, each.part.nest)))
-    assignments = [(part, part.read(since)) for part in parts]
+
+    def read() -> list[tuple[Prepared, Callable[[], Any]]]:
+        for each in plan.filled:
+            each.value = each.part.read(dict(distributed_images(each.holder, each.live, each.part.nest)))
+        return [(part, part.read(since)) for part in parts]
+
+    assignments = fail_together(group, "restore", read)
     ways_back = {id(part): part.framework.way_back(part.what, part.plan.model) for part in parts}
     # Loose leaves change nothing of the user's. They come first, and then the models whose own code may fail.
     assignments.sort(key=lambda pair: (pair[0].framework.is_in_place, not ways_back[id(pair[0])]))

@@ -5,6 +5,7 @@ A release of TensorFlow may move any of them. tests/frameworks/test_private.py t
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ import wrapt
 from tensorflow.python.checkpoint.saveable_compat import get_saveable_name
 from tensorflow.python.distribute import mirrored_run
 from tensorflow.python.distribute.sharded_variable import ShardedVariable, ShardedVariableMixin
+from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import importer, op_def_registry
 from tensorflow.python.framework.ops import uid
@@ -29,7 +31,13 @@ from tensorflow.python.trackable.trackable_utils import SERIALIZE_TO_TENSORS_NAM
 from tensorflow.python.training.saving.saveable_object_util import saveable_objects_from_trackable
 
 from weightsvc._base.errors import MismatchError
-from weightsvc._frameworks.tensorflow.tensors import Staged, assign_staged, is_on_a_server, shards_of
+from weightsvc._frameworks.tensorflow.tensors import (
+    Staged,
+    assign_staged,
+    is_mirrored,
+    is_on_a_server,
+    shards_of,
+)
 
 # Variables and their shards.
 
@@ -45,7 +53,7 @@ class SliceInfo(NamedTuple):
 
 def slice_info_of(shard: Any) -> SliceInfo | None:
     """Return where a shard that a TensorFlow 1 partitioner made lies in its whole, or None for any other."""
-    info = getattr(shard, "_save_slice_info", None)
+    info = None if is_mirrored(shard) else getattr(shard, "_save_slice_info", None)
     if not info:
         return None
     return SliceInfo(info.full_name, tuple(info.full_shape), tuple(info.var_offset))
@@ -53,7 +61,7 @@ def slice_info_of(shard: Any) -> SliceInfo | None:
 
 def container_of(shard: Any) -> Any:
     """Return the ShardedVariable that a variable is a shard of, or None."""
-    weak_reference = getattr(shard, "_sharded_container", None)
+    weak_reference = None if is_mirrored(shard) else getattr(shard, "_sharded_container", None)
     return None if weak_reference is None else weak_reference()
 
 
@@ -93,6 +101,37 @@ def finish_scheduled_steps(variable: Any) -> None:
     strategy = getattr(variable, "_distribute_strategy", None)
     if coordinator := getattr(strategy, "_cluster_coordinator", None):
         coordinator.join()
+
+
+def is_in_cluster() -> bool:
+    """Tell whether this process has a coordination service, as a MultiWorkerMirroredStrategy sets one up."""
+    return context.context().coordination_service is not None
+
+
+def set_cluster_key(key: str, value: str) -> None:
+    """Put a value into the coordination service's store, under a key that has none."""
+    context.context().set_config_key_value(key, value)
+
+
+def cluster_key(key: str, seconds: float) -> str | None:
+    """Return the value of a key in that store, or None if it gets none in so many seconds."""
+    try:
+        return str(context.context().get_config_key_value(key, math.ceil(seconds * 1000)))
+    except tf.errors.DeadlineExceededError:
+        return None
+
+
+def delete_cluster_key(key: str) -> None:
+    context.context().delete_config_key_value(key)
+
+
+def is_task_running(task: str) -> bool:
+    """Tell whether another worker still runs. One that is only slow to answer does."""
+    try:
+        context.context().check_collective_ops_peer_health(task, timeout_in_ms=1000)
+    except tf.errors.OpError as error:
+        return isinstance(error, tf.errors.DeadlineExceededError)
+    return True
 
 
 # What an initializer finds on the call stack.

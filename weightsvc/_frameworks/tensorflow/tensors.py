@@ -63,16 +63,25 @@ def value_of(variable: Any) -> Array:
     return to_array(tf.convert_to_tensor(variable))
 
 
+def is_mirrored(variable: Any) -> bool:
+    """Tell whether a variable has a copy for each replica.
+
+    Such a variable looks up its device, and any attribute that it lacks, on its value. That may take a
+    reduction over all workers.
+    """
+    return isinstance(variable, tf.distribute.DistributedValues)
+
+
 def shards_of(variable: Any) -> list[Any]:
     """Return the tf.Variables that hold the rows of a variable, in order. Most have only one."""
     if is_instance(variable, "keras", "Variable"):
         variable = variable.value
-    return list(variable.variables) if getattr(variable, "is_sharded_variable", False) else [variable]
+    return list(variable.variables) if hasattr(variable.__class__, "is_sharded_variable") else [variable]
 
 
 def is_on_a_server(shard: Any) -> bool:
     """Tell whether a variable lies on a parameter server. The strategy insists on this name for their job."""
-    return str(getattr(shard, "device", "")).startswith("/job:ps/")
+    return not is_mirrored(shard) and str(getattr(shard, "device", "")).startswith("/job:ps/")
 
 
 def assign_staged(shards: Sequence[Any], staged: Staged) -> None:

@@ -11,6 +11,7 @@ from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.checkpoint import Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras import private as keras_private
+from weightsvc._restore.framework import Framework, ProcessGroup
 
 # How far the rounding of float32 may move a value, relative to the largest value of its tensor.
 ROUNDING = 1e-5
@@ -52,6 +53,10 @@ class Backend(ABC):
 
         `to_value` takes that function's result in place of an array.
         """
+        return None
+
+    def process_group(self, framework: Framework, model: Any, verb: str) -> ProcessGroup | None:
+        """Return the processes that "save" or "restore" a model together, if it takes several."""
         return None
 
     def set_mask(self, tensor: Any, mask: Any) -> None:

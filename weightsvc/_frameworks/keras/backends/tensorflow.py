@@ -14,6 +14,8 @@ from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras.backends.base import ROUNDING, Backend, Run
 from weightsvc._frameworks.tensorflow.parameter_servers import placement_of
 from weightsvc._frameworks.tensorflow.tensors import Staged, assign_staged, shards_of, to_tensor, to_value
+from weightsvc._frameworks.tensorflow.workers import workers_of
+from weightsvc._restore.framework import Framework, ProcessGroup
 
 
 class OnTensorFlow(Backend):
@@ -34,6 +36,9 @@ class OnTensorFlow(Backend):
     def stager_for(self, variable: Any) -> Callable[[Variable], Any] | None:
         placement = placement_of(shards_of(variable))
         return placement.stage_stored if placement else None
+
+    def process_group(self, framework: Framework, model: Any, verb: str) -> ProcessGroup | None:
+        return workers_of(framework, model, verb)
 
     def is_eager(self, values: Any) -> bool:
         return bool(tf.executing_eagerly())
