@@ -243,6 +243,7 @@ for number in range(12):
     state[f"layer.{number}"] = distribute_tensor(torch.from_numpy(values), mesh, [placement])
     tensors[f"model/layer/{number}"] = values
 extra = {"step": torch.tensor(3), "rate": 0.1, "pair": (torch.ones(1), 2), "empty": torch.zeros(0, 2)}
+extra["seen"] = counting(3)
 layouts = {"one file": {}, "threads": {"thread_count": 3}, "many files": {"single_file_per_rank": False}}
 saves = list(itertools.product(layouts, SerializationFormat, (True, False)))
 for layout, format, use_collectives in saves:
@@ -270,16 +271,16 @@ dist.destroy_process_group()
 if rank:
     os._exit(0)
 
-expected = tensors | {"step": 3, "pair/0": np.ones(1, "f4"), "empty": counting(0, 2)}
+expected = tensors | {"step": 3, "pair/0": np.ones(1, "f4"), "empty": counting(0, 2), "seen": counting(3)}
 dcp_to_torch_save(root / "one file TORCH_SAVE True", root / "theirs.pt")
-theirs = torch.load(root / "theirs.pt")
+theirs = torch.load(root / "theirs.pt", weights_only=False)
 for layout, format, use_collectives in saves:
     checkpoint = assert_holds(root / f"{layout} {format.name} {use_collectives}", expected)
     assert len(checkpoint["model.layer.0"].parts) == 2
     version = weightsvc.connect(root / "registry").save(checkpoint, "run")
     assert sorted(version) == sorted(expected)
     version.export(root / "ours.pt")
-    torch.testing.assert_close(torch.load(root / "ours.pt"), theirs, rtol=0, atol=0)
+    torch.testing.assert_close(torch.load(root / "ours.pt", weights_only=False), theirs, rtol=0, atol=0)
 for name in ("own", "own without CRCs"):
     first_elements = {key: each[0] for key, each in weightsvc.open(root / name).items()}
     assert first_elements == {"same": 1, "rank_0/rng": 0, "rank_1/rng": 1}

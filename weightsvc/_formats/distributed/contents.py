@@ -138,25 +138,25 @@ class _Contents:
     def _add_plain_value(self, key: str, path: Path, stretch: Stretch) -> None:
         saved = read_chunk(stretch)
         self.other_classes += saved.contents.other_classes
+        nest = saved.contents.nest
+
+        def full_key(inner_key: str) -> str:
+            # One of NumPy's arrays is saved in no container, and needs no key of its own.
+            return key if isinstance(nest, Leaf) else f"{key}.{inner_key}"
+
+        def renamed(node: Any) -> Any:
+            return dataclasses.replace(node, name=full_key(node.name)) if isinstance(node, Leaf) else node
+
         for tensor in tensors_of(saved):
-            full_key = f"{key}.{tensor.key}"
-            self.tensors.append(tensor._replace(key=full_key, name=full_key.replace(".", "/")))
+            own_key = full_key(tensor.key)
+            self.tensors.append(tensor._replace(key=own_key, name=own_key.replace(".", "/")))
         self._plain_size += saved.contents.size
         is_too_large = self._plain_size > MAX_PICKLE_OPCODES
-        self.values.append((path, ABSENT if is_too_large else _under(key, saved.contents.nest)))
+        self.values.append((path, ABSENT if is_too_large else replace_leaves(nest, renamed)))
 
 
 def _is_whole(stored: Chunked | Stretch) -> bool:
     return isinstance(stored, Stretch) or 0 in stored.shape or list(stored.chunks) == [whole(stored.shape)]
-
-
-def _under(key: str, nest: Any) -> Any:
-    """Return the nest of one chunk, with the names that its tensors have in the whole checkpoint."""
-
-    def renamed(node: Any) -> Any:
-        return dataclasses.replace(node, name=f"{key}.{node.name}") if isinstance(node, Leaf) else node
-
-    return replace_leaves(nest, renamed)
 
 
 class _Branch(dict[str | int, Any]):
