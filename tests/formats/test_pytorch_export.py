@@ -61,11 +61,17 @@ def test_a_push_keeps_the_plain_values_of_a_distributed_checkpoint(tmp_path):
     objects = {
         "step": 7,
         "param_groups.0.lr": 0.5,
+        "param_groups.0.params": [0],
+        "gaps.1": 1,
+        "far.9999": 1,
         "milestones.30": 1,
         "pair": (torch_files.tensor(counting(2)), 3),
     }
     paths = {
         "param_groups.0.lr": ("param_groups", 0, "lr"),
+        "param_groups.0.params": ("param_groups", 0, "params"),
+        "gaps.1": ("gaps", 1),
+        "far.9999": ("far", 9999),
         "milestones.30": ("milestones", "30"),
         "w.0": ("w", "0"),
     }
@@ -73,7 +79,9 @@ def test_a_push_keeps_the_plain_values_of_a_distributed_checkpoint(tmp_path):
     assert nest_of(weightsvc.save(weightsvc.open(source), "run")) == {
         "w": {"0": Leaf("w.0")},
         "step": 7,
-        "param_groups": [{"lr": 0.5}],
+        "param_groups": [{"lr": 0.5, "params": [0]}],
+        "gaps": [{}, 1],
+        "far": {9999: 1},
         "state": {},
         "milestones": {30: 1},
         "pair": (Leaf("pair.0"), 3),

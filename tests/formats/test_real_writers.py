@@ -285,6 +285,12 @@ for name in ("own", "own without CRCs"):
     first_elements = {key: each[0] for key, each in weightsvc.open(root / name).items()}
     assert first_elements == {"same": 1, "rank_0/rng": 0, "rank_1/rng": 1}
 
+# This layer's own loading looks for other keys unless it is told that the state is of its present version.
+saved, restored = (torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2)).eval() for _ in range(2))
+dcp.save(saved.state_dict(), checkpoint_id=root / "versioned", no_dist=True)
+weightsvc.restore(restored, root / "versioned")
+assert torch.equal(restored(torch.ones(2)), saved(torch.ones(2)))
+
 of_floats = {name: value for name, value in tensors.items() if value.dtype.kind == "f"}
 assert_holds(root / "joined", of_floats)
 for name, expected in (("shards", tensors), ("numbered", tensors), ("joined/sharded", of_floats)):

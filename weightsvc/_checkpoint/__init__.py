@@ -21,6 +21,7 @@ Start with checkpoint.py to use a Checkpoint, and with reader.py to produce one.
     memory.py                           a Checkpoint of arrays that are already in memory
     expressions.py, derived.py          a Checkpoint whose variables are computed from another's
     inherited.py                        the scales, attributes and the like that such a Checkpoint keeps
+    nests.py, flattened.py              the containers and plain values around the variables
     partial.py, vocabularies.py         leaving out what a push or an export cannot carry
     streaming.py                        reading any amount of data in bounded memory
     diff.py, renames.py, statistics.py  comparing two Checkpoints, and summarising one Variable

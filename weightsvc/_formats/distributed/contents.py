@@ -9,18 +9,19 @@ for that of all ranks.
 import dataclasses
 import functools
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from weightsvc._base.errors import CorruptionError
 from weightsvc._base.limits import MAX_PICKLE_OPCODES
+from weightsvc._base.names import FLATTENED
 from weightsvc._checkpoint.boxes import Box, Shape, tiling_fault, whole
+from weightsvc._checkpoint.flattened import Path, unflattened
 from weightsvc._checkpoint.nests import ABSENT, Foreign, Leaf, replace_leaves
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._formats.distributed.chunks import Chunk, Chunks, digest_of, read_chunk
-from weightsvc._formats.distributed.metadata import KIND, Chunked, Item, Path
+from weightsvc._formats.distributed.metadata import KIND, Chunked, Item
 from weightsvc._formats.headers import parsing
 from weightsvc._formats.pytorch.reader import (
     ORIGIN,
@@ -33,8 +34,6 @@ from weightsvc._formats.tensors import Tensor, TensorReader, Values, is_numeric,
 from weightsvc._io.checksums import MalformedError
 from weightsvc._io.files import File, Stretch
 
-_NUMBER = re.compile(r"0|[1-9][0-9]{0,17}")
-
 
 def reader_of_ranks(label: str, ranks: Sequence[Mapping[str, Item]], beside: Sequence[Saved]) -> Reader:
     """Return the reader of what each file of metadata lists, and of the files `beside` the chunks."""
@@ -46,14 +45,15 @@ def reader_of_ranks(label: str, ranks: Sequence[Mapping[str, Item]], beside: Seq
     with parsing(label, KIND):
         for key, copies in by_key.items():
             contents.add(key, copies)
-        nest = _unflattened(contents.values)
+        nest = _nest_of(contents.values)
     storage: Iterable[File | Stretch] = _data_files(ranks)
     for saved in beside:
         contents.tensors += tensors_of(saved)
         contents.other_classes += saved.contents.other_classes
         storage = itertools.chain(storage, saved.storages.values())
     warn_of_objects(label, contents.other_classes)
-    return TensorReader(label, ORIGIN, contents.tensors, storage, hidden=hidden_tensors(beside, nest))
+    hidden = [*hidden_tensors(beside, nest), Tensor(FLATTENED, "uint8", (0,))]
+    return TensorReader(label, ORIGIN, contents.tensors, storage, hidden=hidden)
 
 
 def _data_files(ranks: Sequence[Mapping[str, Item]]) -> Iterator[File]:
@@ -159,44 +159,12 @@ def _is_whole(stored: Chunked | Stretch) -> bool:
     return isinstance(stored, Stretch) or 0 in stored.shape or list(stored.chunks) == [whole(stored.shape)]
 
 
-class _Branch(dict[str | int, Any]):
-    """A container that was flattened: a list's members by their positions, or a dict's by text."""
-
-
-def _unflattened(values: Sequence[tuple[Path, Any]]) -> Any:
+def _nest_of(values: Sequence[tuple[Path, Any]]) -> Any:
     """Return the nest that was saved, or ABSENT if one of its values is beyond the limits."""
     if any(value is ABSENT for _, value in values):
         return ABSENT
-    root = _Branch()
-    for path, value in values:
-        *steps, last = path
-        branch = root
-        for step in steps:
-            branch = branch.setdefault(step, _Branch())
-            if not isinstance(branch, _Branch):
-                raise MalformedError(f"{path!r:.200} lies within another value")
-        if branch.setdefault(last, value) is not value:
-            raise MalformedError(f"{path!r:.200} has the place of other values")
-    return _as_container(root)
-
-
-def _as_container(node: Any) -> Any:
-    if not isinstance(node, _Branch):
-        return node
-    if node and node.keys() == set(range(len(node))):
-        return [_as_container(node[position]) for position in range(len(node))]
-    if "param_groups" in node:
-        # An empty dict is not saved, and the state of an optimizer such as plain SGD is one.
-        node.setdefault("state", {})
-    return {_original_key(step, value): _as_container(value) for step, value in node.items()}
-
-
-def _original_key(step: str | int, value: Any) -> str | int:
-    """Return a key that looks like a number as one, unless it is a tensor's, as in a ParameterList.
-
-    Saving turned all keys into text. An optimizer would pass over the state of its parameter "0", and a
-    scheduler over its milestone "30".
-    """
-    if isinstance(step, str) and _NUMBER.fullmatch(step) and not isinstance(value, Leaf):
-        return int(step)
-    return step
+    return unflattened(
+        values,
+        is_tensor=lambda value: isinstance(value, Leaf),
+        clash=lambda path: MalformedError(f"{path!r:.200} has the place of other values"),
+    )

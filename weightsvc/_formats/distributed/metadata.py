@@ -14,6 +14,7 @@ from weightsvc._base.limits import (
 )
 from weightsvc._base.names import abridge
 from weightsvc._checkpoint.boxes import Box, Shape
+from weightsvc._checkpoint.flattened import Path
 from weightsvc._formats.distributed.records import Record, count_objects, read_with_records
 from weightsvc._formats.headers import parsing
 from weightsvc._formats.pytorch.calls import dtype_named_by
@@ -28,8 +29,6 @@ _MAX_ATTRIBUTES = 16
 # A chunk has an object for its box, its key and its place. Its tensor may have no other chunk.
 _MAX_OBJECTS_PER_CHUNK = 4
 
-# The steps that lead to a value in the saved nest: the keys of dicts as text, and positions in lists.
-Path = tuple[str | int, ...]
 # Where the chunks of one key lie, by their offsets. A value that is no tensor has no offset.
 _Places = dict[Shape | None, Stretch]
 

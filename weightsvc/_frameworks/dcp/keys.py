@@ -1,12 +1,10 @@
 """Translating between the flat keys of torch.distributed.checkpoint and a checkpoint's names and nest."""
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
-from weightsvc._base.errors import FormatError
 from weightsvc._base.names import RESERVED_SCOPE, relative_to
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
@@ -18,12 +16,8 @@ from weightsvc._checkpoint.checkpoint import (
     whole_of,
 )
 from weightsvc._checkpoint.dtypes import STRING
+from weightsvc._checkpoint.flattened import Path
 from weightsvc._checkpoint.nests import Leaf, Special, nest_of, variables_of
-
-# The way to a value in a nest: text for the key of a mapping, and a number for a position in a list.
-Path = tuple[str | int, ...]
-
-_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 class Stored(NamedTuple):
@@ -97,49 +91,3 @@ def _is_tensor(node: Any) -> bool:
     if isinstance(node, Special):
         return node.kind.startswith(("torch.sparse", "torch.quantised"))
     return isinstance(node, Leaf) and node.kind in ("tensor", "parameter")
-
-
-class _Branch(dict[str | int, Any]):
-    """A container that was flattened: a list's members by their positions, or a mapping's by text."""
-
-
-def unflattened(values: Mapping[Path, Any]) -> Any:
-    """Return the nest that had these values, as far as their paths tell it."""
-    root = _Branch()
-    for path, value in values.items():
-        branch = root
-        for step in path[:-1]:
-            branch = branch.setdefault(step, _Branch())
-            if not isinstance(branch, _Branch):
-                break
-        if not isinstance(branch, _Branch) or branch.setdefault(path[-1], value) is not value:
-            raise FormatError(f"Cannot save {path}: the ranks have values of different kinds on that path.")
-    return _as_container(root)
-
-
-def _as_container(node: Any) -> Any:
-    if not isinstance(node, _Branch):
-        return node
-    positions = [step for step in node if isinstance(step, int)]
-    if positions:
-        # Only an empty mapping leaves no trace.
-        return [_as_container(node.get(position, {})) for position in range(max(positions) + 1)]
-    mapping = {_original_key(str(step), value): _as_container(value) for step, value in node.items()}
-    if isinstance(mapping.get("param_groups"), list) and isinstance(mapping.get("state", {}), dict):
-        return _as_optimizer_state(mapping)
-    return mapping
-
-
-def _original_key(step: str, value: Any) -> str | int:
-    """Return a key that looks like a number as one, unless it is a tensor's, as in a ParameterList."""
-    return int(step) if _NUMBER.fullmatch(step) and not isinstance(value, torch.Tensor) else step
-
-
-def _as_optimizer_state(mapping: dict[Any, Any]) -> dict[Any, Any]:
-    """Return an optimizer's state with the very keys that its groups list, and also if it was empty."""
-    groups = [group for group in mapping["param_groups"] if isinstance(group, dict)]
-    if not any(isinstance(group.get("params"), list) for group in groups):
-        return mapping
-    listed = {str(key): key for group in groups for key in group.get("params", ())}
-    state = {listed.get(str(key), key): value for key, value in mapping.pop("state", {}).items()}
-    return {"state": state, **mapping}

@@ -41,9 +41,10 @@ from weightsvc._checkpoint.checkpoint import (
     label_of,
 )
 from weightsvc._checkpoint.dtypes import can_cast
+from weightsvc._checkpoint.flattened import Path
 from weightsvc._checkpoint.nests import Foreign, leaves_of
 from weightsvc._frameworks.capture import open_source
-from weightsvc._frameworks.dcp.keys import Path, Stored, flat_keys_of
+from weightsvc._frameworks.dcp.keys import Stored, flat_keys_of
 from weightsvc._frameworks.nests.objects import is_optimizer_state
 from weightsvc._frameworks.nests.stored import stored_part
 from weightsvc._frameworks.torch import tensors

@@ -27,6 +27,7 @@ from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.checkpoint import Checkpoint, hidden_variables, sources_of, standalone_entry
 from weightsvc._checkpoint.derived import with_slashes
 from weightsvc._checkpoint.dtypes import DTYPES, Array
+from weightsvc._checkpoint.flattened import Path, unflattened
 from weightsvc._checkpoint.memory import Values, checkpoint_from_entries, checkpoint_from_values, entries_for
 from weightsvc._checkpoint.partial import leave_out, unreadable_in
 from weightsvc._checkpoint.reader import Entry, PartReader
@@ -34,7 +35,6 @@ from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.model_folders import with_files
 from weightsvc._formats.pytorch.reader import ORIGIN
 from weightsvc._frameworks.capture import capture
-from weightsvc._frameworks.dcp.keys import unflattened
 from weightsvc._frameworks.nests.walking import NestWalk, name_clash
 from weightsvc._frameworks.torch.modules import box_of
 from weightsvc._frameworks.torch.tensors import dtype_of, view_of
@@ -252,7 +252,8 @@ def _all_but_boxes(metadata: Metadata, by_rank: Iterable[_Written]) -> Checkpoin
     # The default planner records the path of each key, in the order of the state_dict.
     paths = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
     keys = [key for key in {**paths, **values} if key in values]
-    walk = NestWalk(unflattened({tuple(paths.get(key, [key])): values[key] for key in keys}))
+    placed = [(tuple(paths.get(key, [key])), values[key]) for key in keys]
+    walk = NestWalk(unflattened(placed, torch.is_tensor, _clash_at))
 
     order = {name: position for position, name in enumerate(walk.members)}
     entries: dict[Entry, Values] = {}
@@ -265,3 +266,7 @@ def _all_but_boxes(metadata: Metadata, by_rank: Iterable[_Written]) -> Checkpoin
     entries |= entries_for({FLATTENED: np.zeros(0, np.uint8)}, hidden=True)
     in_order = sorted(entries, key=lambda entry: order.get(entry.name, len(order)))
     return checkpoint_from_entries(_LABEL, {entry: entries[entry] for entry in in_order})
+
+
+def _clash_at(path: Path) -> FormatError:
+    return FormatError(f"Cannot save {path}: the ranks have values of different kinds on that path.")
