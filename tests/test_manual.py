@@ -18,6 +18,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*
 TORCH_PAGE = ROOT / "docs" / "torch-ops.md"
 WITH_PYTORCH = [ROOT / "examples" / name for name in ("gpt2_there_and_back.py", "resnet18_from_pytorch.py")]
 PARTICLENET = ROOT / "examples" / "particlenet.py"
+WITH_TORCHRUN = ROOT / "examples" / "resume_on_other_ranks.py"
 # Examples that need PyTorch, and their authors' weights. Each has a folder of its name in the test data.
 TORCH_NETWORKS = {
     ROOT / "examples" / "jetnet_particlenet.py": "pnet_state_dict.pt",
@@ -48,7 +49,7 @@ def run(script, directory, *arguments):
 @pytest.mark.manual
 @pytest.mark.parametrize(
     "example",
-    sorted({*ROOT.glob("examples/*.py")} - {*WITH_PYTORCH, *TORCH_NETWORKS, PARTICLENET}),
+    sorted({*ROOT.glob("examples/*.py")} - {*WITH_PYTORCH, *TORCH_NETWORKS, PARTICLENET, WITH_TORCHRUN}),
     ids=lambda p: p.stem,
 )
 def test_example(example, tmp_path, registry_path):
@@ -76,6 +77,17 @@ def test_a_network_in_pytorch_gives_the_reference_logits(example, server, tmp_pa
 @pytest.mark.parametrize("example", WITH_PYTORCH, ids=lambda path: path.stem)
 def test_example_with_a_published_model(example, tmp_path):
     assert "differ by" in run(example, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_run_of_torchrun_resumes_on_fewer_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torchrun = ["torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    for ranks, steps in ((2, 10), (1, 20)):
+        options = "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
+        printed = run("-m", tmp_path, *torchrun, *options, WITH_TORCHRUN, f"--steps={steps}")
+        assert [line.partition(":")[0] for line in printed.splitlines()] == [f"step {steps} on {ranks} ranks"]
+    assert weightsvc.open("sharded-mlp:2").metadata["loss"] < weightsvc.open("sharded-mlp:1").metadata["loss"]
 
 
 def pages_with_snippets():

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError, NotFoundError, WeightsvcError
-from weightsvc._base.names import VERSION_FILES_SCOPE
+from weightsvc._base.names import VERSION_FILES_SCOPE, join, relative_to, scopes_of
 from weightsvc._checkpoint.attachments import check_paths, folded, path_fault, stored_name
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, files_of
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, files_of, hidden_variables
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import with_hidden
-from weightsvc._checkpoint.partial import lacking_files
+from weightsvc._checkpoint.partial import lacking_files, without
 from weightsvc._checkpoint.reader import Reader, Request
 from weightsvc._formats import shards, unlisted
 from weightsvc._formats.folder_vocabularies import vocabularies_in
@@ -228,7 +228,10 @@ def _with_vocabularies_in(directory: Folder, weights: Reader, place: File) -> Re
 
 
 def with_files(checkpoint: Checkpoint, given: object) -> Checkpoint:
-    """Return the checkpoint with the `files` argument of `save` laid over its own files."""
+    """Return the checkpoint with the `files` argument of `save` laid over its own files.
+
+    A file whose folder is a scope, such as "model/config.json", belongs to that scope too.
+    """
     if not isinstance(given, Mapping):
         raise FormatError(f"`files` maps names to bytes or paths, and is no {type(given).__name__}.")
     files: dict[str, Variable | Array] = dict(files_of(checkpoint))
@@ -241,7 +244,13 @@ def with_files(checkpoint: Checkpoint, given: object) -> Checkpoint:
     stored = {stored_name(path): content for path, content in files.items()}
     # A file that the checkpoint lacks stays a loss, unless it is given now.
     stored = {variable.name: variable for variable in lacking_files(checkpoint)} | stored
-    return with_hidden(checkpoint, VERSION_FILES_SCOPE, stored)
+    for scope in sorted(scopes_of(given) & scopes_of(checkpoint)):
+        for path in given:
+            within = relative_to(path, scope)
+            if within and not path_fault(within):
+                stored[join(scope, stored_name(within))] = files[path]
+    replaced = [variable for variable in hidden_variables(checkpoint) if variable.name in stored]
+    return with_hidden(without(checkpoint, replaced), VERSION_FILES_SCOPE, stored)
 
 
 def _contents(directory: Folder, is_saved_model: bool) -> Iterator[tuple[str, File | None]]:

@@ -4,6 +4,8 @@ Start reading at those two. Their functions call PyTorch operators (`_operators`
 compilers treat as a whole. An operator hands its work to `_backend`, which runs the compiled kernel
 (`_compiled`) or its twin of stock ops (`_twins`).
 
+`checkpoint` names the writer and the reader for torch.distributed.checkpoint. Import it by itself.
+
 Nothing here imports TensorFlow. Importing this registers the operators, so that exported programs load.
 """
 

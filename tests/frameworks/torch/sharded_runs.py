@@ -320,6 +320,7 @@ def fused_experts_are_sharded():
         )
     for number, version in enumerate(versions):
         pulled = f"{folder}-{number}-{dist.get_rank()}/"
+        assert "config.json" in version.files
         version.export(pulled)
         tiny_models.assert_same_model(type(wanted).from_pretrained(pulled), wanted)
 

@@ -308,6 +308,11 @@ def test_files_and_parents_are_kept_and_the_writer_holds_no_token(server, monkey
     writer = RegistryWriter("tuned-by-ranks", files={"model/config.json": b"{}"}, parents=base)
     dcp.save({"model": {"a": torch.ones(2)}}, storage_writer=pickle.loads(pickle.dumps(writer)))
     assert dict(weightsvc.open("tuned-by-ranks:1").files) == {"model/config.json": b"{}"}
+    assert dict(weightsvc.open("tuned-by-ranks:1").scope("model").files) == {"config.json": b"{}"}
+    changed = weightsvc.save(
+        weightsvc.open("tuned-by-ranks:1"), "changed-config", files={"model/config.json": b"[]"}
+    )
+    assert dict(changed.scope("model").files) == {"config.json": b"[]"}
     assert list(weightsvc.connect().versions("tuned-by-ranks")[0].parents) == ["base-of-ranks:1"]
     monkeypatch.setenv("WEIGHTSVC_TOKEN", "made-up-token")
     assert b"made-up-token" not in pickle.dumps(RegistryWriter("run"))
