@@ -18,6 +18,7 @@ import weightsvc
 from benchmarks.race import print_header, print_table_head, run_parts, timed
 from tests.servers import serve_in_process
 from weightsvc._checkpoint.boxes import Box
+from weightsvc._checkpoint.checkpoint import read_selections
 from weightsvc._checkpoint.memory import checkpoint_from_entries
 from weightsvc._checkpoint.reader import Entry
 from weightsvc._registry.manifest import decode_manifest
@@ -26,7 +27,7 @@ from weightsvc._sources import backend_for
 from weightsvc._store.catalog.database import insert
 from weightsvc._store.catalog.schema import draft_parts
 
-RANKS = (16, 64, 256)
+RANKS = (32, 256)
 NAMES = [f"block_{number // 10}/layer_{number % 10}/kernel" for number in range(1000)]
 ROWS, COLUMNS = 4, 8
 
@@ -66,32 +67,30 @@ def read_back(location: str, ranks: int) -> Times:
 
     def read_slices() -> None:
         version = weightsvc.connect(location).open("net:1")
-        for name in version:
-            version[name][ROWS // 2 : 2 * ROWS]
+        read_selections([(version[name], (range(ROWS // 2, 2 * ROWS), range(COLUMNS))) for name in version])
 
     return {
         "open, and read one variable": timed(read_variable),
-        "read a slice of every variable": timed(read_slices),
-        "read everything": timed(weightsvc.connect(location).open("net:1").read),
+        "read one rank's slice of every variable": timed(read_slices),
     }
 
 
 def save_in_draft(location: str, directory: Path, ranks: int) -> Times:
     draft = weightsvc.connect(location).draft("net", "step")
-    _fill_draft(directory, ranks - 1, ranks)
+    _fill_draft(directory, ranks)
 
-    def write_last_rank() -> None:
-        for name, block in zip(NAMES, blocks_of(ranks - 1), strict=True):
-            draft.write(name, block, ((ranks - 1) * ROWS, 0), (ranks * ROWS, COLUMNS))
+    def replace_parts() -> None:
+        for name, block in zip(NAMES[:100], blocks_of(ranks), strict=False):
+            draft.write(name, block, (0, 0), (ranks * ROWS, COLUMNS), replace=True)
 
-    return {"the last rank writes": timed(write_last_rank), "commit": timed(draft.commit)}
+    return {"100 more calls of `write`": timed(replace_parts), "commit": timed(draft.commit)}
 
 
-def _fill_draft(directory: Path, written: int, ranks: int) -> None:
-    """Put the parts of the first ranks straight into the catalog. With `Draft.write` that takes an hour."""
+def _fill_draft(directory: Path, ranks: int) -> None:
+    """Put all parts straight into the catalog. With `Draft.write`, that would take over an hour."""
     store = backend_for(directory)
     upload = Upload("net", store.drafts.join("net", "step"), ())
-    for rank in range(written):
+    for rank in range(ranks):
         share = decode_manifest(send_share(store, upload, shards_of(rank, ranks)))
         rows = [
             {

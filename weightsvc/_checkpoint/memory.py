@@ -29,8 +29,10 @@ from weightsvc._checkpoint.reader import Entry, Reader, Request, check_size
 from weightsvc._checkpoint.remote import RemoteArray
 from weightsvc._checkpoint.selection import Selection, gather, shape_of
 
+# It stands in for an array that would have to be copied, as from a GPU, and copies only what is selected.
+Fetch = Callable[[Selection], Array]
 # An entry's values are another checkpoint's variable, or an array for each of its parts.
-Values = Variable | Sequence[Array | RemoteArray]
+Values = Variable | Sequence[Array | RemoteArray | Fetch]
 
 
 def checkpoint_from_values(
@@ -155,5 +157,9 @@ class _MemoryReader(Reader):
         return results
 
 
-def _read_part(part: Array | RemoteArray, selection: Selection) -> Array:
-    return part.read(selection) if isinstance(part, RemoteArray) else gather(part, selection)
+def _read_part(part: Array | RemoteArray | Fetch, selection: Selection) -> Array:
+    if isinstance(part, RemoteArray):
+        return part.read(selection)
+    if callable(part):
+        return part(selection)
+    return gather(part, selection)

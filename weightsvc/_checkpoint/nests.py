@@ -235,6 +235,19 @@ def _with_metadata(mapping: Any, metadata: Any) -> Any:
     return mapping
 
 
+def merge_nests(first: Any, second: Any) -> Any:
+    """Return the first nest, with the keys added that only the second one has, at any depth."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        items = dict(first)
+        for key, value in second.items():
+            items[key] = merge_nests(items[key], value) if key in items else value
+        metadata = merge_nests(getattr(first, _METADATA, None), getattr(second, _METADATA, None))
+        return _with_metadata(mapping_like(first, items), metadata)
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple) and len(first) == len(second):
+        return _COLLECTIONS[_tag_of(first, _COLLECTIONS)](map(merge_nests, first, second))
+    return first
+
+
 def replace_leaves(nest: Any, function: Callable[[Any], Any]) -> Any:
     """Return a copy of a nest in which `function` has replaced each Leaf, Special and Foreign."""
     if isinstance(nest, Special):

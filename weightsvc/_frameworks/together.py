@@ -6,6 +6,7 @@ that an error on one is raised on all.
 """
 
 import dataclasses
+import functools
 import heapq
 import math
 from collections import defaultdict
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from weightsvc._base.errors import MismatchError
+from weightsvc._base.names import NEST
 from weightsvc._checkpoint.attachments import check_metadata
 from weightsvc._checkpoint.boxes import Box, tiling_fault, whole
 from weightsvc._checkpoint.checkpoint import (
@@ -28,7 +30,8 @@ from weightsvc._checkpoint.checkpoint import (
     standalone_entry,
 )
 from weightsvc._checkpoint.dtypes import Array
-from weightsvc._checkpoint.memory import Values, checkpoint_from_entries
+from weightsvc._checkpoint.memory import Values, checkpoint_from_entries, checkpoint_from_values
+from weightsvc._checkpoint.nests import Leaf, encode_nest, merge_nests, nest_entries, nest_of
 from weightsvc._checkpoint.partial import leave_out, unreadable_in
 from weightsvc._checkpoint.reader import Entry
 from weightsvc._checkpoint.selection import select_all, split
@@ -56,14 +59,9 @@ class _Shard(NamedTuple):
         return math.prod(self.box.shape) * self.entry.itemsize
 
     @property
-    def is_attachment(self) -> bool:
-        """Whether it is all of a hidden variable, such as a config, whose size may differ between ranks."""
-        return self.entry.hidden and self.box == whole(self.entry.shape)
-
-    @property
     def fingerprint(self) -> int:
         """64 bits that are the same on every rank that holds this shard."""
-        identity = (self.entry.name, None if self.is_attachment else self.box)
+        identity = (self.entry.name, None if _is_attachment(self.entry) else self.box)
         return int.from_bytes(digest_of(ascii(identity).encode())[:8])
 
 
@@ -76,6 +74,8 @@ class _Holdings(NamedTuple):
     fingerprints: Array
     # The digests of the integers that it has whole, by name.
     integers: dict[str, bytes]
+    # The digest of its nest, or None if it stores none.
+    nest: bytes | None
 
 
 def save_together(
@@ -103,11 +103,15 @@ def save_together(
         own = leave_out(own, unreadable_in(own), "save", partial=partial)
         shards = _shards_of(own)
         fingerprints = np.array([shard.fingerprint for shard in shards], np.uint64)
-        return own, shards, _Holdings(to.model, fingerprints, _integers_in(what, own))
+        nest = _digest_of_values(own[NEST]) if NEST in own else None
+        return own, shards, _Holdings(to.model, fingerprints, _integers_in(what, own), nest)
 
     own, shards, holdings = fail_together(group, "save", prepare)
     of_all_ranks = group.all_gather(holdings)
     _require_agreement(of_all_ranks)
+    # Ranks may have keys of their own, such as "rng3". Rank 0 then stores a nest that has those of all.
+    same_nests = len({each.nest for each in of_all_ranks}) == 1
+    nests = [] if same_nests else group.gather(_encoded_nest(own))
 
     def begin() -> Upload:
         check_metadata({} if metadata is None else metadata)
@@ -120,12 +124,19 @@ def save_together(
 
     def send() -> bytes:
         holders = _holders_of(holdings.fingerprints, [each.fingerprints for each in of_all_ranks])
-        return send_share(backend, upload, _with_only(own, _written_by(group.rank, shards, holders)))
+        values = _values_of(own, _written_by(group.rank, shards, holders))
+        if not same_nests:
+            values = {entry: each for entry, each in values.items() if entry.name != NEST}
+        if nests:
+            values |= nest_entries(functools.reduce(merge_nests, map(_decoded_nest, nests)))
+        return send_share(backend, upload, checkpoint_from_entries(label_of(own), values))
 
     shares = group.gather(fail_together(group, "save", send))
-    return _on_rank_0(
-        group, lambda: commit_shares(backend, upload, shares, to.selector, metadata, origin_of(own)).number
-    )
+
+    def commit() -> int:
+        return commit_shares(backend, upload, shares, to.selector, metadata, origin_of(own)).number
+
+    return _on_rank_0(group, commit)
 
 
 # Choosing a writer for each shard.
@@ -159,7 +170,7 @@ def _written_by(rank: int, shards: Sequence[_Shard], holders: Sequence[tuple[int
     written = []
     to_deal: dict[tuple[int, ...], list[_Shard]] = defaultdict(list)
     for shard, ranks in zip(shards, holders, strict=True):
-        if shard.nbytes >= CHUNK_BYTES and not shard.is_attachment:
+        if shard.nbytes >= CHUNK_BYTES and not _is_attachment(shard.entry):
             to_deal[ranks].append(shard)
         elif ranks[0] == rank:
             written.append(shard)
@@ -173,17 +184,33 @@ def _written_by(rank: int, shards: Sequence[_Shard], holders: Sequence[tuple[int
     return written
 
 
-def _with_only(own: Checkpoint, shards: Sequence[_Shard]) -> Checkpoint:
-    """Return the checkpoint with only these shards. Every listed variable stays, so its shape is compared."""
+def _values_of(own: Checkpoint, shards: Sequence[_Shard]) -> dict[Entry, Values]:
+    """Return the entries with only these shards. One that has none stays, so that its shape is compared."""
     boxes: dict[str, list[Box]] = defaultdict(list)
     for shard in shards:
         boxes[shard.entry.name].append(shard.box)
     values: dict[Entry, Values] = {}
     for variable in _variables_of(own):
         entry = standalone_entry(variable)
-        if entry.name in boxes or not entry.hidden:
+        if entry.name in boxes or not _is_attachment(entry):
             values[dataclasses.replace(entry, parts=tuple(boxes[entry.name]))] = variable
-    return checkpoint_from_entries(label_of(own), values)
+    return values
+
+
+def _is_attachment(entry: Entry) -> bool:
+    """Tell whether a variable is hidden and not sharded, like a config. Its size may differ between ranks."""
+    return entry.hidden and entry.parts == (whole(entry.shape),)
+
+
+def _encoded_nest(own: Checkpoint) -> Array:
+    """Return this rank's nest as it is stored. Where the names say it all, return a nest of those."""
+    if NEST in own:
+        return own[NEST][...]
+    return encode_nest({name: Leaf(name, "array") for name in own})
+
+
+def _decoded_nest(encoded: Array) -> Any:
+    return nest_of(checkpoint_from_values({}, hidden={NEST: encoded}))
 
 
 # Checking that the ranks agree.

@@ -10,7 +10,7 @@ from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable
 from weightsvc._checkpoint.dtypes import Array
-from weightsvc._checkpoint.memory import Values
+from weightsvc._checkpoint.memory import Fetch, Values
 from weightsvc._checkpoint.reader import Entry
 from weightsvc._checkpoint.remote import RemoteArray
 from weightsvc._restore.layouts import LayoutRule
@@ -112,7 +112,7 @@ class Framework(ABC):
     def read(self, shard: Any) -> Array:
         """Return the value of one of a LiveVariable's shards. Later training must not change the array."""
 
-    def view(self, shard: Any) -> Array:
+    def view(self, shard: Any) -> Array | Fetch:
         """Do what `read` does, for a caller that is done before training goes on and so needs no copy."""
         return self.read(shard)
 

@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import weightsvc
 from tests.frameworks.watched import Watched
 from tests.values import assert_same, counting
+from weightsvc._base.names import PROBE_SCOPE
+from weightsvc._checkpoint.checkpoint import hidden_under
 
 VALUES = {"rows": counting(10, 3), "blocks": counting(4, 6), "copied": counting(4), "few": counting(3)}
 
@@ -51,6 +53,9 @@ def saving(rank):
     fresh = torch.Generator()
     weightsvc.restore_tree({f"rng{rank}": fresh}, run, "")
     assert torch.equal(fresh.get_state(), generator.get_state())
+    # A copy of a transposed tensor is made slice by slice, as is that of one on a GPU.
+    turned = counting(300, 400)
+    assert_same(weightsvc.save([module, torch.tensor(turned).T], "turned")["1"][...], turned.T)
     with pytest.raises(weightsvc.FormatError, match="awaits a reduction"):
         weightsvc.save({"sum": DTensor.from_local(torch.ones(2), line, [Partial()])}, "net")
 
@@ -75,7 +80,15 @@ def restoring(rank):
     for each in (layer.to_empty(device="cpu"), nn.parallel.DistributedDataParallel(nn.Linear(3, 4))):
         weightsvc.restore(each, values)
         assert_same(each(torch.eye(3)).detach().numpy(), values["weight"].T + values["bias"])
-    assert_same(weightsvc.save(layer, "layer")["weight"][...], values["weight"])
+    # Only the first rank has the file.
+    files = {"notes.txt": b"sharded" if rank == 0 else "absent.txt"}
+    probe = {"": (torch.eye(3), layer(torch.eye(3)).detach())}
+    saved = weightsvc.save(layer, "layer:prod", probe=probe, files=files, parents=["net:latest"])
+    assert_same(saved["weight"][...], values["weight"])
+    assert dict(saved.files) == {"notes.txt": b"sharded"}
+    [version] = weightsvc.connect().versions("layer")
+    assert (version.tags, version.parents) == (["prod"], ["net:2"])
+    assert hidden_under(saved, PROBE_SCOPE)
 
 
 def member(rank, size, work, rendezvous):

@@ -14,7 +14,7 @@ from weightsvc._base.names import abridge, relative_to
 from weightsvc._checkpoint.attachments import stored_name
 from weightsvc._checkpoint.derived import with_slashes
 from weightsvc._checkpoint.dtypes import VARIANT, Array
-from weightsvc._checkpoint.memory import Values, entries_for
+from weightsvc._checkpoint.memory import Fetch, Values, entries_for
 from weightsvc._checkpoint.nests import Foreign, Leaf, nest_entries
 from weightsvc._checkpoint.reader import Entry
 from weightsvc._formats.pytorch.reader import ORIGIN
@@ -27,7 +27,7 @@ from weightsvc._frameworks.torch.modules import LiveModule, box_of, follow_key, 
 from weightsvc._frameworks.torch.pretrained.conventions import PretrainedConventions
 from weightsvc._frameworks.torch.pretrained.saving import as_pretrained
 from weightsvc._frameworks.torch.pretrained.table import libraries_in
-from weightsvc._frameworks.torch.tensors import is_distributed, value_of, view_of
+from weightsvc._frameworks.torch.tensors import fetcher_of, is_distributed, value_of, view_of
 from weightsvc._frameworks.torch.undoing import ModuleSnapshot
 from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, ProcessGroup
 from weightsvc._restore.layouts import LayoutRule
@@ -50,8 +50,8 @@ class Torch(Framework):
     def read(self, shard: Any) -> Array:
         return value_of(shard)
 
-    def view(self, shard: Any) -> Array:
-        return view_of(shard)
+    def view(self, shard: Any) -> Array | Fetch:
+        return fetcher_of(shard) or view_of(shard)
 
     def check_values(self, model: LiveModel, values: Assignments) -> None:
         module = cast(LiveModule, model)

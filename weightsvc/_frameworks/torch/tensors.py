@@ -8,7 +8,9 @@ import torch
 
 from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.dtypes import DTYPES, Array, allocate
+from weightsvc._checkpoint.memory import Fetch
 from weightsvc._checkpoint.nests import to_tensor
+from weightsvc._checkpoint.selection import Selection, gather, shifted
 from weightsvc._restore.framework import NoValuesError
 
 # A smaller tensor is as quick to copy, and may be a buffer that its module resizes.
@@ -56,6 +58,21 @@ def view_of(tensor: Any) -> Array:
     if array is None or array.nbytes < _MIN_VIEWED_BYTES:
         return value_of(tensor)
     return array
+
+
+def fetcher_of(tensor: Any) -> Fetch | None:
+    """Return what copies slices on demand, if `view_of` would copy a large tensor whole, as from a GPU."""
+    local = local_part_of(tensor)
+    if type(local) is not torch.Tensor or local.is_meta or dtype_of(local) not in DTYPES:
+        return None
+    if local.layout != torch.strided or local.nbytes < _MIN_VIEWED_BYTES or memory_of(local) is not None:
+        return None
+
+    def fetch(selection: Selection) -> Array:
+        bounds = tuple(slice(int(positions[0]), int(positions[-1]) + 1) for positions in selection)
+        return gather(value_of(local[bounds]), shifted(selection, tuple(-each.start for each in bounds)))
+
+    return fetch
 
 
 def memory_of(tensor: Any) -> Array | None:
