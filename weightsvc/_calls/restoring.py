@@ -1,7 +1,6 @@
 """`restore`, `restore_tree` and `verify`, which open the source and choose the framework."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,6 +13,7 @@ from weightsvc._frameworks.nests.restoring import restore_nest, restoring_group_
 from weightsvc._frameworks.table import framework_of, kinds_of_model
 from weightsvc._restore.framework import not_verifiable
 from weightsvc._restore.layouts import Layouts
+from weightsvc._restore.options import RestoreOptions
 from weightsvc._restore.ranks import open_together
 from weightsvc._restore.report import Report
 from weightsvc._restore.resize import Resize
@@ -70,7 +70,7 @@ def restore(
     framework = framework_of(model)
     if (framework is None or not framework.is_in_place) and accessors_of(model):
         with open_source(source) as checkpoint:
-            return restore_nest(model, checkpoint, scope, strict=strict, dry_run=dry_run)[1]
+            return restore_nest(model, checkpoint, scope, RestoreOptions(strict, dry_run=dry_run))[1]
     if framework is None:
         raise FormatError(
             f"Cannot restore into an object of type {type(model).__name__}: `restore` takes "
@@ -83,21 +83,8 @@ def restore(
         )
     group = framework.restoring_group(model)
     with open_together(group, open_source, source) as checkpoint, _opened_if_given(since) as before:
-        _, report = restore_into(
-            framework,
-            model,
-            checkpoint,
-            scope,
-            strict=strict,
-            layouts=layouts,
-            cast=cast,
-            dry_run=dry_run,
-            resize=resize,
-            optimizer=optimizer,
-            since=before,
-            group=group,
-        )
-    return report
+        options = RestoreOptions(strict, layouts, cast, dry_run, resize, optimizer, before)
+        return restore_into(framework, model, checkpoint, scope, options, group)[1]
 
 
 def restore_tree(
@@ -124,26 +111,13 @@ def restore_tree(
     framework = framework_of(tree)
     if framework and framework.is_in_place and not isinstance(tree, Mapping | list | tuple):
         raise FormatError(f"A {type(tree).__name__} is no pytree. `restore` assigns to it in place.")
-    restore_it: Callable[..., tuple[Any, Report]]
-    if framework and not framework.is_in_place:
-        group = framework.restoring_group(tree)
-        restore_it = functools.partial(restore_into, framework, group=group)
-    else:
-        group = restoring_group_in(tree)
-        restore_it = functools.partial(restore_nest, group=group)
+    of_pytree = framework if framework and not framework.is_in_place else None
+    group = of_pytree.restoring_group(tree) if of_pytree else restoring_group_in(tree)
     with open_together(group, open_source, source) as checkpoint, _opened_if_given(since) as before:
-        return restore_it(
-            tree,
-            checkpoint,
-            scope,
-            strict=strict,
-            layouts=layouts,
-            cast=cast,
-            dry_run=dry_run,
-            resize=resize,
-            optimizer=optimizer,
-            since=before,
-        )
+        options = RestoreOptions(strict, layouts, cast, dry_run, resize, optimizer, before)
+        if of_pytree:
+            return restore_into(of_pytree, tree, checkpoint, scope, options, group)
+        return restore_nest(tree, checkpoint, scope, options, group)
 
 
 def _opened_if_given(source: _sources.Source | None) -> AbstractContextManager[Checkpoint | None]:

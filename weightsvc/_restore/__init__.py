@@ -11,7 +11,8 @@ A restore is a plan and then its execution. restore.py joins the steps, and is t
 5. A plan that does not fit is refused. Otherwise all values are read, and only then assigned. Either
    way, report.py puts the plan into words.
 
-since.py saves reading what the model holds already, and verify.py has the result of `verify`.
+options.py has the record of the keyword arguments. since.py saves reading what the model holds already, and
+verify.py has the result of `verify`.
 
 This package imports no framework, and names one only in errors and for `layouts="torch"`. What is particular
 to a framework lies in weightsvc._frameworks.

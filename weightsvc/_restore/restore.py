@@ -18,13 +18,14 @@ from weightsvc._checkpoint.expressions import Expression, Stored
 from weightsvc._checkpoint.remote import RemoteArray
 from weightsvc._checkpoint.selection import Selection, select_box
 from weightsvc._restore.framework import Assignments, Framework, NoValuesError, ProcessGroup, StateToAssign
-from weightsvc._restore.layouts import LayoutRule, Layouts
+from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import Match
 from weightsvc._restore.model import LiveVariable, note_source
+from weightsvc._restore.options import WITHOUT_OPTIMIZER, RestoreOptions
 from weightsvc._restore.plan import Options, Plan, make_plan
 from weightsvc._restore.ranks import fail_together
 from weightsvc._restore.report import Report, describe_mismatch, describe_missing_state, report_of
-from weightsvc._restore.resize import Move, Resize, ResizeRule
+from weightsvc._restore.resize import Move, ResizeRule
 from weightsvc._restore.scopes import Scope, ScopeRule
 from weightsvc._restore.since import PresentValues, bring_up_to_date, has_digests
 
@@ -34,34 +35,15 @@ def restore_into(
     what: Any,
     source: Checkpoint,
     scope: Scope,
-    *,
-    strict: bool = True,
-    layouts: Layouts = None,
-    cast: bool = False,
-    dry_run: bool = False,
-    resize: Mapping[str, Resize] | None = None,
-    optimizer: bool | None = False,
-    since: Checkpoint | None = None,
+    options: RestoreOptions = WITHOUT_OPTIMIZER,
     group: ProcessGroup | None = None,
 ) -> tuple[Any, Report]:
-    """Return the object that holds the values, and the report. `weightsvc.restore` explains the arguments."""
-    plan = functools.partial(
-        prepare,
-        framework,
-        what,
-        source,
-        scope,
-        strict=strict,
-        layouts=layouts,
-        cast=cast,
-        resize=resize,
-        optimizer=optimizer,
-    )
-    prepared = fail_together(group, "restore", plan)
+    """Return the object that holds the values, and the report."""
+    prepared = fail_together(group, "restore", lambda: prepare(framework, what, source, scope, options))
     for message in prepared.warnings:
         warnings.warn(message, stacklevel=3)
-    if not dry_run:
-        assign = fail_together(group, "restore", lambda: prepared.read(since))
+    if not options.dry_run:
+        assign = fail_together(group, "restore", lambda: prepared.read(options.since))
         what = assign()
     return what, prepared.report
 
@@ -105,30 +87,27 @@ def prepare(
     what: Any,
     source: Checkpoint,
     scope: Scope,
+    options: RestoreOptions,
     *,
-    strict: bool = True,
-    layouts: Layouts = None,
-    cast: bool = False,
-    resize: Mapping[str, Resize] | None = None,
-    optimizer: bool | None = False,
     is_part: bool = False,
 ) -> Prepared:
     """Plan a restore, or raise if it cannot go ahead. With `is_part` it may match nothing, as others may."""
     model = framework.walk(what)
     scope_rule = ScopeRule(scope, source, model)
-    conventions = framework.conventions(what, model, LayoutRule(layouts, model))
-    plan = make_plan(conventions, scope_rule, Options(ResizeRule(resize, model), cast, optimizer, strict))
-    has_strict_faults = strict and (plan.missing or plan.mismatched)
+    conventions = framework.conventions(what, model, LayoutRule(options.layouts, model))
+    for_plan = Options(ResizeRule(options.resize, model), options.cast, options.optimizer, options.strict)
+    plan = make_plan(conventions, scope_rule, for_plan)
+    has_strict_faults = options.strict and (plan.missing or plan.mismatched)
     if is_part and not (plan.takes_any or plan.ambiguous or has_strict_faults):
         return Prepared(framework, what, plan, (), (), report_of(plan, (), (), ()))
     if not plan.may_go_ahead:
         raise MismatchError(describe_mismatch(plan, _suggest_renumbered_scope(plan, source)))
 
     other = framework.plan_other_state(what, plan)
-    if strict and other.missing:
+    if options.strict and other.missing:
         raise MismatchError(describe_missing_state(plan, dict(other.missing)))
     other_state = list(other.to_assign)
-    if optimizer:
+    if options.optimizer:
         other_state += framework.plan_optimizer(what, plan)
     also_read = {stored for state in other_state for stored in state.stored}
     report = report_of(plan, also_read, other.notes, dict(other.missing))

@@ -26,11 +26,10 @@ from weightsvc._frameworks.nests.planning import Filled, Model, NestPlan
 from weightsvc._frameworks.nests.walking import framework_of_model, is_subtree
 from weightsvc._frameworks.plain_values import check_depth
 from weightsvc._restore.framework import ProcessGroup
-from weightsvc._restore.layouts import Layouts
 from weightsvc._restore.model import LiveModel, LiveVariable, require_match
+from weightsvc._restore.options import DEFAULTS, RestoreOptions
 from weightsvc._restore.ranks import fail_together
 from weightsvc._restore.report import Report
-from weightsvc._restore.resize import Resize
 from weightsvc._restore.restore import Prepared, prepare
 from weightsvc._restore.scopes import Scope, ScopeRule
 
@@ -52,14 +51,7 @@ def restore_nest(
     tree: Any,
     source: Checkpoint,
     scope: Scope,
-    *,
-    strict: bool = True,
-    layouts: Layouts = None,
-    cast: bool = False,
-    dry_run: bool = False,
-    resize: Mapping[str, Resize] | None = None,
-    optimizer: bool | None = None,
-    since: Checkpoint | None = None,
+    options: RestoreOptions = DEFAULTS,
     group: ProcessGroup | None = None,
 ) -> tuple[Any, Report]:
     """Return the new tree and the report. `weightsvc.restore_tree` explains the arguments."""
@@ -73,24 +65,18 @@ def restore_nest(
         ]
         loose = LiveModel(label, list(plan.loose.values()), stateful=[*plan.other_names, *inner_keys])
         ScopeRule(scope, source, loose)
-        if strict and (plan.missing or plan.mismatched):
+        if options.strict and (plan.missing or plan.mismatched):
             raise MismatchError(_describe_faults(plan, label))
 
-        names = _names_by_part(plan, loose, layouts=layouts, resize=resize)
+        names = _names_by_part(plan, loose, layouts=options.layouts, resize=options.resize)
 
         def prepare_part(part: Model, checkpoint: Checkpoint, part_scope: Scope) -> Prepared:
-            return prepare(
-                part.framework,
-                part.what,
-                checkpoint,
-                part_scope,
-                strict=strict,
-                layouts=_globs_within(layouts, part.name, names),
-                cast=cast,
-                resize=_globs_within(resize, part.name, names),
-                optimizer=optimizer if part.name or not plan.models else None,
-                is_part=True,
+            of_part = options._replace(
+                layouts=_globs_within(options.layouts, part.name, names),
+                resize=_globs_within(options.resize, part.name, names),
+                optimizer=options.optimizer if part.name or not plan.models else None,
             )
+            return prepare(part.framework, part.what, checkpoint, part_scope, of_part, is_part=True)
 
         parts = {each.name: prepare_part(each, *_place_of(each, plan, source, scope)) for each in plan.models}
         if loose.variables:
@@ -106,8 +92,8 @@ def restore_nest(
     for part in parts.values():
         for message in part.warnings:
             warnings.warn(message, stacklevel=3)
-    if not dry_run:
-        _execute(plan, [part for part in parts.values() if part.plan.takes_any], since, group)
+    if not options.dry_run:
+        _execute(plan, [part for part in parts.values() if part.plan.takes_any], options.since, group)
     return plan.build(), report
 
 
