@@ -7,6 +7,7 @@ import secrets
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -231,3 +232,22 @@ def _make_bucket(ports):
     with urllib3.PoolManager(retries=False, timeout=10) as pool:
         assert pool.request("POST", f"http://127.0.0.1:{ports['filer.port']}/buckets/weights/").status < 500
         assert pool.request("GET", f"http://127.0.0.1:{ports['s3.port']}/status").status == 200
+
+
+# Switches on the loopback interface, which is off in a new network namespace, and then runs its arguments.
+_WITH_LOOPBACK = """
+import fcntl, os, socket, struct, sys
+set_flags, up = 0x8914, 1
+fcntl.ioctl(socket.socket(), set_flags, struct.pack("16sh22x", b"lo", up))
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+
+
+def in_own_network():
+    """Return the start of a command whose processes have only loopback, and all end with the first.
+
+    TensorFlow's servers need this, since they listen on every interface and cannot be stopped.
+    """
+    isolated = [program("unshare"), "--net", "--map-root-user", "--pid", "--fork", "--kill-child"]
+    require(subprocess.run([*isolated, "true"]).returncode == 0, "a network namespace")
+    return [*isolated, sys.executable, "-c", _WITH_LOOPBACK]

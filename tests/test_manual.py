@@ -27,14 +27,14 @@ TORCH_NETWORKS = {
 BLOCK = re.compile(r"^```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
-def run(script, directory, *arguments):
+def run(script, directory, *arguments, prefix=()):
     """Run a Python script in a directory, check that it succeeds, and return what it printed."""
     # Without this, curl would succeed on an HTTP error.
     (directory / ".curlrc").write_text("fail-with-body\n")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {**os.environ, "PATH": path, "CURL_HOME": str(directory)}
     done = subprocess.run(
-        [sys.executable, script, *arguments],
+        [*prefix, sys.executable, script, *arguments],
         cwd=directory,
         env=environment,
         capture_output=True,
@@ -53,7 +53,8 @@ def run(script, directory, *arguments):
     ids=lambda p: p.stem,
 )
 def test_example(example, tmp_path, registry_path):
-    assert run(example, tmp_path)
+    prefix = services.in_own_network() if example.stem == "parameter_servers" else ()
+    assert run(example, tmp_path, prefix=prefix)
     assert not registry_path.exists()
 
 

@@ -1,11 +1,8 @@
 """Programs that test_distributed.py runs as real processes, and what its other programs share."""
 
-import fcntl
 import functools
 import json
 import multiprocessing
-import socket
-import struct
 import sys
 import traceback
 
@@ -19,13 +16,6 @@ from tests.values import counting
 
 COMMAND = [sys.executable, "-m", "tests.frameworks.tensorflow.cluster"]
 TABLE = counting(30, 4)
-
-
-def bring_up_loopback():
-    """Switch on the loopback interface, which is off in a new network namespace."""
-    set_flags, up = 0x8914, 1
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, set_flags, struct.pack("16sh22x", b"lo", up))
 
 
 def fork(function, *arguments):

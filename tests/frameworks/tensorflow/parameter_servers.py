@@ -12,7 +12,7 @@ import tensorflow as tf
 import tf_keras
 
 import weightsvc
-from tests.frameworks.tensorflow.cluster import bring_up_loopback, fork, report
+from tests.frameworks.tensorflow.cluster import fork, report
 from tests.frameworks.watched import Watched
 from tests.values import counting
 from weightsvc._checkpoint.checkpoint import hidden_variables
@@ -278,7 +278,6 @@ def serve(job, index):
 
 
 if __name__ == "__main__":
-    bring_up_loopback()
     for job in CLUSTER.jobs:
         for index in CLUSTER.task_indices(job):
             fork(serve, job, index)

@@ -11,7 +11,7 @@ import pytest
 import weightsvc
 from tests.frameworks.tensorflow import parameter_servers, workers
 from tests.frameworks.tensorflow.cluster import COMMAND, TABLE, name_of
-from tests.services import program, require
+from tests.services import in_own_network
 
 ROOT = Path(__file__).parents[3]
 
@@ -23,11 +23,7 @@ def run(name, *arguments):
 
 def failures_in_cluster(module, directory):
     """Run a program that starts a cluster, and return the traceback of each of its checks, by name."""
-    # TensorFlow's servers listen on every interface, so they get a network that has only loopback. All of
-    # their processes end with the first.
-    isolated = [program("unshare"), "--net", "--map-root-user", "--pid", "--fork", "--kill-child"]
-    require(subprocess.run([*isolated, "true"]).returncode == 0, "a network namespace")
-    command = [*isolated, sys.executable, "-m", module.__name__]
+    command = [*in_own_network(), sys.executable, "-m", module.__name__]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     settings = {
         "PYTHONPATH": path,

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tf_keras
 
 import weightsvc
-from tests.frameworks.tensorflow.cluster import bring_up_loopback, fork, report
+from tests.frameworks.tensorflow.cluster import fork, report
 from weightsvc._frameworks import together
 from weightsvc._frameworks.tensorflow import workers
 
@@ -171,6 +171,5 @@ def work(rank):
 
 
 if __name__ == "__main__":
-    bring_up_loopback()
     for process in [fork(work, rank) for rank in range(2)]:
         process.join()
