@@ -18,6 +18,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import optax
 import pytest
@@ -30,6 +31,7 @@ from tests.frameworks.watched import Watched
 from tests.values import assert_same, counting
 from weightsvc import Checkpoint, CorruptionError, MismatchError, UnavailableError, restore_tree
 from weightsvc._calls import restoring
+from weightsvc._checkpoint.checkpoint import hidden_variables
 from weightsvc._frameworks import together
 from weightsvc._frameworks.jax.processes import Processes
 
@@ -182,6 +184,65 @@ def an_error_on_one_process_is_raised_on_all(process):
         weightsvc.save(tree, "failed")
     assert versions_of("failed") == []
     assert weightsvc.save({"rows": tree["rows"]}, "failed").ref == "failed:1"
+
+
+def keras_model(seed, *, is_sharded):
+    """Return a compiled model under a distribution that shards its first kernel, or that copies all."""
+    devices = keras.distribution.list_devices()
+    mesh = keras.distribution.DeviceMesh((len(devices), 1), ("all", "none"), devices)
+    layouts = keras.distribution.LayoutMap(mesh)
+    if is_sharded:
+        layouts[".*wide/kernel"] = (None, "all")
+    keras.distribution.set_distribution(
+        keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="all", auto_shard_dataset=False)
+    )
+    keras.utils.set_random_seed(seed)
+    layers = [keras.layers.Dense(12, name="wide"), keras.layers.Dense(1, name="head")]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    model.compile("adam", "mse")
+    return model
+
+
+def train(model, *callbacks, epochs=1):
+    """Take one step in each epoch. Every process has its share of the same 12 rows."""
+    rows = np.split(counting(12, 3) / 36, jax.process_count())[jax.process_index()]
+    return model.fit(rows, rows[:, :1], 12, epochs, 0, list(callbacks), shuffle=False).history["loss"]
+
+
+@on(TWO)
+def keras_saves_a_copied_model_once(process):
+    train(keras_model(1, is_sharded=False), weightsvc.callbacks.SaveVersion("copied"))
+    everyone().all_gather(None)
+    assert versions_of("copied") == [1]
+
+
+@on(TWO)
+def keras_saves_a_sharded_model_with_its_optimizer(process):
+    model = keras_model(1, is_sharded=True)
+    train(model, weightsvc.callbacks.SaveVersion("keras"), epochs=2)
+    saved = weightsvc.save(model, "keras")
+    assert versions_of("keras") == [1, 2, 3]
+    assert not weightsvc.diff("keras:2", saved).changed
+    assert sorted(len(each.parts) for each in (*saved.values(), *hidden_variables(saved)))[-4:] == [
+        1,
+        4,
+        4,
+        4,
+    ]
+    losses = train(model, epochs=2)
+    if process == 0:
+        weightsvc.save({"losses": losses}, "next")
+
+
+@on(THREE)
+def keras_resumes_with_other_shards(process):
+    model = keras_model(2, is_sharded=True)
+    weightsvc.restore(model, "keras:latest", optimizer=True)
+    assert model.weights[0].value.addressable_shards[0].data.shape == (3, 4)
+    np.testing.assert_allclose(train(model, epochs=2), weightsvc.open("next:1")["losses"][...], rtol=1e-5)
+    weightsvc.restore(model, Checkpoint(reader := Watched(weightsvc.open("keras:1"))))
+    assert (range(3), range(4 * process, 4 * process + 4)) in reader.selections
+    assert (range(3), range(12)) not in reader.selections
 
 
 @on(THREE)

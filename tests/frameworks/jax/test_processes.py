@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import weightsvc
@@ -37,3 +38,7 @@ def test_one_process_restores_what_two_saved(outcomes, monkeypatch):
     jax.tree.map(jobs.assert_holds, new, jobs.training_state(1))
     for name, value in jobs.VALUES.items():
         assert_same(weightsvc.open("net:1")[name][...], value)
+    loaded = weightsvc.load_model("keras:latest")
+    np.testing.assert_allclose(
+        jobs.train(loaded, epochs=2), weightsvc.open("next:1")["losses"][...], rtol=1e-5
+    )

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.memory import entries_for
@@ -19,7 +20,14 @@ from weightsvc._frameworks.keras.optimizer import plan_optimizers, plan_optimize
 from weightsvc._frameworks.keras.probe import record_batch, replay
 from weightsvc._frameworks.keras.state import keras_state
 from weightsvc._frameworks.keras.tables import plan_tables, tables_to_save
-from weightsvc._frameworks.keras.variables import aliases_in, present_value, remote_of, walk_collection
+from weightsvc._frameworks.keras.variables import (
+    aliases_in,
+    global_leaf_of,
+    present_value,
+    remote_of,
+    walk_collection,
+)
+from weightsvc._frameworks.nests.leaves import Shard
 from weightsvc._restore.framework import (
     Assignments,
     Extras,
@@ -30,7 +38,7 @@ from weightsvc._restore.framework import (
 )
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import Conventions
-from weightsvc._restore.model import LiveModel
+from weightsvc._restore.model import LiveModel, LiveVariable
 from weightsvc._restore.plan import Plan
 from weightsvc._restore.verify import LayerCheck
 
@@ -56,7 +64,13 @@ class Keras(Framework):
             require_eager(what)
         return walk_layers(what)
 
+    def local_shards(self, variable: LiveVariable) -> Mapping[Box, Any]:
+        leaf = global_leaf_of(variable.first_shard)
+        return leaf.shards() if leaf else variable.shards
+
     def read(self, shard: Any) -> Array:
+        if isinstance(shard, Shard):
+            return shard.leaf.read(shard.box)
         return present_value(shard)
 
     def remote(self, shard: Any) -> RemoteArray | None:
@@ -64,6 +78,7 @@ class Keras(Framework):
 
     def assign(self, what: Any, model: LiveModel, values: Assignments) -> Any:
         backend = backend_of(what)
+        values = backend.joined(values)
         # All arrays are converted before any is assigned. Shards may share one, since TensorFlow and JAX
         # copy before they write, and PyTorch copies now.
         tensors = [(shard, backend.to_value(array)) for shard, array in values]

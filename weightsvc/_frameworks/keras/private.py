@@ -5,6 +5,7 @@ A release of either may move any of them. tests/frameworks/test_private.py then 
 
 import contextlib
 import copy
+import functools
 import importlib
 import itertools
 import json
@@ -576,8 +577,33 @@ def save_state(root: Any, assets_directory: str | None) -> SavedState:
     """Return what Keras 3 would write of a model, which is mostly the live variables themselves."""
     state = SavedState()
     assets = _AssetsIn(assets_directory) if assets_directory else None
-    saving_lib._save_state(root, state, assets, "", visited_saveables=set())
+    with contextlib.ExitStack() as undoing:
+        # Keras makes a sample optimizer on the way, whose variables would wait for all other processes.
+        undoing.callback(keras.distribution.set_distribution, keras.distribution.distribution())
+        keras.distribution.set_distribution(None)
+        for optimizer in _optimizers_with_stock_saving(root):
+            # Keras would make a whole array of each variable, and other processes may have shards of it.
+            vars(optimizer)["save_own_variables"] = functools.partial(_store_variables, optimizer)
+            undoing.callback(vars(optimizer).pop, "save_own_variables")
+        saving_lib._save_state(root, state, assets, "", visited_saveables=set())
     return state
+
+
+def _optimizers_with_stock_saving(root: Any) -> list[Any]:
+    """Return each optimizer of a model on JAX that leaves the saving of its variables to Keras."""
+    if keras.backend.backend() != "jax":
+        return []
+    held = [value for layer in root._flatten_layers() for value in vars(layer).values()]
+    found = {
+        id(each): each for one in held if isinstance(one, keras.Optimizer) for each in optimizers_in(one)
+    }
+    stock = keras.Optimizer.save_own_variables
+    return [each for each in found.values() if getattr(each.save_own_variables, "__func__", None) is stock]
+
+
+def _store_variables(optimizer: Any, store: dict[str, Any]) -> None:
+    for number, variable in enumerate(optimizer.variables):
+        store[str(number)] = variable
 
 
 def load_state(root: Any, state: SavedState, assets_directory: str | None) -> None:

@@ -11,6 +11,7 @@ import keras
 
 from weightsvc._frameworks.capture import snapshot
 from weightsvc._frameworks.keras import private as keras_private
+from weightsvc._frameworks.keras.backends import backend_of
 from weightsvc._frameworks.keras.framework import FRAMEWORK
 from weightsvc._frameworks.run_saver import RunSaver
 from weightsvc._frameworks.values import value_of
@@ -138,6 +139,9 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         return int(value_of(optimizer.iterations))
 
     def _save(self, logs: Mapping[str, Any] | None) -> None:
+        backend = backend_of(self.model)
+        if backend.is_spare_copy(self.model):
+            return
         if not self._has_sought_group:
             self._group, self._has_sought_group = FRAMEWORK.process_group(self.model), True
         self._on_all(self._saver.finish_upload)
@@ -145,6 +149,8 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         taken = self._on_all(lambda: snapshot(FRAMEWORK, self.model, may_lack_shards=has_others))
         step = self._steps_taken()
         self._saver.save(lambda: taken, logs or {}, epoch=self._epoch, step=step, sharded_over=self._group)
+        if has_others and not backend.has_own_channel:
+            self._saver.finish_upload()
 
     def _on_all(self, work: Callable[[], _Result]) -> _Result:
         """Do `work`, and raise on all processes that share the model if it fails on one."""

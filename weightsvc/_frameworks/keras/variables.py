@@ -8,13 +8,14 @@ import importlib
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import keras
 
 from weightsvc._base.errors import FormatError, MismatchError
 from weightsvc._base.names import abridge, name_fault
 from weightsvc._checkpoint.boxes import Box, Shape, whole
+from weightsvc._checkpoint.checkpoint import Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._checkpoint.remote import RemoteArray
 from weightsvc._frameworks.keras import private as keras_private
@@ -22,6 +23,9 @@ from weightsvc._frameworks.keras.kinds import is_tf_variable, is_variable, shard
 from weightsvc._frameworks.values import value_of
 from weightsvc._restore.framework import NoValuesError
 from weightsvc._restore.model import LiveModel, LiveVariable
+
+if TYPE_CHECKING:
+    from weightsvc._frameworks.keras.global_arrays import GlobalLeaf
 
 
 class NamedVariable(NamedTuple):
@@ -144,8 +148,19 @@ def remote_of(variable: Any) -> RemoteArray | None:
     return remote
 
 
-def value_to_save(variable: Any) -> Array | RemoteArray:
-    """Return the value of a variable or a tensor, without fetching one that lies on parameter servers."""
+def global_leaf_of(variable: Any) -> "GlobalLeaf | None":
+    """Return what reads and assigns this process's shards of a variable that JAX has on several processes."""
+    if keras.backend.backend() != "jax":
+        return None
+    from weightsvc._frameworks.keras.global_arrays import GlobalLeaf, is_global
+
+    return GlobalLeaf(variable) if is_global(variable) else None
+
+
+def value_to_save(variable: Any) -> Array | RemoteArray | Variable:
+    """Return the value of a variable or a tensor, without fetching what lies in other processes."""
+    if leaf := global_leaf_of(variable):
+        return leaf.as_stored()
     return remote_of(variable) or present_value(variable)
 
 

@@ -11,7 +11,7 @@ from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.checkpoint import Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras import private as keras_private
-from weightsvc._restore.framework import Framework, ProcessGroup
+from weightsvc._restore.framework import Assignments, Framework, ProcessGroup
 
 # How far the rounding of float32 may move a value, relative to the largest value of its tensor.
 ROUNDING = 1e-5
@@ -24,6 +24,8 @@ class Backend(ABC):
 
     # What a layer raises on inputs that do not suit it.
     errors: tuple[type[Exception], ...] = (ValueError, TypeError, IndexError, RuntimeError)
+    # Whether another thread may use what `process_group` gives while training goes on.
+    has_own_channel = True
 
     @abstractmethod
     def to_tensor(self, array: Array) -> Any:
@@ -58,6 +60,14 @@ class Backend(ABC):
     def process_group(self, framework: Framework, model: Any, verb: str) -> ProcessGroup | None:
         """Return the processes that "save" or "restore" a model together, if it takes several."""
         return None
+
+    def is_spare_copy(self, model: Any) -> bool:
+        """Tell whether another process has all of the model too, and saves it during `fit`."""
+        return False
+
+    def joined(self, values: Assignments) -> Assignments:
+        """Join the shards of each variable that takes them all in one assignment."""
+        return values
 
     def set_mask(self, tensor: Any, mask: Any) -> None:
         keras_private.set_mask(tensor, mask)
