@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 with warnings.catch_warnings(action="ignore"):
     import lightning
     import pytorch_lightning
-    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+    from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
     from lightning.pytorch.strategies import ModelParallelStrategy
 
 import weightsvc
@@ -224,6 +224,15 @@ def test_callbacks_get_their_state_and_a_finished_run_stays_as_it_is():
     assert [first[1], again[1], trained(4)[1]] == [2, 2, 3]
     assert history() == [(1, 3), (2, 6), (3, 9), (4, 12)]
     assert list(weightsvc.connect().versions("run")[-1].parents) == ["run:3"]
+
+
+def test_a_tuner_that_runs_the_loops_first_neither_saves_nor_undoes_resuming(tmp_path):
+    for epochs in (1, 2):
+        finder = LearningRateFinder(num_training_steps=2, update_attr=False)
+        # The tuner's own checkpoint has the class that is a hyperparameter.
+        with torch.serialization.safe_globals([nn.ReLU]):
+            fit([SaveVersion("run", resume=True), finder], max_epochs=epochs, default_root_dir=tmp_path)
+    assert history() == [(1, 3), (2, 6)]
 
 
 def test_two_callbacks_leave_the_trainer_as_they_found_it():

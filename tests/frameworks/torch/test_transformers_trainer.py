@@ -20,7 +20,7 @@ from tests.frameworks.torch.killed_runs import (
     seed_all,
 )
 from weightsvc import FormatError, MismatchError, UnavailableError
-from weightsvc._frameworks import run_saver
+from weightsvc._frameworks import run_saver, together
 from weightsvc.torch.transformers import SaveVersion
 
 pytestmark = FORKING
@@ -43,6 +43,11 @@ def adapted(seed):
     base = model_of()
     torch.manual_seed(seed)
     return peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "v_proj"], lora_dropout=0.2))
+
+
+def sharded(path):
+    config = DistributedConfig(fsdp_size=2)
+    return transformers.AutoModelForCausalLM.from_pretrained(path, distributed_config=config)
 
 
 class Trainer(transformers.Trainer):
@@ -123,14 +128,12 @@ def test_two_ranks_save_one_version_and_keep_their_own_generators(tmp_path):
 
 
 def test_ranks_of_fsdp2_save_their_own_shards(tmp_path):
-    def sharded(seed):
-        path = tmp_path / ("first" if seed == 0 else "other")
-        config = DistributedConfig(fsdp_size=2)
-        return transformers.AutoModelForCausalLM.from_pretrained(path, distributed_config=config)
+    def make_model(seed):
+        return sharded(tmp_path / ("first" if seed == 0 else "other"))
 
     model_of(0).save_pretrained(tmp_path / "first")
     model_of(1).save_pretrained(tmp_path / "other")
-    train = training(tmp_path, sharded, ranks=2, data_seed=7, ddp_backend="gloo")
+    train = training(tmp_path, make_model, ranks=2, data_seed=7, ddp_backend="gloo")
     assert_resumes_exactly(train, every_two_steps, tmp_path, [(5, 1)], ranks=2)
     assert history() == [(1, 2), (2, 4), (2, 6), (3, 8), (3, 9)]
     version = weightsvc.open("run:best")
@@ -246,6 +249,22 @@ def test_a_failed_upload_is_raised_on_every_rank(ranks, epochs, tmp_path, monkey
 
     monkeypatch.setattr(run_saver, "push", fail)
     assert in_processes(work, ranks) == {0}
+
+
+def test_a_failed_upload_of_one_ranks_shards_is_raised_on_every_rank(tmp_path, monkeypatch):
+    def fail(*_):
+        raise UnavailableError("the disk is full")
+
+    def work(rank):
+        if rank == 1:
+            monkeypatch.setattr(together, "send_share", fail)
+        trainer = trainer_of(tmp_path, [SaveVersion("run")], sharded(tmp_path / "model"), ddp_backend="gloo")
+        with pytest.raises(UnavailableError, match="the disk is full"):
+            trainer.train()
+
+    model_of().save_pretrained(tmp_path / "model")
+    assert in_processes(work, 2) == {0}
+    assert weightsvc.connect().models() == []
 
 
 def test_what_cannot_work_is_refused_before_the_first_step(tmp_path):

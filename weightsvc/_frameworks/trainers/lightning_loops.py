@@ -26,6 +26,9 @@ class Loops:
         self._epoch_loop = trainer.fit_loop.epoch_loop
         # The states of the generators when the loaders were made, and when the running epoch began.
         self._noted: dict[str, Any] = {}
+        # The checkpoint to resume from, until Lightning has restored it, and whether Lightning has.
+        self._checkpoint: dict[str, Any] | None = None
+        self.has_resumed = False
         # What `place` returned in the run that is resumed, until the loops have got there.
         self._resumed: dict[str, Any] | None = None
         self._has_resumed_loaders = False
@@ -50,7 +53,10 @@ class Loops:
             after_run()
             original()
 
+        connector = self._trainer._checkpoint_connector
         wrappers: list[tuple[Any, str, Callable[..., None]]] = [
+            (connector, "_restore_modules_and_callbacks", self._restore_model),
+            (connector, "restore_training_state", self._restore_training),
             (self._fit_loop, "setup_data", self._set_up_data),
             (self._fit_loop, "on_advance_start", self._begin_epoch),
             (self._epoch_loop, "on_run_start", self._begin_data),
@@ -59,8 +65,8 @@ class Loops:
             (self._fit_loop, "on_run_end", end_run),
         ]
         with contextlib.ExitStack() as stack:
-            for loop, method, wrapper in wrappers:
-                stack.enter_context(wrapped(loop, method, self._while_attached(wrapper)))
+            for owner, method, wrapper in wrappers:
+                stack.enter_context(wrapped(owner, method, self._while_attached(wrapper)))
             yield
 
     def place(self, *, is_mid_epoch: bool) -> dict[str, Any]:
@@ -78,8 +84,7 @@ class Loops:
 
     def resume(self, checkpoint: dict[str, Any], place: dict[str, Any]) -> None:
         """Let `fit` go on from a checkpoint and a place, unless it has a `ckpt_path`. Call it in `setup`."""
-        self._trainer._checkpoint_connector._loaded_checkpoint = checkpoint
-        self._resumed = place
+        self._checkpoint, self._resumed = checkpoint, place
 
     def dump_checkpoint(self) -> dict[str, Any]:
         """Return what Lightning would write into a checkpoint. Every rank must call this."""
@@ -104,11 +109,29 @@ class Loops:
 
         return call
 
+    def _restore_model(self, original: Callable[..., None], ckpt_path: Any, *rest: Any) -> None:
+        """Wrap the call that reads `ckpt_path`, and restores the module and the callbacks."""
+        if ckpt_path:
+            self._checkpoint = self._resumed = None
+        if self._checkpoint:
+            self._trainer._checkpoint_connector._loaded_checkpoint = self._checkpoint
+        original(ckpt_path, *rest)
+
+    def _restore_training(self, original: Callable[[], None]) -> None:
+        """Wrap the call that restores the loops and the optimizers.
+
+        A tuner may come before it, with a checkpoint of its own, and leaves Lightning without any.
+        """
+        connector = self._trainer._checkpoint_connector
+        if self._checkpoint and not connector._loaded_checkpoint:
+            connector._loaded_checkpoint = self._checkpoint
+        if connector._loaded_checkpoint is self._checkpoint:
+            self._checkpoint, self.has_resumed = None, True
+        original()
+
     def _set_up_data(self, original: Callable[[], None]) -> None:
         """Wrap the call that makes the loaders and their first iterator, if there are none or new are due."""
         fit_loop, devices = self._fit_loop, [self._trainer.strategy.root_device]
-        if self._trainer.ckpt_path:
-            self._resumed = None
         resumed = None if self._has_resumed_loaders else self._resumed
         if resumed:
             set_generators(resumed[GENERATORS].get("at_setup"), devices)

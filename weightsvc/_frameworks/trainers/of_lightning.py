@@ -168,7 +168,7 @@ class _Fit:
     def start_training(self) -> None:
         trainer = self._trainer
         self._step = trainer.global_step
-        if self._resumed is not None and not trainer.ckpt_path:
+        if self._resumed is not None and self._loops.has_resumed:
             # Schedulers and callbacks may ask for a metric before it is logged again.
             trainer.callback_metrics.update(self._resumed_metrics)
             self._old_metrics = dict(self._resumed_metrics)
