@@ -14,7 +14,7 @@ from tests.formats import foreign, torch_files
 from tests.values import assert_same, counting
 from weightsvc import FormatError
 from weightsvc._checkpoint.memory import checkpoint_from_entries, entries_for
-from weightsvc._checkpoint.nests import Foreign, Leaf, Special, nest_entries, nest_of
+from weightsvc._checkpoint.nests import Foreign, Leaf, Special, nest_entries, nest_of, read_nest
 from weightsvc._checkpoint.reader import Entry
 
 
@@ -55,6 +55,18 @@ def test_a_file_with_only_plain_values_comes_back(tmp_path):
     (tmp_path / "scheduler.pt").write_bytes(torch_files.archive(state))
     weightsvc.save(weightsvc.open(tmp_path / "scheduler.pt"), "run").export(tmp_path / "out.pt")
     assert weightsvc.restore_tree({"last_epoch": 0, "base_lrs": []}, tmp_path / "out.pt")[0] == state
+
+
+def test_a_nest_is_parsed_once_and_what_is_restored_is_a_copy():
+    state = collections.OrderedDict(rates=[0.1], seed=bytearray(b"a"))
+    state._metadata = {"": {"version": 1}}
+    checkpoint = with_nest({"state": state}, {})
+    assert nest_of(checkpoint) is nest_of(checkpoint)
+    restored = read_nest(nest_of(checkpoint, "state"), checkpoint)
+    for part in (restored["rates"], restored["seed"], restored._metadata[""]):
+        part.clear()
+    again = nest_of(checkpoint, "state")
+    assert (again, again._metadata) == (state, state._metadata)
 
 
 def test_a_push_keeps_the_plain_values_of_a_distributed_checkpoint(tmp_path):

@@ -13,6 +13,7 @@ import base64
 import dataclasses
 import json
 import pathlib
+import weakref
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -31,12 +32,13 @@ from weightsvc._checkpoint.checkpoint import (
     label_of,
     nbytes_of,
     read_whole,
+    reader_of,
     scope_of,
     whole_of,
 )
 from weightsvc._checkpoint.dtypes import Array, dtype_name
 from weightsvc._checkpoint.memory import Values, checkpoint_from_values, entries_for
-from weightsvc._checkpoint.reader import Entry
+from weightsvc._checkpoint.reader import Entry, Reader
 
 # What stands for a nest that is not there, since None may be one.
 ABSENT: Any = object()
@@ -48,6 +50,8 @@ _COMPRESSED_LAYOUTS = ("torch.sparse_csr", "torch.sparse_csc", "torch.sparse_bsr
 _LEAF_KINDS = ("tensor", "parameter", "array", "scalar", "python", "tuple", "text")
 # The attribute in which PyTorch's state_dict keeps the version of each module, by the module's dotted name.
 _METADATA = "_metadata"
+
+_nests_read: weakref.WeakKeyDictionary[Reader, Any] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -149,14 +153,19 @@ def _tag_of(node: Any, types: Mapping[str, Any]) -> str:
 
 
 def nest_of(checkpoint: Checkpoint, scope: str = "") -> Any:
-    """Return the part of a checkpoint's nest that lies at a scope, or ABSENT."""
-    variable = whole_of(checkpoint).get(NEST)
+    """Return the part of a checkpoint's nest that lies at a scope, or ABSENT.
+
+    All callers share the result, so none may change it. `replace_leaves` and `rebuild` return copies.
+    """
+    reader, variable = reader_of(checkpoint), whole_of(checkpoint).get(NEST)
     if variable is None:
         return ABSENT
     try:
-        if dtype_of(variable) != "uint8" or nbytes_of(variable) > MAX_HEADER_BYTES:
-            raise ValueError("it is no short vector of bytes")
-        return within(_decoded(json.loads(variable[...].tobytes())), join(scope_of(checkpoint), scope))
+        if reader not in _nests_read:
+            if dtype_of(variable) != "uint8" or nbytes_of(variable) > MAX_HEADER_BYTES:
+                raise ValueError("it is no short vector of bytes")
+            _nests_read[reader] = _decoded(json.loads(variable[...].tobytes()))
+        return within(_nests_read[reader], join(scope_of(checkpoint), scope))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise FormatError(f"Cannot read the plain values of {label_of(checkpoint)}: {error}") from error
 
@@ -256,7 +265,10 @@ def replace_leaves(nest: Any, function: Callable[[Any], Any]) -> Any:
         return function(nest)
     if isinstance(nest, dict):
         items = {replace_leaves(key, function): replace_leaves(item, function) for key, item in nest.items()}
-        return mapping_like(nest, items)
+        metadata = replace_leaves(getattr(nest, _METADATA, None), lambda node: node)
+        return _with_metadata(mapping_like(nest, items), metadata)
+    if isinstance(nest, bytearray):
+        return nest.copy()
     if isinstance(nest, deque):
         return deque([replace_leaves(item, function) for item in nest], nest.maxlen)
     if isinstance(nest, list | tuple | set | frozenset):

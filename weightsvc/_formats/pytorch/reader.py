@@ -18,7 +18,7 @@ from weightsvc._base.errors import CorruptionError, FormatError, LimitError
 from weightsvc._base.names import NEST, abridge
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.dtypes import ITEMSIZES, Array
-from weightsvc._checkpoint.nests import ABSENT, encode_nest, has_plain_values, mapping_like
+from weightsvc._checkpoint.nests import ABSENT, encode_nest, has_plain_values, merge_nests
 from weightsvc._checkpoint.reader import Reader
 from weightsvc._checkpoint.selection import Selection
 from weightsvc._formats.headers import parsing, read_whole
@@ -160,7 +160,7 @@ def hidden_tensors(files: Sequence[Saved], *other_nests: Any) -> list[Tensor]:
         for key, why in saved.contents.losses.items()
     ]
     nests = [*other_nests, *(saved.contents.nest for saved in files)]
-    nest = ABSENT if any(each is ABSENT for each in nests) else functools.reduce(_joined, nests)
+    nest = ABSENT if any(each is ABSENT for each in nests) else functools.reduce(merge_nests, nests)
     return [*losses, _tensor_for_nest(nest)]
 
 
@@ -175,14 +175,6 @@ def _tensor_for_nest(nest: Any) -> Tensor:
         with contextlib.suppress(LimitError):
             return in_memory(NEST, encode_nest(nest))
     return variant(NEST, (), "the plain values are too many, or nested too deeply")
-
-
-def _joined(first: Any, second: Any) -> Any:
-    """Return the nests of two shards as one."""
-    if not (isinstance(first, dict) and isinstance(second, dict)):
-        return first
-    added = {key: _joined(first[key], value) if key in first else value for key, value in second.items()}
-    return mapping_like(first, {**first, **added})
 
 
 def warn_of_objects(label: str, class_names: list[str]) -> None:

@@ -19,7 +19,7 @@ from weightsvc._base.libraries import is_instance
 from weightsvc._base.names import join, relative_to
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.derived import with_slashes
-from weightsvc._checkpoint.nests import ABSENT, Leaf, nest_of, variables_of, within
+from weightsvc._checkpoint.nests import ABSENT, Leaf, nest_of, variables_of
 from weightsvc._frameworks.nests.leaves import HostLeaf, Shard
 from weightsvc._frameworks.nests.objects import (
     accessors_of,
@@ -87,7 +87,6 @@ class NestPlan:
         self.rule = ScopeRule(scope, source, LiveModel("the nest given", [], stateful=self.scope_keys))
         # The names of all parts that are no loose leaves.
         self.other_names: list[str] = []
-        self._nests: dict[Checkpoint, Any] = {}
         self._ids_of_trained: set[int] = set()
         self.build = self._visit(tree, "", 0)
 
@@ -143,7 +142,7 @@ class NestPlan:
         }
         if name and self._is_left_to_source(mapping, name) and (address := self.rule.locate(name)):
             # A mapping of plain values, such as a log, may have gained keys.
-            stored = self._stored_at(address)
+            stored = nest_of(address.checkpoint, address.name)
             for position, key in enumerate(stored if isinstance(stored, dict) else ()):
                 if key not in items:
                     step = step_for(key, position)
@@ -188,7 +187,7 @@ class NestPlan:
         if accessors is None or address is None:
             return
         live = accessors.get()
-        stored = self._stored_at(address)
+        stored = nest_of(address.checkpoint, address.name)
         if stored is ABSENT:
             stored = nest_from_names(address, live, "tensor")
         if stored is ABSENT:
@@ -212,7 +211,7 @@ class NestPlan:
         address = self.rule.locate(name)
         if address is None:
             return None
-        stored = self._stored_at(address)
+        stored = nest_of(address.checkpoint, address.name)
         has_no_form = node is None or (isinstance(node, Mapping | list | tuple) and not node)
         if stored is ABSENT and (has_no_form or is_optimizer_state(node)):
             stored = nest_from_names(address, node, "tensor" if "torch" in sys.modules else "array")
@@ -259,11 +258,6 @@ class NestPlan:
         if address is None:
             self.skipped.append(name)
         return address
-
-    def _stored_at(self, address: Address) -> Any:
-        if address.checkpoint not in self._nests:
-            self._nests[address.checkpoint] = nest_of(address.checkpoint)
-        return within(self._nests[address.checkpoint], address.name)
 
 
 def _is_plain(node: Any, depth: int = 0) -> bool:
