@@ -25,6 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import weightsvc
 from tests.values import counting
@@ -182,6 +183,29 @@ def a_sharded_tensor_is_saved():
         assert torch.equal(shard.tensor, -TABLE[shard.metadata.shard_offsets[0] :][:2])
 
 
+def uneven_strided_shards_are_boxes():
+    def layer(seed):
+        torch.manual_seed(seed)
+        return nn.Linear(3, 10)
+
+    def sharded(seed):
+        mesh = square()
+        return fully_shard(
+            parallelize_module(layer(seed), mesh["inner"], ColwiseParallel()), mesh=mesh["outer"]
+        )
+
+    for version in (
+        weightsvc.open(save({"model": sharded(0)}, "odd")),
+        weightsvc.save({"model": sharded(0)}, "odd"),
+    ):
+        assert version["model/weight"][...].tolist() == layer(0).weight.tolist()
+        loaded, restored = sharded(1), sharded(1)
+        load({"model": loaded}, version)
+        weightsvc.restore(restored, version, "model")
+        for each in (loaded, restored):
+            assert torch.equal(each.weight.full_tensor(), layer(0).weight)
+
+
 def a_group_of_some_ranks_saves():
     pair = DeviceMesh("cpu", [2, 3])
     if dist.get_rank() >= 2:
@@ -264,6 +288,11 @@ def what_cannot_be_one_version_is_refused():
         writer = RegistryWriter("refused")
     with pytest.raises(dcp.CheckpointException, match="one registry"):
         dcp.save(state, storage_writer=writer)
+    with_gaps = distribute_tensor(TABLE, line(), [_StridedShard(1, split_factor=2)], src_data_rank=None)
+    with pytest.raises(dcp.CheckpointException):
+        save({"table": with_gaps}, "refused")
+    with pytest.raises(dcp.CheckpointException, match="not the box"):
+        load({"table": with_gaps}, {"table": TABLE})
     assert not [model for model in weightsvc.connect().models() if model.startswith("refused")]
 
 
@@ -360,6 +389,7 @@ GROUPS = {
             nadam_is_saved,
             ranks_may_have_nothing_or_their_own,
             a_sharded_tensor_is_saved,
+            uneven_strided_shards_are_boxes,
             a_group_of_some_ranks_saves,
         ],
     ),

@@ -233,6 +233,27 @@ def test_a_planner_can_build_the_state_from_the_metadata():
     assert_equal(built, state)
 
 
+class Halving(dcp.DefaultSavePlanner):
+    def transform_object(self, item, value):
+        return value.bfloat16() if isinstance(value, torch.Tensor) else super().transform_object(item, value)
+
+
+class Negating(dcp.DefaultLoadPlanner):
+    def resolve_tensor(self, item):
+        return torch.empty_like(super().resolve_tensor(item))
+
+    def commit_tensor(self, item, tensor):
+        super().resolve_tensor(item).copy_(-tensor)
+
+
+def test_planners_may_transform_the_values():
+    planner = Halving(flatten_state_dict=False)
+    dcp.save({"a.b": torch.ones(2), "step": 3}, storage_writer=RegistryWriter("run"), planner=planner)
+    assert weightsvc.open("run:1")["a/b"].dtype.name == "bfloat16"
+    loaded = load({"a.b": torch.zeros(2), "step": 0}, planner=Negating())
+    assert_equal(loaded, {"a.b": -torch.ones(2), "step": 3})
+
+
 class Trap:
     def __reduce__(self):
         return setattr, (Trap, "sprung", True)

@@ -48,6 +48,7 @@ from weightsvc._frameworks.dcp.keys import Stored, flat_keys_of
 from weightsvc._frameworks.nests.objects import is_optimizer_state
 from weightsvc._frameworks.nests.stored import stored_part
 from weightsvc._frameworks.torch import tensors
+from weightsvc._frameworks.torch.distributed import local_box_of
 from weightsvc._frameworks.torch.filling import Target, fill_tensors
 from weightsvc._registry.chunking import digest_of
 from weightsvc._registry.refs import parse_ref
@@ -169,6 +170,7 @@ class RegistryReader(StorageReader):  # type: ignore[misc]
                 of_values.append(item)
         for item in of_tensors:
             self._check_dtype(item, live.get(item.dest_index.fqn))
+            _check_is_a_box(item, live.get(item.dest_index.fqn))
         if isinstance(planner, DefaultLoadPlanner) and not planner.allow_partial_load:
             self._check_optimizers(planner.original_state_dict, ())
         values = self._read_values(of_values, live)
@@ -214,8 +216,8 @@ class RegistryReader(StorageReader):  # type: ignore[misc]
             if any(key.startswith(f"{scope}.") for key in self._stored):
                 raise MismatchError(
                     f"{label_of(self._checkpoint)} has values under {scope!r}, but that optimizer has no "
-                    "state yet into which to load them. Get its state_dict with PyTorch's `get_state_dict`, "
-                    "or use `weightsvc.restore_tree`."
+                    "state yet into which to load them. Use `weightsvc.restore_tree`. If the state was saved "
+                    "from PyTorch's `get_state_dict`, you can also load into what that returns."
                 )
         elif isinstance(node, Mapping | list):
             for key, value in node.items() if isinstance(node, Mapping) else enumerate(node):
@@ -261,6 +263,12 @@ def _as_one_chunk(variable: Variable) -> TensorStorageMetadata:
 
 def _box_of(item: ReadItem) -> Box:
     return Box(tuple(item.storage_offsets), tuple(item.lengths))
+
+
+def _check_is_a_box(item: ReadItem, present: Any) -> None:
+    """Raise if this rank's part of a DTensor has gaps. The planner would take it for a box."""
+    if tensors.is_distributed(present) and any(hasattr(each, "split_factor") for each in present.placements):
+        local_box_of(present, item.dest_index.fqn)
 
 
 def _as_items_of_tensor(item: ReadItem, variable: Variable, tensor: Any) -> list[ReadItem]:

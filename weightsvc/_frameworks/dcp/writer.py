@@ -235,6 +235,13 @@ def _entry_and_box(item: WriteItem, tensor: Any) -> tuple[Entry, Box]:
     return Entry(name, key, dtype_of(tensor), tuple(described.size), ()), box
 
 
+def _path_of(key: str, recorded: object) -> Path:
+    """Return the path of a key in the nest. A planner of the user's own may record anything, or nothing."""
+    if isinstance(recorded, tuple) and ".".join(map(str, recorded)) == key:
+        return recorded
+    return (key,)
+
+
 def _all_but_boxes(metadata: Metadata, by_rank: Iterable[_Written]) -> Checkpoint:
     """Return the whole state as `save` would store it, except that the planner's tensors have no parts."""
     values: dict[str, Any] = {}
@@ -252,7 +259,7 @@ def _all_but_boxes(metadata: Metadata, by_rank: Iterable[_Written]) -> Checkpoin
     # The default planner records the path of each key, in the order of the state_dict.
     paths = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
     keys = [key for key in {**paths, **values} if key in values]
-    placed = [(tuple(paths.get(key, [key])), values[key]) for key in keys]
+    placed = [(_path_of(key, paths.get(key)), values[key]) for key in keys]
     walk = NestWalk(unflattened(placed, torch.is_tensor, _clash_at))
 
     order = {name: position for position, name in enumerate(walk.members)}
