@@ -1,17 +1,22 @@
 """One version from the shares of several writers."""
 
+import contextlib
+import sqlite3
+
 import numpy as np
 import pytest
+import sqlalchemy as sa
 
 import weightsvc
 from tests.values import assert_same, counting
-from weightsvc import MismatchError
+from weightsvc import MismatchError, UnavailableError
 from weightsvc._checkpoint.boxes import Box
 from weightsvc._checkpoint.memory import checkpoint_from_entries
 from weightsvc._checkpoint.reader import Entry
 from weightsvc._registry.backend import Retention
 from weightsvc._registry.shares import begin_upload, commit_shares, send_share
 from weightsvc._sources import backend_for
+from weightsvc._store.catalog.sqlite import SqliteDatabase
 
 TABLE = counting(10, 4)
 
@@ -76,3 +81,25 @@ def test_a_writer_with_another_registry_is_refused_even_if_it_has_nothing_to_sen
     with pytest.raises(MismatchError, match="All ranks must use one registry"):
         send_share(backend_for(tmp_path / "own"), upload, checkpoint_from_entries("a rank", {}))
     assert (tmp_path / "own").exists() == exists
+
+
+def test_a_writer_waits_for_the_catalog_only_while_others_keep_committing(tmp_path, monkeypatch):
+    monkeypatch.setattr(SqliteDatabase._connect, "__defaults__", (0.03,))
+    database = SqliteDatabase(tmp_path / "catalog.sqlite")
+    database.create()
+    waits = []
+    with contextlib.closing(sqlite3.connect(database.label, isolation_level=None)) as other:
+        other.executescript("CREATE TABLE turns (number); BEGIN IMMEDIATE")
+        with pytest.raises(UnavailableError, match="locked"), database.writing():
+            pass
+
+        @sa.event.listens_for(database._engine, "handle_error")
+        def take_another_turn(context):
+            waits.append(context)
+            other.execute("INSERT INTO turns VALUES (1)")
+            other.execute("COMMIT")
+            if len(waits) < 3:
+                other.execute("BEGIN IMMEDIATE")
+
+        with database.writing():
+            assert len(waits) == 3

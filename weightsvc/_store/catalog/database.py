@@ -114,14 +114,17 @@ class Database(ABC):
         try:
             # A child that is forked now would inherit SQLite's record of the lock, and wait for it for ever.
             with no_fork(), self._engine.begin() as connection:
-                for statement in opening:
-                    connection.exec_driver_sql(statement)
+                self._begin(connection, opening)
                 yield connection
         # SQLite quotes a damaged schema in its message, which Python then fails to decode.
         except (sa.exc.DBAPIError, sa.exc.TimeoutError, UnicodeDecodeError) as error:
             raise self._explain(getattr(error, "orig", error)) from error
         except (json.JSONDecodeError, sa.exc.NoResultFound) as error:
             raise self.damaged(f"a row is garbled or missing ({error})") from error
+
+    def _begin(self, connection: sa.Connection, opening: Sequence[str]) -> None:
+        for statement in opening:
+            connection.exec_driver_sql(statement)
 
     @abstractmethod
     def _explain(self, error: BaseException) -> WeightsvcError:

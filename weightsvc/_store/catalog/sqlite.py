@@ -7,7 +7,7 @@ import sqlite3
 import tempfile
 import threading
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -130,6 +130,23 @@ class SqliteDatabase(Database):
         if self._watcher:
             self._watcher.close()
             self._watcher = None
+
+    def _begin(self, connection: sa.Connection, opening: Sequence[str]) -> None:
+        """Wait for the lock for as long as others keep committing, as when hundreds of ranks save at once."""
+        while True:
+            changed = self._time_of_change()
+            try:
+                return super()._begin(connection, opening)
+            except sa.exc.OperationalError as error:
+                is_busy = getattr(error.orig, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+                if not is_busy or self._time_of_change() == changed:
+                    raise
+
+    def _time_of_change(self) -> int | None:
+        try:
+            return self._path.stat().st_mtime_ns
+        except OSError:
+            return None
 
     def _connect(self, mode: str, timeout: float = LOCK_WAIT_SECONDS) -> sqlite3.Connection:
         # SQLite keeps its rollback journal, since WAL mode corrupts a catalog that hosts share over NFS.
