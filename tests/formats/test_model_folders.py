@@ -135,6 +135,19 @@ def test_the_weights_go_where_their_loader_looks(files, name, path, tmp_path):
     assert weightsvc.open(tmp_path / "out" / path)[name].key == name.replace("/", ".")
 
 
+@pytest.mark.parametrize(
+    "stem", ["diffusion_pytorch_model.fp16", "diffusion_pytorch_model.fp16-00001-of-00001"]
+)
+def test_a_variant_is_pulled_under_its_own_name_too(stem, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/config.json").write_text('{"_diffusers_version": "1"}')
+    weightsvc.save({"w": counting(2)}, "net").export(tmp_path / f"in/{stem}.safetensors")
+    weightsvc.save(weightsvc.open(tmp_path / "in"), "net").export(f"{tmp_path}/out/")
+    plain, variant = (tmp_path / f"out/diffusion_pytorch_model{each}.safetensors" for each in ("", ".fp16"))
+    assert plain.samefile(variant)
+    assert list(weightsvc.open(tmp_path / "out")) == ["w"]
+
+
 def test_flax_weights_go_back_into_msgpack(tmp_path):
     values = {f"layer/{number}/kernel": counting(number * 20, 3) for number in range(20)}
     version = weightsvc.save(weightsvc.open(foreign.write_flax(tmp_path, values)), "net", files=TAKEN)

@@ -42,6 +42,8 @@ _DESCRIBING_SCOPES = (SCALES_SCOPE, ATTRIBUTES_SCOPE, CLASSES_SCOPE)
 NEST = f"{RESERVED_SCOPE}/nest"
 # An empty variable. It says that torch.distributed.checkpoint flattened the nest, and so dropped `_metadata`.
 FLATTENED = f"{RESERVED_SCOPE}/flattened"
+# Text such as "fp16", if the weights came from a file that `from_pretrained` loads as that `variant`.
+WEIGHTS_VARIANT = f"{RESERVED_SCOPE}/weights_variant"
 # A version's files, each as a vector of bytes.
 VERSION_FILES_SCOPE = f"{RESERVED_SCOPE}/files"
 KERAS_SCOPE = f"{RESERVED_SCOPE}/keras"

@@ -43,7 +43,14 @@ from weightsvc._formats.locate import locate
 from weightsvc._formats.pytorch.state_dicts import came_from_pytorch
 from weightsvc._formats.table import FORMATS, what_is_written
 from weightsvc._io.files import File
-from weightsvc._io.local import Output, expand_user, folder_and_name, new_directory, noting_files
+from weightsvc._io.local import (
+    Output,
+    expand_user,
+    folder_and_name,
+    link_or_copy,
+    new_directory,
+    noting_files,
+)
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -119,6 +126,8 @@ def _write_folder(
             _write_file(directory, name, [content])
         if layout.path:
             layout.format.write(checkpoint, _output_in(directory, layout.path), on_progress)
+        if layout.path and layout.variant_path:
+            link_or_copy(directory / layout.path, directory / layout.variant_path)
     return losses
 
 

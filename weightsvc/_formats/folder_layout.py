@@ -9,13 +9,15 @@ import re
 from typing import Any, NamedTuple
 
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError
-from weightsvc._base.names import MODEL_CONFIG
-from weightsvc._checkpoint.attachments import path_fault
+from weightsvc._base.limits import MAX_NAME_BYTES
+from weightsvc._base.names import MODEL_CONFIG, WEIGHTS_VARIANT
+from weightsvc._checkpoint.attachments import folded, path_fault
 from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     files_of,
     hidden_variables,
     label_of,
+    nbytes_of,
     origin_of,
     standalone_entry,
 )
@@ -26,7 +28,7 @@ from weightsvc._formats.folder_vocabularies import vocabulary_files
 from weightsvc._formats.format import Format
 from weightsvc._formats.headers import parse_object
 from weightsvc._formats.keras.archive import files_beside_weights
-from weightsvc._formats.model_folders import ADAPTER_CONFIG, CONFIG, KEYS_OF_MODEL_CONFIGS
+from weightsvc._formats.model_folders import ADAPTER_CONFIG, CONFIG, KEYS_OF_MODEL_CONFIGS, VARIANT_NAME
 from weightsvc._formats.pytorch.state_dicts import came_from_pytorch
 from weightsvc._formats.tensorflow.paths import SAVED_MODEL_GRAPHS
 
@@ -60,6 +62,8 @@ class Layout(NamedTuple):
     format: Format
     # The content of further files, by their paths.
     further_files: dict[str, bytes]
+    # A second path for the same weights, where `from_pretrained` looks for the variant that they came from.
+    variant_path: str | None = None
 
 
 def layout_of(checkpoint: Checkpoint) -> Layout:
@@ -72,7 +76,18 @@ def layout_of(checkpoint: Checkpoint) -> Layout:
     if vocabularies and is_whole_keras_model and CONFIG not in files:
         # This is what `model.save(folder, zipped=False)` writes.
         return Layout(checkpoint, "model.weights.h5", keras.FORMAT, dict(files_beside_weights(checkpoint)))
-    return Layout(*_for_hugging_face(checkpoint), vocabularies)
+    weights, path, file_format = _for_hugging_face(checkpoint)
+    return Layout(weights, path, file_format, vocabularies, _path_of_variant(checkpoint, path))
+
+
+def _path_of_variant(checkpoint: Checkpoint, path: str) -> str | None:
+    stored = checkpoint.get(WEIGHTS_VARIANT)
+    if stored is None or not path.endswith(".safetensors") or not 0 < nbytes_of(stored) <= MAX_NAME_BYTES:
+        return None
+    name = stored[...].tobytes().decode(errors="replace")
+    variant_path = f"{path.removesuffix('.safetensors')}.{name}.safetensors"
+    is_free = folded(variant_path) not in map(folded, files_of(checkpoint))
+    return variant_path if is_free and re.fullmatch(VARIANT_NAME, name) else None
 
 
 def _for_saved_model(checkpoint: Checkpoint) -> Layout:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from weightsvc._base.errors import CorruptionError, FormatError, LimitError, NotFoundError, WeightsvcError
-from weightsvc._base.names import VERSION_FILES_SCOPE, join, relative_to, scopes_of
+from weightsvc._base.names import VERSION_FILES_SCOPE, WEIGHTS_VARIANT, join, relative_to, scopes_of
 from weightsvc._checkpoint.attachments import check_paths, folded, path_fault, stored_name
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, files_of, hidden_variables
 from weightsvc._checkpoint.dtypes import Array
@@ -26,7 +26,7 @@ from weightsvc._formats.folder_vocabularies import vocabularies_in
 from weightsvc._formats.headers import parse_object, read_whole
 from weightsvc._formats.table import FORMATS
 from weightsvc._formats.tensorflow.paths import SAVED_MODEL_GRAPHS
-from weightsvc._formats.tensors import Plain, Tensor, TensorReader, variant
+from weightsvc._formats.tensors import Plain, Tensor, TensorReader, in_memory, variant
 from weightsvc._io.files import File, Folder
 from weightsvc._io.local import expand_user, folder_and_name
 
@@ -47,6 +47,12 @@ _DIFFUSERS_WEIGHTS = (
     "diffusion_pytorch_model.bin",
 )
 _PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# As in model.fp16.safetensors, or the index model.safetensors.index.fp16.json. The name is in either group.
+VARIANT_NAME = r"[A-Za-z0-9_-]{1,64}"
+_VARIANT_WEIGHTS = re.compile(
+    rf"(?:(?:diffusion_)?pytorch_)?model\."
+    rf"(?:({VARIANT_NAME})\.(?:safetensors|bin)|(?:safetensors|bin)\.index\.({VARIANT_NAME})\.json)"
+)
 # Other programs call their configs config.json too. One of transformers or timm has one of these keys.
 KEYS_OF_MODEL_CONFIGS = {"model_type", "architectures", "architecture", "transformers_version"}
 # The start of the names under which the Hub's libraries save one model in several formats.
@@ -214,9 +220,18 @@ def with_files_in(directory: Folder, weights: Reader, place: File | Folder) -> R
     lacking |= _pickled_modules(directory, taken)
     if not directory.can_list:
         lacking |= _not_found_by_name(directory, is_saved_model, allowed, taken)
-    reader = _WeightsAndFiles(weights, _reader_of(weights.label, taken, lacking))
+    reader = _WeightsAndFiles(_with_variant(weights, main_file), _reader_of(weights.label, taken, lacking))
     reader.files_left = left
     return reader
+
+
+def _with_variant(weights: Reader, main_file: File) -> Reader:
+    """Add the name of the variant that the weights are, if their file's name has one."""
+    match = _VARIANT_WEIGHTS.fullmatch(re.sub(r"-[0-9]{5}-of-[0-9]{5}", "", main_file.name))
+    if match is None:
+        return weights
+    name = in_memory(WEIGHTS_VARIANT, np.frombuffer((match[1] or match[2]).encode(), np.uint8))
+    return _WeightsAndFiles(weights, TensorReader(weights.label, "files", (), None, hidden=[name]))
 
 
 def _with_vocabularies_in(directory: Folder, weights: Reader, place: File) -> Reader:

@@ -222,6 +222,15 @@ class Output:
         return str(self._path)
 
 
+def link_or_copy(file: Path, new_path: Path) -> None:
+    """Give a file a second name, which takes no space where the file system has hard links."""
+    try:
+        new_path.hardlink_to(file)
+    except OSError:
+        with file.open("rb") as source, Output(new_path).files(new_path.name) as [copy]:
+            shutil.copyfileobj(source, copy)
+
+
 @contextlib.contextmanager
 def new_directory(path: Path) -> Iterator[Path]:
     """Yield a temporary directory, which takes the place of an absent or empty one once it is filled."""
