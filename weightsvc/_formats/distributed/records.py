@@ -14,7 +14,14 @@ from typing import Any
 
 from weightsvc._base.errors import LimitError
 from weightsvc._base.limits import MAX_PICKLE_OPCODES
-from weightsvc._formats.pytorch.pickles import Machine, PickledObject, name_of, naturals, reporting_damage
+from weightsvc._formats.pytorch.pickles import (
+    Machine,
+    PickledObject,
+    name_of,
+    naturals,
+    read_pickle,
+    reporting_damage,
+)
 
 # The opcodes by pickle's names: BINGET or LONG_BINGET.
 _SHARED = rb"(?:h.|j....)"
@@ -52,6 +59,9 @@ def read_with_records(data: bytes, label: object) -> Any:
 
     The limit on opcodes counts only those that are run. The caller must limit the number of Records.
     """
+    if _START not in data:
+        # This refuses a long pickle before it builds anything.
+        return read_pickle(io.BytesIO(data), label)
     with reporting_damage():
         return _Reading(data, label).run()
 
