@@ -1,12 +1,14 @@
 import gc
+import itertools
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import services
+from tests import catalogs, services
 from tests.servers import serve_in_thread
 from weightsvc._io import http
+from weightsvc._store.catalog.sqlite import SqliteDatabase
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for name in [name for name in os.environ if name.startswith(("WEIGHTSVC_", "AWS_", "AZURE_", "GOOGLE_"))]:
@@ -24,11 +26,30 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_numbers = itertools.count()
+# Imports and tracing make many objects that live long. By default Python looks for cycles after every 700.
+gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cheap_catalogs(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        catalogs.replay_migrations(patch, tmp_path_factory.mktemp("catalog"))
+        catalogs.share_compiled_queries(patch)
+        yield
+
+
+@pytest.fixture
+def real_migrations(monkeypatch):
+    """Make each new catalog by running the migrations, and not by replaying what they made."""
+    monkeypatch.delattr(SqliteDatabase, "migrate")
+
 
 @pytest.fixture(autouse=True)
 def registry_path(tmp_path_factory, monkeypatch):
     """The default registry of each test: its own, and never the user's."""
-    path = tmp_path_factory.mktemp("registry") / "registry"
+    # pytest would number the directory itself, by listing those of all earlier tests.
+    path = tmp_path_factory.mktemp(f"registry{next(_numbers)}", numbered=False) / "registry"
     monkeypatch.setenv("WEIGHTSVC_REGISTRY", str(path))
     return path
 

@@ -148,6 +148,7 @@ def test_a_push_that_fails_half_way_leaves_no_version_and_moves_no_tag(registry)
     assert [(version.number, version.tags) for version in registry.versions("net")] == [(1, ["prod"])]
 
 
+@pytest.mark.usefixtures("real_migrations")
 def test_concurrent_writers_each_get_a_number(registry):
     with ThreadPoolExecutor(8) as pool:
         refs = list(pool.map(lambda start: registry.save(weights(start), "net:best").ref, range(16)))

@@ -18,6 +18,7 @@ def test_reading_creates_nothing(registry_path):
     assert not registry_path.exists()
 
 
+@pytest.mark.usefixtures("real_migrations")
 def test_the_migrations_build_the_declared_schema(registry_path):
     weightsvc.save({"w": 1}, "net")
     engine = sa.create_engine(f"sqlite:///{registry_path}/catalog.sqlite", poolclass=sa.NullPool)
