@@ -15,7 +15,7 @@ from tests.shared_data import shared_path
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
-TORCH_PAGE = ROOT / "docs" / "torch-ops.md"
+TORCH_PAGES = [ROOT / "docs" / "torch-ops.md", ROOT / "docs" / "guides" / "pytorch.md"]
 WITH_PYTORCH = [ROOT / "examples" / name for name in ("gpt2_there_and_back.py", "resnet18_from_pytorch.py")]
 PARTICLENET = ROOT / "examples" / "particlenet.py"
 WITH_TORCHRUN = ROOT / "examples" / "resume_on_other_ranks.py"
@@ -94,7 +94,7 @@ def test_a_run_of_torchrun_resumes_on_fewer_ranks(tmp_path, monkeypatch):
 def pages_with_snippets():
     for page in PAGES:
         if BLOCK.search(page.read_text()):
-            mark = pytest.mark.slow if page == TORCH_PAGE else pytest.mark.manual
+            mark = pytest.mark.slow if page in TORCH_PAGES else pytest.mark.manual
             yield pytest.param(page, id=page.stem, marks=mark)
 
 

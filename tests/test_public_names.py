@@ -55,7 +55,8 @@ def public_surface():
 
 
 def torch_surface():
-    return list(surface_of("weightsvc.torch", "weightsvc.torch.cluster", "weightsvc.torch.ops"))
+    submodules = ("checkpoint", "cluster", "lightning", "ops", "transformers")
+    return list(surface_of("weightsvc.torch", *(f"weightsvc.torch.{name}" for name in submodules)))
 
 
 def snapshot(of_torch):
