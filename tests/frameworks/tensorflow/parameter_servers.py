@@ -129,6 +129,9 @@ def a_module_goes_on_with_another_number_of_shards(cluster, optimizer):
         np.testing.assert_array_equal(cluster.next_table(new), expected)
     weightsvc.restore(old, before_any_step)
     np.testing.assert_array_equal(cluster.next_table(old), expected)
+    version.export(f"{optimizer}.ckpt")
+    new.read(f"{optimizer}.ckpt").expect_partial()
+    np.testing.assert_array_equal(cluster.next_table(new), expected)
 
 
 def a_checkpoint_without_names_is_not_matched_after_a_layer_has_gone(cluster):

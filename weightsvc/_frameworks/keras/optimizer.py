@@ -260,15 +260,14 @@ def plan_state(
     is_across_libraries = (saved.generation is Generation.KERAS_3) != isinstance(optimizer, keras.Optimizer)
     if is_across_libraries and saved.trained is None and _trains_a_models_own_weights(root, weights):
         raise MisfitError("Keras 2 lists a model's own weights after those of its layers, and Keras 3 before")
-    with _strategy_scope_of(root):
+    backend = backend_of(root)
+    with _strategy_scope_of(root), backend.beside(weights):
         trial = keras_private.built_copy_of(optimizer, list(weights))
     pairs = _pairs(trial, weights, saved, stored_weights)
     _require_same_class(trial, saved)
 
-    backend = backend_of(root)
-
     def assign(arrays: list[Array]) -> None:
-        with _strategy_scope_of(root):
+        with _strategy_scope_of(root), backend.beside(weights):
             keras_private.build_optimizer(optimizer, list(weights))
         for (live, stored), value in zip(
             _pairs(optimizer, weights, saved, stored_weights), arrays, strict=True

@@ -1,8 +1,8 @@
 """The interface of a back end. Its default methods use only Keras 3's own functions."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import keras
@@ -49,6 +49,10 @@ class Backend(ABC):
 
     def assign(self, variable: Any, tensor: Any) -> None:
         variable.assign(tensor)
+
+    def beside(self, weights: Sequence[Any]) -> AbstractContextManager[Any]:
+        """Return a context that makes new tensors, such as a slot's zeros, where these weights lie."""
+        return nullcontext()
 
     def stager_for(self, variable: Any) -> Callable[[Variable], Any] | None:
         """Return what sends a stored variable to the process that has this one, or None if this process does.

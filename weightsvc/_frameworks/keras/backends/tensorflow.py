@@ -4,7 +4,7 @@
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +13,14 @@ from weightsvc._checkpoint.checkpoint import Variable
 from weightsvc._checkpoint.dtypes import Array
 from weightsvc._frameworks.keras.backends.base import ROUNDING, Backend, Run
 from weightsvc._frameworks.tensorflow.parameter_servers import placement_of
-from weightsvc._frameworks.tensorflow.tensors import Staged, assign_staged, shards_of, to_tensor, to_value
+from weightsvc._frameworks.tensorflow.tensors import (
+    Staged,
+    assign_staged,
+    is_on_a_server,
+    shards_of,
+    to_tensor,
+    to_value,
+)
 from weightsvc._frameworks.tensorflow.workers import workers_of
 from weightsvc._restore.framework import Framework, ProcessGroup
 
@@ -32,6 +39,14 @@ class OnTensorFlow(Backend):
             assign_staged(shards_of(variable), tensor)
         else:
             variable.assign(tensor)
+
+    def beside(self, weights: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+        shard = shards_of(weights[0])[0] if weights else None
+        if shard is None or not is_on_a_server(shard):
+            return contextlib.nullcontext()
+        # Any server will do, since it sends a tensor on to another without passing this process.
+        scope: contextlib.AbstractContextManager[Any] = tf.device(shard.device)
+        return scope
 
     def stager_for(self, variable: Any) -> Callable[[Variable], Any] | None:
         placement = placement_of(shards_of(variable))
