@@ -6,6 +6,7 @@ moves the tag of the best version if the new one is better. At most one upload r
 
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,9 +19,23 @@ from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._frameworks.together import save_together
 from weightsvc._registry.best import BestTag
 from weightsvc._registry.push import push
-from weightsvc._registry.refs import parse_target
+from weightsvc._registry.refs import parse_ref, parse_target
 from weightsvc._restore.framework import ProcessGroup
 from weightsvc._sources import backend_for
+
+_UPLOADER = "weightsvc-save"
+
+
+def _wait_for_uploads() -> None:
+    for thread in threading.enumerate():
+        if thread.name.startswith(_UPLOADER):
+            thread.join()
+
+
+# A program that ends by an exception or by Ctrl-C keeps the version that it is uploading. The upload needs
+# pools of threads, which Python closes before it calls what `atexit` has, but after it calls this.
+if hasattr(threading, "_register_atexit"):
+    threading._register_atexit(_wait_for_uploads)
 
 
 class RunSaver:
@@ -50,21 +65,34 @@ class RunSaver:
         self.every_steps = every_steps
         self.target = parse_target(target)
         self.backend = backend_for(self.target.server)
-        self._monitor = monitor
         self._validation_prefix = validation_prefix
-        self._best = None
-        if best_tag is not None:
-            self._best = BestTag(self.backend, self.target.model, best_tag, monitor, mode, validation_prefix)
+        self._best_tag = best_tag
+        self._has_own_judge = monitor is not None or mode is not None
+        self._judge_by(monitor, mode)
         self._metadata = check_metadata(metadata or {})
         self._upload: Future[None] | None = None
 
-    def begin(self, *, may_have_validation: bool) -> None:
+    def follow_trainer(self, monitor: str, mode: str) -> None:
+        """Let the metric by which the trainer picks its best model decide, unless the options name one."""
+        if not self._has_own_judge:
+            self._judge_by(monitor, mode)
+
+    def _judge_by(self, monitor: str | None, mode: str | None) -> None:
+        self._monitor = monitor
+        self._best: BestTag | None = None
+        if self._best_tag is not None:
+            model, prefix = self.target.model, self._validation_prefix
+            self._best = BestTag(self.backend, model, self._best_tag, monitor, mode, prefix)
+
+    def begin(self, *, may_have_validation: bool, resumed: Checkpoint | None = None) -> None:
         """Start a run, or raise if the registry is out of reach or the run could never take the best tag."""
         # A wrong address or token should show now, and not after the first epoch.
         with contextlib.suppress(NotFoundError):
             self.backend.resolve(self.target.model, "latest")
         if self._best:
-            self._best.begin(may_have_validation=may_have_validation)
+            ref = None if resumed is None else resumed.ref
+            is_resumed = ref is not None and parse_ref(ref).model == self.target.model
+            self._best.begin(may_have_validation=may_have_validation, is_resumed=is_resumed)
 
     def is_epoch_due(self, epoch: int) -> bool:
         """Tell whether a version is due at the end of this epoch, which is counted from 1."""
@@ -91,7 +119,7 @@ class RunSaver:
         plain_metrics = {name: _as_json(value) for name, value in metrics.items()}
         metadata = {**self._metadata, **plain_metrics, "epoch": epoch, "step": step}
         self.finish_upload()
-        uploader = ThreadPoolExecutor(1, "weightsvc-save")
+        uploader = ThreadPoolExecutor(1, _UPLOADER)
         self._upload = uploader.submit(self._push, take_snapshot(), metadata, sharded_over)
         uploader.shutdown(wait=False)
 

@@ -46,11 +46,16 @@ class BestTag:
         self._has_offered = False
         self._has_compared = False
 
-    def begin(self, *, may_have_validation: bool) -> None:
-        """Start a run, or raise MismatchError if none of its versions could be compared with the best."""
+    def begin(self, *, may_have_validation: bool, is_resumed: bool = False) -> None:
+        """Start a run, or raise MismatchError if none of its versions could be compared with the best.
+
+        `is_resumed` says that the run goes on from a version of this model, so the best so far is its own.
+        """
         self._own_best = None
         self._has_offered = self._has_compared = False
         best = self._best()
+        if is_resumed and best is not None:
+            self._own_best, self._has_compared = best.number, True
         metric = self._metrics[-1] if best is None else self._metric_of(best.metadata)
         if best is not None and metric is None:
             raise MismatchError(

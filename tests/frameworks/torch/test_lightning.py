@@ -286,3 +286,33 @@ def test_what_cannot_work_is_refused_before_the_first_step():
         MismatchError, match="in the middle of an epoch of 5 batches, since an epoch now has 2"
     ):
         fit([SaveVersion("run", resume=True)], data=DataLoader(Jittered(10), 5))
+
+
+def test_a_resumed_run_tags_the_best_as_an_unbroken_one_does():
+    def trained(steps):
+        fit([every_two_steps()], max_steps=steps)
+        return weightsvc.open("run:best").metadata
+
+    assert "val_loss" not in trained(2)
+    # The first validation takes the tag from a version that has only a training loss, however low that is.
+    weightsvc.save(weightsvc.open("run:1"), "run:best", metadata={"loss": 0.0})
+    assert trained(3)["step"] == 3
+    # The rest of a run may have no validation.
+    assert trained(4)["step"] == 3
+
+
+@pytest.mark.parametrize("name", ["on_run_end", "_can_stop_early"])
+def test_a_release_without_a_private_name_is_refused(name, monkeypatch):
+    monkeypatch.delattr(lightning.pytorch.loops._FitLoop, name)
+    with pytest.raises(FormatError, match=f"with lightning {lightning.__version__}, whose .* no `{name}`"):
+        fit([SaveVersion("run")])
+    assert weightsvc.connect().models() == []
+
+
+def test_a_run_that_has_stopped_early_stays_stopped():
+    first, again = (
+        fit([SaveVersion("run", resume=True), EarlyStopping("val_loss", min_delta=100.0, patience=1)])
+        for _ in range(2)
+    )
+    assert_same_weights(first.lightning_module, again.lightning_module)
+    assert history() == [(1, 3), (2, 6)]

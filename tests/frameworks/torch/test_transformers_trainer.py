@@ -73,7 +73,7 @@ def trainer_of(folder, callbacks, model=None, ranks=1, parts=None, **settings):
         report_to="none",
     )
     data = {"train_dataset": DATA[: 10 * ranks], "eval_dataset": DATA[-2:]}
-    return Trainer(model or model_of(), args, callbacks=callbacks, **data, **(parts or {}))
+    return Trainer(model or model_of(), args, callbacks=callbacks, **(data | (parts or {})))
 
 
 def training(folder, make_model=model_of, ranks=1, **settings):
@@ -289,3 +289,51 @@ def test_a_misspelt_monitor_is_raised_after_the_first_evaluation(tmp_path):
     with pytest.raises(FormatError, match="monitor is 'eval_acuracy', but the metrics are"):
         trainer.train()
     assert history() == [(1, 3)]
+
+
+@pytest.mark.parametrize(("monitor", "best"), [(None, "run:2"), ("eval_misses", "run:3")])
+def test_the_best_goes_by_the_metric_of_the_trainer_unless_one_is_named(monitor, best, tmp_path):
+    scores = iter([{"f1": 0.1, "misses": 3}, {"f1": 0.9, "misses": 2}, {"f1": 0.5, "misses": 1}])
+    saver = SaveVersion("run", monitor=monitor, mode=monitor and "min")
+    parts = {"compute_metrics": lambda _: next(scores)}
+    trainer_of(tmp_path, [saver], parts=parts, metric_for_best_model="f1").train()
+    assert weightsvc.open("run:best").ref == best
+
+
+def test_a_release_that_would_not_load_the_weights_is_refused(tmp_path, monkeypatch):
+    class Skipping(transformers.Trainer):
+        def train(self, resume_from_checkpoint):
+            self._inner_training_loop(2, self.args, resume_from_checkpoint)
+
+    trainer = trainer_of(tmp_path, [SaveVersion("run")], max_steps=1)
+    trainer.train()
+    with pytest.raises(FormatError, match="does not call `_load_from_checkpoint`"):
+        Skipping(model_of(), trainer.args, None, DATA, DATA, callbacks=[every_two_steps()]).train()
+    monkeypatch.delattr(transformers.Trainer, "_load_from_checkpoint")
+    with pytest.raises(FormatError, match=f"with transformers {transformers.__version__}, whose .* has no"):
+        trainer_of(tmp_path, [every_two_steps()]).train()
+    assert history() == [(1, 1)]
+
+
+def test_the_trials_of_a_search_do_not_resume_from_each_other(tmp_path):
+    with pytest.raises(FormatError, match="Pass resume=False"):
+        trainer_of(tmp_path, [every_two_steps()]).train(trial={})
+
+
+def test_a_run_that_has_stopped_early_goes_on_only_with_more_patience(tmp_path):
+    def last_step(patience):
+        callbacks = [SaveVersion("run", resume=True), transformers.EarlyStoppingCallback(patience, 100.0)]
+        settings = {"num_train_epochs": 9, "metric_for_best_model": "loss"}
+        return trainer_of(tmp_path, callbacks, **settings).train().global_step
+
+    assert [last_step(1), last_step(1), last_step(2)] == [6, 6, 9]
+
+
+def test_a_killed_run_finds_its_place_in_any_epoch_of_a_stream(tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (DATA[row] for row in torch.randperm(10))
+
+    train = training(tmp_path, parts={"train_dataset": Stream()}, max_steps=9)
+    assert_resumes_exactly(train, every_two_steps, tmp_path, [(5, 1), (4, 1), (4, 1)])
+    assert history() == [(1, 2), (2, 4), (2, 6), (3, 8), (3, 9)]

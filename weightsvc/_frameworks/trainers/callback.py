@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
 from weightsvc._base.errors import FormatError
@@ -33,8 +34,9 @@ class SavingCallback:
             target: "model", or "model:tag" to move that tag to each version; a server's URL may come first.
             every_epochs: Save after every so many epochs. The default is 1, unless `every_steps` is given.
             every_steps: Save after every so many steps of the optimizer.
-            monitor: The metric that decides which version is the best. By default the validation loss if the
-                best so far has one, and otherwise "loss".
+            monitor: The metric that decides which version is the best. By default the
+                `metric_for_best_model` of transformers, if it is set. Otherwise the validation loss if the
+                best so far has one, and else "loss".
             mode: Whether the "min" or the "max" is best, where the metric's name does not say.
             best_tag: The tag of the best version, or None. A run must beat the version that has it, and is
                 refused at its start if it cannot be compared with that version.
@@ -67,6 +69,28 @@ def cannot_save(engine: str) -> FormatError:
     )
 
 
+def unknown_release(owner: Any, difference: str) -> FormatError:
+    """Return the error for a release of a trainer's library that SaveVersion cannot step into.
+
+    `owner` is an object of that library, and `difference` says what it does not have or do.
+    """
+    # The class itself may be the user's, but the last base before `object` is the library's.
+    package = type(owner).__mro__[-2].__module__.partition(".")[0]
+    release = getattr(sys.modules[package], "__version__", "in this release")
+    return FormatError(
+        f"SaveVersion does not work with {package} {release}, whose {type(owner).__name__} {difference}. "
+        "Install another release of it or a newer weightsvc, or let the trainer write its own checkpoints "
+        "and push those."
+    )
+
+
+def require_attributes(owner: Any, names: Iterable[str]) -> None:
+    """Raise FormatError unless the object has all these attributes. This evaluates no property."""
+    for name in names:
+        if not (hasattr(type(owner), name) or name in vars(owner)):
+            raise unknown_release(owner, f"has no `{name}`")
+
+
 @dataclasses.dataclass
 class _WrappedMethod:
     original: Callable[..., Any]
@@ -87,6 +111,7 @@ def wrapped(owner: Any, method: str, wrapper: Callable[..., Any]) -> Iterator[No
 
     Several callbacks may wrap one method, and may leave in any order.
     """
+    require_attributes(owner, [method])
     own = _WrappedMethod(getattr(owner, method), wrapper, method in vars(owner))
     setattr(owner, method, own)
     try:

@@ -11,9 +11,22 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from weightsvc._base.errors import MismatchError
-from weightsvc._frameworks.trainers.callback import wrapped
+from weightsvc._frameworks.trainers.callback import require_attributes, wrapped
 from weightsvc._frameworks.trainers.generators import generator_states, set_generators
 from weightsvc._frameworks.trainers.run import GENERATORS
+
+# What we use of Lightning's loops, apart from the methods that are wrapped.
+_OF_FIT_LOOP = (
+    "_can_stop_early",
+    "_combined_loader",
+    "_combined_loader_states_to_load",
+    "_data_fetcher",
+    "_last_train_dl_reload_epoch",
+    "_restarting",
+    "is_resuming",
+    "on_iteration_done",
+)
+_OF_EPOCH_LOOP = ("_is_training_done", "_num_ready_batches_reached")
 
 
 class Loops:
@@ -24,6 +37,10 @@ class Loops:
         self._callback = callback
         self._fit_loop = trainer.fit_loop
         self._epoch_loop = trainer.fit_loop.epoch_loop
+        require_attributes(self._fit_loop, _OF_FIT_LOOP)
+        require_attributes(self._epoch_loop, _OF_EPOCH_LOOP)
+        require_attributes(trainer, ["_checkpoint_connector"])
+        require_attributes(trainer._checkpoint_connector, ["_loaded_checkpoint", "dump_checkpoint"])
         # The states of the generators when the loaders were made, and when the running epoch began.
         self._noted: dict[str, Any] = {}
         # The checkpoint to resume from, until Lightning has restored it, and whether Lightning has.

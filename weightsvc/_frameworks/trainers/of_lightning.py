@@ -157,7 +157,7 @@ class _Fit:
 
     def begin(self) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
-        self.run = Run(self._saver, module, may_have_validation=trainer.enable_validation)
+        self.run = Run(self._saver, module, self._resumed, may_have_validation=trainer.enable_validation)
         # What cannot be saved should show now, and not at the first version.
         callbacks = {each.state_key: each.state_dict() for each in trainer.callbacks}
         schedulers = [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs]
@@ -174,6 +174,9 @@ class _Fit:
             self._old_metrics = dict(self._resumed_metrics)
             for module in trainer.lightning_module.modules():
                 note_source(module, self._resumed)
+            # Lightning forgets that a run has stopped early, and would train on until it validates again.
+            if any(each.wait_count >= max(each.patience, 1) for each in trainer.early_stopping_callbacks):
+                trainer.should_stop = True
 
     def start_batch(self) -> None:
         self.run.raise_if_failed()
@@ -245,7 +248,7 @@ class _Fit:
 
 
 def _has_strategy(trainer: Any, name: str) -> bool:
-    return isinstance(trainer.strategy, tuple(getattr(each.strategies, name) for each in _PACKAGES))
+    return isinstance(trainer.strategy, tuple(getattr(each.strategies, name, ()) for each in _PACKAGES))
 
 
 def _is_plain(value: Any) -> bool:

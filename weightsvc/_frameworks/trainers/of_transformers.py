@@ -22,17 +22,20 @@ import numpy as np
 import torch
 import transformers
 from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import has_length
 
 from weightsvc._base.errors import FormatError
 from weightsvc._base.libraries import is_instance
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._checkpoint.nests import nest_of
 from weightsvc._frameworks.nests.restoring import restore_nest
-from weightsvc._frameworks.trainers.callback import SavingCallback, cannot_save, wrapped
+from weightsvc._frameworks.trainers.callback import SavingCallback, cannot_save, unknown_release, wrapped
 from weightsvc._frameworks.trainers.generators import generator_states, set_generators
 from weightsvc._frameworks.trainers.run import GENERATORS, MODEL, Run, State, read_own, version_to_resume
 
 _TRAINER_STATE = "trainer_state"
+# The key of the epoch and the batch at which to go on, in data that has no length.
+_PLACE_IN_STREAM = "place_in_stream"
 # Only the Trainer's last log, its summary of the run, has this key.
 _IN_SUMMARY = "train_runtime"
 # The moments at which the generators are noted: the order of the data is drawn at the first.
@@ -54,6 +57,8 @@ class SaveVersion(SavingCallback, transformers.TrainerCallback):  # type: ignore
     # Whether `train` was called through `_train`, and the version from which that resumes.
     _may_resume = False
     _resumed: Checkpoint | None = None
+    # Whether the Trainer has asked for the weights of that version.
+    _has_loaded_model = False
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._resume:
@@ -68,7 +73,13 @@ class SaveVersion(SavingCallback, transformers.TrainerCallback):  # type: ignore
             )
         trainer = self._trainer = _calling_trainer()
         _require_supported(trainer)
-        run = self._run = Run(self._saver, trainer.model, may_have_validation=args.eval_strategy != "no")
+        if self._resumed is not None and not self._has_loaded_model:
+            raise unknown_release(trainer, "does not call `_load_from_checkpoint` when it resumes")
+        evaluates = args.eval_strategy != "no"
+        if evaluates and args.metric_for_best_model not in (None, "loss", "eval_loss"):
+            monitor = self._VALIDATION_PREFIX + args.metric_for_best_model.removeprefix("eval_")
+            self._saver.follow_trainer(monitor, "max" if args.greater_is_better else "min")
+        run = self._run = Run(self._saver, trainer.model, self._resumed, may_have_validation=evaluates)
         run.files = run.together(lambda: _files_of_processor(trainer) if run.is_first_rank else {})
         self._saved_step = state.global_step
         self._is_due = False
@@ -79,7 +90,7 @@ class SaveVersion(SavingCallback, transformers.TrainerCallback):  # type: ignore
             restore_nest(_optimizing_objects(trainer), self._resumed, None)
             _restore_callbacks(trainer)
             self._to_set = read_own(self._resumed)[GENERATORS]
-            control.should_training_stop = state.global_step >= state.max_steps
+            control.should_training_stop = state.global_step >= state.max_steps or _has_stopped_early(trainer)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._set_generators(_EPOCH_BEGIN)
@@ -123,7 +134,8 @@ class SaveVersion(SavingCallback, transformers.TrainerCallback):  # type: ignore
     def _save_last_step(self) -> None:
         state = self._trainer.state
         if state.global_step > self._saved_step:
-            self._note_generators(_EPOCH_BEGIN if float(state.epoch).is_integer() else _STEP_BEGIN)
+            has_ended_epoch = float(state.epoch).is_integer() and not _is_stream(self._trainer)
+            self._note_generators(_EPOCH_BEGIN if has_ended_epoch else _STEP_BEGIN)
             self._save()
 
     def _save(self) -> None:
@@ -135,7 +147,10 @@ class SaveVersion(SavingCallback, transformers.TrainerCallback):  # type: ignore
             if entry.get("step") == step:
                 metrics.update(entry)
         large = {MODEL: trainer.model, **_optimizing_objects(trainer)}
-        state = State(large, {_TRAINER_STATE: trainer_state}, {GENERATORS: self._noted})
+        plain: dict[str, Any] = {_TRAINER_STATE: trainer_state}
+        if _is_stream(trainer):
+            plain[_PLACE_IN_STREAM] = _place_in_stream(trainer, is_mid_epoch=_STEP_BEGIN in self._noted)
+        state = State(large, plain, {GENERATORS: self._noted})
         self._run.save(state, metrics, epoch=math.ceil(trainer.state.epoch), step=step)
         self._is_due, self._saved_step = False, step
         has_evaluated = any(name.startswith(self._VALIDATION_PREFIX) for name in metrics)
@@ -161,6 +176,11 @@ class SaveVersion(SavingCallback, transformers.TrainerCallback):  # type: ignore
     ) -> Any:
         """Call the trainer's own `train`, so that it goes on from the version that `resume` names."""
         _require_supported(trainer)
+        if named.get("trial") is not None and self._resume is True:
+            raise FormatError(
+                "This SaveVersion cannot resume in a search for hyperparameters, where each trial would go "
+                "on from the one before. Pass resume=False."
+            )
         resume = False if resume_from_checkpoint else self._resume
         with contextlib.ExitStack() as stack:
             version = stack.enter_context(version_to_resume(self._saver, resume, _TRAINER_STATE))
@@ -171,11 +191,15 @@ class SaveVersion(SavingCallback, transformers.TrainerCallback):  # type: ignore
 
                 def load_model(*_: Any) -> None:
                     restore_nest({MODEL: trainer.model}, version, None)
+                    self._has_loaded_model = True
 
                 stack.enter_context(wrapped(trainer, "_load_from_checkpoint", load_model))
                 if hasattr(trainer, "_run_epoch"):
                     stack.enter_context(wrapped(trainer, "_run_epoch", _run_unless_finished(trainer)))
-            self._may_resume, self._resumed = True, version
+                epoch, batches = nest_of(version).get(_PLACE_IN_STREAM, (0, 0))
+                if epoch > 0:
+                    stack.enter_context(wrapped(trainer, "_init_training_state", _start_at(epoch, batches)))
+            self._may_resume, self._resumed, self._has_loaded_model = True, version, False
             try:
                 return train(resume_from_checkpoint, *rest, **named)
             finally:
@@ -195,13 +219,46 @@ def _calling_trainer() -> Any:
 
 
 def _run_unless_finished(trainer: Any) -> Callable[..., None]:
-    """Return a wrapper for an epoch. The Trainer would add a step to a run that has reached `max_steps`."""
+    """Return a wrapper for an epoch. The Trainer would add a step to a run that has stopped."""
 
     def run_epoch(original: Callable[..., None], *arguments: Any, **named: Any) -> None:
-        if trainer.state.global_step < trainer.state.max_steps:
+        if not trainer.control.should_training_stop:
             original(*arguments, **named)
 
     return run_epoch
+
+
+def _has_stopped_early(trainer: Any) -> bool:
+    return any(
+        each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1)
+        for each in trainer.callback_handler.callbacks
+        if isinstance(each, transformers.EarlyStoppingCallback)
+    )
+
+
+def _is_stream(trainer: Any) -> bool:
+    """Tell whether the training data has no length, so that an epoch ends when the data does."""
+    return not has_length(trainer.callback_handler.train_dataloader)
+
+
+def _place_in_stream(trainer: Any, *, is_mid_epoch: bool) -> list[int]:
+    """Return the epoch to go on with, counted from 0, and how many of its batches were trained on."""
+    begun = math.ceil(trainer.state.epoch)
+    if not is_mid_epoch:
+        return [begun, 0]
+    # The Trainer counts the fraction of an epoch as if a stream had batches for the whole run.
+    batches_in_run = trainer.state.max_steps * trainer.args.gradient_accumulation_steps
+    return [begun - 1, round((trainer.state.epoch - (begun - 1)) * batches_in_run)]
+
+
+def _start_at(epoch: int, batches: int) -> Callable[..., tuple[int, int]]:
+    """Return a wrapper for finding the place in a stream, which the Trainer seeks in the first epoch."""
+
+    def find_place(original: Callable[..., Any], *arguments: Any, **named: Any) -> tuple[int, int]:
+        original(*arguments, **named)
+        return epoch, batches
+
+    return find_place
 
 
 def _require_supported(trainer: Any) -> None:

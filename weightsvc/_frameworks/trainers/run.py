@@ -74,7 +74,9 @@ def all_ranks(group: Any = None) -> ProcessGroup | None:
 class Run:
     """Saves the versions of one run. Call `save` whenever one is due, and then `end`."""
 
-    def __init__(self, saver: RunSaver, model: Any, *, may_have_validation: bool) -> None:
+    def __init__(
+        self, saver: RunSaver, model: Any, resumed: Checkpoint | None, *, may_have_validation: bool
+    ) -> None:
         self._saver = saver
         self._model = model
         self._ranks = all_ranks()
@@ -83,7 +85,7 @@ class Run:
         self.files: dict[str, bytes] = {}
         # A run that has ended by an exception may have left an upload behind.
         self.together(saver.finish_upload)
-        self.together(lambda: saver.begin(may_have_validation=may_have_validation))
+        self.together(lambda: saver.begin(may_have_validation=may_have_validation, resumed=resumed))
         self._uploaders = dist.new_group(backend="gloo") if FRAMEWORK.process_group(model) else None
 
     def together(self, work: Callable[[], _Result]) -> _Result:
