@@ -53,8 +53,10 @@ slow-test: $(INSTALLED) build/frameworks
 build/frameworks: | $(VENV)/.dependencies
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --target $@ \
 	  torch==2.13.0 transformers==5.27.1 jax==0.10.2 flax==0.12.8 orbax-checkpoint==0.12.13 gguf==0.19.0 \
-	  torch_geometric==2.8.1 accelerate==1.16.0 diffusers==0.44.0 lightning==2.6.6 peft==0.22.0
-	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $@/older torch_geometric==2.7.0
+	  torch_geometric==2.8.1 accelerate==1.16.0 diffusers==0.44.0 lightning==2.6.6 peft==0.22.0 \
+	  sentence-transformers==6.3.0
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $@/older \
+	  torch_geometric==2.7.0 huggingface_hub==0.36.2
 
 # The CPU kernels, and the CUDA kernels on an emulated GPU, under ASan and UBSan.
 kernel-check: $(VENV)/.dependencies
