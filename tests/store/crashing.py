@@ -12,9 +12,11 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 import sqlalchemy as sa
 
 import weightsvc
+from tests import catalogs
 from tests.frozen import upgrades_1
 from tests.frozen.stores import unpack
 from tests.registry.tables import versions_of_rows
@@ -142,6 +144,7 @@ def main(name, fate, directory):
     operation, before, after = OPERATIONS[name]
     # With small batches, each push writes several packs.
     push._BATCH_BYTES = 100_000
+    catalogs.share_compiled_queries(pytest.MonkeyPatch())
     template = Path(directory, "template")
     if name == "upgrade":
         unpack(upgrades_1, Path(directory, "frozen"))

@@ -13,18 +13,10 @@ from tests.values import assert_same, counting
 from weightsvc._registry.backend import Retention
 from weightsvc._sources import backend_for
 
-# The rest take minutes, and run in `make slow-test`.
-QUICK = {("commit", "killed")}
 
-
-@pytest.mark.parametrize(
-    ("operation", "fate"),
-    [
-        pytest.param(name, fate, marks=() if (name, fate) in QUICK else pytest.mark.slow)
-        for name in OPERATIONS
-        for fate in ("killed", "disk full")
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("fate", ["killed", "disk full"])
+@pytest.mark.parametrize("operation", OPERATIONS)
 def test_at_every_step(operation, fate, tmp_path):
     command = [sys.executable, "-m", "tests.store.crashing", operation, fate, tmp_path]
     steps = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, stdout=subprocess.PIPE).stdout
@@ -47,6 +39,7 @@ except weightsvc.UnavailableError:
     assert weightsvc.save({"w": 1}, "net").ref == "net:2"
 
 
+@pytest.mark.slow
 def test_16_processes_create_and_write_one_registry():
     code = """
 import os, numpy, weightsvc, weightsvc._store.store, alembic.command
