@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 
 import keras
 import numpy as np
@@ -132,6 +133,22 @@ def the_chief_alone_saves_what_it_has(worker):
     assert weightsvc.save(normalized, "alone").ref.endswith("alone:3")
 
 
+def a_worker_that_starts_to_train_late_is_waited_for(worker):
+    model = worker.model()
+    with pytest.MonkeyPatch.context() as patch:
+
+        def be_late(_logs):
+            patch.setattr(workers, "_SECONDS_BEFORE_SAVING_ALONE", 0)
+            patch.setattr(workers, "_SECONDS_BEFORE_GIVING_UP", 5)
+            time.sleep(0.2 * worker.rank)
+
+        late = tf_keras.callbacks.LambdaCallback(
+            on_train_begin=be_late, on_train_batch_end=lambda *_: patch.undo()
+        )
+        worker.fit(model, late, weightsvc.callbacks.SaveVersion("slow"))
+    assert numbers_of("slow") == [1]
+
+
 def a_worker_that_comes_alone_is_told_so(worker):
     model = worker.model(normalized=False)
     if worker.rank == 1:
@@ -160,6 +177,7 @@ CHECKS = [
     (all_restore_the_version_that_the_chief_found,),
     (a_failure_on_one_is_raised_on_all,),
     (the_chief_alone_saves_what_it_has,),
+    (a_worker_that_starts_to_train_late_is_waited_for,),
     (a_worker_that_comes_alone_is_told_so,),
     (a_worker_that_dies_in_a_save_is_noticed,),
 ]

@@ -78,7 +78,8 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         may_validate = keras_private.may_get_validation_metrics(self)
         may_validate = may_validate and self._saver.every_epochs is not None
         # A model that its first batch builds has no variables yet, by which to tell who shares it.
-        self._has_sought_group = bool(self.model.built and self.model.weights)
+        has_variables = bool(self.model.built and self.model.weights)
+        self._has_sought_group = has_variables and backend_of(self.model).can_meet_before_training
         self._group = FRAMEWORK.process_group(self.model) if self._has_sought_group else None
         self._on_all(lambda: self._saver.begin(may_have_validation=may_validate))
 

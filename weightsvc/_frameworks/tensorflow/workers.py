@@ -67,8 +67,9 @@ def require_readable(variable: Any) -> None:
     )
     if is_reduced:
         raise NoValuesError(
-            "its value is made of those of all workers, as a batch normalization's statistics are, and only "
-            "the chief is saving. Call `save`, or pass `SaveVersion`, on every worker; they make one version"
+            "its value is made of those of all workers, as a batch normalization's statistics are, and no "
+            f"other worker came to save within {_SECONDS_BEFORE_SAVING_ALONE:.0f} s. Call `save`, or pass "
+            "`SaveVersion`, on every worker, before any slow work of its own; they make one version"
         )
 
 

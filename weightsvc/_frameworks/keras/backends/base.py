@@ -26,6 +26,8 @@ class Backend(ABC):
     errors: tuple[type[Exception], ...] = (ValueError, TypeError, IndexError, RuntimeError)
     # Whether another thread may use what `process_group` gives while training goes on.
     has_own_channel = True
+    # Whether `process_group` finds the processes before their first step, when some may be minutes behind.
+    can_meet_before_training = True
 
     @abstractmethod
     def to_tensor(self, array: Array) -> Any:

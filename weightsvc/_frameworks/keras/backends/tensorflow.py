@@ -28,6 +28,9 @@ from weightsvc._restore.framework import Framework, ProcessGroup
 class OnTensorFlow(Backend):
     errors = (ValueError, TypeError, tf.errors.OpError)
 
+    # A chief saves alone unless another worker comes soon, and only a training step makes them keep pace.
+    can_meet_before_training = False
+
     def to_tensor(self, array: Array) -> Any:
         return to_tensor(array)
 
