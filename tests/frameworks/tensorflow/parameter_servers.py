@@ -215,6 +215,15 @@ def a_table_grows_and_is_cast(cluster):
     np.testing.assert_array_equal(cluster.table_of(model), [*TABLE, *np.ones((10, 4))])
 
 
+def strings_come_back_in_other_shards(cluster):
+    with cluster.scope(3):
+        old = tf.Variable(["ant", "", "beetle", "cricket"], name="words")
+    with cluster.scope(2):
+        new = tf.Variable([""] * 4, name="words")
+    weightsvc.restore([new], weightsvc.save([old], "words"))
+    assert tf.convert_to_tensor(new).numpy().tolist() == [b"ant", b"", b"beetle", b"cricket"]
+
+
 def the_coordinator_holds_no_whole_shard(cluster):
     """NumPy tells tracemalloc of its arrays, through which every value passes."""
     shape, shard_bytes = (2 * 160 * 1024, 256), 160 * 2**20
@@ -270,6 +279,7 @@ CHECKS = [
     (each_shard_of_an_initializer_reads_its_slice,),
     (a_failed_read_changes_nothing,),
     (a_table_grows_and_is_cast,),
+    (strings_come_back_in_other_shards,),
     (the_coordinator_holds_no_whole_shard,),
     (keras_3_goes_on_in_a_custom_loop, 1),
     (keras_3_goes_on_in_a_custom_loop, 2),

@@ -22,6 +22,8 @@ from weightsvc._frameworks.tensorflow.tensors import Staged, is_on_a_server, sha
 
 # How much is sent at once. TensorFlow copies a message several times, and sends none of more than 2 GB.
 _SLICE_BYTES = 16 * MIB
+# What one string is taken to hold, since its dtype has no size.
+_STRING_BYTES = 256
 
 
 class Placement(NamedTuple):
@@ -36,7 +38,7 @@ class Placement(NamedTuple):
         tensors = []
         for device, box in self.shards:
             slices = []
-            for rows in _cut_into_rows(box, self.dtype.size):
+            for rows in _cut_into_rows(box, self.dtype.size or _STRING_BYTES):
                 local = to_tensor(read(rows))
                 with tf.device(device):
                     slices.append(tf.raw_ops.Identity(input=local))
