@@ -1,6 +1,8 @@
 """`restore`, `restore_tree` and `verify`, which open the source and choose the framework."""
 
-from collections.abc import Mapping
+import functools
+import sys
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -69,7 +71,7 @@ def restore(
     """
     framework = framework_of(model)
     if (framework is None or not framework.is_in_place) and accessors_of(model):
-        with open_source(source) as checkpoint:
+        with _opener_for(model, dry_run)(source) as checkpoint:
             return restore_nest(model, checkpoint, scope, RestoreOptions(strict, dry_run=dry_run))[1]
     if framework is None:
         raise FormatError(
@@ -82,7 +84,8 @@ def restore(
             "`tree, report = weightsvc.restore_tree(tree, source)`."
         )
     group = framework.restoring_group(model)
-    with open_together(group, open_source, source) as checkpoint, _opened_if_given(since) as before:
+    opener = _opener_for(model, dry_run)
+    with open_together(group, opener, source) as checkpoint, _opened_if_given(since) as before:
         options = RestoreOptions(strict, layouts, cast, dry_run, resize, optimizer, before)
         return restore_into(framework, model, checkpoint, scope, options, group)[1]
 
@@ -113,11 +116,21 @@ def restore_tree(
         raise FormatError(f"A {type(tree).__name__} is no pytree. `restore` assigns to it in place.")
     of_pytree = framework if framework and not framework.is_in_place else None
     group = of_pytree.restoring_group(tree) if of_pytree else restoring_group_in(tree)
-    with open_together(group, open_source, source) as checkpoint, _opened_if_given(since) as before:
+    opener = _opener_for(tree, dry_run)
+    with open_together(group, opener, source) as checkpoint, _opened_if_given(since) as before:
         options = RestoreOptions(strict, layouts, cast, dry_run, resize, optimizer, before)
         if of_pytree:
             return restore_into(of_pytree, tree, checkpoint, scope, options, group)
         return restore_nest(tree, checkpoint, scope, options, group)
+
+
+def _opener_for(what: object, dry_run: bool) -> Callable[[_sources.Source], Checkpoint]:
+    """Return what opens the source. Where there may be DTensors, it lets their ranks agree on a version."""
+    if dry_run or "torch.distributed.tensor" not in sys.modules:
+        return open_source
+    from weightsvc._frameworks.meshes import open_for_meshes
+
+    return functools.partial(open_for_meshes, what)
 
 
 def _opened_if_given(source: _sources.Source | None) -> AbstractContextManager[Checkpoint | None]:

@@ -29,6 +29,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 import weightsvc
 from tests.values import counting
+from weightsvc._frameworks import meshes
 from weightsvc._store.version_reader import VersionReader
 from weightsvc.torch.checkpoint import RegistryReader, RegistryWriter
 
@@ -212,6 +213,8 @@ def a_group_of_some_ranks_saves():
         state = {"table": distribute_tensor(TABLE, pair, [Shard(0)], src_data_rank=None)}
         version = weightsvc.open(save(state, "pair", process_group=pair.get_group()))
         assert version["table"][...].tolist() == TABLE.tolist()
+        restored, _ = weightsvc.restore_tree({"table": state["table"] * 0}, "pair:latest")
+        assert torch.equal(restored["table"].full_tensor(), TABLE)
 
 
 # Three ranks, and one.
@@ -324,6 +327,61 @@ def all_ranks_load_one_version_though_the_tag_moves():
         assert torch.equal(state["table"].full_tensor(), TABLE)
 
 
+def all_ranks_restore_one_version_though_the_tag_moves():
+    def open_late(source):
+        """Let the tag move between the moments at which the ranks open it."""
+        if "@" in source:
+            return weightsvc.open(source)
+        checkpoint = weightsvc.open(source)
+        dist.barrier()
+        if dist.get_rank() == 1:
+            weightsvc.save({"table": -torch.tensor(checkpoint["table"][...])}, source)
+            return weightsvc.open(source)
+        return checkpoint
+
+    class Holder:
+        def __init__(self):
+            self.state = {"table": rows(TABLE * 0)}
+
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state = state
+
+    for source in ("drifting:prod", f"{server()}/drifting:prod"):
+        save({"table": TABLE}, source)
+        module, holder = nn.ParameterDict({"table": rows(TABLE * 0)}), Holder()
+        with mock.patch.object(meshes, "open_source", open_late):
+            weightsvc.restore(module, source)
+            dist.barrier()
+            weightsvc.restore(holder, source)
+            dist.barrier()
+            tree, _ = weightsvc.restore_tree({"table": rows(TABLE * 0)}, source)
+        for table in (module["table"], holder.state["table"], tree["table"]):
+            assert table.full_tensor().tolist() in (TABLE.tolist(), (-TABLE).tolist())
+
+
+def one_rank_alone_restores_a_number_but_no_tag():
+    save({"table": TABLE}, "alone:prod")
+    module = nn.ParameterDict({"table": rows(TABLE * 0)})
+    if dist.get_rank() == 0:
+        weightsvc.restore(module, "alone:prod", dry_run=True)
+        store = dist.group.WORLD.get_group_store()
+        timeout = store.timeout
+        store.set_timeout(datetime.timedelta(seconds=0.1))
+        with pytest.raises(weightsvc.UnavailableError, match="by its number"):
+            weightsvc.restore(module, "alone:prod")
+        store.set_timeout(timeout)
+        assert not module["table"].to_local().any()
+        weightsvc.restore(module, "alone:1")
+    save({"table": -TABLE}, "alone:prod")
+    with pytest.raises(weightsvc.NotFoundError):
+        weightsvc.restore(module, "alone:absent")
+    weightsvc.restore(module, "alone:prod")
+    assert torch.equal(module["table"].full_tensor(), -TABLE)
+
+
 def fused_experts_are_sharded():
     from tests.frameworks.torch import tiny_models
 
@@ -409,6 +467,8 @@ GROUPS = {
             cached_plans_give_new_versions,
             what_cannot_be_one_version_is_refused,
             all_ranks_load_one_version_though_the_tag_moves,
+            all_ranks_restore_one_version_though_the_tag_moves,
+            one_rank_alone_restores_a_number_but_no_tag,
             fused_experts_are_sharded,
             saving_goes_on_in_the_background,
         ],
