@@ -11,6 +11,7 @@ with a tag, as ["tuple", 0.9, 0.999] does.
 import argparse
 import base64
 import dataclasses
+import io
 import json
 import pathlib
 import weakref
@@ -380,6 +381,10 @@ def _made(special: Special) -> Any:
             return pathlib.Path(path)
         case "namespace", dict(attributes):
             return argparse.Namespace(**attributes)
+        case "io.BytesIO", (bytes(content), int(position)) if 0 <= position < 2**63:
+            stream = io.BytesIO(content)
+            stream.seek(position)
+            return stream
     raise ValueError(f"{special!r:.100} is of no known kind")
 
 

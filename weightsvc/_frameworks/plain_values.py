@@ -1,6 +1,7 @@
 """Describing live values, such as an optimizer's state_dict, as a nest that can be stored."""
 
 import argparse
+import io
 import pathlib
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -111,4 +112,6 @@ def special_for(value: Any) -> Special | None:
         return Special("path", str(value))
     if isinstance(value, argparse.Namespace):
         return Special("namespace", vars(value))
+    if type(value) is io.BytesIO and not value.closed:
+        return Special("io.BytesIO", (value.getvalue(), value.tell()))
     return None

@@ -287,6 +287,26 @@ def test_what_cannot_be_stored_is_refused(value, why):
     assert not weightsvc.connect().models()
 
 
+def test_a_stream_of_bytes_comes_back(tmp_path):
+    stream = io.BytesIO(b"losses")
+    stream.seek(2)
+    version = weightsvc.open(save({"weight": torch.ones(2), "log": stream}))
+    version.export(tmp_path / "a.pt")
+    for state in (
+        load({"log": io.BytesIO()}),
+        weightsvc.restore_tree({"weight": torch.zeros(2), "log": io.BytesIO()}, version)[0],
+        torch.load(tmp_path / "a.pt", weights_only=False),
+    ):
+        assert (state["log"].getvalue(), state["log"].tell()) == (b"losses", 2)
+
+
+def test_paths_and_urls_may_be_the_keys_of_plain_values():
+    offsets = {"/data/a.txt": 3, "s3://bucket/b": {"line": 4}, "": 5}
+    save({"weight": torch.ones(2), "offsets": offsets})
+    fresh = {"/data/a.txt": 0, "s3://bucket/b": {"line": 0}, "": 0}
+    assert_equal(load({"offsets": fresh}), {"offsets": offsets})
+
+
 def test_partial_leaves_out_a_foreign_object():
     save({"weight": torch.ones(2), "other": sys.exit}, partial=True)
     assert list(weightsvc.open("run:1")) == ["weight"]

@@ -199,6 +199,8 @@ class _Pickler:
                 return _call(special.kind, self.code_for(value))
             case "namespace", dict(attributes):
                 return _call("argparse.Namespace") + self.code_for(attributes) + pickle.BUILD
+            case "io.BytesIO", (bytes(content), int(position)):
+                return _call("_io.BytesIO") + self.code_for((content, position, None)) + pickle.BUILD
             case "torch.quantised", {"int_repr": Leaf(), "scale": Leaf(), "zero_point": Leaf()}:
                 return self._quantised(special.value)
             case str(layout), {"size": Leaf() as size, **parts} if layout.startswith("torch.sparse_"):

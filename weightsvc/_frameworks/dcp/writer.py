@@ -260,7 +260,8 @@ def _all_but_boxes(metadata: Metadata, by_rank: Iterable[_Written]) -> Checkpoin
     paths = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
     keys = [key for key in {**paths, **values} if key in values]
     placed = [(_path_of(key, paths.get(key)), values[key]) for key in keys]
-    walk = NestWalk(unflattened(placed, torch.is_tensor, _clash_at))
+    # PyTorch has already replaced objects with their state, whose keys the user does not choose.
+    walk = NestWalk(unflattened(placed, torch.is_tensor, _clash_at), any_keys=True)
 
     order = {name: position for position, name in enumerate(walk.members)}
     entries: dict[Entry, Values] = {}

@@ -56,9 +56,13 @@ def framework_of_model(value: object) -> Framework | None:
 
 
 class NestWalk:
-    """One walk through a nest, which reads no array."""
+    """One walk through a nest, which reads no array.
 
-    def __init__(self, root: Any) -> None:
+    A key that no name can hold, such as a URL, is refused outside the state of objects, unless `any_keys`.
+    """
+
+    def __init__(self, root: Any, *, any_keys: bool = False) -> None:
+        self._any_keys = any_keys
         self.members: dict[str, Member] = {}
         # The classes of optimizers and schedulers, and of the objects that cannot be stored, by their names.
         self.classes: dict[str, str] = {}
@@ -114,7 +118,8 @@ class NestWalk:
         first_keys = _tied_in(mapping)
         items: dict[Any, Any] = {}
         for position, (key, value) in enumerate(mapping.items()):
-            step = check_name(key) if isinstance(key, str) and not in_object else step_for(key, position)
+            must_be_name = isinstance(key, str) and not (in_object or self._any_keys)
+            step = check_name(key) if must_be_name else step_for(key, position)
             path = join(scope, step)
             if key in first_keys:
                 items[key] = items[first_keys[key]]
