@@ -236,6 +236,36 @@ def test_rank_shards_that_are_missing(removed, message, tmp_path):
             weightsvc.open(source)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("sharded/.shard-00003-model-00001-of-00001.safetensors.x7Qz", "", "shard-00003-.* is missing"),
+        ("sharded/config.json", '{"vocab_size": 6}', "vocabulary of 6 tokens"),
+        ("model.safetensors.index.json", '{"metadata": {"total_size": 48}}', "counts more bytes"),
+    ],
+)
+def test_a_file_beside_the_shards_tells_of_the_last_rank(name, text, message, tmp_path):
+    folder = tmp_path / "sharded"
+    folder.mkdir()
+    (tmp_path / name).write_text(text)
+    for rank, chunk in enumerate(THIRDS, 1):
+        last = folder / f"shard-{rank:05}-model-00001-of-00001.safetensors"
+        write_rank_shard(last, {"model.embed_tokens.weight": chunk})
+    with pytest.warns(UserWarning, match="do not record how many ranks"):
+        assert_same(weightsvc.open(folder)["model.embed_tokens.weight"][...], TABLE)
+    last.unlink()
+    with pytest.raises(NotFoundError, match=message):
+        weightsvc.open(folder)
+
+
+def test_a_replica_that_lacks_its_last_rank(tmp_path):
+    top, bottom = rows_of(TABLE, 0, 3), rows_of(TABLE, 3, 6)
+    for rank, shards in enumerate([{"a": top}, {"a": bottom}, {"b": top}], 1):
+        write_rank_shard(tmp_path / f"shard-{rank:05}-model-00001-of-00001.safetensors", shards)
+    with pytest.raises(NotFoundError, match=r"shard-00004-.* is missing"):
+        weightsvc.open(tmp_path)
+
+
 def test_ranks_that_overwrote_one_file_are_noticed_whichever_was_last(tmp_path):
     path = tmp_path / "model-00001-of-00001.safetensors"
     index = {"metadata": {"total_size": TABLE.nbytes}, "weight_map": {"w": path.name}}
@@ -267,10 +297,11 @@ def write_pt(path, **settings):
         "pytorch_model_fsdp_rank{}.bin",
     ],
 )
-def test_the_file_of_a_first_rank_is_whole_only_if_it_is_alone(pattern, tmp_path):
+@pytest.mark.parametrize("other", [1, 3])
+def test_the_file_of_a_first_rank_is_whole_only_if_it_is_alone(pattern, other, tmp_path):
     first = write_pt(tmp_path / pattern.format(0))
     assert list(weightsvc.open(first)) == ["w"]
-    second = write_pt(tmp_path / pattern.format(1))
+    second = write_pt(tmp_path / pattern.format(other))
     for path in (first, second):
         with pytest.raises(FormatError, match=r"only one rank's share.*rename"):
             weightsvc.open(path)

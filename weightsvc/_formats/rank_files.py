@@ -22,6 +22,8 @@ class _Layout(NamedTuple):
     advice: str
 
 
+# The second rank's file may be missing too, so those of the first few ranks are looked for.
+_RANKS_SOUGHT = 8
 _MERGE = "Merge the ranks' files with the program that saved them"
 _MEGATRON = "Convert the checkpoint with Megatron's tools/checkpoint/convert.py"
 _LAYOUTS = (
@@ -85,9 +87,13 @@ def _has_other_ranks(file: File, match: re.Match[str]) -> bool:
     if rank is None or int(rank) > 0:
         return True
     path = match.string
-    second = path[match.start() : match.start("rank")] + "1".zfill(len(rank)) + path[match.end("rank") :]
-    folder = file.folder.parent() if "/" in second else file.folder
-    return folder is not None and folder.file(second) is not None
+    before, after = path[match.start() : match.start("rank")], path[match.end("rank") :]
+    folder = file.folder.parent() if "/" in after else file.folder
+    if folder is None:
+        return False
+    others = (f"{before}{other:0{len(rank)}}{after}" for other in range(1, _RANKS_SOUGHT))
+    not_fetched = folder.not_fetched()
+    return any(name in not_fetched or folder.file(name) for name in others)
 
 
 def _one_rank(file: File, layout: _Layout) -> FormatError:

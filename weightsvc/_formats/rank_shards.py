@@ -2,7 +2,7 @@
 
 With `save_distributed=True`, each rank writes its shards under the keys of the whole tensors, and records
 their offsets in the header. Each shard becomes a part. No file records the shapes of the whole tensors or the
-number of ranks, so it takes the files' names to notice one that is missing.
+number of ranks, so a rank that is missing shows only in the files' names, or in what lies beside them.
 """
 
 import itertools
@@ -19,13 +19,20 @@ from weightsvc._checkpoint.dtypes import VARIANT
 from weightsvc._checkpoint.reader import check_count, check_size
 from weightsvc._formats.headers import parse_object, read_whole
 from weightsvc._formats.pytorch.reader import is_from_torch_save
-from weightsvc._formats.shards import file_named_by
+from weightsvc._formats.shards import TOKEN_TABLE, file_named_by
 from weightsvc._formats.tensors import Tensor, Values, stored_bytes
 from weightsvc._io.files import File, Folder
 
 # The groups are the rank, if the save was distributed, the file's number and the highest such number.
 _NAME = re.compile(r"(?:shard-([0-9]{5})-)?model-([0-9]{5})-of-([0-9]{5})\.safetensors")
 _INDEX = "model.safetensors.index.json"
+# The folder of the ranks' files, if the writer also joined them in the folder above.
+_SHARDED = "sharded"
+_VOCABULARY_SIZE = re.compile(rb'"vocab_size"\s*:\s*([0-9]{1,18})')
+# The way on if files only seem to be missing.
+_IF_COMPLETE = (
+    "If none is missing, load them with HuggingFaceStorageReader, and save them with FileSystemWriter."
+)
 # The record with which a zip archive ends, and its size.
 _END_OF_ZIP, _END_OF_ZIP_BYTES = b"PK\x05\x06", 22
 
@@ -79,6 +86,8 @@ def all_files(file: File) -> list[File]:
         raise _missing(file, name._replace(rank=min(absent)))
     if absent := set(range(1, name.last_number + 1)) - numbers:
         raise _missing(file, name._replace(number=min(absent)))
+    if absent_names := _names_told_of(file.folder, name.last_number) - set(names):
+        raise _missing(file, min(absent_names))
     return [file_named_by(file, str(each), "a rank's shards", follow_links=True) for each in names]
 
 
@@ -96,8 +105,19 @@ def _names_beside(file: File, name: _Name) -> list[_Name]:
     return names
 
 
+def _names_told_of(folder: Folder, last_number: int) -> set[_Name]:
+    """Return the ranks' files of which a folder has any trace, such as a checksum or an unfinished copy."""
+    if not folder.can_list:
+        return set()
+    matches = filter(None, map(_NAME.search, [*folder.names(), *folder.not_fetched()]))
+    names = filter(None, (_parse_name(match[0]) for match in matches))
+    return {name for name in names if name.last_number == last_number}
+
+
 def _missing(file: File, name: _Name) -> NotFoundError:
-    return NotFoundError(f"{file} holds one rank's shards, and {name} is missing. Copy every rank's files.")
+    return NotFoundError(
+        f"{file} holds one rank's shards, and {name} is missing. Copy every rank's files. {_IF_COMPLETE}"
+    )
 
 
 # Joining the shards.
@@ -115,6 +135,8 @@ def joined_tensors(files: Mapping[File, Sequence[tuple[Tensor, Shape]]]) -> list
     check_count(len(by_key))
     _check_no_file_is_missing(files, {key: len(shards) for key, shards in by_key.items()})
     tensors = [_joined(shards, first.folder) for shards in by_key.values()]
+    _check_against_joined_copy(first.folder, tensors)
+    _check_against_config(first.folder, tensors)
     warnings.warn(
         f"The files in {first.folder} do not record how many ranks saved them. If any belong after "
         f"{list(files)[-1].name}, the tensors lack their ends.",
@@ -126,9 +148,10 @@ def joined_tensors(files: Mapping[File, Sequence[tuple[Tensor, Shape]]]) -> list
 def _check_no_file_is_missing(
     files: Mapping[File, Sequence[tuple[Tensor, Shape]]], shard_counts: Mapping[str, int]
 ) -> None:
-    """Raise if a rank lacks a file, and the tensors in such files have fewer shards than others do.
+    """Raise if the numbers of the tensors' shards suggest that a file is missing.
 
     A rank may well lack a file: it may hold another stage of a pipeline, or a replica may have saved for it.
+    So that counts only if the tensors in such files have fewer shards than others do.
     """
     names = {name: file for file in files if (name := _parse_name(file.name))}
     most_shards: dict[int, int] = defaultdict(int)
@@ -141,6 +164,33 @@ def _check_no_file_is_missing(
             for rank in range(last.rank, 0, -1):
                 if (name := _Name(rank, number, last.last_number)) not in names:
                     raise _missing(names[last], name)
+    # Each replica, and each stage of a pipeline, has as many ranks as its tensors have shards.
+    if last.rank % max(*most_shards.values(), 1):
+        raise _missing(names[last], last._replace(rank=last.rank + 1))
+
+
+def _check_against_joined_copy(folder: Folder, tensors: Sequence[Tensor]) -> None:
+    """Raise if the writer also joined the shards, and its index counts more bytes than the tensors have."""
+    above = folder.parent() if folder.real_path().rstrip("/").endswith(f"/{_SHARDED}") else None
+    index = above.file(_INDEX) if above else None
+    if index and _counts_more(index, tensors):
+        raise NotFoundError(
+            f"{index} counts more bytes than the shards in {folder} have, so a rank's files are missing. "
+            f"Copy every rank's files, or open the joined ones in {above}."
+        )
+
+
+def _check_against_config(folder: Folder, tensors: Sequence[Tensor]) -> None:
+    """Raise if the model has a table of tokens, but no tensor is as long as a vocabulary in its config."""
+    config = folder.file("config.json")
+    if config is None or not any(TOKEN_TABLE.fullmatch(tensor.key) for tensor in tensors):
+        return
+    tokens = min(map(int, _VOCABULARY_SIZE.findall(read_whole(config))), default=0)
+    if all(size < tokens for tensor in tensors for size in tensor.shape):
+        raise NotFoundError(
+            f"{config} has a vocabulary of {tokens} tokens, but the shards beside it make up a smaller "
+            f"table. Copy every rank's files. {_IF_COMPLETE}"
+        )
 
 
 def _joined(shards: Sequence[tuple[Tensor, Shape]], folder: Folder) -> Tensor:
@@ -186,15 +236,21 @@ def check_at_origin(file: File, offsets: Mapping[str, Shape]) -> None:
 def check_total_size(file: File, tensors: Sequence[Tensor]) -> None:
     """Raise if the writer's index counts more bytes than its files hold."""
     index = file.folder.file(_INDEX) if _NAME.fullmatch(file.name) else None
-    if index is None or any(tensor.dtype == VARIANT for tensor in tensors):
-        return
-    held = sum(stored_bytes(tensor.dtype, tensor.shape) for tensor in tensors)
+    if index and _counts_more(index, tensors):
+        raise CorruptionError(
+            f"{index} counts more bytes than its files hold. Several ranks wrote them, and overwrote each "
+            "other. Save them again with `save_distributed=True`."
+        )
+
+
+def _counts_more(index: File, tensors: Sequence[Tensor]) -> bool:
+    """Tell whether the total size in an index is more than that of the tensors."""
+    if any(tensor.dtype == VARIANT for tensor in tensors):
+        return False
     match parse_object(read_whole(index), f"The index {index}"):
-        case {"metadata": {"total_size": int(saved)}} if saved > held:
-            raise CorruptionError(
-                f"{index} counts {saved} bytes, but its files hold {held}. Several ranks wrote them, and "
-                "overwrote each other. Save them again with `save_distributed=True`."
-            )
+        case {"metadata": {"total_size": int(saved)}}:
+            return saved > sum(stored_bytes(tensor.dtype, tensor.shape) for tensor in tensors)
+    return False
 
 
 def follows_plain_values(file: File) -> bool:

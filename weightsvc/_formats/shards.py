@@ -29,7 +29,7 @@ KERAS_SHARD = re.compile(r"(.+)_([0-9]{5})\.weights\.h5", re.IGNORECASE)
 # The index in which transformers lists shards of each suffix, whatever they are called.
 _USUAL_INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
 # The keys under which transformers' models repeat their table of tokens.
-_OFTEN_TIED = re.compile(
+TOKEN_TABLE = re.compile(
     r"(.+\.)?(lm_head|embed_out|proj_out|output_projection|decoder|embed_tokens|word_embeddings|wte|shared)"
     r"\.weight"
 )
@@ -190,7 +190,7 @@ def check_shard(index_label: str, shard: File, promised: Iterable[str], held: Co
 
 def _may_be_tied(key: str, directory: Folder) -> bool:
     """Tell whether transformers may have left a key out of the shards, since another key has its values."""
-    if not _OFTEN_TIED.fullmatch(key) or not (config := directory.file("config.json")):
+    if not TOKEN_TABLE.fullmatch(key) or not (config := directory.file("config.json")):
         return False
     # A config leaves the setting out where it is the default, and may have it once for each inner model.
     settings = read_whole(config)
