@@ -5,7 +5,7 @@ import logging
 import math
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
@@ -55,39 +55,7 @@ class Registry:
 
         The arguments are those of `weightsvc.save`.
         """
-        to = self._check_is_here(parse_target(target))
-        # These are imported only now, so that programs that only read start sooner.
-        from weightsvc._checkpoint.partial import beyond_scope, leave_out
-        from weightsvc._formats.model_folders import with_files
-        from weightsvc._frameworks.capture import capture, process_group_of, walked
-        from weightsvc._frameworks.together import save_together
-
-        contents = walked(what)
-        group = process_group_of(what, contents)
-
-        def complete(checkpoint: Checkpoint) -> Checkpoint:
-            # A probe runs the model, in which all ranks must take part. The files are those of rank 0.
-            with_probe = checkpoint if probe is None else _with_probe(checkpoint, what, probe)
-            if group and group.rank != 0:
-                return checkpoint
-            if files is None:
-                return with_probe
-            # What has files is no scope any more, so the push could not tell what the scope has lost.
-            return with_files(leave_out(with_probe, beyond_scope(with_probe), "save", partial=partial), files)
-
-        def named() -> list[str] | None:
-            return None if parents is None else as_parents(self._backend, parents)
-
-        if group:
-            number = save_together(
-                group, contents, self._backend, to, complete, metadata, named, partial=partial
-            )
-        else:
-            checkpoint = complete(capture(contents, may_view=True))
-            number = push(
-                checkpoint, self._backend, to.model, to.selector, metadata, parents=named(), partial=partial
-            ).number
-        return self._backend.open_version(to.model, str(number))
+        return _save(lambda: self, what, target, metadata, probe, files, parents, partial=partial)
 
     def draft(self, model: str, name: str) -> Draft:
         """Begin a version that many processes write, or join it if it has been begun."""
@@ -194,9 +162,63 @@ def save(
             read into the model, or the Checkpoint that is saved.
         partial: Leave out what has no array form. By default that is an error, and nothing is stored.
     """
-    return connect(parse_target(target).server).save(
-        what, target, metadata=metadata, probe=probe, files=files, parents=parents, partial=partial
-    )
+
+    def registry() -> Registry:
+        return connect(parse_target(target).server)
+
+    return _save(registry, what, target, metadata, probe, files, parents, partial=partial)
+
+
+def _save(
+    registry: Callable[[], Registry],
+    what: object,
+    target: str,
+    metadata: Mapping[str, Any] | None,
+    probe: Any,
+    files: Files,
+    parents: Parents,
+    *,
+    partial: bool,
+) -> Checkpoint:
+    """Store a version in what `registry` returns, together with any other ranks that hold shards of it."""
+    # These are imported only now, so that programs that only read start sooner.
+    from weightsvc._checkpoint.partial import beyond_scope, leave_out
+    from weightsvc._formats.model_folders import with_files
+    from weightsvc._frameworks.capture import capture, process_group_of, walked
+    from weightsvc._frameworks.together import save_together
+    from weightsvc._restore.ranks import fail_together
+
+    contents = walked(what)
+    group = process_group_of(what, contents)
+
+    def destination() -> tuple[Backend, Ref]:
+        found = registry()
+        return found._backend, found._check_is_here(parse_target(target))
+
+    # A rank that left here on its own would meet the others with its next save, and so mix two steps.
+    backend, to = fail_together(group, "save", destination)
+
+    def complete(checkpoint: Checkpoint) -> Checkpoint:
+        # A probe runs the model, in which all ranks must take part. The files are those of rank 0.
+        with_probe = checkpoint if probe is None else _with_probe(checkpoint, what, probe)
+        if group and group.rank != 0:
+            return checkpoint
+        if files is None:
+            return with_probe
+        # What has files is no scope any more, so the push could not tell what the scope has lost.
+        return with_files(leave_out(with_probe, beyond_scope(with_probe), "save", partial=partial), files)
+
+    def named() -> list[str] | None:
+        return None if parents is None else as_parents(backend, parents)
+
+    if group:
+        number = save_together(group, contents, backend, to, complete, metadata, named, partial=partial)
+    else:
+        checkpoint = complete(capture(contents, may_view=True))
+        number = push(
+            checkpoint, backend, to.model, to.selector, metadata, parents=named(), partial=partial
+        ).number
+    return backend.open_version(to.model, str(number))
 
 
 def _with_probe(checkpoint: Checkpoint, what: object, probe: Any) -> Checkpoint:

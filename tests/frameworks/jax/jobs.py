@@ -182,6 +182,8 @@ def an_error_on_one_process_is_raised_on_all(process):
         tree["donated"].delete()
     with pytest.raises(MismatchError, match="its buffer was deleted"):
         weightsvc.save(tree, "failed")
+    with pytest.raises(weightsvc.FormatError, match="cannot name a model"):
+        weightsvc.save({"rows": tree["rows"]}, "no name" if process == 1 else "failed")
     assert versions_of("failed") == []
     assert weightsvc.save({"rows": tree["rows"]}, "failed").ref == "failed:1"
 
