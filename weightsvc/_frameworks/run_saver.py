@@ -59,7 +59,8 @@ class RunSaver:
         for name, period in {"every_epochs": every_epochs, "every_steps": every_steps}.items():
             if period is not None and not (isinstance(period, int | np.integer) and period > 0):
                 raise FormatError(f"{name} must be a positive integer, but is {period!r}.")
-        if every_epochs is None and every_steps is None:
+        self._has_own_period = every_epochs is not None or every_steps is not None
+        if not self._has_own_period:
             every_epochs = 1
         self.every_epochs = every_epochs
         self.every_steps = every_steps
@@ -101,6 +102,15 @@ class RunSaver:
     def is_step_due(self, previous_step: int, step: int) -> bool:
         """Tell whether a multiple of `every_steps` was met or passed on the way from one step to another."""
         return self.every_steps is not None and step // self.every_steps > previous_step // self.every_steps
+
+    def is_evaluation_due(self, *, is_latest_evaluated: bool) -> bool:
+        """Tell whether weights that were evaluated are due as a version, so that they can be the best.
+
+        Under a period that the options give, only the first evaluation after a version that had none is.
+        """
+        if self._best is None or self._monitor == "loss":
+            return False
+        return not (self._has_own_period and is_latest_evaluated)
 
     def save(
         self,

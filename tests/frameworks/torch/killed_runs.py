@@ -113,3 +113,10 @@ def assert_resumes_exactly(train, make_saver, folder, stretches, ranks=1):
 def history():
     """Return the epoch and the step of each version of the model "run"."""
     return [(each.metadata["epoch"], each.metadata["step"]) for each in weightsvc.connect().versions("run")]
+
+
+def assert_best_has_the_least(metric):
+    scores = [
+        each.metadata[metric] for each in weightsvc.connect().versions("run") if metric in each.metadata
+    ]
+    assert weightsvc.open("run:best").metadata[metric] == min(scores)

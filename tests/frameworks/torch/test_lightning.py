@@ -2,6 +2,7 @@ from tests.frameworks.apart import only_with
 
 only_with("torch")
 
+import enum
 import pickle
 import warnings
 
@@ -15,12 +16,20 @@ from torch.utils.data import DataLoader
 with warnings.catch_warnings(action="ignore"):
     import lightning
     import pytorch_lightning
-    from lightning.pytorch.callbacks import EarlyStopping, LearningRateFinder, ModelCheckpoint
+    from lightning.pytorch.callbacks import (
+        BaseFinetuning,
+        EarlyStopping,
+        LearningRateFinder,
+        ModelCheckpoint,
+        StochasticWeightAveraging,
+        WeightAveraging,
+    )
     from lightning.pytorch.strategies import ModelParallelStrategy
 
 import weightsvc
 from tests.frameworks.torch.killed_runs import (
     FORKING,
+    assert_best_has_the_least,
     assert_resumes_exactly,
     history,
     in_processes,
@@ -142,7 +151,7 @@ def training(kind=Net, make_data=lambda: None, make_settings=dict):
 
 
 def every_two_steps():
-    return SaveVersion("run", every_steps=2, resume=True)
+    return SaveVersion("run", every_steps=2, monitor="loss", resume=True)
 
 
 def assert_same_weights(model, other):
@@ -198,7 +207,8 @@ def test_lightning_loads_an_exported_version(tmp_path):
     weightsvc.restore(restored := Net(6), "run:best", "model")
     assert_same_weights(restored, Net.load_from_checkpoint(keeping.best_model_path, weights_only=False))
 
-    weightsvc.open("run:latest").export(tmp_path / "pulled.ckpt")
+    with pytest.warns(UserWarning, match="the hyperparameter 'activation'"):
+        weightsvc.open("run:latest").export(tmp_path / "pulled.ckpt")
     assert_same_weights(Net.load_from_checkpoint(tmp_path / "pulled.ckpt"), trainer.lightning_module)
     with pytest.warns(UserWarning, match="add the following callbacks"):
         fit([SaveVersion("run", resume="run:1")], Net(6), ckpt_path=tmp_path / "pulled.ckpt", max_epochs=5)
@@ -207,10 +217,11 @@ def test_lightning_loads_an_exported_version(tmp_path):
 
 def test_a_version_has_no_metric_of_earlier_weights():
     fit([SaveVersion("run", every_steps=2)], max_steps=7)
-    assert history() == [(1, 2), (2, 4), (2, 6), (3, 7)]
+    assert history() == [(1, 2), (1, 3), (2, 4), (2, 6), (3, 7)]
     names = [set(each.metadata) - {"epoch", "step", "loss"} for each in weightsvc.connect().versions("run")]
-    assert names == [{"step_loss"}, {"step_loss"}, {"step_loss", "epoch_loss", "val_loss"}, {"step_loss"}]
-    assert weightsvc.open("run:best").ref == "run:3"
+    of_step, of_epoch = {"step_loss"}, {"step_loss", "epoch_loss", "val_loss"}
+    assert names == [of_step, of_epoch, of_step, of_epoch, of_step]
+    assert_best_has_the_least("val_loss")
 
 
 def test_callbacks_get_their_state_and_a_finished_run_stays_as_it_is():
@@ -290,7 +301,7 @@ def test_what_cannot_work_is_refused_before_the_first_step():
 
 def test_a_resumed_run_tags_the_best_as_an_unbroken_one_does():
     def trained(steps):
-        fit([every_two_steps()], max_steps=steps)
+        fit([SaveVersion("run", every_steps=2, resume=True)], max_steps=steps)
         return weightsvc.open("run:best").metadata
 
     assert "val_loss" not in trained(2)
@@ -316,3 +327,85 @@ def test_a_run_that_has_stopped_early_stays_stopped():
     )
     assert_same_weights(first.lightning_module, again.lightning_module)
     assert history() == [(1, 3), (2, 6)]
+
+
+def test_each_validation_is_saved_and_resumes_even_within_a_step(tmp_path):
+    train = training(make_settings=lambda: {"val_check_interval": 3, "max_epochs": 2})
+    assert_resumes_exactly(train, lambda: SaveVersion("run", resume=True), tmp_path, [(4, 1)])
+    assert history() == [(1, 1), (1, 3), (2, 4), (2, 6)]
+    assert_best_has_the_least("val_loss")
+
+
+def test_two_ranks_keep_the_gradients_of_a_step_that_is_under_way():
+    def work(rank):
+        def trained(callbacks):
+            seed_all(0)
+            return fit(callbacks, max_epochs=1, val_check_interval=3, devices=2).lightning_module
+
+        unbroken = trained([SaveVersion("run")])
+        resumed = trained([SaveVersion("other", resume="run:1")])
+        torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict())
+
+    assert in_processes(work, 2) == {0}
+
+
+def test_the_best_goes_by_the_mean_loss_of_several_validation_loaders():
+    class Twice(Net):
+        def val_dataloader(self):
+            return [DataLoader(DATA[-2:], 2), DataLoader(DATA[-4:-2], 2)]
+
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("val_loss", [[1.0, 7.0], [2.0, 4.0], [9.0, 1.0]][self.current_epoch][dataloader_idx])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.05)
+
+    settings = {"enable_checkpointing": False, "enable_progress_bar": False, "logger": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=[SaveVersion("run")], **settings)
+    trainer.fit(Twice(), DataLoader(DATA, 10))
+    assert [each.metadata["val_loss"] for each in weightsvc.connect().versions("run")] == [4.0, 3.0, 5.0]
+    assert_best_has_the_least("val_loss")
+
+
+class Unscheduled(Net):
+    def configure_optimizers(self):
+        return torch.optim.Adam([each for each in self.parameters() if each.requires_grad], 0.05)
+
+
+def test_what_a_run_has_thawed_stays_thawed():
+    class Thawing(BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[:2], train_bn=False)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch == 1:
+                self.unfreeze_and_add_param_group(module.net[:2], optimizer)
+
+    def trained(callbacks, epochs):
+        seed_all(0)
+        model = Unscheduled()
+        model.net[1] = nn.BatchNorm1d(8)
+        return fit([*callbacks, Thawing()], model, max_epochs=epochs).lightning_module
+
+    for epochs in (2, 3, 4):
+        resumed = trained([SaveVersion("run", resume=True)], epochs)
+    assert_same_weights(resumed, trained([], 4))
+
+
+@pytest.mark.filterwarnings("ignore:SWA is currently only supported every epoch")
+@pytest.mark.parametrize("make_average", [WeightAveraging, lambda: StochasticWeightAveraging(0.1, 1)])
+def test_a_finished_run_ends_with_its_averaged_weights_again(make_average):
+    first, again = (
+        fit([SaveVersion("run", resume=True), make_average()], Unscheduled(), max_epochs=3) for _ in range(2)
+    )
+    assert_same_weights(first.lightning_module, again.lightning_module)
+
+
+class Width(enum.IntEnum):
+    NARROW = 6
+
+
+def test_an_export_warns_of_an_enum_among_the_hyperparameters(tmp_path):
+    fit([SaveVersion("run")], Net(Width.NARROW), max_steps=1)
+    with pytest.warns(UserWarning, match="the hyperparameter 'width'"):
+        weightsvc.open("run:1").export(tmp_path / "pulled.ckpt")

@@ -13,6 +13,7 @@ from transformers.distributed import DistributedConfig
 import weightsvc
 from tests.frameworks.torch.killed_runs import (
     FORKING,
+    assert_best_has_the_least,
     assert_resumes_exactly,
     history,
     in_processes,
@@ -87,7 +88,7 @@ def training(folder, make_model=model_of, ranks=1, **settings):
 
 
 def every_two_steps():
-    return SaveVersion("run", every_steps=2, resume=True)
+    return SaveVersion("run", every_steps=2, monitor="loss", resume=True)
 
 
 def assert_same_weights(model, other):
@@ -337,3 +338,23 @@ def test_a_killed_run_finds_its_place_in_any_epoch_of_a_stream(tmp_path):
     train = training(tmp_path, parts={"train_dataset": Stream()}, max_steps=9)
     assert_resumes_exactly(train, every_two_steps, tmp_path, [(5, 1), (4, 1), (4, 1)])
     assert history() == [(1, 2), (2, 4), (2, 6), (3, 8), (3, 9)]
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [({}, [2, 3, 4, 6, 8, 9]), ({"every_steps": 5}, [5, 6, 9]), ({"best_tag": None}, [3, 6, 9])],
+)
+def test_evaluations_between_the_saved_steps_compete_for_the_best(options, steps, tmp_path):
+    trainer_of(tmp_path, [SaveVersion("run", **options)], eval_strategy="steps", eval_steps=2).train()
+    assert [step for _, step in history()] == steps
+    if "best_tag" not in options:
+        assert_best_has_the_least("eval_loss")
+
+
+def test_the_best_goes_by_the_mean_loss_of_several_evaluation_sets(tmp_path):
+    parts = {"eval_dataset": {"one": DATA[-2:], "other": DATA[-4:-2]}}
+    trainer_of(tmp_path, [SaveVersion("run")], parts=parts).train()
+    for each in weightsvc.connect().versions("run"):
+        mean = (each.metadata["eval_one_loss"] + each.metadata["eval_other_loss"]) / 2
+        assert each.metadata["eval_loss"] == pytest.approx(mean)
+    assert_best_has_the_least("eval_loss")

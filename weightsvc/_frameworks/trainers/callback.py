@@ -32,11 +32,13 @@ class SavingCallback:
 
         Args:
             target: "model", or "model:tag" to move that tag to each version; a server's URL may come first.
-            every_epochs: Save after every so many epochs. The default is 1, unless `every_steps` is given.
-            every_steps: Save after every so many steps of the optimizer.
+            every_epochs: Save after every so many epochs. Without this and `every_steps`, a version is saved
+                after each epoch, and after each evaluation so that it can be the best.
+            every_steps: Save after every so many steps of the optimizer. Under either period, a version that
+                was not evaluated is followed by one at the next evaluation.
             monitor: The metric that decides which version is the best. By default the
                 `metric_for_best_model` of transformers, if it is set. Otherwise the validation loss if the
-                best so far has one, and else "loss".
+                best so far has one, and else "loss". That of several sets is the mean of their losses.
             mode: Whether the "min" or the "max" is best, where the metric's name does not say.
             best_tag: The tag of the best version, or None. A run must beat the version that has it, and is
                 refused at its start if it cannot be compared with that version.

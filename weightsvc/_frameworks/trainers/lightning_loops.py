@@ -26,7 +26,7 @@ _OF_FIT_LOOP = (
     "is_resuming",
     "on_iteration_done",
 )
-_OF_EPOCH_LOOP = ("_is_training_done", "_num_ready_batches_reached")
+_OF_EPOCH_LOOP = ("_is_training_done", "_num_ready_batches_reached", "_should_accumulate")
 
 
 class Loops:
@@ -109,6 +109,10 @@ class Loops:
 
     def is_epoch_complete(self) -> bool:
         return bool(self._epoch_loop._num_ready_batches_reached())
+
+    def is_accumulating(self) -> bool:
+        """Tell whether the latest batch has left gradients that the optimizer has yet to apply."""
+        return bool(self._epoch_loop._should_accumulate())
 
     def is_stopping(self) -> bool:
         """Tell whether the latest batch is the last, since `max_steps` is reached or a stop was asked for."""

@@ -13,6 +13,7 @@ import functools
 import inspect
 import json
 import math
+import statistics
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -107,12 +108,13 @@ class SaveVersion(SavingCallback, transformers.TrainerCallback):  # type: ignore
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         assert self._run is not None
         self._run.raise_if_failed()
-        if self._saver.is_step_due(state.global_step - 1, state.global_step):
+        is_due = self._saver.is_step_due(state.global_step - 1, state.global_step)
+        if is_due or self._is_evaluation_due(control):
             self._make_due(control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         is_due = self._saver.is_epoch_due(math.ceil(state.epoch)) or control.should_training_stop
-        if is_due and state.global_step > self._saved_step:
+        if (is_due or self._is_evaluation_due(control)) and state.global_step > self._saved_step:
             self._make_due(control)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
@@ -125,6 +127,10 @@ class SaveVersion(SavingCallback, transformers.TrainerCallback):  # type: ignore
         self._save_last_step()
         run, self._run, self._trainer = self._run, None, None
         run.end()
+
+    def _is_evaluation_due(self, control: Any) -> bool:
+        assert self._run is not None
+        return bool(control.should_evaluate) and self._run.is_evaluation_due()
 
     def _make_due(self, control: Any) -> None:
         self._is_due = True
@@ -146,14 +152,16 @@ class SaveVersion(SavingCallback, transformers.TrainerCallback):  # type: ignore
         for entry in trainer_state["log_history"]:
             if entry.get("step") == step:
                 metrics.update(entry)
+        has_evaluated = any(name.startswith(self._VALIDATION_PREFIX) for name in metrics)
+        if losses := _losses_of_sets(trainer, metrics):
+            metrics.setdefault("eval_loss", statistics.fmean(losses))
         large = {MODEL: trainer.model, **_optimizing_objects(trainer)}
         plain: dict[str, Any] = {_TRAINER_STATE: trainer_state}
         if _is_stream(trainer):
             plain[_PLACE_IN_STREAM] = _place_in_stream(trainer, is_mid_epoch=_STEP_BEGIN in self._noted)
-        state = State(large, plain, {GENERATORS: self._noted})
+        state = State(large, plain, {GENERATORS: self._noted}, has_evaluated)
         self._run.save(state, metrics, epoch=math.ceil(trainer.state.epoch), step=step)
         self._is_due, self._saved_step = False, step
-        has_evaluated = any(name.startswith(self._VALIDATION_PREFIX) for name in metrics)
         if has_evaluated or trainer.args.eval_strategy == "no":
             self._run.require_monitor(metrics)
 
@@ -234,6 +242,14 @@ def _has_stopped_early(trainer: Any) -> bool:
         for each in trainer.callback_handler.callbacks
         if isinstance(each, transformers.EarlyStoppingCallback)
     )
+
+
+def _losses_of_sets(trainer: Any, metrics: dict[str, Any]) -> list[float]:
+    """Return the loss of each evaluation set, if the Trainer has a dict of them."""
+    if not isinstance(trainer.eval_dataset, dict):
+        return []
+    names = [f"eval_{name}_loss" for name in trainer.eval_dataset]
+    return [metrics[name] for name in names if name in metrics]
 
 
 def _is_stream(trainer: Any) -> bool:

@@ -30,7 +30,7 @@ from weightsvc._checkpoint.checkpoint import (
     with_sources,
 )
 from weightsvc._checkpoint.memory import entries_for, with_entries
-from weightsvc._checkpoint.nests import nest_entries, nest_of, read_nest
+from weightsvc._checkpoint.nests import Foreign, nest_entries, nest_of, read_nest
 from weightsvc._frameworks.capture import capture
 from weightsvc._frameworks.plain_values import take_apart
 from weightsvc._frameworks.run_saver import RunSaver
@@ -45,6 +45,7 @@ MODEL = "model"
 RANKS = "ranks"
 # The key under which a rank keeps the states of its generators, by the moments at which they were noted.
 GENERATORS = "generators"
+_IS_EVALUATED = "is_evaluated"
 
 _Result = TypeVar("_Result")
 
@@ -58,6 +59,8 @@ class State(NamedTuple):
     plain: dict[str, Any]
     # What is this rank's alone.
     own: dict[str, Any]
+    # Whether these weights were evaluated.
+    is_evaluated: bool
     # A further key of the nest, under which the framework's own loader looks for the model.
     model_alias: str | None = None
 
@@ -83,6 +86,7 @@ class Run:
         self.is_first_rank = self._ranks is None or self._ranks.rank == 0
         # The files that go into the model's folder, by their paths in it.
         self.files: dict[str, bytes] = {}
+        self._is_latest_evaluated = resumed is None or nest_of(resumed, _IS_EVALUATED) is not False
         # A run that has ended by an exception may have left an upload behind.
         self.together(saver.finish_upload)
         self.together(lambda: saver.begin(may_have_validation=may_have_validation, resumed=resumed))
@@ -91,6 +95,10 @@ class Run:
     def together(self, work: Callable[[], _Result]) -> _Result:
         """Do `work` on every rank. If it raises on one, raise on all."""
         return fail_together(self._ranks, "save", work)
+
+    def is_evaluation_due(self) -> bool:
+        """Tell whether an evaluation at this step makes a version due."""
+        return self._saver.is_evaluation_due(is_latest_evaluated=self._is_latest_evaluated)
 
     def save(self, state: State, metrics: Mapping[str, Any], *, epoch: int, step: int) -> None:
         """Copy the state, and start to upload the copy once the previous upload has ended."""
@@ -104,6 +112,7 @@ class Run:
                 self._saver.save(lambda: snapshot, metrics, epoch=epoch, step=step, sharded_over=sharded_over)
 
         self.together(start)
+        self._is_latest_evaluated = state.is_evaluated
 
     def require_monitor(self, metrics: Mapping[str, Any]) -> None:
         """Raise if the monitored metric is not among these, which are all that the run has."""
@@ -125,7 +134,8 @@ class Run:
         is_sharded = self._uploaders is not None
         if not self.is_first_rank:
             return capture(state.large, may_lack_shards=True) if is_sharded else None
-        plain, arrays = take_apart({**state.plain, RANKS: of_ranks}, "", _refuse)
+        values_of_run = {**state.plain, _IS_EVALUATED: state.is_evaluated, RANKS: of_ranks}
+        plain, arrays = take_apart(values_of_run, "", _refuse)
         large = capture(state.large, may_lack_shards=is_sharded)
         nest = nest_of(large) | plain
         if state.model_alias:
@@ -152,7 +162,10 @@ def require_plain(values: Mapping[str, Any]) -> None:
     take_apart(values, "", _refuse)
 
 
-def _refuse(value: Any, name: str) -> None:
+def _refuse(value: Any, name: str) -> Foreign:
+    """Raise for an object, unless it only marks the place of one that was left out."""
+    if isinstance(value, Foreign):
+        return value
     raise FormatError(
         f"SaveVersion cannot save {name!r}: it is a {type(value).__name__}, which only its own code could "
         "rebuild. Keep the state of training in arrays, numbers, text, lists and dicts."
