@@ -270,7 +270,9 @@ def _actor_of(request: Request) -> Actor:
     return Actor(caller.name, hash_of(repr(identity)).hex()[:32])
 
 
-def _needs(role: Role, *, for_every_model: bool = False, **openapi: Any) -> dict[str, Any]:
+def _needs(
+    role: Role, *, for_every_model: bool = False, takes_any_input: bool = False, **openapi: Any
+) -> dict[str, Any]:
     """Return the keyword arguments that make a route require a role, and say so in its OpenAPI entry."""
 
     async def admit(request: Request) -> None:
@@ -282,7 +284,8 @@ def _needs(role: Role, *, for_every_model: bool = False, **openapi: Any) -> dict
         if "model" in request.path_params:
             require_model(request, request.path_params["model"])
         request.scope[_IS_ADMITTED] = True
-        refuse_unread_input(request)
+        if not takes_any_input:
+            refuse_unread_input(request)
         if request.scope["route"].body_field is not None:
             # FastAPI has received the body already.
             request.scope[_JSON_BODY] = await request.body()
@@ -295,6 +298,8 @@ def _needs(role: Role, *, for_every_model: bool = False, **openapi: Any) -> dict
 
 READ = _needs("read")
 READ_OF_ALL = _needs("read", for_every_model=True)
+# For the Hub's clients, each release of which adds parameters.
+READ_WITH_ANY_INPUT = _needs("read", takes_any_input=True)
 WRITE = _needs("write")
 # For a route that reads a binary body by itself.
 WRITE_BYTES = _needs("write", requestBody={"required": True, "content": BINARY_CONTENT})

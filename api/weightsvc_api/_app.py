@@ -9,12 +9,14 @@ from starlette.middleware import Middleware
 
 from weightsvc import FormatError
 from weightsvc._base.environment import installed_version
+from weightsvc._registry.manifest import ManifestCache
 from weightsvc._registry.refs import is_url
 from weightsvc._sources import registry_directory
 from weightsvc._store.persistence import Persistence
 from weightsvc_api import _problems
 from weightsvc_api._access import Authentication
 from weightsvc_api._bodies import BodyLimits
+from weightsvc_api._hub_errors import HubErrorHeaders
 from weightsvc_api._middleware import DefaultHeaders, ProtocolCheck, RefsToPage, UnderPrefix
 from weightsvc_api._observing import LogAndCount, Metrics
 from weightsvc_api._routes import client, drafts, files, models, page, upkeep, variables
@@ -69,6 +71,7 @@ def app_for(settings: Settings) -> FastAPI:
     app.state.persistence = persistence
     app.state.metrics = metrics
     app.state.queues = WorkQueues()
+    app.state.listings = ManifestCache()
     for router in _ROUTERS:
         # `include_router` would build every route again for each application, which takes 0.1 s.
         app.router.routes += router.routes
@@ -81,6 +84,7 @@ def _layers(settings: Settings, persistence: Persistence, metrics: Metrics) -> l
     layers = [
         Middleware(LogAndCount, metrics=metrics, access_log=settings.access_log),
         Middleware(DefaultHeaders),
+        Middleware(HubErrorHeaders),
         Middleware(ProtocolCheck),
         Middleware(RefsToPage),
         Middleware(Authentication, settings=settings, persistence=persistence),

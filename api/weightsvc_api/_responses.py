@@ -10,6 +10,7 @@ import itertools
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
+from urllib.parse import quote
 
 from fastapi import Request, Response
 from starlette.concurrency import run_in_threadpool
@@ -48,7 +49,20 @@ class LongAnswer(NamedTuple):
 
 def cache_headers(*identity: object) -> dict[str, str]:
     """Return the headers for bytes that depend on nothing but `identity`. A cache must ask each time."""
-    return {"ETag": f'"{xxh3_128_hexdigest(repr(identity).encode())}"', "Cache-Control": "private, no-cache"}
+    return etag_headers(xxh3_128_hexdigest(repr(identity).encode()))
+
+
+def etag_headers(etag: str) -> dict[str, str]:
+    return {"ETag": f'"{etag}"', "Cache-Control": "private, no-cache"}
+
+
+def attachment_headers(path: str) -> dict[str, str]:
+    """Return the headers for a user's file. A browser must never show it, since it could hold a script."""
+    return {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}",
+        "Content-Security-Policy": "sandbox",
+        "X-Content-Type-Options": "nosniff",
+    }
 
 
 def entity_headers(media_type: str, size: int) -> dict[str, str]:
