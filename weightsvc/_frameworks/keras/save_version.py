@@ -80,7 +80,7 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         # A model that its first batch builds has no variables yet, by which to tell who shares it.
         has_variables = bool(self.model.built and self.model.weights)
         self._has_sought_group = has_variables and backend_of(self.model).can_meet_before_training
-        self._group = FRAMEWORK.process_group(self.model) if self._has_sought_group else None
+        self._group = self._seek_group() if self._has_sought_group else None
         self._on_all(lambda: self._saver.begin(may_have_validation=may_validate))
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -144,7 +144,7 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         if backend.is_spare_copy(self.model):
             return
         if not self._has_sought_group:
-            self._group, self._has_sought_group = FRAMEWORK.process_group(self.model), True
+            self._group, self._has_sought_group = self._seek_group(), True
         self._on_all(self._saver.finish_upload)
         has_others = self._group is not None
         taken = self._on_all(lambda: snapshot(FRAMEWORK, self.model, may_lack_shards=has_others))
@@ -152,6 +152,10 @@ class SaveVersion(keras.callbacks.Callback):  # type: ignore[misc]
         self._saver.save(lambda: taken, logs or {}, epoch=self._epoch, step=step, sharded_over=self._group)
         if has_others and not backend.has_own_channel:
             self._saver.finish_upload()
+
+    def _seek_group(self) -> ProcessGroup | None:
+        """Return the processes that have this callback too. One that calls `save` meanwhile is not taken."""
+        return backend_of(self.model).process_group(FRAMEWORK, self.model, "save during fit")
 
     def _on_all(self, work: Callable[[], _Result]) -> _Result:
         """Do `work`, and raise on all processes that share the model if it fails on one."""

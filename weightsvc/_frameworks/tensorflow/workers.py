@@ -100,7 +100,7 @@ class _Workers(ProcessGroup):
             self._answer_roll_call(verb)
             return
         others = range(1, len(self._tasks))
-        if verb == "save" and not self._does_any_come(others, verb):
+        if verb != "restore" and not self._does_any_come(others, verb):
             logging.getLogger("weightsvc").warning(
                 "No other worker has come to save, so the chief saves alone. To spare it the wait, call "
                 "`save`, or pass `SaveVersion`, on every worker. They make one version."

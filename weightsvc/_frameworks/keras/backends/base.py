@@ -64,7 +64,7 @@ class Backend(ABC):
         return None
 
     def process_group(self, framework: Framework, model: Any, verb: str) -> ProcessGroup | None:
-        """Return the processes that "save" or "restore" a model together, if it takes several."""
+        """Return the processes that "save", "save during fit" or "restore" together, if there are several."""
         return None
 
     def is_spare_copy(self, model: Any) -> bool:

@@ -42,7 +42,7 @@ class OnJax(Backend):
 
     def process_group(self, framework: Framework, model: Any, verb: str) -> ProcessGroup | None:
         arrays = global_arrays_in(model)
-        return saving_group(arrays) if verb == "save" else restoring_group(arrays)
+        return restoring_group(arrays) if verb == "restore" else saving_group(arrays)
 
     def is_spare_copy(self, model: Any) -> bool:
         arrays = global_arrays_in(model)
