@@ -1,14 +1,17 @@
 // Talking to the server that served this page, under whatever prefix that was.
+import { token } from "./token.js";
 
 export const server = new URL("..", import.meta.url).href.replace(/\/$/, "");
 
-// For this tab only, and never in a URL.
-const KEY = `weightsvc token ${server}`;
-export const token = {
-  get: () => sessionStorage.getItem(KEY),
-  set: (secret) => sessionStorage.setItem(KEY, secret),
-  forget: () => sessionStorage.removeItem(KEY),
-};
+let pending = new AbortController();
+let latest = {};
+
+// Ends the requests that are under way, downloads among them, and drops what earlier ones brought.
+export function forgetAnswers() {
+  pending.abort();
+  pending = new AbortController();
+  latest = {};
+}
 
 export class Problem extends Error {
   constructor(status, detail) {
@@ -20,7 +23,7 @@ export class Problem extends Error {
 export async function request(path, query = {}, method = "GET") {
   const headers = token.get() ? { Authorization: `Bearer ${token.get()}` } : {};
   // After Back, a browser would answer from its cache unchecked, even for a token that is gone.
-  const options = { method, headers, cache: "no-store" };
+  const options = { method, headers, cache: "no-store", signal: pending.signal };
   const response = await fetch(`${server}${path}?${new URLSearchParams(query)}`, options).catch(() => {
     throw new Problem(0, `Cannot reach ${server}.`);
   });
@@ -47,8 +50,6 @@ export const refOf = ({ model, number }) => `${model}:${number}`;
 export const hrefOf = ({ model, number }) => url`#/${model}/${number}`;
 export const pathOf = ({ model, number }) => url`/v1/models/${model}/versions/${number}`;
 export const versionAt = ({ model, selector }) => get(url`/v1/models/${model}/versions/${selector}`);
-
-let latest = {};
 
 // Versions never change, so going back and forth within one fetches its list once.
 export async function variablesOf(version) {

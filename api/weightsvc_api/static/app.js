@@ -1,15 +1,16 @@
 // Each view has a URL: #/MODEL[?history], or #/MODEL/VERSION, then /variables/NAME or /diff?against=MODEL:VERSION.
-import { token, url } from "./api.js";
+import { forgetAnswers, url } from "./api.js";
 import { diffView } from "./diff.js";
 import { card, html, link, problem } from "./dom.js";
 import { enter, forgetViews, recall, remember } from "./memory.js";
 import { historyView, versionsView } from "./model.js";
 import { modelsView } from "./models.js";
+import { onSignOut, signOut, token } from "./token.js";
 import { variableView } from "./variable.js";
 import { versionView } from "./version.js";
 
 const main = document.querySelector("main");
-const signOut = document.querySelector("#sign-out");
+const signOutButton = document.querySelector("#sign-out");
 let newest = 0;
 
 function currentPlace() {
@@ -35,19 +36,21 @@ async function render() {
   const turn = ++newest;
   main.setAttribute("aria-busy", "true");
   enter();
-  let content;
+  // A slow answer must not replace a view that was asked for later.
+  const isWanted = () => turn === newest;
   try {
     const place = currentPlace();
     showTrail(place);
-    content = await viewOf(place)(place);
+    const content = await viewOf(place)(place);
+    if (isWanted()) show(content);
   } catch (error) {
-    content =
-      error.status === 401
-        ? askForToken(token.get() && problem(error))
-        : [html("h1", {}, "That cannot be shown"), card(null, problem(error))];
+    if (!isWanted()) return;
+    if (error.status === 401) askForToken(token.get() && problem(error));
+    else show([html("h1", {}, "That cannot be shown"), card(null, problem(error))]);
   }
-  // A slow answer must not replace a view that was asked for later.
-  if (turn !== newest) return;
+}
+
+function show(content) {
   main.replaceChildren(...content.filter(Boolean));
   const heading = main.querySelector("h1");
   heading.tabIndex = -1;
@@ -56,11 +59,12 @@ async function render() {
   scrollTo(0, recall("scroll") ?? 0);
   main.setAttribute("aria-busy", "false");
   document.title = `${heading.firstChild.textContent} · weightsvc`;
-  signOut.hidden = !token.get();
+  signOutButton.hidden = !token.get();
 }
 
 function askForToken(refusal) {
   token.forget();
+  showTrail({});
   const input = html("input", {
     type: "password",
     required: "",
@@ -80,24 +84,34 @@ function askForToken(refusal) {
     html("code", {}, "weightsvc token create"),
     ". It is kept in this tab only.",
   );
-  return [
+  show([
     html("h1", {}, "This server needs a token"),
     card(null, refusal, html("form", { onsubmit }, input, html("button", {}, "Continue")), advice),
-  ];
+  ]);
 }
 
-signOut.addEventListener("click", () => {
-  token.forget();
+// Takes all data off the screen, and keeps what is still on its way from being drawn.
+function clear() {
+  newest++;
+  forgetAnswers();
+  main.setAttribute("aria-busy", "true");
+  main.replaceChildren();
+  showTrail({});
+  document.title = "weightsvc";
+}
+
+signOutButton.addEventListener("click", signOut);
+onSignOut(() => {
+  clear();
+  // The address names a model too.
+  history.replaceState(null, "", "#/");
   forgetViews();
-  render();
+  askForToken();
 });
 const noteScroll = () => main.getAttribute("aria-busy") === "false" && remember("scroll", scrollY);
 // A click may leave the view before the event of its last scroll has come.
 for (const event of ["scroll", "click"]) addEventListener(event, noteScroll, { capture: true });
 addEventListener("popstate", render);
 // A page that the browser has kept whole must ask the server again, and show nothing until then.
-addEventListener("pagehide", () => {
-  main.setAttribute("aria-busy", "true");
-  main.replaceChildren();
-});
+addEventListener("pagehide", clear);
 addEventListener("pageshow", render);

@@ -12,9 +12,18 @@ export function enter() {
   views.set(history.state.view, current);
 }
 
-export const recall = (key) => current[key];
-export const remember = (key, value) => (current[key] = value);
-export const forgetViews = () => views.clear();
+// Keys hold the names of scopes, which must not stay in a tab's storage after the user signs out in another.
+const hashOf = (key) =>
+  [...key].reduce((hash, letter) => Math.imul(hash ^ letter.codePointAt(0), 16777619), 1);
+
+export const recall = (key) => current[hashOf(key)];
+export const remember = (key, value) => (current[hashOf(key)] = value);
+
+export function forgetViews() {
+  views.clear();
+  sessionStorage.removeItem(KEY);
+  enter();
+}
 
 // For what belongs in a link that is shared, such as a search or an order.
 export function keepInUrl(query) {

@@ -1,6 +1,7 @@
 // The curl and Python lines that fetch what is on screen. Each runs as it is pasted.
-import { server, token } from "./api.js";
+import { server } from "./api.js";
 import { card, html, note, quiet } from "./dom.js";
+import { token } from "./token.js";
 
 // JSON's strings are Python's too.
 export const quoted = JSON.stringify;

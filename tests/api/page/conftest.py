@@ -6,17 +6,28 @@ from playwright.sync_api import expect, sync_playwright
 from tests.services import program
 
 
-# Not for the whole session, since Playwright keeps an event loop running in this thread.
-@pytest.fixture(scope="module")
-def browser():
+def chromium(**options):
+    """Yield a browser. Keep it for one module only, since Playwright runs an event loop in this thread."""
     # A name for loopback that the browser does not trust as it does localhost.
     arguments = [
         "--disable-background-networking",
         "--host-resolver-rules=MAP weights.test 127.0.0.1",
         "--no-proxy-server",
     ]
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=arguments)
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=arguments, **options)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    yield from chromium()
+
+
+@pytest.fixture(scope="module")
+def browser_that_keeps_pages():
+    """A browser with its back/forward cache on, as users have it. Playwright turns that off by default."""
+    yield from chromium(ignore_default_args=["--disable-back-forward-cache"])
 
 
 @pytest.fixture
@@ -37,7 +48,6 @@ def page(browser):
     page.on("dialog", lambda dialog: faults.append(dialog))
     page.on("console", on_console)
     page.on("request", on_request)
-    expect.set_options(timeout=30_000)
     yield page
     assert (faults, len(origins), page.locator("main img").count()) == ([], 1, 0)
     page.close()
