@@ -155,8 +155,10 @@ class _Repository(Host):
             info = self._request_info(revision)
         except errors.HFValidationError as error:
             raise FormatError(str(error)) from None
-        except errors.RevisionNotFoundError:
-            raise NotFoundError(f"the repository has no revision {revision!r}.") from None
+        except errors.RevisionNotFoundError as error:
+            said = error.response.headers.get("X-Error-Message")
+            cause = f" The Hub says: {said}" if said else ""
+            raise NotFoundError(f"the repository has no revision {revision!r}.{cause}") from None
         except errors.GatedRepoError:
             raise AccessError(f"the repository is gated. {_ADVICE}") from None
         except errors.RepositoryNotFoundError:
