@@ -24,7 +24,8 @@ def open(source: _sources.Source) -> Checkpoint:
 def diff(a: _sources.Source, b: _sources.Source, *, overall: bool = False) -> Diff:
     """Compare the variables of two sources. Between versions, equal chunks are not read.
 
-    With `overall`, each change also has `norm(new - old) / norm(old)`. That reads those variables whole.
+    With `overall`, each change also has `norm(new - old) / norm(old)`, and `ranking` orders the scopes by
+    that. It reads the outermost scopes that changed, whole.
     """
     with open(a) as old, open(b) as new:
         return diff_checkpoints(old, new, overall=overall)

@@ -24,5 +24,6 @@ Start with checkpoint.py to use a Checkpoint, and with reader.py to produce one.
     nests.py, flattened.py              the containers and plain values around the variables
     partial.py, vocabularies.py         leaving out what a push or an export cannot carry
     streaming.py                        reading any amount of data in bounded memory
-    diff.py, renames.py, statistics.py  comparing two Checkpoints, and summarising one Variable
+    diff.py, renames.py, ranking.py     comparing two Checkpoints
+    statistics.py                       summarising one Variable
 """

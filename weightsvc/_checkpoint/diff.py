@@ -2,7 +2,7 @@
 
 Variables with the same name are compared element by element. Between versions in a registry, only the chunks
 whose digests differ are read. Among the variables that only one side has, those with equal values count as
-renamed; renames.py finds them.
+renamed; renames.py finds them. ranking.py says which scopes moved most.
 """
 
 import math
@@ -15,6 +15,7 @@ from weightsvc._base.terminal import format_table
 from weightsvc._checkpoint.boxes import Shape
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, assets_of, chunks_of, dtype_of, files_of
 from weightsvc._checkpoint.dtypes import STRING, VARIANT, Array
+from weightsvc._checkpoint.ranking import Movement, Totals, rank, ratio
 from weightsvc._checkpoint.renames import BATCH_BYTES, are_chunked_alike, find_renamed, fingerprints
 from weightsvc._checkpoint.selection import Selection, select_all, select_box, split
 from weightsvc._checkpoint.streaming import Stream
@@ -75,6 +76,8 @@ class Diff:
     """The changed variables whose shape differs."""
     files: dict[str, str] = field(default_factory=dict)
     """For the path of each file that differs: "added", "removed" or "changed"."""
+    ranking: list[Movement] = field(default_factory=list)
+    """With `overall=True`: what moved most comes first, and each scope is followed by what differs in it."""
 
     def __str__(self) -> str:
         rows = [("added", name, "") for name in self.added]
@@ -83,11 +86,23 @@ class Diff:
         for name, change in self.changed.items():
             how = "changed" if change.old_shape == change.new_shape else "reshaped"
             rows.append((how, name, str(change)))
+        if self.ranking:
+            rows = self._ranked(rows)
         rows += [(how, path, "(a file)") for path, how in self.files.items()]
         return f"{format_table(rows)}\n{self._summary()}" if rows else self._summary()
 
     def __repr__(self) -> str:
         return f"<weightsvc.Diff: {self._summary()}>"
+
+    def _ranked(self, rows: list[tuple[str, str, str]]) -> list[tuple[str, str, str]]:
+        """Return the rows of the variables in the order of the ranking, with a row for each scope."""
+        by_name = {self.renamed.get(row[1], row[1]): row for row in rows}
+        scopes = [each for each in self.ranking if each.name not in by_name]
+        digits = _digits_to_tell_apart({each.overall for each in scopes if each.overall is not None})
+        for scope in scopes:
+            figure = None if scope.overall is None else f"overall {scope.overall:.{digits}g}"
+            by_name[scope.name] = ("scope", scope.name, ", ".join(filter(None, [scope.reason, figure])))
+        return [by_name[each.name] for each in self.ranking]
 
     def _summary(self) -> str:
         summary = (
@@ -100,7 +115,7 @@ class Diff:
 
 
 def diff_checkpoints(a: Checkpoint, b: Checkpoint, *, overall: bool = False) -> Diff:
-    """Return what changed from `a` to `b`. `overall` reads each changed variable of `a` whole."""
+    """Return what changed from `a` to `b`. `overall` reads the scopes of `a` that changed, whole."""
     # A Keras model's assets are hidden, but they decide what it computes. So they show where they differ.
     old_assets = assets_of(a)
     old = dict(a) | old_assets
@@ -109,17 +124,12 @@ def diff_checkpoints(a: Checkpoint, b: Checkpoint, *, overall: bool = False) -> 
     comparisons = {name: _Comparison(old[name], new[name]) for name in old if name in new}
     _compare_values(list(comparisons.values()))
     changed = {name: each.change() for name, each in comparisons.items() if each.is_changed}
-    if overall:
-        measurable = [name for name, change in changed.items() if change.largest is not None]
-        old_norms = _norms([old[name] for name in measurable])
-        for name, old_norm in zip(measurable, old_norms, strict=True):
-            changed[name] = replace(changed[name], overall=comparisons[name].distance_over(old_norm))
 
     only_old = {name: variable for name, variable in old.items() if name not in new}
     only_new = {name: variable for name, variable in new.items() if name not in old}
     renamed = find_renamed(only_old, only_new)
     new_names = set(renamed.values())
-    return Diff(
+    found = Diff(
         added=[name for name in only_new if name not in new_names],
         removed=[name for name in only_old if name not in renamed],
         renamed=renamed,
@@ -128,6 +138,61 @@ def diff_checkpoints(a: Checkpoint, b: Checkpoint, *, overall: bool = False) -> 
         reshaped=[name for name, change in changed.items() if change.old_shape != change.new_shape],
         files=_differing_files(files_of(a), files_of(b)),
     )
+    return _with_overall(found, old, new, comparisons) if overall else found
+
+
+def _with_overall(
+    found: Diff,
+    old: Mapping[str, Variable],
+    new: Mapping[str, Variable],
+    comparisons: Mapping[str, "_Comparison"],
+) -> Diff:
+    """Return the Diff with each change's `overall`, and with its ranking."""
+    # What each variable was, by its new name, where it can be compared.
+    earlier = {name: each.old for name, each in comparisons.items() if each.is_elementwise}
+    earlier |= {new_name: old[name] for name, new_name in found.renamed.items()}
+    measurable = {name for name, change in found.changed.items() if change.largest is not None}
+    # Unchanged floats count in their scope's old norm, but that is needed only where some float has moved.
+    moved_scopes = {name.partition("/")[0] for name in measurable if _float_count(old[name])}
+    wanted = {
+        name: variable
+        for name, variable in earlier.items()
+        if name in measurable or (_float_count(variable) and name.partition("/")[0] in moved_scopes)
+    }
+    old_norms = dict(zip(wanted, _norms(list(wanted.values())), strict=True))
+
+    changed = dict(found.changed)
+    for name in measurable:
+        changed[name] = replace(changed[name], overall=ratio(comparisons[name].distance, old_norms[name]))
+
+    totals = {}
+    for name, variable in new.items():
+        own = totals[name] = Totals(differs=name in changed or name not in old)
+        if name in changed:
+            own.is_broken = changed[name].nan + changed[name].infinite > 0
+        if name not in earlier:
+            own.gained = _float_count(variable)
+            own.lost = _float_count(old[name]) if name in old else 0
+        elif _float_count(earlier[name]):
+            own.kept = _float_count(earlier[name])
+            own.old_norm = old_norms.get(name, 0.0)
+            own.distance = comparisons[name].distance if name in comparisons else 0.0
+    totals |= {name: Totals(differs=True, lost=_float_count(old[name])) for name in found.removed}
+    return replace(found, changed=changed, ranking=rank(totals))
+
+
+def _float_count(variable: Variable) -> int:
+    """Return the number of a variable's values if they are real or complex floats, and else 0."""
+    dtype = dtype_of(variable)
+    return math.prod(variable.shape) if "float" in dtype or "complex" in dtype else 0
+
+
+def _digits_to_tell_apart(figures: set[float]) -> int:
+    """Return the fewest significant digits, from 3, with which no two figures read the same."""
+    digits = 3
+    while len({f"{figure:.{digits}g}" for figure in figures}) < len(figures):
+        digits += 1
+    return digits
 
 
 def _differing_files(old: Mapping[str, Variable], new: Mapping[str, Variable]) -> dict[str, str]:
@@ -159,7 +224,7 @@ class _Comparison:
         self._finite = 0
         self._largest = 0.0
         # The Euclidean norm of their differences.
-        self._distance = 0.0
+        self.distance = 0.0
 
     def add(self, before: Array, after: Array) -> None:
         """Count the differences between the old and the new values of one selection."""
@@ -173,7 +238,7 @@ class _Comparison:
         distances = _distances(before[is_finite], after[is_finite])
         self._finite += distances.size
         self._largest = max(self._largest, float(distances.max(initial=0)))
-        self._distance = math.hypot(self._distance, _norm(distances))
+        self.distance = math.hypot(self.distance, _norm(distances))
 
     def count_not_finite(self, after: Array) -> None:
         """Count the NaNs and infinities among new values."""
@@ -199,14 +264,6 @@ class _Comparison:
             nan=self._nan,
             infinite=self._infinite,
         )
-
-    def distance_over(self, old_norm: float) -> float | None:
-        """Return `norm(new - old) / old_norm`, or None where that is not defined."""
-        if self._distance == 0:
-            return 0.0
-        if old_norm in (0, math.inf):
-            return None
-        return _finite_or_none(self._distance / old_norm)
 
 
 def _compare_values(comparisons: list[_Comparison]) -> None:

@@ -13,8 +13,14 @@ from weightsvc._base.errors import FormatError, MismatchError, NotFoundError, Pr
 from weightsvc._registry.backend import Backend, Version
 from weightsvc._registry.refs import check_tag
 
-_LOWER_IS_BETTER = re.compile(r"loss|error|entropy|(^|_)(mae|mse|rmse|mape|msle)\Z")
-_HIGHER_IS_BETTER = re.compile(r"acc|auc|precision|recall|score|iou|io_u")
+# The last word of a metric's name says which way is better, but for these that may follow it. The web page
+# has the same rule, in metrics.js.
+_QUALIFIERS = re.compile(
+    r"(_(\d+|at|top\d*|k|score|rate|epoch|step|mean|avg|macro|micro|weighted|train|val|eval|test))+\Z"
+)
+_LOWER_IS_BETTER = re.compile(r"(loss|error|cross_?entropy|_(mae|mse|rmse|mape|msle))\d*\Z")
+_HIGHER_IS_BETTER = re.compile(r"_(acc|accuracy|auc|auroc|precision|recall|m?io_?u|f1|fbeta|r2)\d*\Z")
+_REVERSED = re.compile(r"_(neg|negative|minus|inv|inverse)_|\A_1_")
 _HOW_TO_GO_ON = "Pass another `monitor`, a `best_tag` of this run's own, or best_tag=None."
 
 
@@ -141,10 +147,13 @@ def _checked_mode(mode: str | None, monitor: str) -> str:
     """Return "min" or "max": the mode that was given, or else the one that the metric's name implies."""
     if mode in ("min", "max"):
         return mode
-    if mode is None and _LOWER_IS_BETTER.search(monitor.lower()):
-        return "min"
-    if mode is None and _HIGHER_IS_BETTER.search(monitor.lower()):
-        return "max"
+    words = re.findall(r"[A-Z]*[a-z]+\d*|[A-Z]+\d*|\d+", monitor)
+    name = _QUALIFIERS.sub("", "_" + "_".join(words).lower())
+    if mode is None and not _REVERSED.search(name):
+        if _LOWER_IS_BETTER.search(name):
+            return "min"
+        if _HIGHER_IS_BETTER.search(name):
+            return "max"
     raise FormatError(
         f"Pass mode='min' or mode='max', to say which {monitor!r} is the best; mode is {mode!r}."
     )

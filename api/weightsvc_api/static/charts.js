@@ -1,6 +1,6 @@
 // Small charts: a histogram, a heat map, and the parts of a variable.
 import { html, note, svg } from "./dom.js";
-import { count, figure, shape } from "./format.js";
+import { count, figuresOf, shape } from "./format.js";
 
 export const [WIDTH, HEIGHT] = [340, 190];
 const MAX_PARTS_DRAWN = 2000;
@@ -29,17 +29,21 @@ export function scale([low, high], from, to) {
 
 export function histogram({ histogram: counts, min, max }) {
   const [width, floor, tallest] = [WIDTH / counts.length, HEIGHT - 20, Math.max(...counts)];
-  const edge = (bin) => figure(min * (1 - bin / counts.length) + max * (bin / counts.length), max - min);
+  const edges = Array.from({ length: counts.length + 1 }, (_, bin) =>
+    min === max ? min : min * (1 - bin / counts.length) + max * (bin / counts.length),
+  );
+  const labels = edges.map(figuresOf(edges));
+  const [first, last] = [min, max].map(figuresOf([min, max]));
   const bar = (size, bin) => {
     // A lone outlier should show.
     const height = size && Math.max(((floor - 6) * size) / tallest, 1.5);
     return svg(
       "rect",
       { x: bin * width, y: floor - height, width: width - 0.8, height, class: "mark" },
-      svg("title", {}, `${count(size)} from ${edge(bin)} to ${edge(bin + 1)}`),
+      svg("title", {}, `${count(size)} from ${labels[bin]} to ${labels[bin + 1]}`),
     );
   };
-  const ends = [text(0, HEIGHT - 4, "start", edge(0)), text(WIDTH, HEIGHT - 4, "end", edge(counts.length))];
+  const ends = [text(0, HEIGHT - 4, "start", first), text(WIDTH, HEIGHT - 4, "end", last)];
   return chart("Histogram", counts.map(bar), rule(0, WIDTH, floor), ends);
 }
 
@@ -67,7 +71,7 @@ export function heatMap({ heat_map: rows, not_finite: marks, min, max, nan, infi
     row.map((value, x) => NOT_FINITE[marks?.[y][x]] ?? colourOf(value)),
   );
   const ramp = Array.from({ length: 65 }, (_, at) => colourOf(min * (1 - at / 64) + max * (at / 64)));
-  const end = (value) => html("span", {}, figure(value, max - min));
+  const end = (value) => html("span", {}, figuresOf([min, max])(value));
   const key = (kind, label) => html("span", { class: `key ${kind}` }, label);
   return [
     canvasOf(colours, { role: "img", "aria-label": "Heat map" }),

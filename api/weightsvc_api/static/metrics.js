@@ -6,9 +6,12 @@ const SHOWN_AT_FIRST = 3;
 const NOT_FINITE = /^([+-]?)(nan|inf|infinity)$/i;
 // `push --metadata` keeps such a number as text, since it might be the name of a release.
 const WITH_TRAILING_ZERO = /^-?\d+\.\d+0$/;
-// As SaveVersion decides.
-const LOWER_IS_BETTER = /loss|error|entropy|(^|_)(mae|mse|rmse|mape|msle)$/i;
-const HIGHER_IS_BETTER = /acc|auc|precision|recall|score|iou|io_u/i;
+// SaveVersion has the same rule, in best.py. A name's last word decides, but for these that may follow it.
+const QUALIFIERS =
+  /(_(\d+|at|top\d*|k|score|rate|epoch|step|mean|avg|macro|micro|weighted|train|val|eval|test))+$/;
+const LOWER_IS_BETTER = /(loss|error|cross_?entropy|_(mae|mse|rmse|mape|msle))\d*$/;
+const HIGHER_IS_BETTER = /_(acc|accuracy|auc|auroc|precision|recall|m?io_?u|f1|fbeta|r2)\d*$/;
+const REVERSED = /_(neg|negative|minus|inv|inverse)_|^_1_/;
 
 // Undefined where the version lacks the metric.
 export function valueOf(version, name) {
@@ -35,8 +38,14 @@ export function usualMetrics(names) {
   return [...new Set([...losses, ...telling])].slice(0, SHOWN_AT_FIRST);
 }
 
-export const usualGoal = (name) =>
-  LOWER_IS_BETTER.test(name) ? "lowest" : HIGHER_IS_BETTER.test(name) ? "highest" : "";
+// Returns "lowest" or "highest", or "" where the name does not settle which is the best.
+export function usualGoal(name) {
+  const words = name.match(/[A-Z]*[a-z]+\d*|[A-Z]+\d*|\d+/g) ?? [];
+  const stem = `_${words.join("_")}`.toLowerCase().replace(QUALIFIERS, "");
+  if (REVERSED.test(stem)) return "";
+  if (LOWER_IS_BETTER.test(stem)) return "lowest";
+  return HIGHER_IS_BETTER.test(stem) ? "highest" : "";
+}
 
 // The earliest among equals.
 export function bestOf(versions, name, goal) {

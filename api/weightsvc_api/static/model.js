@@ -1,7 +1,7 @@
 // The views of one model: its versions with their metrics, and its history.
 import { hrefOf, list, refOf, url } from "./api.js";
-import { alarm, card, cards, html, link, quiet, table, tagged } from "./dom.js";
-import { bytes, count, figure, plural, share, time } from "./format.js";
+import { alarm, card, cards, html, link, note, quiet, table, tagged } from "./dom.js";
+import { bytes, count, figuresOf, plural, share, time } from "./format.js";
 import { keepInUrl } from "./memory.js";
 import { bestOf, metricsOf, usualGoal, usualMetrics, valueOf } from "./metrics.js";
 import { metricPlot } from "./plot.js";
@@ -25,7 +25,8 @@ export async function versionsView({ model, query }) {
   function show() {
     const metrics = picked().map((name) => {
       const goal = query.get(`best.${name}`) ?? usualGoal(name);
-      return { name, goal, best: bestOf(versions, name, goal) };
+      const figure = figuresOf(versions.map((version) => valueOf(version, name)));
+      return { name, goal, figure, best: bestOf(versions, name, goal) };
     });
     plots.replaceChildren(
       cards(versions.length > 1 && metrics.map((one) => plotCard(versions, one, choose))),
@@ -67,7 +68,7 @@ export async function versionsView({ model, query }) {
   ];
 }
 
-function plotCard(versions, { name, goal, best }, choose) {
+function plotCard(versions, { name, goal, figure, best }, choose) {
   const points = versions
     .map((version) => ({ version, value: valueOf(version, name), isBest: version === best }))
     .filter(({ value }) => value !== undefined);
@@ -80,13 +81,15 @@ function plotCard(versions, { name, goal, best }, choose) {
       "aria-label": `Which ${name} is the best`,
       onchange: ({ target }) => choose({ [`best.${name}`]: target.value }),
     },
-    [option("lowest", "Lowest is best"), option("highest", "Highest is best"), option("", "No best")],
+    option("", usualGoal(name) ? "No best" : "Which is best?"),
+    [option("lowest", "Lowest is best"), option("highest", "Highest is best")],
   );
   const first = broken[0]?.version;
   return card(
     null,
     html("div", { class: "title" }, html("h2", {}, name), select),
     metricPlot(name, points),
+    !goal && !usualGoal(name) && note("Is lower or higher better? The name does not say, so choose above."),
     best &&
       html(
         "p",
@@ -112,7 +115,7 @@ function versionTable(versions, metrics, query, choose) {
   const before = new Map(versions.map((version, at) => [version, versions[at - 1]]));
   const compare = (version, older) =>
     older && link(hrefOf(version) + url`/diff?against=${refOf(older)}`, `Compare with ${older.number}`);
-  const metricColumn = ({ name, goal, best }) => ({
+  const metricColumn = ({ name, goal, figure, best }) => ({
     key: `metric.${name}`,
     title: name,
     isNumber: true,

@@ -2,7 +2,7 @@
 import { hrefOf, refOf } from "./api.js";
 import { HEIGHT, WIDTH, chart, extent, rule, scale, text } from "./charts.js";
 import { html, svg } from "./dom.js";
-import { figure } from "./format.js";
+import { figuresOf } from "./format.js";
 
 // Beyond this, plain points are only corners of the curve.
 const MAX_MARKS = 2000;
@@ -15,15 +15,18 @@ const [BAND, TOP, BOTTOM] = [7, 30, HEIGHT - 26];
 // A point has a `version`, its `value`, and whether that `isBest`.
 export function metricPlot(name, points) {
   const finite = points.map(({ value }) => value).filter(Number.isFinite);
+  const figure = figuresOf(finite);
+  const describe = ({ version, value }) => `${[refOf(version), ...version.tags].join(" ")} = ${figure(value)}`;
   const [low, high] = finite.length ? extent(finite) : [0, 0];
   const isLogarithmic = low > 0 && high > MAX_LINEAR_SPAN * low;
   const stretch = isLogarithmic ? Math.log : (value) => value;
   const ticks = finite.length ? [...new Set([low, high])] : [];
-  const left = 14 + 6.5 * Math.max(3, ...ticks.map((value) => figure(value, high - low).length));
+  const left = 14 + 6.5 * Math.max(3, ...ticks.map((value) => figure(value).length));
   const numbers = extent(points.map(({ version }) => version.number));
   const [toX, toY] = [scale(numbers, left + 4, WIDTH - 10), scale([low, high].map(stretch), BOTTOM, TOP)];
   const placed = points.map((point) => ({
     ...point,
+    title: describe(point),
     x: toX(point.version.number),
     y: Number.isFinite(point.value) ? toY(stretch(point.value)) : BAND,
   }));
@@ -34,16 +37,17 @@ export function metricPlot(name, points) {
   );
   const isNotable = (point) => point.isBest || point.version.tags.length > 0;
   const [notable, plain] = [placed.filter(isNotable), placed.filter((point) => !isNotable(point))];
+  const hasNaN = points.some(({ value }) => Number.isNaN(value));
   const radius = points.length > 100 ? 1.5 : 2.5;
   const [cursor, hint] = [svg("path", { class: "cursor" }), html("p", { class: "quiet hint" })];
   const picture = chart(
     `${name} by version`,
     ticks.map((value) => [
       rule(left, WIDTH, toY(stretch(value))),
-      text(left - 6, toY(stretch(value)) + 4, "end", figure(value, high - low)),
+      text(left - 6, toY(stretch(value)) + 4, "end", figure(value)),
     ]),
     isLogarithmic && text(left - 6, (TOP + BOTTOM) / 2, "end", "log"),
-    finite.length < points.length && text(left - 6, BAND + 4, "end", "NaN"),
+    finite.length < points.length && text(left - 6, BAND + 4, "end", hasNaN ? "NaN" : "∞"),
     numbers.map((number, side) => text(toX(number), HEIGHT - 6, side ? "end" : "start", `version ${number}`)),
     svg("path", { d: steps.join(""), class: "curve" }),
     plain.filter(({ y }) => points.length <= MAX_MARKS || y === BAND).map((point) => mark(point, radius)),
@@ -61,7 +65,7 @@ export function metricPlot(name, points) {
   picture.addEventListener("pointermove", (event) => {
     const point = nearest(event);
     cursor.setAttribute("d", `M${point.x},0V${BOTTOM + 4}M${point.x - 6},${point.y}h12`);
-    hint.textContent = describe(point);
+    hint.textContent = point.title;
   });
   picture.addEventListener("pointerleave", () => {
     cursor.removeAttribute("d");
@@ -75,8 +79,6 @@ export function metricPlot(name, points) {
   return html("div", { class: "plot" }, picture, hint);
 }
 
-const describe = ({ version, value }) => `${[refOf(version), ...version.tags].join(" ")} = ${figure(value)}`;
-
 // The keyboard reaches each version in the table, and skips these.
 function mark(point, radius) {
   const { x, y, isBest, version } = point;
@@ -88,7 +90,7 @@ function mark(point, radius) {
   return svg(
     "a",
     { href: hrefOf(version), tabindex: -1, "aria-hidden": true },
-    svg("title", {}, describe(point)),
+    svg("title", {}, point.title),
     drawn,
   );
 }

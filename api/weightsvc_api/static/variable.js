@@ -2,7 +2,7 @@
 import { Problem, get, pathOf, refOf, url, variablesOf, versionAt } from "./api.js";
 import { heatMap, histogram, tiling } from "./charts.js";
 import { alarm, card, cards, facts, html, note, quiet, table } from "./dom.js";
-import { bytes, count, elementsIn, figure, plural, shape } from "./format.js";
+import { bytes, count, elementsIn, figure, figuresOf, plural, shape } from "./format.js";
 import { opened, quoted, snippets } from "./snippets.js";
 
 // Of the first axis and of the second.
@@ -39,7 +39,8 @@ export async function variableView(place) {
     ];
   }
   const found = await get(pathOf(version) + url`/statistics/${variable.name}`);
-  const moment = (value, spread) => (value === null ? "–" : figure(value, spread));
+  const apart = figuresOf([found.min, found.max, found.mean]);
+  const moment = (value, write = apart) => (value === null ? "–" : write(value));
   const counted = (number) => (number ? alarm(count(number)) : "0");
   return [
     heading,
@@ -48,14 +49,15 @@ export async function variableView(place) {
       facts([
         ...outline,
         ["Size", bytes(sizeOf(variable))],
-        ["Min", moment(found.min, found.max - found.min)],
-        ["Max", moment(found.max, found.max - found.min)],
-        ["Mean", moment(found.mean, found.max - found.min)],
-        ["Std. dev.", moment(found.std)],
+        ["Min", moment(found.min)],
+        ["Max", moment(found.max)],
+        ["Mean", moment(found.mean)],
+        ["Std. dev.", moment(found.std, figure)],
         ["Zeros", count(found.zeros)],
         ["NaN", counted(found.nan)],
         ["Infinite", counted(found.infinite)],
       ]),
+      coverage(variable, found),
     ),
     cards(
       found.histogram && card("Histogram", histogram(found)),
@@ -63,6 +65,15 @@ export async function variableView(place) {
       partsCard(variable),
     ),
     snippets(path, python, "variable.npy"),
+  ];
+}
+
+// Says what the statistics are of, where that is not simply all the values.
+function coverage({ dtype }, { count: total, nan, infinite }) {
+  const finite = plural(total - nan - infinite, "finite value");
+  return [
+    nan + infinite > 0 && note(`Min, max, mean, std. dev. and the histogram cover only the ${finite}.`),
+    dtype.startsWith("complex") && note("These figures and the charts are of the complex values' magnitudes."),
   ];
 }
 

@@ -1,8 +1,8 @@
 // The view of one version: where it came from, its files, and its variables by scope.
 import { hrefOf, list, pathOf, refOf, request, url, variablesOf, versionAt } from "./api.js";
-import { compareForm, usualComparison } from "./diff.js";
+import { compareForm, comparisonsFor } from "./diff.js";
 import { card, facts, gradually, html, link, problem, quiet, tagged } from "./dom.js";
-import { bytes, count, figure, plural, shape, time } from "./format.js";
+import { bytes, count, exact, plural, shape, time } from "./format.js";
 import { keepInUrl } from "./memory.js";
 import { stored } from "./model.js";
 import { opened, snippets } from "./snippets.js";
@@ -12,16 +12,16 @@ import { sizeOf } from "./variable.js";
 export async function versionView(place) {
   const version = await versionAt(place);
   const path = pathOf(version);
-  const [variables, files, against, canExport] = await Promise.all([
+  const [variables, files, offers, canExport] = await Promise.all([
     variablesOf(version),
     list(`${path}/files`),
-    usualComparison(version),
+    comparisonsFor(version),
     // Not if it holds strings, or another type that safetensors lacks.
     request(`${path}/export`, {}, "HEAD").then(Boolean, () => false),
   ]);
   const metadata = Object.entries(version.metadata).map(([name, value]) => [
     name,
-    typeof value === "number" ? figure(value) : typeof value === "string" ? value : JSON.stringify(value),
+    typeof value === "number" ? exact(value) : typeof value === "string" ? value : JSON.stringify(value),
   ]);
   const python = `arrays = ${opened(refOf(version))}.read()`;
   return [
@@ -45,7 +45,7 @@ export async function versionView(place) {
         "Files",
         gradually("files", html("div"), files, (file) => fileRow(path, file)),
       ),
-    card("Compare with another version", compareForm(version, against)),
+    card("Compare with another version", compareForm(version, offers)),
     canExport
       ? snippets(`${path}/export`, python, "model.safetensors")
       : snippets(`${path}/variables`, python),

@@ -182,9 +182,9 @@ def test_what_changed_most_comes_first(page, site):
     page.get_by_role("button", name="Compare").click()
     expect(page.locator("summary")).to_have_text(
         [
-            "b/10 of 10 valuesup to 0.1251 changed",
-            "a/64 of 64,000 valuesup to 0.015811 changed",
-            "d/1 added",
+            "d/new1 added",
+            "b/10 of 10 valuesoverall 0.1251 changed",
+            "a/64 of 64,000 valuesoverall 0.015811 changed",
             "c/1 removed",
         ]
     )
