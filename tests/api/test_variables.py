@@ -52,11 +52,18 @@ def test_a_listing_by_scope(server):
         "items": [
             {
                 "name": "encoder/cube",
+                "key": "encoder/cube",
                 "dtype": "float32",
                 "shape": [5, 4, 3],
                 "parts": [{"offset": [0, 0, 0], "shape": [5, 4, 3]}],
             },
-            {"name": "encoder/step", "dtype": "int64", "shape": [], "parts": [{"offset": [], "shape": []}]},
+            {
+                "name": "encoder/step",
+                "key": "encoder/step",
+                "dtype": "int64",
+                "shape": [],
+                "parts": [{"offset": [], "shape": []}],
+            },
         ],
         "next": None,
     }

@@ -58,6 +58,7 @@ class Part(BaseModel):
 
 class ListedVariable(BaseModel):
     name: str = Field(description="The full name, also when a scope was asked for.")
+    key: str = Field(description="The name that the original file used.")
     dtype: str
     shape: list[int]
     parts: list[Part] = Field(description="The boxes in which it was saved.")
@@ -88,7 +89,11 @@ async def list_variables(
 def _listed(variable: Variable) -> ListedVariable:
     parts = [Part(offset=list(offset), shape=list(shape)) for offset, shape in variable.parts]
     return ListedVariable(
-        name=full_name_of(variable), dtype=dtype_of(variable), shape=list(variable.shape), parts=parts
+        name=full_name_of(variable),
+        key=variable.key,
+        dtype=dtype_of(variable),
+        shape=list(variable.shape),
+        parts=parts,
     )
 
 

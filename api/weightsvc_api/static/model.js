@@ -183,7 +183,7 @@ export async function historyView({ model }) {
   ];
   return [
     ...heading(model, "History"),
-    card(null, table("history", columns, await list(path))),
+    card(null, html("div", { class: "history" }, table("history", columns, await list(path)))),
     snippets(path, `print(registry.history(${quoted(model)}))`),
   ];
 }

@@ -24,6 +24,21 @@ export function snippets(path, python, outputFile) {
   );
 }
 
+// `code` is the server's Python lines that load a version through the Hub's protocol.
+export function hubSnippets(code) {
+  // A client that was imported before the variables were set would ask huggingface.co, so the shell sets them.
+  const secret = token.get() ? ' HF_TOKEN="$WEIGHTSVC_TOKEN"' : "";
+  return card(
+    "Load it with Hugging Face's libraries",
+    line("Shell", `export HF_ENDPOINT=${forShell(`${server}/hub`)}${secret}`),
+    line("Python", code),
+    note(
+      "You do not need weightsvc for this. Run the shell's line before you start Python.",
+      token.get() && " It takes your token from the environment variable WEIGHTSVC_TOKEN.",
+    ),
+  );
+}
+
 function line(language, code) {
   const text = html("pre", { "data-language": language }, code);
   const onclick = ({ target }) => {

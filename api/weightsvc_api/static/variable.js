@@ -4,6 +4,7 @@ import { heatMap, histogram, tiling } from "./charts.js";
 import { alarm, card, cards, facts, html, note, quiet, table } from "./dom.js";
 import { bytes, count, elementsIn, figure, figuresOf, plural, shape } from "./format.js";
 import { opened, quoted, snippets } from "./snippets.js";
+import { valuesCard } from "./values.js";
 
 // Of the first axis and of the second.
 const STRINGS_SHOWN = [50, 10];
@@ -17,12 +18,15 @@ export function sizeOf(variable) {
 
 export async function variableView(place) {
   const version = await versionAt(place);
-  const variable = (await variablesOf(version)).find(({ name }) => name === place.name);
+  const variables = await variablesOf(version);
+  const variable =
+    variables.find(({ name }) => name === place.name) ?? variables.find(({ key }) => key === place.name);
   if (!variable) throw new Problem(404, `No variable ${quoted(place.name)} in ${refOf(version)}.`);
   const path = pathOf(version) + url`/variables/${variable.name}`;
   const python = `values = ${opened(refOf(version))}[${quoted(variable.name)}][...]`;
   const heading = html("h1", {}, variable.name);
   const outline = [
+    ...(variable.key === variable.name ? [] : [["Key", html("code", {}, variable.key)]]),
     ["Dtype", variable.dtype],
     ["Shape", shape(variable.shape)],
   ];
@@ -38,7 +42,10 @@ export async function variableView(place) {
       snippets(`${path}?${new URLSearchParams(query)}`, python),
     ];
   }
-  const found = await get(pathOf(version) + url`/statistics/${variable.name}`);
+  const [found, values] = await Promise.all([
+    get(pathOf(version) + url`/statistics/${variable.name}`),
+    valuesCard(variable, path),
+  ]);
   const apart = figuresOf([found.min, found.max, found.mean]);
   const moment = (value, write = apart) => (value === null ? "–" : write(value));
   const counted = (number) => (number ? alarm(count(number)) : "0");
@@ -59,6 +66,7 @@ export async function variableView(place) {
       ]),
       coverage(variable, found),
     ),
+    values,
     cards(
       found.histogram && card("Histogram", histogram(found)),
       found.count > 0 && card("Heat map", heatMap(found)),

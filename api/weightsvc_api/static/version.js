@@ -1,23 +1,25 @@
 // The view of one version: where it came from, its files, and its variables by scope.
-import { hrefOf, list, pathOf, refOf, request, url, variablesOf, versionAt } from "./api.js";
+import { get, hrefOf, list, pathOf, refOf, request, url, variablesOf, versionAt } from "./api.js";
 import { compareForm, comparisonsFor } from "./diff.js";
 import { card, facts, gradually, html, link, problem, quiet, tagged } from "./dom.js";
 import { bytes, count, exact, plural, shape, time } from "./format.js";
 import { keepInUrl } from "./memory.js";
 import { stored } from "./model.js";
-import { opened, snippets } from "./snippets.js";
+import { hubSnippets, opened, snippets } from "./snippets.js";
 import { scopeTree } from "./tree.js";
 import { sizeOf } from "./variable.js";
 
 export async function versionView(place) {
   const version = await versionAt(place);
   const path = pathOf(version);
-  const [variables, files, offers, canExport] = await Promise.all([
+  const [variables, files, offers, canExport, hub] = await Promise.all([
     variablesOf(version),
     list(`${path}/files`),
     comparisonsFor(version),
     // Not if it holds strings, or another type that safetensors lacks.
     request(`${path}/export`, {}, "HEAD").then(Boolean, () => false),
+    // The rest of the view is of use even if the version's config is damaged.
+    get(`${path}/hub`).catch(() => ({})),
   ]);
   const metadata = Object.entries(version.metadata).map(([name, value]) => [
     name,
@@ -39,6 +41,7 @@ export async function versionView(place) {
       ]),
     ),
     metadata.length > 0 && card("Metadata", facts(metadata)),
+    hub.code && hubSnippets(hub.code),
     card(null, searchableVariables(version, variables, place.query)),
     files.length > 0 &&
       card(
@@ -75,6 +78,11 @@ function fileRow(versionPath, { path, size }) {
   return row;
 }
 
+// Files and programs write a scope with dots or with slashes, so a search does not tell them apart.
+const forSearch = (text) => text.toLowerCase().replaceAll(".", "/");
+// All the keys of a TensorFlow checkpoint end alike, so that a search for "value" would find every one.
+const searchedIn = ({ name, key }) => forSearch(`${name} ${key.replace("/.ATTRIBUTES/VARIABLE_VALUE", "")}`);
+
 function searchableVariables(version, variables, query) {
   const size = (inside) =>
     html("span", { class: "size" }, bytes(inside.reduce((sum, one) => sum + sizeOf(one), 0)));
@@ -89,12 +97,15 @@ function searchableVariables(version, variables, query) {
     );
   const results = html("div", { id: "variables" });
   function show(search) {
-    const words = search.toLowerCase().split(/\s+/).filter(Boolean);
+    const words = forSearch(search).split(/\s+/).filter(Boolean);
     if (!words.length)
       return results.replaceChildren(
         scopeTree(variables, row, (inside) => [quiet(plural(inside.length, "variable")), size(inside)]),
       );
-    const found = variables.filter(({ name }) => words.every((word) => name.toLowerCase().includes(word)));
+    const found = variables.filter((variable) => {
+      const text = searchedIn(variable);
+      return words.every((word) => text.includes(word));
+    });
     results.replaceChildren(
       quiet(`${plural(found.length, "variable")} found`),
       gradually(`found ${search}`, html("div"), found, (one) => row(one)),

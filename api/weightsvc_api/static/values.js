@@ -1,0 +1,44 @@
+// The values of a small variable of numbers.
+import { request } from "./api.js";
+import { alarm, card, facts, html, quiet, table } from "./dom.js";
+import { count, elementsIn, exact, shape } from "./format.js";
+
+// Enough for the bias of a large layer.
+const MOST_VALUES = 1024;
+
+export async function valuesCard(variable, path) {
+  const total = elementsIn(variable.shape);
+  if (total === 0 || total > MOST_VALUES) return null;
+  const text = await (await request(path, { format: "json" })).text();
+  // A JavaScript number would round integers beyond 2 ** 53.
+  const revive = (_, value, { source } = {}) => (/^-?\d{16,}$/.test(source) ? BigInt(source) : value);
+  const { values } = JSON.parse(text, revive);
+  const cell = (value) => html("span", { class: "value" }, written(value));
+  if (variable.shape.length === 0) return card("Value", cell(values));
+  const columns = (width) => [
+    { title: "", cell: ({ index }) => quiet(shape([...index, ":"])) },
+    ...Array.from({ length: width }, (_, at) => ({ title: at, cell: ({ row }) => cell(row[at]) })),
+  ];
+  const content =
+    variable.shape.length === 1
+      ? facts(values.map((value, at) => [at, cell(value)]))
+      : table("values", columns(variable.shape.at(-1)), rowsOf(values, variable.shape.length));
+  return card("Values", html("div", { class: "scrolls values", tabindex: 0 }, content));
+}
+
+// Returns the runs along the last axis, each with its position on the other axes.
+function rowsOf(values, rank, index = []) {
+  if (rank === 1) return [{ index, row: values }];
+  return values.flatMap((inner, at) => rowsOf(inner, rank - 1, [...index, at]));
+}
+
+function written(value) {
+  if (Array.isArray(value)) {
+    const [real, imaginary] = value.map((part) => exact(Number(part)));
+    return `${real}${imaginary.startsWith("-") ? "" : "+"}${imaginary}j`;
+  }
+  if (typeof value === "boolean") return String(value);
+  if (typeof value === "number") return exact(value);
+  // NaN and the infinities come as text.
+  return typeof value === "bigint" ? count(value) : alarm(value);
+}
