@@ -3,8 +3,12 @@ import { server } from "./api.js";
 import { card, html, note, quiet } from "./dom.js";
 import { token } from "./token.js";
 
+// Odd spaces and invisible characters. They look like others, and a browser copies a no-break space as a plain one.
+const UNSEEN = /(?! )(?=[\0-\uffff])[\p{Z}\p{Cc}\p{Cf}]/gu;
+const escaped = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
+
 // JSON's strings are Python's too.
-export const quoted = JSON.stringify;
+export const quoted = (text) => JSON.stringify(text).replace(UNSEEN, escaped);
 export const opened = (ref) => `registry.open(${quoted(ref)})`;
 
 const forShell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
