@@ -146,7 +146,8 @@ class Checkpoint(Mapping[str, Variable]):
         The suffixes are .safetensors, .npz, .h5, PyTorch's .pt, .pth and .bin, and .ckpt. That is PyTorch's
         file for what came from PyTorch, and else a TensorFlow checkpoint's prefix. Weights that came from
         Keras 3 can also go to .weights.h5, .weights.json and .keras. A string that ends in a slash names a
-        new folder, which gets the weights and the model's other files.
+        new folder, which gets the weights and the model's other files. Of a training state with a model's
+        config, it gets only that model.
 
         The file is written whole or not at all. It is an error if a variable cannot be read, or if the format
         cannot hold a variable, a table, a vocabulary or plain values. With `partial`, those are left out. A
@@ -349,6 +350,11 @@ def boxes_of(variable: Variable) -> tuple[Box, ...]:
 def chunks_of(variable: Variable) -> Iterable[tuple[Box, bytes]] | None:
     """Return the box and digest of each of the variable's chunks, or None if it is not in a registry."""
     return variable._checkpoint._reader.chunks_of(variable._entry)
+
+
+def digests_of(variable: Variable) -> Sequence[Sequence[bytes]] | None:
+    """Return the digests of each part's chunks, or None if the variable is not in a registry."""
+    return variable._checkpoint._reader.digests_of(variable._entry)
 
 
 def is_quantised(variable: Variable) -> bool:

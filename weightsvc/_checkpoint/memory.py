@@ -14,11 +14,13 @@ from weightsvc._checkpoint.checkpoint import (
     boxes_of,
     checkpoint_of,
     dtype_of,
+    full_name_of,
     hidden_variables,
     label_of,
     marks_of,
     origin_of,
     read_selections,
+    reader_of,
     sources_of,
     standalone_entry,
     why_unreadable,
@@ -70,6 +72,16 @@ def with_entries(
     reader = _MemoryReader(label_of(checkpoint), values_by_entry, origin)
     reader.metadata = checkpoint.metadata
     return with_sources(Checkpoint(reader), sources_of(checkpoint))
+
+
+def original_of(variable: Variable) -> Variable:
+    """Return the variable of a file or a version that this one only renames, or else this one itself."""
+    reader = reader_of(checkpoint_of(variable))
+    if isinstance(reader, _MemoryReader):
+        entry = reader.lookup.find(full_name_of(variable))
+        if entry and isinstance(source := reader.values[entry], Variable):
+            return original_of(source)
+    return variable
 
 
 def entries_for(values: Mapping[str, Any], *, hidden: bool = False) -> dict[Entry, Values]:
@@ -138,10 +150,10 @@ def _as_bytes(item: object) -> bytes:
 class _MemoryReader(Reader):
     def __init__(self, label: str, values_by_entry: Mapping[Entry, Values], origin: str | None) -> None:
         super().__init__(label, list(values_by_entry), origin=origin)
-        self._values = values_by_entry
+        self.values = values_by_entry
 
     def read(self, requests: Sequence[Request]) -> list[Array]:
-        wanted = [(entry, self._values[entry], selection) for entry, selection in requests]
+        wanted = [(entry, self.values[entry], selection) for entry, selection in requests]
         of_variables = [
             (source, selection) for _, source, selection in wanted if isinstance(source, Variable)
         ]

@@ -165,6 +165,10 @@ class Reader(ABC):
         """
         return None
 
+    def digests_of(self, entry: Entry) -> Sequence[Sequence[bytes]] | None:
+        """Return the digests of each part's chunks without their boxes, or None as `chunks_of` does."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Release files and connections."""
 

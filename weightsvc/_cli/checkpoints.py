@@ -205,15 +205,16 @@ def pull(
 
     with _exit_on_sigterm(), _sources.open(source) as checkpoint, progress_bar("Pulling") as on_progress:
         selected = _select(checkpoint, scope, recipe)
-        losses = export(selected, file, on_progress, partial=partial)
+        written, losses, is_only_model = export(selected, file, on_progress, partial=partial)
     _print_losses(losses)
     is_folder = file.endswith("/")
-    files = count_text(len(selected.files), "file")
-    lost = {variable.name for variable in losses}
-    written = count_text(len(selected.keys() - lost), "variable")
+    files = count_text(len(written.files if is_folder else selected.files), "file")
+    what = count_text(len(written), "variable")
     if selected.files and is_folder:
-        written += f" and {files}"
-    say(f"Wrote {written} of {checkpoint.ref or label_of(checkpoint)} to {file}.")
+        what += f" and {files}"
+    say(f"Wrote {what} of {checkpoint.ref or label_of(checkpoint)} to {file}.")
+    if is_only_model:
+        say("The folder has only the model, without the rest of the training state. To resume, pull FILE.pt.")
     if selected.files and not is_folder:
         say(f"To get its {files} too, pull it into a folder: DIR/.")
 

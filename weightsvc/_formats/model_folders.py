@@ -32,6 +32,9 @@ from weightsvc._io.local import expand_user, folder_and_name
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+# What follows the name of a file of weights in the name of its shards' index.
+INDEX_SUFFIX = ".index.json"
 
 # Where each library's `from_pretrained` looks for the weights, in its own order. Variants such as
 # model.fp16.safetensors are missing because a library loads those only when it is asked to.
@@ -46,7 +49,7 @@ _DIFFUSERS_WEIGHTS = (
     "diffusion_pytorch_model.safetensors",
     "diffusion_pytorch_model.bin",
 )
-_PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_PEFT_WEIGHTS = (ADAPTER_WEIGHTS, "adapter_model.bin")
 # As in model.fp16.safetensors, or the index model.safetensors.index.fp16.json. The name is in either group.
 VARIANT_NAME = r"[A-Za-z0-9_-]{1,64}"
 _VARIANT_WEIGHTS = re.compile(
@@ -315,7 +318,7 @@ def _not_found_by_name(
 
 def _is_shard_of(main_file: File, path: str) -> bool:
     shard = shards.NUMBERED_SHARD.fullmatch(path)
-    return shard is not None and shard[1] + shard[4] == main_file.name.removesuffix(".index.json")
+    return shard is not None and shard[1] + shard[4] == main_file.name.removesuffix(INDEX_SUFFIX)
 
 
 def _variable_of_local_file(path: str, source: object) -> Variable:

@@ -20,16 +20,18 @@ from weightsvc._checkpoint.checkpoint import (
     Checkpoint,
     Variable,
     boxes_of,
+    digests_of,
     dtype_of,
     itemsize_of,
     marks_of,
     read_selections,
 )
-from weightsvc._checkpoint.dtypes import VARIANT, Array, byte_view
+from weightsvc._checkpoint.dtypes import VARIANT, Array
+from weightsvc._checkpoint.memory import original_of
 from weightsvc._checkpoint.partial import Losses
 from weightsvc._checkpoint.reader import Entry, Reader, Request, check_size
-from weightsvc._checkpoint.selection import Selection, select_all, shifted
-from weightsvc._checkpoint.streaming import Progress, Stream, Wanted
+from weightsvc._checkpoint.selection import Selection, shifted
+from weightsvc._checkpoint.streaming import Progress
 from weightsvc._formats import rank_shards
 from weightsvc._formats.format import Format
 from weightsvc._formats.headers import parse_object, read_header
@@ -45,6 +47,7 @@ from weightsvc._formats.tensors import (
     stored_bytes,
     variant,
 )
+from weightsvc._formats.virtual_files import VirtualFile, write_files
 from weightsvc._io.files import File
 from weightsvc._io.local import Output
 
@@ -121,12 +124,7 @@ class _Safetensors(Format):
         return losses
 
     def write(self, checkpoint: Checkpoint, output: Output, on_progress: Progress | None) -> None:
-        header, wanted = plan_safetensors(checkpoint)
-        with output.files(output.name) as [file]:
-            file.write(header)
-            stream = Stream(wanted, on_progress)
-            for _ in wanted:
-                file.writelines(byte_view(array) for _, array in stream.take())
+        write_files({output: as_one_file(checkpoint)}, on_progress)
 
 
 FORMAT = _Safetensors()
@@ -280,14 +278,25 @@ def _check_layout(spans: Mapping[str, tuple[int, int]], file: File, data_start: 
 # Writing. The header is known before any value is read, so the server can send a file as a stream.
 
 
-def plan_safetensors(checkpoint: Checkpoint) -> tuple[bytes, list[Wanted]]:
-    """Return the bytes that start a checkpoint's file, and the values that must follow them in order."""
+def as_one_file(checkpoint: Checkpoint) -> VirtualFile:
+    """Return the file that holds a checkpoint's variables and its metadata."""
+    return file_of(keyed_variables(checkpoint), checkpoint.metadata)
+
+
+def keyed_variables(checkpoint: Checkpoint) -> dict[str, Variable]:
+    """Return the variables by their keys in a file. Each has the name by which the checkpoint lists it."""
+    listed = {variable: variable for variable in checkpoint.values()}
     by_key = variables_by_torch_key(checkpoint, ORIGIN)
-    unused_names = {variable: name for name, variable in checkpoint.items()}
+    return {key: listed.get(variable, variable) for key, variable in by_key.items()}
+
+
+def file_of(by_key: Mapping[str, Variable], metadata: Mapping[str, Any]) -> VirtualFile:
+    """Return the file that holds these variables under these keys."""
+    unused_names = {variable: variable.name for variable in by_key.values()}
     # The widest dtypes come first, so that every tensor is aligned.
     variables = sorted(by_key.items(), key=lambda item: -itemsize_of(item[1]))
     header: dict[str, Any] = {}
-    extension: dict[str, Any] = {"names": {}, "parts": {}, "metadata": checkpoint.metadata}
+    extension: dict[str, Any] = {"names": {}, "parts": {}, "metadata": metadata}
     begin = 0
     for key, variable in variables:
         dtype, parts = dtype_of(variable), boxes_of(variable)
@@ -302,7 +311,7 @@ def plan_safetensors(checkpoint: Checkpoint) -> tuple[bytes, list[Wanted]]:
             extension["parts"][key] = parts
         if marks_of(variable):
             extension.setdefault("quantised", {})[key] = True
-    texts = {key: value for key, value in checkpoint.metadata.items() if isinstance(value, str)}
+    texts = {key: value for key, value in metadata.items() if isinstance(value, str)}
     header[_METADATA_KEY] = {_FORMAT_KEY: _DEFAULT_FORMAT, **texts, _EXTENSION_KEY: _compact_json(extension)}
 
     text = _compact_json(header).encode()
@@ -311,9 +320,8 @@ def plan_safetensors(checkpoint: Checkpoint) -> tuple[bytes, list[Wanted]]:
         raise LimitError(
             f"The header would have {len(text)} bytes; safetensors allows {_MAX_WRITTEN_HEADER_BYTES}."
         )
-    as_stored = [_as_stored(variable) for _, variable in variables]
-    wanted = [(variable, select_all(variable.shape)) for variable in as_stored]
-    return len(text).to_bytes(_LENGTH_BYTES, "little") + text, wanted
+    head = len(text).to_bytes(_LENGTH_BYTES, "little") + text
+    return VirtualFile(head, [_as_stored(original_of(variable)) for _, variable in variables])
 
 
 def _as_stored(variable: Variable) -> Variable:
@@ -339,6 +347,9 @@ class _PairsReader(Reader):
             wanted.append((self._variable, (*rows, columns)))
         elements = [array.view("uint8") & 0xF for array in read_selections(wanted)]
         return [array[..., 0::2] | array[..., 1::2] << 4 for array in elements]
+
+    def digests_of(self, entry: Entry) -> Sequence[Sequence[bytes]] | None:
+        return digests_of(self._variable)
 
 
 def _compact_json(document: Any) -> str:

@@ -1,8 +1,6 @@
 """Files in and out, for curl: a whole version as one safetensors file, and the files that a version holds."""
 
-import functools
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated
 from urllib.parse import quote
 
@@ -13,11 +11,10 @@ from starlette.concurrency import run_in_threadpool
 from weightsvc import Checkpoint, FormatError
 from weightsvc._checkpoint.attachments import no_such_file
 from weightsvc._checkpoint.checkpoint import files_of, nbytes_of
-from weightsvc._checkpoint.dtypes import byte_view
-from weightsvc._checkpoint.streaming import Wanted, plan_batches, read_batch
-from weightsvc._formats.export import fit
+from weightsvc._formats.fitting import fit
 from weightsvc._formats.safetensors import FORMAT as SAFETENSORS
-from weightsvc._formats.safetensors import plan_safetensors
+from weightsvc._formats.safetensors import as_one_file
+from weightsvc._formats.virtual_files import VirtualFile
 from weightsvc._io.files import File
 from weightsvc._registry.backend import Version
 from weightsvc._registry.protocol import BINARY_TYPE, Buffers, join_small
@@ -90,17 +87,15 @@ async def export_version(
     """Download a version as one safetensors file."""
     checkpoint = await open_version(request, model, version)
 
-    def plan() -> tuple[bytes, list[Wanted]]:
+    def plan() -> VirtualFile:
         fitted, _ = fit(checkpoint.scope(scope), SAFETENSORS, partial=partial)
-        return plan_safetensors(fitted)
+        return as_one_file(fitted)
 
-    header, wanted = await run_in_threadpool(plan)
+    file = await run_in_threadpool(plan)
     file_name = str(checkpoint.ref).replace(":", "-") + ".safetensors"
-    headers = cache_headers(checkpoint.digest, header)
+    headers = cache_headers(checkpoint.digest, file.head)
     headers["Content-Disposition"] = f'attachment; filename="{file_name}"'
-    size = len(header) + sum(nbytes_of(variable) for variable, _ in wanted)
-    body = Representation(BINARY_TYPE, size, functools.partial(_read, header, wanted))
-    return await answer(request, body, headers)
+    return await answer(request, _as_body(file), headers)
 
 
 class StoredFile(BaseModel):
@@ -146,29 +141,11 @@ async def get_file(
         "Content-Security-Policy": "sandbox",
         "X-Content-Type-Options": "nosniff",
     }
+    return await answer(request, _as_body(VirtualFile(b"", [file])), headers)
 
+
+def _as_body(file: VirtualFile) -> Representation:
     def read(first: int, end: int) -> Iterator[Buffers]:
-        return _read(b"", [(file, (range(first, end),))], 0, end - first)
+        return map(join_small, file.read(first, end, BATCH_BYTES))
 
-    return await answer(request, Representation(BINARY_TYPE, nbytes_of(file), read), headers)
-
-
-def _read(header: bytes, wanted: Sequence[Wanted], first: int, end: int) -> Iterator[Buffers]:
-    """Yield the bytes from `first` to `end` of a file that is `header` and then the wanted values."""
-    # The header goes out with the first values, so that damage to those can still be reported.
-    unsent: Buffers = [header[first:end]] if first < len(header) else []
-    batch_end = len(header)
-    for batch in plan_batches(wanted, BATCH_BYTES):
-        *starts, batch_end = itertools.accumulate((cut.nominal_bytes for cut in batch), initial=batch_end)
-        if starts[0] >= end:
-            break
-        if batch_end <= first:
-            continue
-        views = [
-            byte_view(array)[max(first - start, 0) : max(end - start, 0)]
-            for start, array in zip(starts, read_batch(batch), strict=True)
-        ]
-        yield unsent + join_small(views)
-        unsent = []
-    if unsent:
-        yield unsent
+    return Representation(BINARY_TYPE, file.size, read)
