@@ -61,7 +61,7 @@ def test_a_hub_folder_there_and_back(hub_folder, tmp_path):
     assert b'"format":"pt"' in pulled.pop("model.safetensors")
     assert pulled == TAKEN == dict(weightsvc.open("net:1").files)
     again = weightsvc.open(tmp_path / "a/out")
-    assert (again["encoder/w"].key, again.metadata) == ("encoder.w", weightsvc.open(hub_folder).metadata)
+    assert (again["encoder/w"].key, again.metadata) == ("encoder.w", {"format": "pt"})
     assert "Left 13 files" in run_cli("push", hub_folder, "net", "--scope", "encoder").stdout
     assert (list(weightsvc.open("net:2")), len(weightsvc.open("net:2").files)) == (["w"], 0)
 
@@ -100,12 +100,10 @@ def test_a_tokenizers_rarer_files_are_taken(hub_folder):
     assert set(weightsvc.open(hub_folder).files) == {*TAKEN, *names}
 
 
-def test_a_training_checkpoint_makes_a_folder_only_by_its_models_scope(folder, tmp_path):
+def test_a_training_checkpoint_makes_a_folder_of_its_model(folder, tmp_path):
     source = tmp_path / "last.ckpt"
     source.write_bytes(torch_files.archive({"state_dict": {"encoder.w": torch_files.tensor(counting(2))}}))
-    with pytest.raises(FormatError, match=r"inside a container, as 'state_dict/encoder\.w'.*scope"):
-        weightsvc.save(weightsvc.open(source), "net", files=TAKEN).export(f"{folder}/")
-    weightsvc.save(weightsvc.open(source).scope("state_dict"), "net", files=TAKEN).export(f"{folder}/")
+    weightsvc.save(weightsvc.open(source), "net", files=TAKEN).export(f"{folder}/")
     assert weightsvc.open(folder)["encoder/w"].key == "encoder.w"
 
 

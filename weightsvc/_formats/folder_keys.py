@@ -170,14 +170,12 @@ def _lora_in(keyed: Keyed, checkpoint: Checkpoint, settings: Mapping[str, Any]) 
         cause = f"it holds several adapters, {abridge(sorted(names))}"
         raise _refusal(checkpoint, cause, "Save what `peft.get_peft_model_state_dict` returns for one.")
 
-    [name] = names
+    [name], bias = names, settings.get("bias")
     for key, variable in keyed.items():
         if _LIVE_LORA.fullmatch(key) or ".original_module." in key:
             continue
         layer, _, leaf = key.partition(".base_layer.")
-        trains_bias = settings.get("bias") == "all" or (
-            settings.get("bias") == "lora_only" and layer in layers
-        )
+        trains_bias = bias == "all" or (bias == "lora_only" and layer in layers)
         # A table of tokens may have grown, and a BatchNorm learns even where its parameters are frozen.
         is_table = layer in layers and TOKEN_TABLE.fullmatch(f"{layer}.{leaf}")
         is_statistic = key.endswith((".running_mean", ".running_var"))

@@ -56,8 +56,8 @@ def loader_of(weights: Checkpoint, path: str | None) -> Loader | None:
     if "_diffusers_version" in config:
         class_name = str(config.get("_class_name", ""))
         return Loader("diffusers", class_name) if _CLASS_NAME.fullmatch(class_name) else None
-    if class_name := class_in_transformers(config):
-        return Loader("transformers", class_name, has_vocabulary)
+    if architecture := class_in_transformers(config):
+        return Loader("transformers", architecture, has_vocabulary)
     return None
 
 

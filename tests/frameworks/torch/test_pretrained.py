@@ -21,7 +21,7 @@ from tests.frameworks.torch.tiny_models import (
     build,
     shuffled,
 )
-from weightsvc import FormatError, MismatchError
+from weightsvc import MismatchError
 
 BERT, MIXTRAL, VIT = "BertForMaskedLM", "MixtralForCausalLM", "ViTForImageClassification"
 
@@ -164,11 +164,11 @@ def test_a_member_of_a_nest_has_the_same_names(name):
 def test_a_member_of_a_nest_pulls_as_a_folder_that_loads(tmp_path):
     nest = {"model": (original := build(BERT)), "step": 3}
     member = weightsvc.save(nest, "run").scope("model")
-    for folder, source in {"scope": member, "version": weightsvc.save(member, "net")}.items():
+    sources = {"scope": member, "version": weightsvc.save(member, "net")}
+    sources["whole"] = weightsvc.save(nest, "run", files=dict(member.files))
+    for folder, source in sources.items():
         source.export(f"{tmp_path}/{folder}/")
         assert_same_model(type(original).from_pretrained(tmp_path / folder), original)
-    with pytest.raises(FormatError, match="Save only the model's scope"):
-        weightsvc.save(nest, "run", files=dict(member.files)).export(f"{tmp_path}/whole/")
 
 
 def test_arrays_under_a_versions_names_pull_as_a_folder_that_loads(tmp_path):
