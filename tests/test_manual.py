@@ -15,7 +15,7 @@ from tests.shared_data import shared_path
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
-TORCH_PAGES = [ROOT / "docs" / "torch-ops.md", ROOT / "docs" / "guides" / "pytorch.md"]
+TORCH_PAGES = [ROOT / "docs" / name for name in ("torch-ops.md", "guides/gnn.md", "guides/pytorch.md")]
 WITH_PYTORCH = [ROOT / "examples" / name for name in ("gpt2_there_and_back.py", "resnet18_from_pytorch.py")]
 PARTICLENET = ROOT / "examples" / "particlenet.py"
 WITH_TORCHRUN = ROOT / "examples" / "resume_on_other_ranks.py"
