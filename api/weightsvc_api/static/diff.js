@@ -167,7 +167,7 @@ export function compareForm(version, offers, value = offers[0]) {
     else location.hash = href;
   };
   const offer = (ref, at) => [
-    at ? ", " : "Compare with ",
+    at ? " or " : "Compare with ",
     link(hrefAgainst(ref), version.parents.includes(ref) ? `its parent ${ref}` : ref),
   ];
   return [

@@ -19,7 +19,7 @@ const leadingDigits = (number) => (isPlain(number) ? String(Math.trunc(Math.abs(
 // Zeros at the end are kept only if it was rounded, so that 0.2500 does not pass for 0.25.
 function written(number, digits) {
   if (!Number.isFinite(number)) return String(number);
-  if (Number.isInteger(number) && Math.abs(number) < 1e15) return count(number);
+  if (Number.isSafeInteger(number)) return count(number);
   const short = rounded(number, digits);
   const isExact = standsFor(short, number);
   if (!isPlain(number)) return isExact ? short.toExponential() : number.toExponential(digits - 1);

@@ -77,11 +77,13 @@ export async function variableView(place) {
 }
 
 // Says what the statistics are of, where that is not simply all the values.
-function coverage({ dtype }, { count: total, nan, infinite }) {
+function coverage({ dtype }, { count: total, nan, infinite, min, max }) {
+  const isRounded = dtype.endsWith("int64") && Math.max(-min, max) > Number.MAX_SAFE_INTEGER;
   const finite = plural(total - nan - infinite, "finite value");
   return [
     nan + infinite > 0 && note(`Min, max, mean, std. dev. and the histogram cover only the ${finite}.`),
     dtype.startsWith("complex") && note("These figures and the charts are of the complex values' magnitudes."),
+    isRounded && note("These figures and the charts are of the values rounded to float64."),
   ];
 }
 
