@@ -19,7 +19,7 @@ from weightsvc_api._bodies import BodyLimits
 from weightsvc_api._hub_errors import HubErrorHeaders
 from weightsvc_api._middleware import DefaultHeaders, ProtocolCheck, RefsToPage, UnderPrefix
 from weightsvc_api._observing import LogAndCount, Metrics
-from weightsvc_api._routes import client, drafts, files, models, page, upkeep, variables
+from weightsvc_api._routes import client, drafts, files, hub, models, page, upkeep, variables
 from weightsvc_api._settings import Settings, load_settings
 from weightsvc_api._slow_work import WorkQueues
 from weightsvc_api._small_reads import SmallReads
@@ -38,6 +38,8 @@ _ROUTERS = (
     upkeep.router,
     upkeep.health_router,
     client.router,
+    hub.version_router,
+    hub.router,
     page.router,
 )
 

@@ -20,7 +20,8 @@ from xxhash import xxh3_128_hexdigest
 
 from weightsvc import WeightsvcError
 from weightsvc._base.limits import MIB
-from weightsvc._registry.protocol import Buffers
+from weightsvc._formats.virtual_files import VirtualFile
+from weightsvc._registry.protocol import BINARY_TYPE, Buffers, join_small
 from weightsvc_api._connections import SENT_BYTES, FileSender, Sendable
 from weightsvc_api._problems import log
 
@@ -45,6 +46,13 @@ class LongAnswer(NamedTuple):
     batches: Iterator[Buffers]
     status: int
     headers: Mapping[str, str]
+
+
+def representation_of(file: VirtualFile) -> Representation:
+    def read(first: int, end: int) -> Iterator[Buffers]:
+        return map(join_small, file.read(first, end, BATCH_BYTES))
+
+    return Representation(BINARY_TYPE, file.size, read)
 
 
 def cache_headers(*identity: object) -> dict[str, str]:

@@ -1,8 +1,6 @@
 """Files in and out, for curl: a whole version as one safetensors file, and the files that a version holds."""
 
-from collections.abc import Iterator
 from typing import Annotated
-from urllib.parse import quote
 
 from fastapi import Path, Query, Request, Response
 from pydantic import BaseModel, Field
@@ -17,12 +15,11 @@ from weightsvc._formats.safetensors import as_one_file
 from weightsvc._formats.virtual_files import VirtualFile
 from weightsvc._io.files import File
 from weightsvc._registry.backend import Version
-from weightsvc._registry.protocol import BINARY_TYPE, Buffers, join_small
 from weightsvc._registry.push import push
 from weightsvc._registry.refs import check_model, check_tag
 from weightsvc_api._access import READ, WRITE_BYTES, store_of
 from weightsvc_api._bodies import BINARY_CONTENT, with_body_as_file
-from weightsvc_api._responses import BATCH_BYTES, Representation, answer, cache_headers
+from weightsvc_api._responses import answer, attachment_headers, cache_headers, representation_of
 from weightsvc_api._routes.common import (
     DEFAULT_PAGE,
     MODEL,
@@ -95,7 +92,7 @@ async def export_version(
     file_name = str(checkpoint.ref).replace(":", "-") + ".safetensors"
     headers = cache_headers(checkpoint.digest, file.head)
     headers["Content-Disposition"] = f'attachment; filename="{file_name}"'
-    return await answer(request, _as_body(file), headers)
+    return await answer(request, representation_of(file), headers)
 
 
 class StoredFile(BaseModel):
@@ -134,18 +131,5 @@ async def get_file(
     if path not in files:
         raise no_such_file(path, files, str(checkpoint.ref))
     file = files[path]
-    headers = {
-        **cache_headers(checkpoint.digest, path.encode()),
-        # A browser must never show the file, since it could be a page with a script.
-        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}",
-        "Content-Security-Policy": "sandbox",
-        "X-Content-Type-Options": "nosniff",
-    }
-    return await answer(request, _as_body(VirtualFile(b"", [file])), headers)
-
-
-def _as_body(file: VirtualFile) -> Representation:
-    def read(first: int, end: int) -> Iterator[Buffers]:
-        return map(join_small, file.read(first, end, BATCH_BYTES))
-
-    return Representation(BINARY_TYPE, file.size, read)
+    headers = cache_headers(checkpoint.digest, path.encode()) | attachment_headers(path)
+    return await answer(request, representation_of(VirtualFile(b"", [file])), headers)
