@@ -46,8 +46,14 @@ async function render() {
   } catch (error) {
     if (!isWanted()) return;
     if (error.status === 401) askForToken(token.get() && problem(error));
-    else show([html("h1", {}, "That cannot be shown"), card(null, problem(error))]);
+    else show([html("h1", {}, "That cannot be shown"), card(null, problem(error), retryButton(error))]);
   }
+}
+
+// Only where asking again can help: the server was out of reach, busy or at fault.
+function retryButton({ status }) {
+  const mayPass = status === 0 || status === 408 || status >= 500;
+  return mayPass && html("button", { onclick: render }, "Try again");
 }
 
 function show(content) {

@@ -1,7 +1,7 @@
 // The values of a small variable of numbers.
 import { request } from "./api.js";
 import { alarm, card, facts, html, quiet, table } from "./dom.js";
-import { count, elementsIn, exact, shape } from "./format.js";
+import { count, elementsIn, exact, plural, shape } from "./format.js";
 
 // Enough for the bias of a large layer.
 const MOST_VALUES = 1024;
@@ -23,7 +23,7 @@ export async function valuesCard(variable, path) {
     variable.shape.length === 1
       ? facts(values.map((value, at) => [at, cell(value)]))
       : table("values", columns(variable.shape.at(-1)), rowsOf(values, variable.shape.length));
-  return card("Values", html("div", { class: "scrolls values", tabindex: 0 }, content));
+  return card(plural(total, "value"), html("div", { class: "scrolls values", tabindex: 0 }, content));
 }
 
 // Returns the runs along the last axis, each with its position on the other axes.

@@ -67,11 +67,12 @@ export async function variableView(place) {
       coverage(variable, found),
     ),
     values,
-    cards(
-      found.histogram && card("Histogram", histogram(found)),
-      found.count > 0 && card("Heat map", heatMap(found)),
-      partsCard(variable),
-    ),
+    variable.shape.length > 0 &&
+      cards(
+        found.histogram && card("Histogram", histogram(found)),
+        found.count > 0 && card("Heat map", heatMap(found)),
+        partsCard(variable),
+      ),
     snippets(path, python, "variable.npy"),
   ];
 }

@@ -70,3 +70,10 @@ def test_on_a_phone_the_history_shows_what_happened(page, site):
     page.goto(f"{site}/#/a-model-with-a-long-name?history")
     expect(page.get_by_text("Rolled back")).to_be_in_viewport(ratio=1)
     assert page.locator("section").first.evaluate("card => card.scrollWidth == card.clientWidth")
+
+
+def test_a_view_that_could_not_reach_the_server_can_be_tried_again(page, site):
+    page.route("**/v1/**", lambda route: route.abort(), times=1)
+    page.goto(f"{site}/#/bert")
+    page.get_by_role("button", name="Try again").click()
+    expect(page.get_by_role("link", name="bert:1")).to_be_visible()
