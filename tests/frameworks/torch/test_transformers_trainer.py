@@ -211,6 +211,18 @@ def test_resume_may_name_a_version_which_becomes_the_parent(tmp_path):
         trainer_of(tmp_path, [SaveVersion("run", resume="base:9")]).train()
 
 
+def test_a_pulled_file_resumes_and_a_pulled_folder_says_so(tmp_path):
+    trainer_of(tmp_path, [SaveVersion("base")], num_train_epochs=2).train()
+    folder, file = f"{tmp_path}/pulled/", f"{tmp_path}/pulled.pt"
+    with weightsvc.open("base:1") as version:
+        version.export(folder)
+        version.export(file)
+    with pytest.raises(MismatchError, match=r"model's folder.*\.pt file"):
+        trainer_of(tmp_path, [SaveVersion("run", resume=folder)], num_train_epochs=2).train()
+    trainer_of(tmp_path, [SaveVersion("run", resume=file)], num_train_epochs=2).train()
+    assert history() == [(2, 6)]
+
+
 def test_training_goes_on_while_a_copy_is_uploaded(tmp_path, monkeypatch):
     moved_on, push, seen = threading.Event(), run_saver.push, {}
 

@@ -213,8 +213,10 @@ def _require_training_state(version: Checkpoint, needed_key: str) -> None:
     nest = nest_of(version)
     if not (isinstance(nest, dict) and {needed_key, RANKS} <= nest.keys()):
         raise MismatchError(
-            f"Cannot resume from {label_of(version)}: the SaveVersion of this trainer did not save it. To "
-            "start from its weights, call `weightsvc.restore` on the model, and save to another name or tag."
+            f"Cannot resume from {label_of(version)}: it lacks the state that this trainer's SaveVersion "
+            "saves. If it is a model's folder, resume from the version itself, or pull that to a .pt file. "
+            "To start from its weights, call `weightsvc.restore` on the model, and save to another name or "
+            "tag."
         )
 
 
