@@ -39,6 +39,8 @@ export function hubSnippets(code) {
     note(
       "You do not need weightsvc for this. Run the shell's line before you start Python.",
       token.get() && " It takes your token from the environment variable WEIGHTSVC_TOKEN.",
+      code.includes("(base_model,") &&
+        " This is an adapter, so load the model that it adapts as base_model first.",
     ),
   );
 }

@@ -1,8 +1,10 @@
 """The page of a server that asks for a token, as it is deployed."""
 
+import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 from playwright.sync_api import expect
@@ -10,6 +12,7 @@ from playwright.sync_api import expect
 import weightsvc
 from tests import services
 from tests.servers import serve_in_thread
+from tests.values import counting
 from weightsvc._sources import backend_for
 
 pytestmark = pytest.mark.slow
@@ -121,3 +124,33 @@ def test_behind_nginx_the_lines_are_copied_and_run(page, server, scheme, tmp_pat
                 command, env=os.environ | trust | {"WEIGHTSVC_TOKEN": ADMIN}, cwd=tmp_path, check=True
             )
         assert weightsvc.open(tmp_path / "model.safetensors")["w"][...] == 1
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="This needs transformers: `make slow-test`.")
+def test_behind_nginx_the_from_pretrained_lines_load_the_version(page, server, tmp_path):
+    config = {"model_type": "gpt2", "n_layer": 0, "n_embd": 2, "n_head": 1, "n_positions": 3, "vocab_size": 4}
+    weights = {"wte/weight": counting(4, 2), "wpe/weight": counting(3, 2)}
+    weights |= {"ln_f/weight": counting(2), "ln_f/bias": counting(2)}
+    for architecture in ("GPT2Model", "GPT2Model; print('<img src=x>')"):
+        content = json.dumps(config | {"architectures": [architecture]}).encode()
+        weightsvc.connect().save(weights, "gpt", files={"config.json": content})
+    card = page.locator("section", has_text="HF_ENDPOINT")
+
+    with services.proxy(server.port, "/weights/") as port:
+        page.goto(f"http://127.0.0.1:{port}/weights/gpt:1")
+        sign_in(page, ADMIN)
+        expect(card).to_be_visible()
+        shell, python = card.locator("pre").all_inner_texts()
+        assert (
+            shell == f"export HF_ENDPOINT='http://127.0.0.1:{port}/weights/hub' HF_TOKEN=\"$WEIGHTSVC_TOKEN\""
+        )
+        script = f"{python}\nassert model.wte.weight.flatten().tolist() == list(range(8))"
+        settings = {"WEIGHTSVC_TOKEN": ADMIN, "HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "0"}
+        command = ["sh", "-c", f'{shell}\nexec "$0" -c "$1"', sys.executable, script]
+        subprocess.run(command, env=os.environ | settings, check=True, timeout=120)
+
+        # One names no class in its config, and the other has no config.
+        for ref in ("gpt:2", "net:1"):
+            page.goto(f"http://127.0.0.1:{port}/weights/{ref}")
+            expect(page.get_by_role("heading", level=1)).to_have_text(ref)
+            expect(card).to_have_count(0)

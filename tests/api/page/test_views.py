@@ -306,7 +306,7 @@ def test_odd_variables_hide_nothing(page, site):
     expect(page.get_by_text("the first [3, 10] of [3, 12]")).to_be_visible()
     page.goto(f"{site}/#/odd/1/variables/cube")
     expect(page.get_by_text("The picture shows 4 of the parts")).to_be_visible()
-    expect(page.get_by_role("row")).to_have_count(9)
+    expect(page.locator("section", has_text="Saved in 8 parts").get_by_role("row")).to_have_count(9)
 
 
 @pytest.mark.parametrize("view", ["", "run", "odd/1", "tuned/3/diff?against=tuned:1"])
