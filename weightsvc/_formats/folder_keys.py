@@ -59,7 +59,11 @@ def keys_for_loader(checkpoint: Checkpoint, model: Model) -> tuple[Keyed, bool]:
     # Weights that came from a loader's own file already have its keys.
     is_live = bool(model.scope) or came_from_pytorch(checkpoint)
     pairs = [(_dotted(name, variable), variable) for name, variable in model.variables.items()]
-    pairs = _without_wrappers([*pairs, *_ties(checkpoint, model, config)])
+    has_lora = any(".lora_" in key and _LIVE_LORA.fullmatch(key) for key, _ in pairs)
+    # Where PEFT has chosen the keys, it has left out the ties that it does not need.
+    if has_lora or ADAPTER_CONFIG not in model.files:
+        pairs += _ties(checkpoint, model, config)
+    pairs = _without_wrappers(pairs)
     keyed = dict(pairs)
     if len(keyed) < len(pairs):
         raise _refusal(checkpoint, "two of its variables would get the same key", "Rename one of them.")
@@ -67,7 +71,6 @@ def keys_for_loader(checkpoint: Checkpoint, model: Model) -> tuple[Keyed, bool]:
         cause = f"{flat[0]!r:.200} is many parameters that FSDP has flattened"
         raise _refusal(checkpoint, cause, "Save what `get_model_state_dict` returns.")
 
-    has_lora = any(map(_LIVE_LORA.fullmatch, keyed))
     if ADAPTER_CONFIG in model.files:
         if has_lora:
             keyed = _lora_in(keyed, checkpoint, settings_in(model.files[ADAPTER_CONFIG]))
@@ -99,7 +102,6 @@ def _ties(checkpoint: Checkpoint, model: Model, config: Mapping[str, Any]) -> li
     """Return the further keys of tied variables, apart from those that the loader ties by itself."""
     if not came_from_pytorch(checkpoint):
         return []
-    state_dict = nest_of(checkpoint, model.scope)
     ties = []
     for variable in model.variables.values():
         for alias in aliases_of(variable):
@@ -107,14 +109,17 @@ def _ties(checkpoint: Checkpoint, model: Model, config: Mapping[str, Any]) -> li
             if not name or alias == QUANTISED or name in model.variables:
                 continue
             key = name.replace("/", ".")
-            if "model_type" in config and TOKEN_TABLE.fullmatch(key):
-                is_needed = config.get("tie_word_embeddings") is False and "embed_tokens" not in key
-            else:
-                # Where a library chose the keys, the state_dict lacks those that it ties.
-                is_needed = isinstance(state_dict, dict) and key in state_dict
-            if is_needed:
+            if not _is_tied_on_load(key, config):
                 ties.append((key, variable))
     return ties
+
+
+def _is_tied_on_load(key: str, config: Mapping[str, Any]) -> bool:
+    """Tell whether transformers takes a key's values from the table of tokens, or from that head's bias."""
+    if "model_type" not in config or not TOKEN_TABLE.fullmatch(key.replace("decoder.bias", "decoder.weight")):
+        return False
+    # The encoder and the decoder of one model share their table whatever the head does.
+    return config.get("tie_word_embeddings") is not False or key.endswith("embed_tokens.weight")
 
 
 def _without_wrappers(pairs: list[tuple[str, Variable]]) -> list[tuple[str, Variable]]:
@@ -187,9 +192,15 @@ def _lora_in(keyed: Keyed, checkpoint: Checkpoint, settings: Mapping[str, Any]) 
 
 
 def _check_is_adapter(keyed: Keyed, checkpoint: Checkpoint) -> None:
-    for key in keyed:
-        if "default" in key.split(".") or not key.startswith(_ADAPTER_KEYS):
-            raise _not_as_peft_writes(checkpoint, key)
+    """Raise if the keys are those of a live model, and not those that PEFT writes."""
+    if keyed and not any(key.startswith(_ADAPTER_KEYS) for key in keyed):
+        raise _not_as_peft_writes(checkpoint, next(iter(keyed)))
+    named = [key for key in keyed if "default" in key.split(".")]
+    # PEFT itself leaves the adapter's name in a few keys, as in those of VeRA's projections.
+    layers = [key.replace(".base_layer.", ".") for key in keyed if key.endswith(".base_layer.weight")]
+    has_base = not all(map(TOKEN_TABLE.fullmatch, layers))
+    if named and (has_base or len(named) == len(keyed) or named[0].startswith("prompt_encoder.")):
+        raise _not_as_peft_writes(checkpoint, named[0])
 
 
 def _not_as_peft_writes(checkpoint: Checkpoint, key: str) -> FormatError:
