@@ -47,7 +47,9 @@ def test_a_pull_writes_the_shards_that_are_listed(tmp_path):
     assert all(re.fullmatch("[0-9a-f]{32}", file.etag) for file in files.values())
     shards = json.loads(written["model.safetensors.index.json"])["weight_map"]
     assert shards.pop("head") == "model-00001-of-00004.safetensors"
-    assert [int(shards[f"layer.{number}.weight"][6:11]) for number in range(11)] == [2] * 4 + [3] * 4 + [4] * 3
+    assert [int(shards[f"layer.{number}.weight"][6:11]) for number in range(11)] == [2] * 4 + [3] * 4 + [
+        4
+    ] * 3
     for name, value in weightsvc.open(tmp_path / "out").read(LAYERS).items():
         assert_same(value, LAYERS[name])
 
@@ -57,7 +59,9 @@ def test_only_the_shard_with_a_change_gets_another_etag_and_no_weight_is_read(mo
     changed = dict(reversed(LAYERS.items())) | {"layer/10/weight": counting(10)}
     second = saved(changed, {}, metadata={"step": 2, "note": "later"})
     monkeypatch.delattr(VersionReader, "fill")
-    old, new = ({path: file.etag for path, file in list_folder(each).files.items()} for each in (first, second))
+    old, new = (
+        {path: file.etag for path, file in list_folder(each).files.items()} for each in (first, second)
+    )
     assert [path for path in old if old[path] != new[path]] == ["model-00003-of-00003.safetensors"]
 
 
@@ -107,6 +111,7 @@ def test_a_pull_says_that_the_folder_of_a_training_state_has_only_the_model(tmp_
         ({"ema": STATE_DICT}, {"ema/config.json": BERT, "model/config.json": BERT}, "several models"),
         ({}, {"config.json": BERT, "model/config.json": {"model_type": "t5"}}, "differ in 'model_type'"),
         ({"model": {"encoder._flat_param": counting(2)}}, {"config.json": BERT}, "FSDP has flattened"),
+        ({"names": np.array(["a"])}, {}, "lack 'names'.*pull --partial"),
         ({"optimizer": OPTIMIZER, "classes": {1, 2}}, {}, "model.pt.*weightsvc pull"),
     ],
 )
@@ -120,9 +125,12 @@ def test_a_folder_that_cannot_be_served_is_refused_with_the_cause(state, files, 
     [
         ({"config.json": BERT, "vocab.txt": ""}, "from transformers import AutoModel, AutoTokenizer"),
         ({"config.json": {**BERT, "architectures": ["BertModel"]}}, "from transformers import BertModel"),
-        ({"config.json": {**BERT, "architectures": ["Bert; exit()"]}}, None),
+        ({"config.json": {**BERT, "architectures": ["BertModel; exit()"]}}, None),
         ({"config.json": {**BERT, "auto_map": {"AutoModel": "own.Model"}}}, None),
-        ({"config.json": {"_diffusers_version": "1", "_class_name": "VQModel"}}, "from diffusers import VQModel"),
+        (
+            {"config.json": {"_diffusers_version": "1", "_class_name": "VQModel"}},
+            "from diffusers import VQModel",
+        ),
         ({"adapter_config.json": {}}, "from peft import PeftModel"),
         ({"config.json": BERT, "modules.json": []}, "from sentence_transformers import SentenceTransformer"),
         ({}, None),

@@ -11,7 +11,6 @@ from typing import Any
 from weightsvc._base.errors import FormatError
 from weightsvc._base.names import QUANTISED, abridge, join, relative_to
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, aliases_of, label_of, scope_of
-from weightsvc._checkpoint.nests import nest_of
 from weightsvc._formats.folder_loaders import class_in_transformers, settings_in
 from weightsvc._formats.folder_model import Model
 from weightsvc._formats.model_folders import ADAPTER_CONFIG, CONFIG
@@ -35,22 +34,24 @@ _LIVE_LORA = re.compile(
     r"|(.+)\.modules_to_save\.([^.]+)(\..+)"
 )
 
-# For common types of model: the step before the keys of the base model where that has a head, and a key that
-# the base model always has. These show whether another module holds the model.
-_TOKENS = "embeddings.word_embeddings.weight"
+# For common types of model, a pattern for a key that each such model has, with or without a head. Whatever
+# comes before it in a key is the path of another module, which holds the model.
+_TOKENS = r"embeddings\.word_embeddings\.weight"
+_DECODERS = ("gemma", "gemma2", "gemma3_text", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3")
 _LANDMARKS = {
-    **{name: (name, _TOKENS) for name in ("albert", "bert", "distilbert", "electra", "mpnet", "roberta")},
-    **{name: (name, "embeddings.cls_token") for name in ("dinov2", "vit")},
-    "deberta-v2": ("deberta", _TOKENS),
-    "xlm-roberta": ("roberta", _TOKENS),
-    "modernbert": ("model", "embeddings.tok_embeddings.weight"),
-    "gpt2": ("transformer", "wte.weight"),
-    "t5": ("transformer", "shared.weight"),
-    "bart": ("model", "shared.weight"),
-    "whisper": ("model", "decoder.embed_tokens.weight"),
-    "resnet": ("resnet", "embedder.embedder.convolution.weight"),
+    **{name: rf"({name}\.)?{_TOKENS}" for name in ("albert", "bert", "distilbert", "electra", "mpnet")},
+    **dict.fromkeys(("roberta", "xlm-roberta"), rf"(roberta\.)?{_TOKENS}"),
+    **{name: rf"({name}\.)?embeddings\.cls_token" for name in ("dinov2", "vit")},
+    **dict.fromkeys(_DECODERS, r"(model\.|transformer\.)?embed_tokens\.weight"),
+    "bart": r"(model\.)?shared\.weight",
+    "deberta-v2": rf"(deberta\.)?{_TOKENS}",
+    "gpt2": r"(transformer\.)?wte\.weight",
+    "modernbert": r"(model\.)?embeddings\.tok_embeddings\.weight",
+    "resnet": r"(resnet\.)?embedder\.embedder\.convolution\.weight",
+    "t5": r"(transformer\.)?shared\.weight",
+    "whisper": r"(model\.)?decoder\.embed_tokens\.weight",
 }
-_LANDMARK_OF_DECODERS = ("model", "embed_tokens.weight")
+_USUAL_LANDMARK = r"model\.embed_tokens\.weight"
 
 
 def keys_for_loader(checkpoint: Checkpoint, model: Model) -> tuple[Keyed, bool]:
@@ -137,12 +138,8 @@ def _without_holder(keyed: Keyed, checkpoint: Checkpoint, scope: str, config: Ma
     if config["model_type"] not in _LANDMARKS and _has_parts(config):
         # A model that consists of several has their landmarks at any depth.
         return keyed
-    base, landmark = _LANDMARKS.get(config["model_type"], _LANDMARK_OF_DECODERS)
-    if config["model_type"] in _LANDMARKS:
-        found = [key for key in keyed if f".{key}".endswith(f".{landmark}")]
-    else:
-        found = [key for key in keyed if f".{key}".endswith(f".{base}.{landmark}")]
-    holders = sorted({key.removesuffix(landmark).removesuffix(f"{base}.") for key in found})
+    landmark = re.compile(rf"(?<![^.]){_LANDMARKS.get(config['model_type'], _USUAL_LANDMARK)}\Z")
+    holders = sorted({key[: match.start()] for key in keyed if (match := landmark.search(key))})
     if not holders or "" in holders:
         return keyed
     if len(holders) > 1 or not all(key.startswith(holders[0]) for key in keyed):

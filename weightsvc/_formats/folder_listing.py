@@ -14,7 +14,7 @@ from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.attachments import check_paths, folded
 from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, assets_of, dtype_of, files_of, label_of
 from weightsvc._checkpoint.memory import original_of
-from weightsvc._checkpoint.partial import Losses
+from weightsvc._checkpoint.partial import Losses, describe
 from weightsvc._formats import safetensors
 from weightsvc._formats.fitting import fit
 from weightsvc._formats.folder_layout import Layout, layout_of
@@ -61,12 +61,17 @@ class FolderListing(NamedTuple):
 
 def list_folder(checkpoint: Checkpoint) -> FolderListing:
     """Return the files of a version's folder. Raise FormatError if they cannot all be made on the fly."""
-    plan = plan_folder(checkpoint, partial=False)
+    plan = plan_folder(checkpoint, partial=True)
     if plan.path_to_write:
         raise FormatError(
             f"Cannot serve {label_of(checkpoint)} as a folder: its weights belong in {plan.path_to_write}, "
             "but only safetensors can be made while it is sent. Fetch it with `weightsvc pull`. If it is a "
             "model of transformers, PEFT or diffusers for PyTorch, save it with its config in `files`."
+        )
+    if plan.losses:
+        raise FormatError(
+            f"Cannot serve {label_of(checkpoint)} as a folder, which would lack {describe(plan.losses)}. "
+            "Fetch the rest with `weightsvc pull --partial`, or save a version without those."
         )
     footprint = _MEMORY_PER_VARIABLE * (len(checkpoint) + len(plan.files))
     for file in plan.files.values():

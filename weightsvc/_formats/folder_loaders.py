@@ -75,7 +75,8 @@ def class_in_transformers(config: Mapping[str, Any]) -> str | None:
         return "AutoModel"
     # The library names its classes after the type, as XLMRobertaModel is after "xlm-roberta".
     class_name, family = str(architectures[0]), re.split("[-_]", model_type.lower())[0]
-    return class_name if _CLASS_NAME.fullmatch(class_name) and family in class_name.lower() else None
+    is_named_so = class_name.lower().startswith(family) and re.search("Model|For[A-Z]", class_name)
+    return class_name if is_named_so and _CLASS_NAME.fullmatch(class_name) else None
 
 
 def reads_shards(weights: Checkpoint, path: str) -> bool:

@@ -104,6 +104,12 @@ def test_a_model_within_another_module(name, tmp_path):
     assert_loads(chosen, model, tmp_path / "chosen")
 
 
+def test_a_model_without_a_head_within_another_module(tmp_path):
+    model = build(LLAMA).model
+    version = weightsvc.save(prefixed("my_model.", model), "run", files={"config.json": config_of(model)})
+    assert_loads(version, model, tmp_path)
+
+
 def test_ties_that_the_config_does_not_make(tmp_path):
     model = build(LLAMA, num_hidden_layers=2, tie_word_embeddings=False)
     model.lm_head.weight = model.model.embed_tokens.weight
@@ -136,7 +142,9 @@ def test_the_state_dict_of_another_adapter_is_refused(method, tmp_path):
 
 
 def test_an_adapter_with_only_the_config_of_its_base_is_refused(tmp_path):
-    version = weightsvc.save({"model": tuned(lora()).state_dict()}, "run", files={"config.json": config_of(base())})
+    version = weightsvc.save(
+        {"model": tuned(lora()).state_dict()}, "run", files={"config.json": config_of(base())}
+    )
     with pytest.raises(FormatError, match=r"has no adapter_config\.json"):
         version.export(f"{tmp_path}/out/")
 

@@ -139,7 +139,7 @@ def test_ranks_of_fsdp2_save_their_own_shards(tmp_path):
     assert history() == [(1, 2), (2, 4), (2, 6), (3, 8), (3, 9)]
     version = weightsvc.open("run:best")
     assert len(version["model/lm_head/weight"].parts) == len(version["optimizer/state/0/exp_avg"].parts) == 2
-    version.scope("model").export(f"{tmp_path}/pulled/")
+    version.export(f"{tmp_path}/pulled/")
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "pulled")
 
 
@@ -166,7 +166,7 @@ def test_a_version_has_the_metrics_and_a_model_that_loads_with_its_tokenizer(tmp
     assert_same_weights(restored, trainer.model)
     weightsvc.restore(restored, "run:last", "model")
     assert_same_weights(restored, type(restored).from_pretrained(tmp_path / "checkpoint-9"))
-    best.scope("model").export(f"{tmp_path}/pulled/")
+    best.export(f"{tmp_path}/pulled/")
     assert_same_weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "pulled"), trainer.model)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "pulled")("tea").input_ids == [2, 5, 3]
 
@@ -176,7 +176,7 @@ def test_of_a_peft_model_only_the_adapter_is_stored(tmp_path):
     trainer.train()
     scope = weightsvc.open("run:latest").scope("model")
     assert all("lora" in name for name in scope)
-    scope.export(f"{tmp_path}/pulled/")
+    weightsvc.open("run:latest").export(f"{tmp_path}/pulled/")
     assert_same_weights(peft.PeftModel.from_pretrained(model_of(), tmp_path / "pulled"), trainer.model)
 
 
