@@ -1,6 +1,7 @@
 """`connect`, `save` and Registry, whose methods are the same for the embedded store and for a server."""
 
 import contextlib
+import functools
 import logging
 import math
 import sys
@@ -184,19 +185,17 @@ def _save(
     # These are imported only now, so that programs that only read start sooner.
     from weightsvc._checkpoint.partial import beyond_scope, leave_out
     from weightsvc._formats.model_folders import with_files
-    from weightsvc._frameworks.capture import capture, process_group_of, walked
+    from weightsvc._frameworks.capture import capture, live_variables_in, process_group_of, walked
     from weightsvc._frameworks.together import save_together
     from weightsvc._restore.ranks import fail_together
 
     contents = walked(what)
     group = process_group_of(what, contents)
 
+    @functools.cache
     def destination() -> tuple[Backend, Ref]:
         found = registry()
         return found._backend, found._check_is_here(parse_target(target))
-
-    # A rank that left here on its own would meet the others with its next save, and so mix two steps.
-    backend, to = fail_together(group, "save", destination)
 
     def complete(checkpoint: Checkpoint) -> Checkpoint:
         # A probe runs the model, in which all ranks must take part. The files are those of rank 0.
@@ -209,15 +208,20 @@ def _save(
         return with_files(leave_out(with_probe, beyond_scope(with_probe), "save", partial=partial), files)
 
     def named() -> list[str] | None:
-        return None if parents is None else as_parents(backend, parents)
+        return None if parents is None else as_parents(destination()[0], parents)
 
-    if group:
-        number = save_together(group, contents, backend, to, complete, metadata, named, partial=partial)
-    else:
+    def store() -> int:
+        # A rank that left here on its own would meet the others with its next save, and so mix two steps.
+        backend, to = fail_together(group, "save", destination)
+        if group:
+            return save_together(group, contents, backend, to, complete, metadata, named, partial=partial)
         checkpoint = complete(capture(contents, may_view=True))
-        number = push(
+        return push(
             checkpoint, backend, to.model, to.selector, metadata, parents=named(), partial=partial
         ).number
+
+    number = group.meet_to_save(target, live_variables_in(contents), store) if group else store()
+    backend, to = destination()
     return backend.open_version(to.model, str(number))
 
 

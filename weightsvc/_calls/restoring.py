@@ -10,7 +10,7 @@ from weightsvc import _sources
 from weightsvc._base.errors import FormatError
 from weightsvc._checkpoint.checkpoint import Checkpoint
 from weightsvc._frameworks.capture import open_source
-from weightsvc._frameworks.nests.objects import accessors_of
+from weightsvc._frameworks.nests.objects import accessors_of, advice_on
 from weightsvc._frameworks.nests.restoring import restore_nest, restoring_group_in
 from weightsvc._frameworks.table import framework_of, kinds_of_model
 from weightsvc._restore.framework import not_verifiable
@@ -77,6 +77,7 @@ def restore(
         raise FormatError(
             f"Cannot restore into an object of type {type(model).__name__}: `restore` takes "
             f"{kinds_of_model(in_place=True)}, and then the source. For a tree of arrays, use `restore_tree`."
+            + advice_on(model)
         )
     if not framework.is_in_place:
         raise FormatError(

@@ -7,7 +7,7 @@ is saved by all of them, as together.py describes.
 
 import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ from weightsvc._checkpoint.memory import Values, checkpoint_from_entries, entrie
 from weightsvc._checkpoint.nests import ABSENT, Leaf, nest_entries, nest_of, replace_leaves
 from weightsvc._checkpoint.reader import Entry, check_count
 from weightsvc._formats.pytorch.reader import ORIGIN as PYTORCH
-from weightsvc._frameworks.nests.objects import accessors_of
+from weightsvc._frameworks.nests.objects import accessors_of, advice_on
 from weightsvc._frameworks.nests.walking import (
     MODEL,
     Member,
@@ -77,6 +77,7 @@ def capture(what: object, *, may_lack_shards: bool = False, may_view: bool = Fal
     raise FormatError(
         f"Cannot save an object of type {type(what).__name__}: `save` takes {kinds_of_model()}, "
         "an optimizer, a nest of those and of arrays, or a Checkpoint, such as weightsvc.open(path)."
+        + advice_on(what)
     )
 
 
@@ -185,8 +186,7 @@ def _hidden_entries(walk: NestWalk, nest: Any) -> dict[Entry, Values]:
     """Return what a nest stores beside its variables. An object that cannot be stored becomes a variant."""
     classes = {join(join(CLASSES_SCOPE, name), "class"): kind for name, kind in walk.classes.items()}
     values = entries_for(classes, hidden=True)
-    for name, kind in walk.foreign.items():
-        why = f"it is a {kind}, which only its own code could rebuild"
+    for name, why in walk.foreign.items():
         values[Entry(name, name, VARIANT, (), (), hidden=True, why_unreadable=why)] = ()
     if not _is_told_by_names(nest):
         values |= nest_entries(nest)
@@ -239,6 +239,20 @@ def _framework_of_member(member: Member) -> Framework | None:
     if member.framework or not is_array(member.value) or isinstance(member.value, np.ndarray | Variable):
         return member.framework
     return framework_of(member.value)
+
+
+def live_variables_in(contents: object) -> Iterator[Any]:
+    """Yield the first shard of each variable that training changes in place, in what `walked` gave."""
+    if isinstance(contents, NestWalk):
+        holders = [
+            (_framework_of_member(member), member.value if member.framework else {name: member.value})
+            for name, member in contents.members.items()
+        ]
+    else:
+        holders = [(framework_of(contents), contents)]
+    for framework, holder in holders:
+        if framework and framework.is_in_place:
+            yield from (variable.first_shard for variable in framework.walk(holder).variables)
 
 
 def process_group_of(what: object, contents: object) -> ProcessGroup | None:

@@ -23,7 +23,7 @@ from weightsvc._checkpoint.memory import entries_for
 from weightsvc._checkpoint.remote import RemoteArray
 from weightsvc._formats.tensorflow.object_graph import is_by_position, node_at, object_graph_of, object_path
 from weightsvc._frameworks.keras.in_modules import misplaced_layers
-from weightsvc._frameworks.keras.kinds import is_keras_layer, is_lookup, is_variable
+from weightsvc._frameworks.keras.kinds import derives_from, is_keras_layer, is_lookup, is_variable
 from weightsvc._frameworks.keras.layers import refresh_normalizations
 from weightsvc._frameworks.keras.lookups import doubts_about_lookups, lookups_to_save, plan_lookups
 from weightsvc._frameworks.keras.matchers.by_object_graph import by_object_graph
@@ -48,7 +48,14 @@ from weightsvc._frameworks.tensorflow.saving import extras_of
 from weightsvc._frameworks.tensorflow.stateful import plan_stateful
 from weightsvc._frameworks.tensorflow.tensors import to_value
 from weightsvc._frameworks.tensorflow.workers import workers_of
-from weightsvc._restore.framework import Assignments, Extras, Framework, OtherState, ProcessGroup
+from weightsvc._restore.framework import (
+    Assignments,
+    Extras,
+    Framework,
+    OtherState,
+    ProcessGroup,
+    StateToAssign,
+)
 from weightsvc._restore.layouts import LayoutRule
 from weightsvc._restore.matching import (
     Ambiguity,
@@ -97,7 +104,9 @@ class _ModuleConventions(Conventions):
 
 class TensorFlowModules(Framework):
     def claims(self, what: object) -> bool:
-        return is_collection(what) or isinstance(what, tf.Module | tf.train.Checkpoint)
+        if is_collection(what) or isinstance(what, tf.Module | tf.train.Checkpoint):
+            return True
+        return tf_private.is_trackable_root(what) and _is_keras_optimizer(what)
 
     def walk(self, what: Any) -> LiveModel:
         require_eager(what)
@@ -133,6 +142,12 @@ class TensorFlowModules(Framework):
             states += [plan_optimizer_state(path, optimizer, plan) for path, optimizer in model.optimizers]
             states += [plan_stateful(model.tables, plan.scope), _plan_unbuilt(model, plan)]
         return functools.reduce(OtherState.joined, states)
+
+    def plan_optimizer(self, what: Any, plan: Plan) -> list[StateToAssign]:
+        if isinstance(plan.model, LiveModule) and "" in dict(plan.model.optimizers):
+            # It is an optimizer itself, so all its state is planned already.
+            return []
+        return super().plan_optimizer(what, plan)
 
     def layers_in(self, what: Any, model: LiveModel) -> Iterable[object]:
         if is_collection(what):
@@ -174,7 +189,7 @@ def _walk_module(root: Any) -> LiveModule:
     variables = [variable for variable in variables if not variable.name.startswith(lookups)]
     beside_lookups = [(path, held) for path, held in [("", root), *objects] if not path.startswith(lookups)]
     tables = [(path, held) for path, held in beside_lookups if tf_private.has_own_state(held)]
-    optimizers = optimizers_among(objects)
+    optimizers = [("", root)] if _is_optimizer_itself(root, objects) else optimizers_among(objects)
     growing = [path for path, optimizer in optimizers if may_make_variables(optimizer)]
     return LiveModule(
         label,
@@ -185,6 +200,20 @@ def _walk_module(root: Any) -> LiveModule:
         optimizers=optimizers,
         tables=tables,
     )
+
+
+def _is_keras_optimizer(what: object) -> bool:
+    """Tell whether it is an optimizer of Keras 3, or one of the newer ones of tf-keras."""
+    return derives_from(what, "BaseOptimizer", "_BaseOptimizer")
+
+
+def _is_optimizer_itself(root: Any, objects: Objects) -> bool:
+    """Tell whether the root of these objects is an optimizer, and not a trainer with the same methods."""
+    if _is_keras_optimizer(root):
+        return True
+    if not optimizers_among([("", root)]) or optimizers_among(objects):
+        return False
+    return not any(isinstance(held, tf.Module) or is_keras_layer(held) for _, held in objects)
 
 
 def _by_other_path(search: Search) -> Answer:

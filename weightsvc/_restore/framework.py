@@ -89,6 +89,13 @@ class ProcessGroup(ABC):
         messages = self.all_gather(message)
         return messages if self.rank == 0 else []
 
+    def meet_to_save(self, target: str, variables: Iterable[Any], save: Callable[[], int]) -> int:
+        """Call `save`, which stores these live variables, and return the version's number.
+
+        A group that may go ahead without a process gives that one the outcome instead.
+        """
+        return save()
+
 
 class Framework(ABC):
     """In every method, `what` is the user's object, and `model` is what `walk` returned for it."""

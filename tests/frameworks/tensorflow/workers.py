@@ -149,6 +149,41 @@ def a_worker_that_starts_to_train_late_is_waited_for(worker):
     assert numbers_of("slow") == [1]
 
 
+def a_worker_that_misses_a_save_gets_its_outcome(worker):
+    plain, normalized = worker.model(normalized=False), worker.model()
+
+    def save_in_turn(*expected):
+        """Let the other worker start only when the chief is done with all its saves."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(workers, "_SECONDS_BEFORE_SAVING_ALONE", 0)
+            patch.setattr(workers, "_SECONDS_BEFORE_GIVING_UP", 5)
+            if worker.rank == 1:
+                worker.meet()
+            for number in expected:
+                assert weightsvc.save(plain, "missed").ref.endswith(f"missed:{number}")
+            with pytest.raises(weightsvc.MismatchError, match="on every worker"):
+                weightsvc.save(normalized, "missed")
+        if worker.rank == 0:
+            worker.meet()
+
+    save_in_turn(1, 2)
+    assert weightsvc.save(normalized, "missed").ref.endswith("missed:3")
+    assert weightsvc.save(plain, "missed").ref.endswith("missed:4")
+    save_in_turn(5)
+
+
+def a_save_that_a_worker_skipped_is_not_taken_for_a_later_one(worker):
+    state = {"frozen": worker.model(normalized=False), "net": worker.model(normalized=False)}
+    if worker.rank == 0:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(workers, "_SECONDS_BEFORE_SAVING_ALONE", 0)
+            weightsvc.save(state, "skipped")
+    worker.meet()
+    assert weightsvc.save(state, "skipped:best").ref.endswith("skipped:2")
+    worker.fit(state["net"])
+    assert weightsvc.save(state, "skipped").ref.endswith("skipped:3")
+
+
 def a_worker_that_comes_alone_is_told_so(worker):
     model = worker.model(normalized=False)
     if worker.rank == 1:
@@ -178,6 +213,8 @@ CHECKS = [
     (a_failure_on_one_is_raised_on_all,),
     (the_chief_alone_saves_what_it_has,),
     (a_worker_that_starts_to_train_late_is_waited_for,),
+    (a_worker_that_misses_a_save_gets_its_outcome,),
+    (a_save_that_a_worker_skipped_is_not_taken_for_a_later_one,),
     (a_worker_that_comes_alone_is_told_so,),
     (a_worker_that_dies_in_a_save_is_noticed,),
 ]

@@ -35,6 +35,7 @@ from weightsvc._frameworks.keras.saved_optimizer import (
     Generation,
     SavedOptimizer,
     has_optimizer_state,
+    model_in_nest,
     saved_optimizer_in,
 )
 from weightsvc._frameworks.keras.variables import identity_of, live_dtype
@@ -131,8 +132,9 @@ def _require_resuming(root: Any, attribute: str, plan: Plan) -> None:
         raise MisfitError("optimizer=False was given")
     if not keras_private.is_built(_optimizer_in(root, attribute)):
         raise MisfitError("the model's optimizer is not built. optimizer=True builds and restores it")
-    # Only a TensorFlow checkpoint may hold more than the one model.
-    is_part_of_source = _model_path(plan) and not object_graph_of(source)
+    # Only a TensorFlow checkpoint or a nest may hold more than the one model.
+    path = _model_path(plan)
+    is_part_of_source = path and not (object_graph_of(source) or model_in_nest(source, path))
     if is_part_of_source or len(plan.matched) < len(plan.model.variables):
         raise MisfitError("only a part of a model is restored")
 

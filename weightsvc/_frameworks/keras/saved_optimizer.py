@@ -109,10 +109,19 @@ def has_optimizer_state(source: Checkpoint) -> bool:
 def numbered_by_attribute(source: Checkpoint) -> dict[str, list[Variable]]:
     """Return the variables of each optimizer or layer that the model holds directly, in their order."""
     numbered: dict[str, dict[int, Variable]] = defaultdict(dict)
-    for key, variable in variables_by_key(source).items():
-        if match := _NUMBERED_KEY.fullmatch(key):
+    for key, variable in variables_by_key(whole_of(source)).items():
+        if match := _NUMBERED_KEY.fullmatch(relative_to(key, scope_of(source)) or ""):
             numbered[match[1] or match[2]][int(match[3])] = variable
     return {attribute: [held[n] for n in sorted(held)] for attribute, held in numbered.items()}
+
+
+def model_in_nest(source: Checkpoint, model_path: str) -> Checkpoint | None:
+    """Return the scope at this path if it is a Keras model that was saved in a nest, with its state."""
+    whole = whole_of(source)
+    scope = join(model_path, KERAS_SCOPE)
+    if model_path and any(relative_to(variable.name, scope) for variable in hidden_variables(whole)):
+        return whole.scope(model_path)
+    return None
 
 
 def saved_optimizer_in(
@@ -124,7 +133,7 @@ def saved_optimizer_in(
         model_path: Where the model lies in a TensorFlow checkpoint.
         assumed: The generation to take it for if the source does not tell.
     """
-    source = whole_of(source)
+    source = model_in_nest(source, model_path) or whole_of(source)
     config = _without_loss_scale(optimizer_config_of(source)) if attribute == MAIN else None
     if graph := object_graph_of(source):
         saved = _in_graph(source, graph, attribute, model_path)

@@ -49,6 +49,16 @@ def is_optimizer(what: object) -> bool:
     return is_instance(what, "torch.optim", "Optimizer")
 
 
+def advice_on(what: object) -> str:
+    """Return a sentence for an error, if the object is an optimizer whose state goes only with its model."""
+    if not hasattr(type(what), "apply_gradients"):
+        return ""
+    return (
+        " Such an optimizer is saved and restored with its model: compile a Keras model with it and restore "
+        "that with optimizer=True, or on TensorFlow put both into one tf.train.Checkpoint."
+    )
+
+
 def is_optimizer_state(value: object) -> bool:
     """Tell whether a value is the state_dict of one of PyTorch's optimizers."""
     return (

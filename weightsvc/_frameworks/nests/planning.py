@@ -23,6 +23,7 @@ from weightsvc._checkpoint.nests import ABSENT, Leaf, nest_of, variables_of
 from weightsvc._frameworks.nests.leaves import HostLeaf, Shard
 from weightsvc._frameworks.nests.objects import (
     accessors_of,
+    advice_on,
     class_of,
     difference_from,
     is_optimizer,
@@ -129,7 +130,7 @@ class NestPlan:
         if not (name and _is_plain(node)):
             raise FormatError(
                 f"{name or 'The root'!r} in the nest given is a {type(node).__name__}, which is no array, no "
-                "plain value, and has no `state_dict` and `load_state_dict`."
+                f"plain value, and has no `state_dict` and `load_state_dict`.{advice_on(node)}"
             )
         if address := self._locate(name):
             self.missing[name] = f"no {address.name!r}"

@@ -13,7 +13,7 @@ from weightsvc._base.names import check_name, join
 from weightsvc._checkpoint.derived import with_slashes
 from weightsvc._checkpoint.memory import as_array, as_numbers
 from weightsvc._checkpoint.nests import Foreign, Leaf, mapping_like, replace_leaves
-from weightsvc._frameworks.nests.objects import accessors_of, class_of
+from weightsvc._frameworks.nests.objects import accessors_of, advice_on, class_of
 from weightsvc._frameworks.plain_values import (
     check_depth,
     is_array,
@@ -64,7 +64,7 @@ class NestWalk:
     def __init__(self, root: Any, *, any_keys: bool = False) -> None:
         self._any_keys = any_keys
         self.members: dict[str, Member] = {}
-        # The classes of optimizers and schedulers, and of the objects that cannot be stored, by their names.
+        # By their names, the classes of optimizers and schedulers, and why other objects cannot be stored.
         self.classes: dict[str, str] = {}
         self.foreign: dict[str, str] = {}
         # Why each list that is kept as plain data is no array.
@@ -159,7 +159,8 @@ class NestWalk:
         def foreign(found: Any, name: str) -> Foreign:
             # An object that is built anew has its functions already.
             if not (in_object and callable(found)):
-                self.foreign[name] = type(found).__name__
+                why = f"it is a {type(found).__name__}, which only its own code could rebuild."
+                self.foreign[name] = (why + advice_on(found)).removesuffix(".")
             return Foreign(type(found).__name__)
 
         nest, arrays = take_apart(value, name, foreign)

@@ -7,6 +7,7 @@ stand-in counts as the optimizer's variable, so that `save` stores it.
 """
 
 import functools
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -119,18 +120,23 @@ def _tf_shards_of(variable: LiveVariable) -> list[Any]:
 
 
 def _is_of_sonnet(optimizer: object) -> bool:
-    return isinstance(optimizer, getattr(sys.modules.get("sonnet"), "Optimizer", ()))
+    """Tell whether it is an optimizer of Sonnet, or a module with the same `apply(updates, parameters)`."""
+    if isinstance(optimizer, getattr(sys.modules.get("sonnet"), "Optimizer", ())):
+        return True
+    apply = getattr(type(optimizer), "apply", None)
+    return inspect.isfunction(apply) and {"updates", "parameters"} <= set(inspect.signature(apply).parameters)
 
 
 def _variables_to_make(optimizer: Address, plan: Plan) -> dict[Variable, list[str]]:
     """Return the optimizer's stored variables that nothing has taken, each with its attributes from there."""
-    depth = full_path_of(optimizer).count("/") + 1
+    scope = full_path_of(optimizer)
+    depth = len(scope.split("/")) if scope else 0
     listed = set(optimizer.checkpoint.values())
     waiting = {}
     for stored in plan.unused:
         path = object_path(stored.key)
         is_variable = ATTRIBUTES not in path and SLOT_MARK not in path
-        if is_variable and relative_to(path, full_path_of(optimizer)) and stored in listed:
+        if is_variable and relative_to(path, scope) and stored in listed:
             waiting[stored] = attributes_in(stored.key)[depth:]
     return waiting
 

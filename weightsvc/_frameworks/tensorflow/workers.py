@@ -6,22 +6,28 @@ for a key can end, and cannot be mixed up with the collectives of a training ste
 Programs often call `save` on the chief alone, so each call starts with a roll call. A chief to whom no other
 worker comes saves by itself, since it has a copy of every variable. The exception is a variable that is
 synchronized on read, whose value is made of those of all workers.
+
+A worker that comes to such a save too late gets its outcome. Calls cannot be paired by counting, since the
+worker may as well have skipped that save. So a save is known by its target and the mirrored values, which
+every step of training changes.
 """
 
 import base64
 import contextlib
+import hashlib
 import logging
 import pickle
 import secrets
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
 
-from weightsvc._base.errors import UnavailableError
+from weightsvc._base.errors import UnavailableError, WeightsvcError
 from weightsvc._frameworks.tensorflow import private as tf_private
-from weightsvc._frameworks.tensorflow.tensors import shards_of
+from weightsvc._frameworks.tensorflow.tensors import shards_of, to_array
 from weightsvc._restore.framework import Framework, NoValuesError, ProcessGroup
 
 # How long a chief waits for a first other worker before it saves alone. They have made the same steps as it.
@@ -32,13 +38,17 @@ _SECONDS_BEFORE_GIVING_UP = 1800.0
 _SECONDS_BEFORE_LOGGING = 10.0
 # How often a waiting worker checks that the other one is still running.
 _POLL_SECONDS = 1.0
+# How many values of each variable tell one step of training from another.
+_SAMPLE_SIZE = 1024
 
 # Whether the chief stayed alone in the latest roll call.
 _is_alone = False
+# For each fingerprint, how many saves this process knows the chief to have made alone.
+_lone_saves: Counter[str] = Counter()
 
 
 def workers_of(framework: Framework, what: Any, verb: str) -> ProcessGroup | None:
-    """Return the workers that mirror a model, once they have all come to save or restore it, or else None."""
+    """Return the workers that mirror a model, once all have come, or None. To save, they meet later."""
     if not tf_private.is_in_cluster():
         return None
     strategy = _strategy_among(variable.first_shard for variable in framework.walk(what).variables)
@@ -51,7 +61,8 @@ def workers_of(framework: Framework, what: Any, verb: str) -> ProcessGroup | Non
     if len(tasks) < 2 or own not in tasks:
         return None
     workers = _Workers([f"/job:{job}/replica:0/task:{index}" for job, index in tasks], tasks.index(own))
-    workers.call_roll(verb)
+    if verb != "save":
+        workers.call_roll(verb)
     return workers
 
 
@@ -82,6 +93,34 @@ def _strategy_among(variables: Iterable[Any]) -> Any:
     return None
 
 
+def _fingerprint(target: str, variables: Iterable[Any]) -> str:
+    """Return a digest that is the same on all workers that save the same values to the same target."""
+    digest = hashlib.sha256(ascii(target).encode())
+    for variable in variables:
+        strategy = _strategy_among([variable])
+        if strategy is None:
+            continue
+        [mirrored, *_] = shards_of(variable)
+        digest.update(str(mirrored.shape).encode())
+        if mirrored.synchronization != tf.VariableSynchronization.ON_READ and mirrored.dtype != tf.string:
+            values = tf.reshape(strategy.experimental_local_results(mirrored)[0], [-1])
+            digest.update(to_array(values[:: max(1, len(values) // _SAMPLE_SIZE)]).tobytes())
+    return digest.hexdigest()
+
+
+def _claim(key: str, value: str) -> str | None:
+    """Put a value under a key unless it has one, and return the one that it has then."""
+    try:
+        tf_private.set_cluster_key(key, value)
+    except tf.errors.AlreadyExistsError:
+        return tf_private.cluster_key(key, _SECONDS_BEFORE_LOGGING)
+    except tf.errors.OpError as error:
+        raise UnavailableError(
+            "The connection to the chief is lost. If it has waited in vain, it may have saved alone."
+        ) from error
+    return value
+
+
 class _Workers(ProcessGroup):
     """The workers in one `save`, one `restore` or one run of `SaveVersion`. The chief has rank 0."""
 
@@ -92,7 +131,46 @@ class _Workers(ProcessGroup):
         self._mailboxes: dict[int, str] = {}
         self._round = 0
 
-    def call_roll(self, verb: str) -> None:
+    def meet_to_save(self, target: str, variables: Iterable[Any], save: Callable[[], int]) -> int:
+        fingerprint = _fingerprint(target, variables)
+        # Whoever sets this key first decides: a worker that comes, or the chief that stops waiting.
+        key = f"weightsvc/saves/{fingerprint}/{_lone_saves[fingerprint]}"
+        if self.rank == 0:
+            self.call_roll("save", lambda: _claim(key, "alone") == "alone")
+            if _is_alone:
+                _lone_saves[fingerprint] += 1
+                return self._save_alone(f"{key}-outcome", save)
+        elif _claim(key, "together") == "alone":
+            _lone_saves[fingerprint] += 1
+            return self._outcome_of_chief(f"{key}-outcome")
+        else:
+            try:
+                self.call_roll("save")
+            finally:
+                with contextlib.suppress(tf.errors.OpError):
+                    tf_private.delete_cluster_key(key)
+        return save()
+
+    def _save_alone(self, key: str, save: Callable[[], int]) -> int:
+        """Save, and leave the version's number or the error under a key, for workers that come late."""
+        try:
+            number = save()
+        except BaseException as error:
+            kind = type(error) if isinstance(error, WeightsvcError) else UnavailableError
+            tf_private.set_cluster_key(key, _encode((kind, str(error))))
+            raise
+        tf_private.set_cluster_key(key, _encode(number))
+        return number
+
+    def _outcome_of_chief(self, key: str) -> int:
+        """Return the number of the version that the chief has saved alone, or raise its error."""
+        outcome = _decode(self._wait_for(key, 0))
+        if isinstance(outcome, int):
+            return outcome
+        kind, message = outcome
+        raise kind(f"This worker came too late, and the chief could not save alone: {message}")
+
+    def call_roll(self, verb: str, may_stay_alone: Callable[[], bool] = lambda: True) -> None:
         """Wait until all workers have come to do the same thing."""
         global _is_alone
         _is_alone = False
@@ -100,7 +178,7 @@ class _Workers(ProcessGroup):
             self._answer_roll_call(verb)
             return
         others = range(1, len(self._tasks))
-        if verb != "restore" and not self._does_any_come(others, verb):
+        if verb != "restore" and not self._does_any_come(others, verb) and may_stay_alone():
             logging.getLogger("weightsvc").warning(
                 "No other worker has come to save, so the chief saves alone. To spare it the wait, call "
                 "`save`, or pass `SaveVersion`, on every worker. They make one version."
