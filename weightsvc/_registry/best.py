@@ -13,14 +13,23 @@ from weightsvc._base.errors import FormatError, MismatchError, NotFoundError, Pr
 from weightsvc._registry.backend import Backend, Version
 from weightsvc._registry.refs import check_tag
 
-# The last word of a metric's name says which way is better, but for these that may follow it. The web page
-# has the same rule, in metrics.js.
-_QUALIFIERS = re.compile(
-    r"(_(\d+|at|top\d*|k|score|rate|epoch|step|mean|avg|macro|micro|weighted|train|val|eval|test))+\Z"
+# These patterns read a metric's name as "_words_like_these_". The web page has the same rule, in metrics.js.
+_LOWER_IS_BETTER = (
+    r"loss_(\w+_)?(io_?u|dice_score)|[a-z]*(loss|losses|errors?|cross_?entropy|xentropy)|mae|r?mse|mape|msle"
 )
-_LOWER_IS_BETTER = re.compile(r"(loss|error|cross_?entropy|_(mae|mse|rmse|mape|msle))\d*\Z")
-_HIGHER_IS_BETTER = re.compile(r"_(acc|accuracy|auc|auroc|precision|recall|m?io_?u|f1|fbeta|r2)\d*\Z")
-_REVERSED = re.compile(r"_(neg|negative|minus|inv|inverse)_|\A_1_")
+_HIGHER_IS_BETTER = (
+    r"(m|mean|b|val|train|test|roc|pr)?(acc|accuracy|auc|auroc|aucroc|aucpr|precision|recall|io_?u)"
+    r"|(f1|fbeta|r2)(score)?"
+    r"|(f\d?|dice|jaccard|kappa|mcc|m?_?ap|ndcg|bleu|rouge(_l|\d)?|meteor|bert|clip|inception|ssim|psnr)_?score"
+)
+_METRIC = re.compile(rf"_((?P<lower>{_LOWER_IS_BETTER})|{_HIGHER_IS_BETTER})\d*(?=_)")
+# Words that turn a metric around, as in "neg_log_loss".
+_REVERSED = re.compile(r"_(neg|negative|minus|inv|inverse|delta)_(?!log_likelihood)|\A_1_")
+# Words that make something else of a metric before them, as in "loss_scale".
+_DERIVED = re.compile(
+    r"_(scale|scaler|scaling|weights?|coef|factor|steps|std|stdev|stddev|var|variance"
+    r"|gap|diff|change|drop|decrease|reduction|gain|improvement)_"
+)
 _HOW_TO_GO_ON = "Pass another `monitor`, a `best_tag` of this run's own, or best_tag=None."
 
 
@@ -147,13 +156,23 @@ def _checked_mode(mode: str | None, monitor: str) -> str:
     """Return "min" or "max": the mode that was given, or else the one that the metric's name implies."""
     if mode in ("min", "max"):
         return mode
-    words = re.findall(r"[A-Z]*[a-z]+\d*|[A-Z]+\d*|\d+", monitor)
-    name = _QUALIFIERS.sub("", "_" + "_".join(words).lower())
-    if mode is None and not _REVERSED.search(name):
-        if _LOWER_IS_BETTER.search(name):
-            return "min"
-        if _HIGHER_IS_BETTER.search(name):
-            return "max"
+    if mode is None and (implied := _implied_mode(monitor)):
+        return implied
     raise FormatError(
         f"Pass mode='min' or mode='max', to say which {monitor!r} is the best; mode is {mode!r}."
     )
+
+
+def _implied_mode(monitor: str) -> str | None:
+    """Return "min" or "max" by the last known metric in a name, or None if the name does not settle it."""
+    words = re.findall(r"[A-Z]*[a-z]+\d*|[A-Z]+\d*|\d+", monitor.replace("@", "_at_"))
+    # In "fpr_at_95_recall", the recall is only a condition.
+    subject, _, _ = "_".join(words).lower().partition("_at_")
+    name = f"_{subject}_"
+    metrics = list(_METRIC.finditer(name))
+    if not metrics or _REVERSED.search(name) or _DERIVED.search(name, metrics[-1].end()):
+        return None
+    if metrics[-1]["lower"]:
+        return "min"
+    # "loss_f1" may be a loss that is made of F1, or the F1 of a class that is called "loss".
+    return None if any(metric["lower"] for metric in metrics) else "max"
