@@ -69,3 +69,11 @@ def test_the_command_prints_the_ranking():
         "scope a/ overall 0.12341",
         "renamed was -> is",
     ]
+
+
+def test_the_rows_of_variables_tell_close_figures_apart():
+    found = weightsvc.diff({"a": [1.0], "b": [1.0]}, {"a": [12346.6], "b": [12350.1]}, overall=True)
+    assert [str(change) for change in found.changed.values()] == [
+        "1 of 1 values, overall 12345.6, largest 12345.6",
+        "1 of 1 values, overall 12349.1, largest 12349.1",
+    ]

@@ -52,9 +52,9 @@ class Change:
         if self.elements:
             facts.append(f"{self.elements:,} of {math.prod(self.new_shape):,} values")
         if self.overall is not None:
-            facts.append(f"overall {self.overall:.3g}")
+            facts.append(f"overall {self.overall:.6g}")
         if self.largest is not None:
-            facts.append(f"largest {self.largest:.3g}")
+            facts.append(f"largest {self.largest:.6g}")
         if self.nan:
             facts.append(f"{self.nan:,} NaN")
         if self.infinite:
@@ -98,9 +98,8 @@ class Diff:
         """Return the rows of the variables in the order of the ranking, with a row for each scope."""
         by_name = {self.renamed.get(row[1], row[1]): row for row in rows}
         scopes = [each for each in self.ranking if each.name not in by_name]
-        digits = _digits_to_tell_apart({each.overall for each in scopes if each.overall is not None})
         for scope in scopes:
-            figure = None if scope.overall is None else f"overall {scope.overall:.{digits}g}"
+            figure = None if scope.overall is None else f"overall {scope.overall:.6g}"
             by_name[scope.name] = ("scope", scope.name, ", ".join(filter(None, [scope.reason, figure])))
         return [by_name[each.name] for each in self.ranking]
 
@@ -185,14 +184,6 @@ def _float_count(variable: Variable) -> int:
     """Return the number of a variable's values if they are real or complex floats, and else 0."""
     dtype = dtype_of(variable)
     return math.prod(variable.shape) if "float" in dtype or "complex" in dtype else 0
-
-
-def _digits_to_tell_apart(figures: set[float]) -> int:
-    """Return the fewest significant digits, from 3, with which no two figures read the same."""
-    digits = 3
-    while len({f"{figure:.{digits}g}" for figure in figures}) < len(figures):
-        digits += 1
-    return digits
 
 
 def _differing_files(old: Mapping[str, Variable], new: Mapping[str, Variable]) -> dict[str, str]:
@@ -318,7 +309,8 @@ def _norms(variables: list[Variable]) -> Iterator[float]:
         norm = 0.0
         for _ in _slices_of(variable):
             values = _widened(_take_vector(stream))
-            norm = math.hypot(norm, _norm(values[np.isfinite(values)]))
+            is_finite = np.isfinite(values)
+            norm = math.hypot(norm, _norm(values if is_finite.all() else values[is_finite]))
         yield norm
 
 
@@ -351,7 +343,14 @@ def _widened(array: Array) -> Array:
 
 
 def _norm(values: Array) -> float:
-    """Return the Euclidean norm. The values are scaled first, so that their squares cannot overflow."""
+    """Return the Euclidean norm of a vector of float64 or complex128."""
+    if values.dtype.kind == "c":
+        values = values.view(np.float64)
+    # Unlike np.linalg.norm, this starts no threads, which cost more than they save on so short a vector.
+    squares = float(np.einsum("i,i", values, values))
+    if 1e-200 < squares < math.inf:
+        return math.sqrt(squares)
+    # The squares may have left the range of float64, so the values are scaled first.
     scale = float(np.abs(values).max(initial=0))
     if scale in (0, math.inf):
         return scale

@@ -233,7 +233,7 @@ def diff(
     a: Annotated[str, typer.Argument(help="The older side: a file, a directory or a ref.")],
     b: Annotated[str, typer.Argument(help="The newer side.")],
     overall: Annotated[
-        bool, typer.Option("--overall", help="Also show how far each variable moved as a whole.")
+        bool, typer.Option("--overall", help="Rank the scopes and variables by how far they moved.")
     ] = False,
     registry: RegistryOption = None,
     as_json: JsonOption = False,

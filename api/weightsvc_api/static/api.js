@@ -32,7 +32,14 @@ export async function request(path, query = {}, method = "GET") {
   throw new Problem(response.status, problem.detail ?? `The server answered ${response.status}.`);
 }
 
-export const get = async (path, query) => (await request(path, query)).json();
+// Integers that a JavaScript number would round, those beyond 2 ** 53, come as BigInts.
+export async function get(path, query) {
+  const text = await (await request(path, query)).text();
+  const revive = (_, value, { source } = {}) =>
+    /^-?\d+$/.test(source) && !Number.isSafeInteger(value) ? BigInt(source) : value;
+  // Parsing with a reviver takes several times as long.
+  return JSON.parse(text, /[:,[]\s*-?\d{16}/.test(text) ? revive : undefined);
+}
 
 export async function list(path) {
   const pages = [await get(path, { limit: 10000 })];

@@ -45,6 +45,7 @@ export const figure = (number) => figuresOf([number])(number);
 
 // Writes all the digits that a number has.
 export function exact(number) {
+  if (typeof number === "bigint") return count(number);
   let digits = leadingDigits(number);
   while (Number.isFinite(number) && !standsFor(rounded(number, digits), number)) digits++;
   return written(number, digits);

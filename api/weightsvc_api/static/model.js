@@ -124,7 +124,8 @@ function versionTable(versions, metrics, query, choose) {
     cell(version) {
       const value = valueOf(version, name);
       if (!Number.isFinite(value)) return value !== undefined && alarm(figure(value));
-      return [version === best && [star(), " "], figure(value)];
+      const given = version.metadata[name];
+      return [version === best && [star(), " "], typeof given === "bigint" ? count(given) : figure(value)];
     },
   });
   const columns = [

@@ -1,7 +1,7 @@
 // The values of a small variable of numbers.
-import { request } from "./api.js";
+import { get } from "./api.js";
 import { alarm, card, facts, html, quiet, table } from "./dom.js";
-import { count, elementsIn, exact, plural, shape } from "./format.js";
+import { elementsIn, exact, plural, shape } from "./format.js";
 
 // Enough for the bias of a large layer.
 const MOST_VALUES = 1024;
@@ -9,10 +9,7 @@ const MOST_VALUES = 1024;
 export async function valuesCard(variable, path) {
   const total = elementsIn(variable.shape);
   if (total === 0 || total > MOST_VALUES) return null;
-  const text = await (await request(path, { format: "json" })).text();
-  // A JavaScript number would round integers beyond 2 ** 53.
-  const revive = (_, value, { source } = {}) => (/^-?\d{16,}$/.test(source) ? BigInt(source) : value);
-  const { values } = JSON.parse(text, revive);
+  const { values } = await get(path, { format: "json" });
   const cell = (value) => html("span", { class: "value" }, written(value));
   if (variable.shape.length === 0) return card("Value", cell(values));
   const columns = (width) => [
@@ -38,7 +35,6 @@ function written(value) {
     return `${real}${imaginary.startsWith("-") ? "" : "+"}${imaginary}j`;
   }
   if (typeof value === "boolean") return String(value);
-  if (typeof value === "number") return exact(value);
   // NaN and the infinities come as text.
-  return typeof value === "bigint" ? count(value) : alarm(value);
+  return typeof value === "string" ? alarm(value) : exact(value);
 }

@@ -21,10 +21,7 @@ export async function versionView(place) {
     // The rest of the view is of use even if the version's config is damaged.
     get(`${path}/hub`).catch(() => ({})),
   ]);
-  const metadata = Object.entries(version.metadata).map(([name, value]) => [
-    name,
-    typeof value === "number" ? exact(value) : typeof value === "string" ? value : JSON.stringify(value),
-  ]);
+  const metadata = Object.entries(version.metadata).map(([name, value]) => [name, written(value)]);
   const python = `arrays = ${opened(refOf(version))}.read()`;
   return [
     html("h1", {}, refOf(version), tagged(version.tags)),
@@ -53,6 +50,12 @@ export async function versionView(place) {
       ? snippets(`${path}/export`, python, "model.safetensors")
       : snippets(`${path}/variables`, python),
   ];
+}
+
+function written(value) {
+  if (typeof value === "string") return value;
+  if (typeof value === "number" || typeof value === "bigint") return exact(value);
+  return JSON.stringify(value, (_, inner) => (typeof inner === "bigint" ? JSON.rawJSON(inner) : inner));
 }
 
 // Only a version in this registry becomes a link. The rest is anybody's text.

@@ -23,6 +23,8 @@ def site(tmp_path_factory):
             registry.save({"w": 1}, "run", metadata={"loss": loss, "fid_score": fid})
         odd = {ODD_NAME: np.array(["a  b", "a b", "a\u00a0b"]), "complex": np.complex64([3 + 4j, -1])}
         registry.save(odd | {"broken": [1000.25, 1000.26, np.nan, np.inf], "ids": [2**62, 2**62 + 1]}, "odd")
+        for seed in (2**63 + 1, 2**63 + 2):
+            registry.save({"w": 1}, "seeded", metadata={"seed": seed, "more": {"seeds": [-seed, 0.5]}})
         base = {"body/w": ONES, "body/bias": [1e-9], "body/steps": 1, "head/w": ONES, "neck/w": ONES}
         registry.save(base | {"out/w": [1.0], "zeros/w": [0.0]}, "base")
         registry.save({"w": 1}, "tuned")
@@ -75,6 +77,14 @@ def test_metrics_that_differ_read_differently(page, site):
     expect(page.locator(".plot title")).to_contain_text(["12,345.6", "12,349.1", "0.123412", "0.123411"])
     page.get_by_role("table").get_by_role("link", name="run:4").click()
     expect(page.locator("dt:text-is('loss') + dd")).to_have_text("0.123412")
+
+
+def test_large_integers_in_metadata_keep_every_digit(page, site):
+    page.goto(f"{site}/#/seeded")
+    expect(page.locator("td:nth-child(2)")).to_have_text([f"{2**63 + 2:,}", f"{2**63 + 1:,}"])
+    page.get_by_role("table").get_by_role("link", name="seeded:1").click()
+    expect(page.locator("dt:text-is('seed') + dd")).to_have_text(f"{2**63 + 1:,}")
+    expect(page.locator("dt:text-is('more') + dd")).to_have_text(f'{{"seeds":[-{2**63 + 1},0.5]}}')
 
 
 def test_a_figure_has_the_digits_that_it_needs_and_no_others(page, site):
