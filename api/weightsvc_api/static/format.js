@@ -9,8 +9,10 @@ export const time = (text) =>
 
 const FEWEST_DIGITS = 4;
 const rounded = (number, digits) => Number(number.toPrecision(digits));
-// Most numbers here began as float32, whose 0.1 is 0.10000000149.
-const standsFor = (short, number) => short === number || Math.fround(short) === number;
+// Most numbers here began as float32, whose 0.1 is 0.10000000149011612. Those that need few digits,
+// such as 4000000.25, may be float64, and stand only for themselves.
+const standsFor = (short, number) =>
+  short === number || (Math.fround(short) === number && rounded(number, 12) !== number);
 const isPlain = (number) => Math.abs(number) >= 1e-3 && Math.abs(number) < 1e9;
 // Up to the first decimal, so that no zero stands in for a digit.
 const leadingDigits = (number) => (isPlain(number) ? String(Math.trunc(Math.abs(number))).length + 1 : 1);

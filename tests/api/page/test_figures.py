@@ -102,6 +102,12 @@ def test_a_figure_has_the_digits_that_it_needs_and_no_others(page, site):
     assert len(set(many)) == len(randoms)
 
 
+def test_a_value_is_written_in_full(page, site):
+    values = [4000000.25, 1 / 3, float(np.float32(0.1))]
+    texts = evaluate_in(page, site, "format", "(format, values) => values.map(format.exact)", values)
+    assert texts == ["4,000,000.25", "0.3333333333333333", "0.1"]
+
+
 def test_the_page_asks_where_a_name_does_not_say_which_is_best(page, site):
     for mode, goal in (("min", "lowest"), ("max", "highest"), (None, "")):
         goals = evaluate_in(
