@@ -77,3 +77,8 @@ def test_the_rows_of_variables_tell_close_figures_apart():
         "1 of 1 values, overall 12345.6, largest 12345.6",
         "1 of 1 values, overall 12349.1, largest 12349.1",
     ]
+
+
+def test_a_row_says_that_its_variable_grew_from_zeros():
+    found = weightsvc.diff({"bias": [0.0]}, {"bias": [0.5]}, overall=True)
+    assert "largest 0.5, from all zeros" in str(found)

@@ -97,10 +97,13 @@ class Diff:
     def _ranked(self, rows: list[tuple[str, str, str]]) -> list[tuple[str, str, str]]:
         """Return the rows of the variables in the order of the ranking, with a row for each scope."""
         by_name = {self.renamed.get(row[1], row[1]): row for row in rows}
-        scopes = [each for each in self.ranking if each.name not in by_name]
-        for scope in scopes:
-            figure = None if scope.overall is None else f"overall {scope.overall:.6g}"
-            by_name[scope.name] = ("scope", scope.name, ", ".join(filter(None, [scope.reason, figure])))
+        for each in self.ranking:
+            if each.name not in by_name:
+                figure = None if each.overall is None else f"overall {each.overall:.6g}"
+                by_name[each.name] = ("scope", each.name, ", ".join(filter(None, [each.reason, figure])))
+            elif each.reason == "from all zeros":
+                how, name, facts = by_name[each.name]
+                by_name[each.name] = (how, name, f"{facts}, {each.reason}")
         return [by_name[each.name] for each in self.ranking]
 
     def _summary(self) -> str:
