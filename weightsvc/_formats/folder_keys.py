@@ -52,6 +52,10 @@ _LANDMARKS = {
     "whisper": r"(model\.)?decoder\.embed_tokens\.weight",
 }
 _USUAL_LANDMARK = r"model\.embed_tokens\.weight"
+# What transformers calls the body of a model, where that is not named after the model's type.
+_BODY = re.compile(r"(\w+_)?(model|encoder)|transformer|decoder|backbone|bert|roberta|vit")
+# The class of a model with no head, such as SwinModel.
+_CLASS_OF_BODY = re.compile(r"(?!Auto)\w+(?<!Head)Model")
 
 
 def keys_for_loader(checkpoint: Checkpoint, model: Model) -> tuple[Keyed, bool]:
@@ -135,11 +139,18 @@ def _without_wrappers(pairs: list[tuple[str, Variable]]) -> list[tuple[str, Vari
 
 def _without_holder(keyed: Keyed, checkpoint: Checkpoint, scope: str, config: Mapping[str, Any]) -> Keyed:
     """Return the keys without the steps into a module that holds the model, as a LightningModule does."""
+    is_body = _CLASS_OF_BODY.fullmatch(class_in_transformers(config) or "")
+    if scope and is_body and all(key.startswith("model.") for key in keyed):
+        # A model with no head has no body within it, so this step is a holder's.
+        keyed = {key.removeprefix("model."): variable for key, variable in keyed.items()}
     if config["model_type"] not in _LANDMARKS and _has_parts(config):
         # A model that consists of several has their landmarks at any depth.
+        _check_has_no_holder(keyed, checkpoint, scope, config)
         return keyed
     landmark = re.compile(rf"(?<![^.]){_LANDMARKS.get(config['model_type'], _USUAL_LANDMARK)}\Z")
     holders = sorted({key[: match.start()] for key in keyed if (match := landmark.search(key))})
+    if not holders:
+        _check_has_no_holder(keyed, checkpoint, scope, config)
     if not holders or "" in holders:
         return keyed
     if len(holders) > 1 or not all(key.startswith(holders[0]) for key in keyed):
@@ -150,6 +161,29 @@ def _without_holder(keyed: Keyed, checkpoint: Checkpoint, scope: str, config: Ma
             f"For a folder of that module alone, save it with files={{{path!r}: ...}}.",
         )
     return {key.removeprefix(holders[0]): variable for key, variable in keyed.items()}
+
+
+def _check_has_no_holder(keyed: Keyed, checkpoint: Checkpoint, scope: str, config: Mapping[str, Any]) -> None:
+    """Raise if the keys of a model with no known landmark look as if another module held that model."""
+    model_type = str(config["model_type"]).replace("-", "_")
+    paths = [key.split(".") for key in keyed if "." in key]
+    tops = {path[0] for path in paths}
+    suspects = set()
+    if len(tops) == 1:
+        suspects = {top for top in tops if not _BODY.fullmatch(top) and not model_type.startswith(top)}
+    if len(tops) == 1 or not _has_parts(config):
+        # A model's body lies at the top, so one that lies a step further down has a holder.
+        bodies = ("model", "transformer", "bert", "roberta", "vit", model_type)
+        above_bodies = {path[0] for path in paths if path[1] in bodies}
+        suspects |= {top for top in above_bodies if not model_type.startswith(top)}
+    if scope and suspects:
+        holder = join(scope, min(suspects))
+        raise _refusal(
+            checkpoint,
+            f"its config may describe only a module within it, {holder!r}",
+            f"If so, save it with files={{{join(holder, CONFIG)!r}: ...}}. If the config describes all of "
+            f"{scope!r}, pull or save only that scope.",
+        )
 
 
 def _has_parts(config: Mapping[str, Any]) -> bool:

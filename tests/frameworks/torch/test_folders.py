@@ -154,3 +154,25 @@ def test_a_variant_in_shards(tmp_path, monkeypatch):
     (model := build(BERT)).save_pretrained(tmp_path / "in", variant="fp16")
     assert_loads(weightsvc.save(weightsvc.open(tmp_path / "in"), "net"), model, tmp_path / "out")
     assert_same_model(transformers.BertForMaskedLM.from_pretrained(tmp_path / "out", variant="fp16"), model)
+
+
+@pytest.mark.parametrize("attribute", ["net", "model"])
+def test_a_module_around_a_model_of_a_rarer_type_is_refused(attribute, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(vocab_size=8, **sizes))
+    model.config.architectures = [type(model).__name__]
+    state, config = {"run": torch.nn.ModuleDict({attribute: model})}, model.config.to_json_string().encode()
+    with pytest.raises(FormatError, match=rf"only a module within it.*'run/{attribute}/config\.json'"):
+        weightsvc.save(state, "run", files={"config.json": config}).export(f"{tmp_path}/refused/")
+    weightsvc.save(state, "run", files={f"run/{attribute}/config.json": config}).export(f"{tmp_path}/out/")
+    loaded = type(model).from_pretrained(tmp_path / "out")
+    assert torch.equal(loaded.gpt_neox.embed_in.weight, model.gpt_neox.embed_in.weight)
+
+
+def test_a_module_around_a_rarer_model_with_no_head_loses_its_step(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.GPTNeoXModel(transformers.GPTNeoXConfig(vocab_size=8, **sizes))
+    model.config.architectures = [type(model).__name__]
+    state, config = {"run": torch.nn.ModuleDict({"model": model})}, model.config.to_json_string().encode()
+    weightsvc.save(state, "run", files={"config.json": config}).export(f"{tmp_path}/out/")
+    assert torch.equal(type(model).from_pretrained(tmp_path / "out").embed_in.weight, model.embed_in.weight)
