@@ -22,7 +22,7 @@ from weightsvc._checkpoint.checkpoint import (
 )
 from weightsvc._checkpoint.nests import Leaf, nest_of
 from weightsvc._formats import safetensors
-from weightsvc._formats.folder_loaders import is_model_config, settings_in
+from weightsvc._formats.folder_loaders import class_in_transformers, is_model_config, settings_in
 from weightsvc._formats.model_folders import ADAPTER_CONFIG, CONFIG
 
 # As in model/encoder.weight. A slash stands for a container around the state_dict, whose own keys have dots.
@@ -72,11 +72,14 @@ def model_in(checkpoint: Checkpoint) -> Model | None:
         )
     [folder] = described
     candidates = _within(state_dicts, folder) or state_dicts
+    if len(candidates) == 1 and not relative_to(folder, candidates[0]):
+        candidates = _modules_for_config(checkpoint, candidates[0], _files_for(checkpoint, folder))
     if len(candidates) > 1:
+        largest = max(reversed(candidates), key=lambda candidate: len(checkpoint.scope(candidate)))
         raise FormatError(
             f"Cannot make a folder of {label_of(checkpoint)}: its config may describe any of the scopes "
             f"{abridge(candidates)}. Nothing was written. Save it again with the config under the model's "
-            f"scope, as files={{{join(candidates[-1], CONFIG)!r}: ...}}."
+            f"scope, as files={{{join(largest, CONFIG)!r}: ...}}. To get them all, pull a file."
         )
     [scope] = candidates
     if relative_to(folder, scope) and scope:
@@ -89,6 +92,22 @@ def model_in(checkpoint: Checkpoint) -> Model | None:
         if (inner := relative_to(name, scope)) and not any(relative_to(name, other) for other in others)
     }
     return Model(scope, variables, _files_for(checkpoint, folder))
+
+
+def _modules_for_config(checkpoint: Checkpoint, scope: str, files: Mapping[str, Variable]) -> list[str]:
+    """Return the scopes that a config for a state_dict may describe. A LightningModule only holds a model."""
+    nest, config = nest_of(checkpoint), settings_in(files.get(CONFIG))
+    if not isinstance(nest, dict) or "pytorch-lightning_version" not in nest:
+        return [scope]
+    names = checkpoint.scope(scope)
+    modules = sorted({join(scope, name.partition("/")[0]) for name in names if "/" in name})
+    if modules and "_diffusers_version" in config:
+        return modules
+    # Several modules may be the body and the head that a class of transformers has under the same names.
+    has_loader = ADAPTER_CONFIG in files or class_in_transformers(config)
+    if has_loader and len(modules) == 1 and all("/" in name for name in names):
+        return modules
+    return [scope]
 
 
 def _folders_with_config(files: Mapping[str, Variable]) -> list[str]:
@@ -120,7 +139,10 @@ def _state_dicts_in(
         found = {match[1] for match in map(_NESTED_KEY.match, keys) if match}
     found &= scopes_of(weights) | {""}
     if found:
-        return sorted(found)
+        # The state_dict of a single layer, such as a head, has no key with a dot.
+        matrices = [name for name in weights if name.endswith("/weight") and len(weights[name].shape) > 1]
+        apart = [name for name in matrices if not any(relative_to(name, scope) for scope in found)]
+        return sorted(found | {name.removesuffix("/weight") for name in apart})
     # Only names are left to go by. Those of one model may start with "model/" too, beside "lm_head/".
     tops = {name.partition("/")[0] for name in weights if name.endswith(("/weight", ".weight"))}
     is_state = len(weights) < len(checkpoint) or (len(tops) == 1 and tops <= set(folders))

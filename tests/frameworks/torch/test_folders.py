@@ -110,6 +110,41 @@ def test_a_model_without_a_head_within_another_module(tmp_path):
     assert_loads(version, model, tmp_path)
 
 
+def as_lightning_saves(**modules):
+    state_dict = torch.nn.ModuleDict(modules).state_dict()
+    return {"state_dict": state_dict, "epoch": 3, "pytorch-lightning_version": "2.5.0"}
+
+
+@pytest.mark.parametrize("name", [BERT, "CLIPModel", "GPTNeoXForCausalLM", "Wav2Vec2Model"])
+def test_any_model_within_a_lightning_module(name, tmp_path):
+    model = build(name)
+    version = weightsvc.save(as_lightning_saves(net=model), "run", files={"config.json": config_of(model)})
+    assert_loads(version, model, tmp_path)
+
+
+def test_a_model_with_lora_within_a_lightning_module(tmp_path):
+    (original := tuned(lora())).save_pretrained(tmp_path / "theirs")
+    files = {"adapter_config.json": tmp_path / "theirs/adapter_config.json"}
+    weightsvc.save(as_lightning_saves(net=original), "run", files=files).export(f"{tmp_path}/ours/")
+    assert_same_folder(tmp_path / "ours", tmp_path / "theirs")
+
+
+def test_a_config_of_diffusers_for_a_lightning_module(tmp_path):
+    unet, files = torch.nn.Linear(2, 2), {"config.json": b'{"_diffusers_version": "0.35.0"}'}
+    weightsvc.save(as_lightning_saves(unet=unet), "run", files=files).export(f"{tmp_path}/alone/")
+    assert set(weightsvc.open(tmp_path / "alone")) == {"weight", "bias"}
+    both = weightsvc.save(as_lightning_saves(unet=unet, vae=torch.nn.PReLU()), "run", files=files)
+    with pytest.raises(FormatError, match=r"'state_dict/unet/config\.json'"):
+        both.export(f"{tmp_path}/both/")
+
+
+def test_a_head_beside_the_model_is_not_dropped(tmp_path):
+    model = build(LLAMA)
+    state = {"decoder": model.model.state_dict(), "lm_head": model.lm_head.state_dict()}
+    with pytest.raises(FormatError, match=r"'decoder', 'lm_head'.*'decoder/config\.json'"):
+        weightsvc.save(state, "run", files={"config.json": config_of(model)}).export(f"{tmp_path}/out/")
+
+
 def test_ties_that_the_config_does_not_make(tmp_path):
     model = build(LLAMA, num_hidden_layers=2, tie_word_embeddings=False)
     model.lm_head.weight = model.model.embed_tokens.weight
