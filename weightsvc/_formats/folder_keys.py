@@ -10,7 +10,7 @@ from typing import Any
 
 from weightsvc._base.errors import FormatError
 from weightsvc._base.names import QUANTISED, abridge, join, relative_to
-from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, aliases_of, label_of, scope_of
+from weightsvc._checkpoint.checkpoint import Checkpoint, Variable, aliases_of, files_of, label_of, scope_of
 from weightsvc._formats.folder_loaders import class_in_transformers, settings_in
 from weightsvc._formats.folder_model import Model
 from weightsvc._formats.model_folders import ADAPTER_CONFIG, CONFIG
@@ -141,7 +141,9 @@ def _without_holder(keyed: Keyed, checkpoint: Checkpoint, scope: str, config: Ma
     """Return the keys without the steps into a module that holds the model, as a LightningModule does."""
     is_body = _CLASS_OF_BODY.fullmatch(class_in_transformers(config) or "")
     if scope and is_body and all(key.startswith("model.") for key in keyed):
-        # A model with no head has no body within it, so this step is a holder's.
+        # The library's models with no head have no body within them, but an author's own class may have one.
+        if config["model_type"] not in _LANDMARKS and join(scope, CONFIG) in files_of(checkpoint):
+            raise _may_have_holder(checkpoint, scope, "model")
         keyed = {key.removeprefix("model."): variable for key, variable in keyed.items()}
     if config["model_type"] not in _LANDMARKS and _has_parts(config):
         # A model that consists of several has their landmarks at any depth.
@@ -177,13 +179,17 @@ def _check_has_no_holder(keyed: Keyed, checkpoint: Checkpoint, scope: str, confi
         above_bodies = {path[0] for path in paths if path[1] in bodies}
         suspects |= {top for top in above_bodies if not model_type.startswith(top)}
     if scope and suspects:
-        holder = join(scope, min(suspects))
-        raise _refusal(
-            checkpoint,
-            f"its config may describe only a module within it, {holder!r}",
-            f"If so, save it with files={{{join(holder, CONFIG)!r}: ...}}. If the config describes all of "
-            f"{scope!r}, pull or save only that scope.",
-        )
+        raise _may_have_holder(checkpoint, scope, min(suspects))
+
+
+def _may_have_holder(checkpoint: Checkpoint, scope: str, step: str) -> FormatError:
+    module = join(scope, step)
+    return _refusal(
+        checkpoint,
+        f"its config may describe only a module within it, {module!r}",
+        f"If so, save it with files={{{join(module, CONFIG)!r}: ...}}. If the config describes all of "
+        f"{scope!r}, pull or save only that scope.",
+    )
 
 
 def _has_parts(config: Mapping[str, Any]) -> bool:

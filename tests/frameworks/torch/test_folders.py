@@ -211,3 +211,14 @@ def test_a_module_around_a_rarer_model_with_no_head_loses_its_step(tmp_path):
     state, config = {"run": torch.nn.ModuleDict({"model": model})}, model.config.to_json_string().encode()
     weightsvc.save(state, "run", files={"config.json": config}).export(f"{tmp_path}/out/")
     assert torch.equal(type(model).from_pretrained(tmp_path / "out").embed_in.weight, model.embed_in.weight)
+
+
+def test_an_authors_own_class_does_not_lose_its_step(tmp_path):
+    layers = torch.nn.ModuleDict({"first": torch.nn.Linear(2, 2), "second": torch.nn.Linear(2, 2)})
+    own = torch.nn.ModuleDict({"model": layers})
+    files = {"run/config.json": b'{"model_type": "mynet", "architectures": ["MynetModel"]}'}
+    version = weightsvc.save({"run": own, "step": 3}, "run", files=files)
+    with pytest.raises(FormatError, match="pull or save only that scope"):
+        version.export(f"{tmp_path}/refused/")
+    version.scope("run").export(f"{tmp_path}/out/")
+    assert {each.key for each in weightsvc.open(tmp_path / "out").values()} == set(own.state_dict())
