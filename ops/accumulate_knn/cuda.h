@@ -50,19 +50,9 @@ struct ProductGradient {
 };
 
 template <typename T, typename Index>
-struct SumFeatureGradients : ProductGradient<T, Index> {
-  IncomingEdges incoming;
-
-  WEIGHTSVC_KERNEL void operator()(int64_t at) const {
-    const auto& problem = this->problem;
-    const int64_t point = at / problem.width, feature = at % problem.width;
-    T sum = 0;
-    for (int64_t edge = incoming.begins[point]; edge < incoming.begins[point + 1]; ++edge) {
-      const int64_t row = incoming.row(edge);
-      const int32_t column = incoming.columns[edge];
-      sum += this->of(row, column, feature) * problem.weights[row * problem.k + column];
-    }
-    problem.grad_features[at] = sum;
+struct FeatureGradient : ProductGradient<T, Index> {
+  WEIGHTSVC_KERNEL T operator()(int64_t, int64_t row, int32_t column, int64_t feature) const {
+    return this->of(row, column, feature) * this->problem.weights[row * this->problem.k + column];
   }
 };
 
@@ -119,10 +109,10 @@ template <typename Machine, typename T, typename Index>
 void solve(Machine& machine, const AccumulateKnnGrad<T, Index>& problem) {
   using OfWeights = SumWeightGradients<T, Index>;
   check_indices(machine, problem.indices, problem.rows, problem.k, problem.points);
-  const IncomingEdges incoming =
-      sort_edges(machine, problem.indices, problem.rows, problem.k, problem.points);
+  const Graph<Index> graph{problem.indices, problem.rows, problem.k, problem.points};
   const ProductGradient<T, Index> products{problem, T{1} / static_cast<T>(larger<int64_t>(problem.k, 1))};
-  machine.for_each(problem.points * problem.width, SumFeatureGradients<T, Index>{products, incoming});
+  sum_incoming_edges(machine, graph, problem.width, FeatureGradient<T, Index>{products},
+                     problem.grad_features);
   machine.for_each_block(divide_up(problem.rows * problem.k, OfWeights::kThreads), OfWeights::kSharedBytes,
                          OfWeights{products});
 }

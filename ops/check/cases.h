@@ -166,7 +166,7 @@ struct Pipeline {
   AccumulateKnnGrad<T, Index> accumulate_grad;
 };
 
-// Sizes lie on both sides of every leaf, tile, vector and heap limit, and of the switch to a tree.
+// Sizes lie on both sides of every limit of a leaf, a branch, a vector, a heap and a walk.
 inline std::vector<Recipe> recipes_for_each_path() {
   return {
       {"no events", {}, 3, 4, 5},
@@ -178,9 +178,9 @@ inline std::vector<Recipe> recipes_for_each_path() {
       {"a table, with ties and a radius", {30, 200, 400}, 12, 20, 3, Cloud::kLattice, 7},
       {"a table, long rows", {100, 250}, 8, 120, 3, Cloud::kIdentical},
       {"wide points on a line", {400}, 16, 9, 3, Cloud::kLine},
-      {"around the switch", {2048, 2049, 10, 3100}, 3, 16, 16, Cloud::kClustered},
-      {"the most shared memory, in float", {150, 2100}, 3, 81, 3},
-      {"the most shared memory, in double", {150, 2100}, 3, 54, 3},
+      {"around a branch", {1024, 1025, 10, 2048, 3100}, 3, 16, 16, Cloud::kClustered},
+      {"one full walk, in float", {150, 600}, 3, 513, 3},
+      {"several walks, with ties", {256, 257, 700}, 3, 514, 3, Cloud::kLattice},
       {"long rows", {150, 2100}, 3, 200, 3},
       {"rows longer than the event", {5, 1100}, 2, 1200, 2},
       {"identical", {300, 2500}, 3, 20, 8, Cloud::kIdentical},
@@ -193,7 +193,7 @@ inline std::vector<Recipe> recipes_for_each_path() {
       {"one dimension", {300, 2500}, 1, 9, 130},
       {"20 dimensions", {300, 2100}, 20, 9, 7},
       {"larger than the cache", {2500}, 3, 9, 250},
-      {"too wide for a tile", {40, 70}, 2100, 5, 3},
+      {"very wide points", {40, 70}, 2100, 5, 3},
       {"queries",
        {0, 5, 300, 2500, 2100},
        3,
@@ -205,18 +205,9 @@ inline std::vector<Recipe> recipes_for_each_path() {
        true,
        {3, 70, 0, 130, 0}},
       {"queries, ties, directions", {300, 2500}, 3, 20, 5, Cloud::kLattice, 1, true, true, {500, 65}},
-      {"queries, the most shared memory",
-       {150, 2100},
-       3,
-       80,
-       3,
-       Cloud::kUniform,
-       kNoLimit,
-       false,
-       true,
-       {70, 70}},
+      {"queries, three levels", {40, 33000}, 3, 40, 3, Cloud::kClustered, kNoLimit, false, true, {7, 70}},
       {"queries, long rows", {150, 2100}, 9, 200, 3, Cloud::kUniform, kNoLimit, false, false, {10, 70}},
-      {"queries, too wide for a tile", {0, 40}, 2100, 1, 3, Cloud::kUniform, kNoLimit, false, true, {2, 3}},
+      {"queries, very wide points", {0, 40}, 2100, 1, 3, Cloud::kUniform, kNoLimit, false, true, {2, 3}},
       {"queries, no points", {0}, 2, 3, 4, Cloud::kUniform, kNoLimit, false, true, {5}},
       {"no queries", {50}, 2, 3, 4, Cloud::kUniform, kNoLimit, false, true, {0}},
   };

@@ -22,14 +22,42 @@ namespace weightsvc::check {
 
 constexpr char kRubbish = 0x7b;
 
+struct EmulatedWarp {
+  template <typename T>
+  using PerLane = T[cuda::kLanes];
+
+  template <typename Body>
+  void each(Body body) const {
+    for (int lane = cuda::kLanes - 1; lane >= 0; --lane) body(lane);
+  }
+
+  template <typename Test>
+  uint32_t ballot(Test holds_for) const {
+    uint32_t lanes = 0;
+    each([&](int lane) { lanes |= (holds_for(lane) ? 1u : 0u) << lane; });
+    return lanes;
+  }
+
+  template <typename Value>
+  uint32_t lowest(Value value_of) const {
+    uint32_t found = UINT32_MAX;
+    each([&](int lane) { found = std::min<uint32_t>(found, value_of(lane)); });
+    return found;
+  }
+
+  int number;
+};
+
 template <int kThreads>
 struct EmulatedBlock {
-  template <typename T>
-  using PerThread = T[kThreads];
-
   template <typename Body>
   void phase(Body body) const {
     for (int thread = kThreads - 1; thread >= 0; --thread) body(thread);
+  }
+
+  template <typename Body>
+  void phase_in_warps(Body body) const {
+    for (int number = kThreads / cuda::kLanes - 1; number >= 0; --number) body(EmulatedWarp{number});
   }
 
   int64_t index;
@@ -41,8 +69,6 @@ struct EmulatedGpu {
   static inline thread_local int64_t fences = 0, stream_waits = 0;
   // How many kernels, sorts and copies each stream has been given.
   static inline thread_local std::map<Stream, int64_t> work_on;
-  // The most shared memory that a block has asked for.
-  static inline thread_local size_t most_shared_bytes = 0;
   // A caller whose stream is not known may still be using what it has just handed out.
   static inline thread_local bool may_be_busy = false;
 
@@ -70,7 +96,6 @@ struct EmulatedGpu {
   template <int kThreads, typename Kernel>
   void for_each_block(int64_t count, size_t shared_bytes, const Kernel& kernel) const {
     begin_work();
-    most_shared_bytes = std::max(most_shared_bytes, shared_bytes);
     if (shared_bytes > cuda::kMaxSharedBytes) throw std::runtime_error("too much shared memory");
     for (int64_t index = count - 1; index >= 0; --index) {
       std::vector<char> shared(shared_bytes, kRubbish);

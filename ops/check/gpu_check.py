@@ -34,16 +34,17 @@ from weightsvc.torch import _compiled, cluster, ops
 # A check's name, and a function that raises if it fails.
 Check = tuple[str, Callable[[], None]]
 
-# Events, points in each, dimensions, k. Between 1,500 and 2,100 points, a tree replaces brute force.
+# Events, points in each, dimensions, k.
 SEARCHES = [
+    (1, 20_000, 4, 40),
     (1, 100_000, 4, 40),
     (1, 100_000, 6, 64),
     (1, 100_000, 4, 128),
     (1, 1_000_000, 4, 40),
     (64, 1500, 4, 40),
-    (64, 2100, 4, 40),
     (8, 2048, 3, 20),
     (8, 1024, 64, 20),
+    (8, 4096, 64, 20),
     (128, 128, 128, 16),
 ]
 FEATURES = 64
@@ -131,6 +132,7 @@ def kernel_checks(device: torch.device) -> Iterator[Check]:
     yield check("gather_knn", ops.gather_knn, x, indices)
     yield check("accumulate_knn", ops.accumulate_knn, weights, features, indices)
     yield check("push_knn", ops.push_knn, weights, features, indices)
+    yield check("accumulate_knn, few shared neighbours", ops.accumulate_knn, weights, features, indices % 50)
     yield check("condense", lambda x, beta: ops.condense(x, beta, splits, radius=0.2, min_beta=0.5), x, beta)
     yield check(
         "condensation_loss", lambda *hits: ops.condensation_loss(*hits, splits), x, 0.9 * beta, objects
@@ -265,32 +267,43 @@ def cdist_and_topk(x: Tensor, k: int) -> None:
         torch.cdist(queries, x).topk(k, largest=False)
 
 
+def gather_and_pool(weights: Tensor, features: Tensor, indices: Tensor) -> Tensor:
+    """Compute accumulate_knn for a dense batch in PyTorch's own ops."""
+    events = torch.arange(len(indices), device=indices.device)[:, None, None]
+    messages = features[events, indices] * weights[..., None]
+    return torch.cat([messages.mean(2), messages.amax(2)], 2)
+
+
+def with_gradients(work: Callable[..., Tensor], *inputs: Tensor) -> None:
+    output = work(*inputs)
+    torch.autograd.grad(output, [each for each in inputs if each.requires_grad], output)
+
+
 def print_search_times(shape: tuple[int, int, int], k: int, device: torch.device) -> None:
-    x = random(*shape).to(device).requires_grad_()
-    indices, distsq = ops.select_knn(x, k)
+    x = random(*shape).to(device)
+    indices, _ = ops.select_knn(x, k)
     weights, features = (random(*shape[:2], n).to(device).requires_grad_() for n in (k, FEATURES))
-    pooled = ops.accumulate_knn(weights, features, indices)
-    works = [
-        lambda: ops.select_knn(x, k),
-        lambda: torch.autograd.grad(distsq, x, distsq, retain_graph=True),
-        lambda: ops.accumulate_knn(weights, features, indices),
-        lambda: torch.autograd.grad(pooled, [weights, features], pooled, retain_graph=True),
-    ]
-    times = [milliseconds(work, device) for work in works]
-    # Brute force would take minutes on a million points.
-    peer = ["", ""]
-    if shape[1] <= 100_000:
-        theirs = milliseconds(lambda: cdist_and_topk(x.detach(), k), device)
-        peer = [f"{theirs:.2f} ms", f"{theirs / times[0]:.1f}x"]
-    cells = [f"{list(shape)}, k={k}", *(f"{each:.2f} ms" for each in times)]
-    print("|", " | ".join(cells[:2] + peer + cells[2:]), "|", flush=True)
+    graph = (weights, features, indices)
+    cells = [f"{list(shape)}, k={k}"]
+    for work, peer in (
+        (partial(ops.select_knn, x, k), partial(cdist_and_topk, x, k)),
+        (
+            partial(with_gradients, ops.accumulate_knn, *graph),
+            partial(with_gradients, gather_and_pool, *graph),
+        ),
+    ):
+        ours = milliseconds(work, device)
+        # On a million points the peers would take minutes, or more memory than most cards have.
+        ratio = f"{milliseconds(peer, device) / ours:.1f}x" if shape[1] <= 100_000 else ""
+        cells += [f"{ours:.2f} ms", ratio]
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def print_times(device: torch.device) -> None:
     print(
-        "\n| points | select_knn | cdist with topk | ratio | its gradient | accumulate_knn | its gradient |"
+        "\n| points | select_knn | cdist with topk | accumulate_knn with gradients | indexing and pooling |"
     )
-    print("| --- |" + " --: |" * 6)
+    print("| --- |" + " --: |" * 4)
     for *size, dims, k in SEARCHES:
         print_search_times((*scaled_for(device, *size), dims), k, device)
     x = random(scaled_for(device, 1, 20_000)[1], 3).to(device)

@@ -62,8 +62,6 @@ int main() {
     }
   };
   check_all(recipes_for_each_path());
-  verdict.expect("the self-test's recipes ask for all shared memory",
-                 EmulatedGpu::most_shared_bytes == cuda::kMaxSharedBytes);
   check_all(random_recipes());
   verdict.check_refusals<cpu::Device, HostMemory>();
   verdict.check_refusals<Emulator, HostMemory>();

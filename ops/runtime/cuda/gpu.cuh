@@ -17,16 +17,54 @@ namespace weightsvc::cuda {
 #define WEIGHTSVC_SHARED_ARGUMENT const
 #endif
 
-struct GpuBlock {
+struct GpuWarp {
+  static constexpr uint32_t kAllLanes = UINT32_MAX;
+
   template <typename T>
-  struct PerThread {
+  struct PerLane {
     __device__ T& operator[](int) { return value; }
     T value;
   };
 
   template <typename Body>
+  __device__ __forceinline__ void each(Body body) const {
+    __syncwarp();
+    body(own_lane);
+    __syncwarp();
+  }
+
+  template <typename Test>
+  __device__ __forceinline__ uint32_t ballot(Test holds_for) const {
+    return __ballot_sync(kAllLanes, holds_for(own_lane));
+  }
+
+  template <typename Value>
+  __device__ __forceinline__ uint32_t lowest(Value value_of) const {
+    uint32_t value = value_of(own_lane);
+#if __CUDA_ARCH__ >= 800
+    return __reduce_min_sync(kAllLanes, value);
+#else
+    for (int gap = kLanes / 2; gap > 0; gap /= 2) value = min(value, __shfl_xor_sync(kAllLanes, value, gap));
+    return value;
+#endif
+  }
+
+  int number;
+  int own_lane;
+};
+
+struct GpuBlock {
+  template <typename Body>
   __device__ __forceinline__ void phase(Body body) const {
     body(static_cast<int>(threadIdx.x));
+    __syncthreads();
+  }
+
+  template <typename Body>
+  __device__ __forceinline__ void phase_in_warps(Body body) const {
+    // The shuffle tells the compiler that all lanes have the same number.
+    const int number = __shfl_sync(GpuWarp::kAllLanes, threadIdx.x / kLanes, 0);
+    body(GpuWarp{number, static_cast<int>(threadIdx.x % kLanes)});
     __syncthreads();
   }
 

@@ -88,8 +88,14 @@ class Machine {
   }
 
   // kernel(block) for each of `count` blocks of Kernel::kThreads. A block has an `index` and `bytes` of
-  // `shared` memory. `block.phase(body)` calls body(thread) on each of its threads and ends in a barrier;
-  // `Block::PerThread<T>` carries their values between phases.
+  // `shared` memory. `block.phase(body)` calls body(thread) on each of its threads and ends in a barrier.
+  //
+  // `block.phase_in_warps(body)` calls body(warp) on each of its warps instead. All lanes of a warp take the
+  // same path through that body, and differ only within these calls:
+  //
+  //   warp.each(body)           body(lane) between two barriers; `Warp::PerLane<T>` carries values onward
+  //   warp.ballot(test)         a bit for each lane for which test(lane) holds
+  //   warp.lowest(value_of)     the lowest value_of(lane), which is a uint32_t
   template <typename Kernel>
   void for_each_block(int64_t count, size_t bytes, const Kernel& kernel) {
     const UnlessFaulty<Kernel> guarded{kernel, schedule_.fault};

@@ -1,172 +1,140 @@
-// Builds all trees at once: one radix sort for each level from the top, then the boxes from the bottom.
+// Builds all trees at once: it sorts their points, copies them into leaves, and bounds them from the bottom.
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <vector>
 
 #include "select_knn/cuda/forest.h"
-#include "select_knn/cuda/query.h"
+#include "select_knn/cuda/sort_points.h"
 
 namespace weightsvc::cuda {
 
-struct ListRows {
-  const Tree* trees;
-  int32_t* rows;
-
-  WEIGHTSVC_KERNEL void operator()(int64_t slot) const {
-    const Tree tree = trees[slot / kLeafSize];
-    const int64_t place = slot - tree.root.first_slot();
-    rows[slot] = place < tree.event_size ? static_cast<int32_t>(tree.event_begin + place) : kPadding;
-  }
-};
-
-template <typename T>
-struct Split {
-  int64_t axis;
-  T origin;  // keys are floats, which tell doubles apart only near zero
-};
-
-// One level of every tree. A poor split would cost time, but never exactness.
-template <typename T>
-struct Level {
-  SelectKnn<T> problem;
-  const Tree* trees;
-  int height;
-  const int32_t* rows;
-  Split<T>* splits;  // at each subtree's first leaf
-
-  WEIGHTSVC_KERNEL Subtree subtree_of(int64_t leaf) const { return trees[leaf].root.around(leaf, height); }
-  WEIGHTSVC_KERNEL T coordinate(int64_t slot, int64_t axis) const {
-    return problem.coords[rows[slot] * problem.dims + axis];
-  }
-};
-
-// Picks the axis along which a sample of each subtree's points spreads most.
-template <typename T>
-struct ChooseSplits : Level<T> {
-  static constexpr int kSamples = 32;
-
-  WEIGHTSVC_KERNEL void operator()(int64_t leaf) const {
-    const Subtree subtree = this->subtree_of(leaf);
-    if (leaf != subtree.first_leaf) return;
-    const Tree tree = this->trees[leaf];
-    const int64_t size = smaller(int64_t{subtree.leaves} * kLeafSize,
-                                 tree.root.first_slot() + tree.event_size - subtree.first_slot());
-    T widest = -1;
-    for (int64_t axis = 0; axis < this->problem.dims; ++axis) {
-      T low = kInfinity<T>, high = -kInfinity<T>;
-      for (int sample = 0; sample < kSamples; ++sample) {
-        const T value = this->coordinate(subtree.first_slot() + sample * size / kSamples, axis);
-        low = smaller(low, value);
-        high = larger(high, value);
-      }
-      if (high - low > widest) {
-        widest = high - low;
-        this->splits[leaf] = {axis, low};
-      }
+// Where each event's tree lies in the forest's arrays.
+struct ForestLayout {
+  ForestLayout(const int64_t* row_splits, int64_t events) {
+    for (int64_t event = 0; event < events; ++event) {
+      const Tree tree{static_cast<int32_t>(row_splits[event]),
+                      static_cast<int32_t>(row_splits[event + 1] - row_splits[event]), leaves, nodes};
+      trees.push_back(tree);
+      if (tree.points == 0) continue;
+      for (int32_t number = 0; number < tree.nodes_on(0); ++number) branches.push_back({tree, number});
+      leaves += tree.leaves();
+      nodes = tree.node(tree.levels(), 0);
+      most_levels = std::max(most_levels, tree.levels());
+      most_branches = std::max(most_branches, tree.nodes_on(0));
     }
   }
+
+  std::vector<Tree> trees;
+  std::vector<Branch> branches;
+  int32_t leaves = 0, nodes = 0;
+  // In any one tree.
+  int32_t most_levels = 0, most_branches = 0;
 };
 
-// Keys that keep each point in its subtree, and order it there along the chosen axis.
-template <typename T>
-struct MakeKeys : Level<T> {
-  uint64_t* keys;
-
-  WEIGHTSVC_KERNEL void operator()(int64_t slot) const {
-    const int32_t first_leaf = this->subtree_of(slot / kLeafSize).first_leaf;
-    uint32_t order = UINT32_MAX;
-    if (this->rows[slot] >= 0) {
-      const Split<T> split = this->splits[first_leaf];
-      const float position = static_cast<float>(this->coordinate(slot, split.axis) - split.origin);
-      memcpy(&order, &position, sizeof order);
-      order = order >> 31 ? ~order : order | 1u << 31;
-    }
-    keys[slot] = static_cast<uint64_t>(first_leaf) << 32 | order;
-  }
-};
-
+// The two kernels here have a block for each axis of each branch.
 template <typename T>
 struct FillLeaves {
+  static constexpr int kThreads = 256;
+
   SelectKnn<T> problem;
   Forest<T> forest;
+  const Branch* branches;
 
-  WEIGHTSVC_KERNEL void operator()(int64_t at) const {
-    const int64_t slot = at / forest.dims, axis = at % forest.dims;
-    const int32_t row = forest.rows[slot];
-    forest.points[at] = row < 0 ? 0 : problem.coords[row * forest.dims + axis];
-    if (axis == 0) forest.ids[slot] = row < 0 ? kPadding : neighbour_id(problem, row);
+  template <typename Block>
+  WEIGHTSVC_KERNEL void operator()(const Block& block) const {
+    const Branch branch = branches[block.index / forest.dims];
+    const int64_t axis = block.index % forest.dims;
+    block.phase([&](int thread) {
+      for (int place = thread; place < branch.slots(); place += kThreads) {
+        const int64_t slot = branch.first_slot() + place;
+        const int32_t row = forest.rows[slot];
+        forest.points[forest.offset(slot / kLanes, axis) + slot % kLanes] =
+            row < 0 ? 0 : problem.coords[row * forest.dims + axis];
+        if (axis == 0) forest.ids[slot] = can_be_found(row) ? row : kPadding;
+      }
+    });
+  }
+
+  WEIGHTSVC_KERNEL bool can_be_found(int32_t row) const {
+    return row >= 0 && (problem.direction == nullptr || is_neighbour(problem.direction[row]));
   }
 };
 
-// A box with no neighbour in it is inside out, and so infinitely far from everything.
+// Bounds each child of the nodes on one level. A node is left to the block of its first branch.
 template <typename T>
-struct BoundLeaves {
-  Forest<T> forest;
+struct BoundChildren {
+  static constexpr int kThreads = kLanes;
 
-  WEIGHTSVC_KERNEL void operator()(int64_t at) const {
-    const int64_t axis = at % forest.dims;
-    const Subtree leaf{static_cast<int32_t>(at / forest.dims), 1};
+  // With no neighbour in it, it is inside out, and so infinitely far from everything.
+  struct Extent {
     T low = kInfinity<T>, high = -kInfinity<T>;
     int32_t lowest_id = INT32_MAX;
-    for (int64_t slot = leaf.first_slot(); slot < leaf.first_slot() + kLeafSize; ++slot) {
-      if (forest.ids[slot] < 0) continue;
-      low = smaller(low, forest.points[slot * forest.dims + axis]);
-      high = larger(high, forest.points[slot * forest.dims + axis]);
-      lowest_id = smaller(lowest_id, forest.ids[slot]);
-    }
-    forest.lows(leaf.node())[axis] = low;
-    forest.highs(leaf.node())[axis] = high;
-    if (axis == 0) forest.lowest_ids[leaf.node()] = lowest_id;
-  }
-};
 
-template <typename T>
-struct BoundParents {
+    WEIGHTSVC_KERNEL void cover(Extent other) {
+      *this = {smaller(low, other.low), larger(high, other.high), smaller(lowest_id, other.lowest_id)};
+    }
+  };
+
   Forest<T> forest;
-  int height;
+  const Branch* branches;
+  int level;
 
-  WEIGHTSVC_KERNEL void operator()(int64_t leaf) const {
-    const Subtree parent = forest.trees[leaf].root.around(leaf, height);
-    // A short run at a tree's end is a node of a lower level.
-    if (leaf != parent.first_leaf || parent.leaves <= 1 << (height - 1)) return;
-    const int64_t node = parent.node(), left = parent.left().node(), right = parent.right().node();
-    for (int64_t axis = 0; axis < forest.dims; ++axis) {
-      forest.lows(node)[axis] = smaller(forest.lows(left)[axis], forest.lows(right)[axis]);
-      forest.highs(node)[axis] = larger(forest.highs(left)[axis], forest.highs(right)[axis]);
+  template <typename Block>
+  WEIGHTSVC_KERNEL void operator()(const Block& block) const {
+    const Branch branch = branches[block.index / forest.dims];
+    const Tree& tree = branch.tree;
+    const int32_t branches_per_node = 1 << kBitsPerLevel * level;
+    if (level >= tree.levels() || branch.number % branches_per_node != 0) return;
+    const int32_t number = branch.number / branches_per_node;
+    const int64_t node = tree.node(level, number), axis = block.index % forest.dims;
+    block.phase([&](int lane) {
+      const int32_t child = number * kLanes + lane;
+      Extent extent;
+      if (level == 0 && child < tree.leaves()) extent = of_leaf(tree.first_leaf + child, axis);
+      if (level > 0 && child < tree.nodes_on(level - 1)) extent = of_node(tree.node(level - 1, child), axis);
+      forest.lows[forest.offset(node, axis) + lane] = extent.low;
+      forest.highs[forest.offset(node, axis) + lane] = extent.high;
+      if (axis == 0) forest.lowest_ids[node * kLanes + lane] = extent.lowest_id;
+    });
+  }
+
+  WEIGHTSVC_KERNEL Extent of_leaf(int64_t leaf, int64_t axis) const {
+    Extent extent;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const T position = forest.points[forest.offset(leaf, axis) + lane];
+      const int32_t id = forest.ids[leaf * kLanes + lane];
+      if (id >= 0) extent.cover({position, position, id});
     }
-    forest.lowest_ids[node] = smaller(forest.lowest_ids[left], forest.lowest_ids[right]);
+    return extent;
+  }
+
+  WEIGHTSVC_KERNEL Extent of_node(int64_t node, int64_t axis) const {
+    Extent extent;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int64_t at = forest.offset(node, axis) + lane;
+      extent.cover({forest.lows[at], forest.highs[at], forest.lowest_ids[node * kLanes + lane]});
+    }
+    return extent;
   }
 };
 
-// `trees` has an entry for each leaf.
 template <typename Machine, typename T>
-Forest<T> build_forest(Machine& machine, const SelectKnn<T>& problem, const std::vector<Tree>& trees) {
-  const int64_t leaves = trees.size(), slots = leaves * kLeafSize, dims = problem.dims;
-  int top = 0;
-  for (const Tree& tree : trees) top = std::max(top, bit_width(tree.root.leaves - 1));
-  Forest<T> forest{dims,
-                   machine.upload(trees),
-                   nullptr,
-                   machine.template allocate<int32_t>(slots),
-                   machine.template allocate<T>(slots * dims),
-                   machine.template allocate<T>(4 * leaves * dims),
-                   machine.template allocate<int32_t>(2 * leaves)};
-  Split<T>* splits = machine.template allocate<Split<T>>(leaves);
-  Pairs order(machine, slots);
-
-  machine.for_each(slots, ListRows{forest.trees, order.values});
-  for (int height = top; height > 0; --height) {
-    const Level<T> level{problem, forest.trees, height, order.values, splits};
-    machine.for_each(leaves, ChooseSplits<T>{level});
-    machine.for_each(slots, MakeKeys<T>{level, order.keys});
-    machine.sort(order, 0, 32 + bit_width(leaves));
-  }
-  forest.rows = order.values;
-  machine.for_each(slots * dims, FillLeaves<T>{problem, forest});
-  machine.for_each(leaves * dims, BoundLeaves<T>{forest});
-  for (int height = 1; height <= top; ++height) machine.for_each(leaves, BoundParents<T>{forest, height});
+Forest<T> build_forest(Machine& machine, const SelectKnn<T>& problem, const ForestLayout& layout) {
+  const int64_t dims = problem.dims, branch_count = layout.branches.size();
+  const int64_t slots = int64_t{layout.leaves} * kLanes, children = int64_t{layout.nodes} * kLanes;
+  const Branch* branches = machine.upload(layout.branches);
+  const Coordinates<T> coords{problem.coords, dims};
+  const Forest<T> forest{dims,
+                         sort_points(machine, coords, branches, branch_count, layout.most_branches, slots),
+                         machine.template allocate<int32_t>(slots),
+                         machine.template allocate<T>(slots * dims),
+                         machine.template allocate<T>(children * dims),
+                         machine.template allocate<T>(children * dims),
+                         machine.template allocate<int32_t>(children)};
+  machine.for_each_block(branch_count * dims, 0, FillLeaves<T>{problem, forest, branches});
+  for (int level = 0; level < layout.most_levels; ++level)
+    machine.for_each_block(branch_count * dims, 0, BoundChildren<T>{forest, branches, level});
   return forest;
 }
 

@@ -1,48 +1,58 @@
-// The spatial index: a kd-tree for each large event, all in the same arrays.
+// The spatial index: a tree for each event, all in the same arrays.
+//
+// An event's points are sorted as in a kd-tree, and cut into leaves of kLanes. A node of level 0 has up to
+// kLanes leaves as its children, a node of level 1 as many nodes of level 0, and so on. So a warp tests all
+// points of a leaf, or all children of a node, in one step.
 #pragma once
 
 #include "runtime/cuda/kernel.h"
 
 namespace weightsvc::cuda {
 
-constexpr int kLeafSize = 32;
-
-// A run of leaves. Its left child has the largest power of two below their number, so a tree needs no
-// pointers, and its nodes can be numbered in order: leaves are even, and splits odd.
-struct Subtree {
-  int32_t first_leaf;
-  int32_t leaves;
-
-  WEIGHTSVC_KERNEL Subtree left() const { return {first_leaf, 1 << (bit_width(leaves - 1) - 1)}; }
-  WEIGHTSVC_KERNEL Subtree right() const { return {first_leaf + left().leaves, leaves - left().leaves}; }
-  WEIGHTSVC_KERNEL int64_t node() const { return leaves == 1 ? 2 * first_leaf : 2 * right().first_leaf - 1; }
-  WEIGHTSVC_KERNEL int64_t first_slot() const { return int64_t{first_leaf} * kLeafSize; }
-
-  // The subtree of up to 2^height leaves that holds one of this tree's leaves.
-  WEIGHTSVC_KERNEL Subtree around(int64_t leaf, int height) const {
-    const int32_t skipped = static_cast<int32_t>(leaf - first_leaf) >> height << height;
-    return {first_leaf + skipped, smaller(1 << height, leaves - skipped)};
-  }
-};
+constexpr int kBitsPerLevel = 5;
+static_assert(1 << kBitsPerLevel == kLanes);
 
 struct Tree {
-  Subtree root;
-  int32_t event_begin;
-  int32_t event_size;
+  int32_t first_row;
+  int32_t points;
+  int32_t first_leaf;
+  int32_t first_node;  // its nodes follow level by level, from level 0
+
+  WEIGHTSVC_ANYWHERE int32_t leaves() const { return points == 0 ? 0 : ((points - 1) >> kBitsPerLevel) + 1; }
+
+  // A tree of one leaf has no nodes.
+  WEIGHTSVC_ANYWHERE int levels() const {
+    return points == 0 ? 0 : (bit_width(leaves() - 1) + kBitsPerLevel - 1) / kBitsPerLevel;
+  }
+
+  WEIGHTSVC_ANYWHERE int32_t nodes_on(int level) const {
+    return ((leaves() - 1) >> kBitsPerLevel * (level + 1)) + 1;
+  }
+
+  // Where a level's node of this number lies in the forest.
+  WEIGHTSVC_ANYWHERE int32_t node(int level, int32_t number) const {
+    for (int below = 0; below < level; ++below) number += nodes_on(below);
+    return first_node + number;
+  }
+
+  WEIGHTSVC_ANYWHERE int64_t first_slot() const { return int64_t{first_leaf} * kLanes; }
 };
 
+// A slot is one place of a leaf. The lanes come last in every array, so that a warp's reads are coalesced.
 template <typename T>
 struct Forest {
   int64_t dims;
-  const Tree* trees;    // [leaves]: the tree that each belongs to
-  int32_t* rows;        // [leaves, kLeafSize]; a tree's last slots may hold padding
+  int32_t* rows;        // [leaves, kLanes]; a tree's last slots may hold padding
   int32_t* ids;         // the same, with padding also for points that are nobody's neighbour
-  T* points;            // [leaves, kLeafSize, dims]
-  T* boxes;             // [nodes, 2, dims]: the lowest and highest coordinates of the neighbours below
-  int32_t* lowest_ids;  // [nodes]: lets a search skip points that could only lose a tie
+  T* points;            // [leaves, dims, kLanes]
+  T* lows;              // [nodes, dims, kLanes]: the lowest coordinates of the neighbours below each child
+  T* highs;             // and the highest
+  int32_t* lowest_ids;  // [nodes, kLanes]: lets a search skip points that could only lose a tie
 
-  WEIGHTSVC_KERNEL T* lows(int64_t node) const { return boxes + 2 * node * dims; }
-  WEIGHTSVC_KERNEL T* highs(int64_t node) const { return lows(node) + dims; }
+  // Where a leaf or a node has one axis in `points`, `lows` or `highs`.
+  WEIGHTSVC_KERNEL int64_t offset(int64_t leaf_or_node, int64_t axis) const {
+    return (leaf_or_node * dims + axis) * kLanes;
+  }
 };
 
 }  // namespace weightsvc::cuda
