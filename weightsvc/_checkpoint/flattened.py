@@ -62,8 +62,12 @@ def _as_optimizer_state(mapping: dict[Any, Any]) -> dict[Any, Any]:
     lists = [group["params"] for group in groups if isinstance(group.get("params"), list)]
     if not lists:
         return mapping
-    listed = {str(key): key for keys in lists for key in keys if _is_parameter_key(key)}
-    state = {listed.get(str(key), key): value for key, value in mapping.pop("state", {}).items()}
+    # Flattening has turned the keys of the state into text, whereas the groups still list the real ones.
+    keys_by_text: dict[str, Any] = {}
+    for keys in lists:
+        for key in filter(_is_parameter_key, keys):
+            keys_by_text[str(key)] = key
+    state = {keys_by_text.get(str(key), key): value for key, value in mapping.pop("state", {}).items()}
     return {"state": state, **mapping}
 
 

@@ -187,7 +187,7 @@ def read_tensors(file: File) -> Header:
     except (AttributeError, KeyError, TypeError, ValueError):
         raise CorruptionError(f"{what} is malformed at {key!r:.200}. Copy the file again.") from None
     _check_layout(spans, file, data_start)
-    # What weightsvc wrote is whole, even if its metadata came from one rank's file.
+    # A file that weightsvc wrote holds whole tensors, so any offsets of shards that it inherited are ignored.
     return Header(tensors, metadata, {} if extension else offsets, spans)
 
 

@@ -168,7 +168,7 @@ def _paths_by_key(planner_data: Any) -> dict[str, Any]:
 
 
 def _is_path_of(key: str, path: Any) -> bool:
-    """Tell whether `path` is the texts and positions that were joined with dots to give the key."""
+    """Tell whether `path` is a tuple of dict keys and list positions that, joined with dots, give `key`."""
     if not (isinstance(path, tuple) and 0 < len(path) <= MAX_SCOPE_DEPTH):
         return False
     for step in path:

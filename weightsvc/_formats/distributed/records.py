@@ -98,7 +98,7 @@ class _Reading:
         self._machine.run(opcode, argument)
 
     def _next_record(self, position: int) -> int:
-        """Return a position before which no Record starts, other than one that this position lies in."""
+        """Return the earliest position at which the next Record may start, or one beyond the data."""
         found = self._data.find(_START, position)
         # The class comes first, and takes up to five bytes.
         return len(self._data) + 1 if found < 0 else found - 5

@@ -582,7 +582,7 @@ def save_state(root: Any, assets_directory: str | None) -> SavedState:
         undoing.callback(keras.distribution.set_distribution, keras.distribution.distribution())
         keras.distribution.set_distribution(None)
         for optimizer in _optimizers_with_stock_saving(root):
-            # Keras would make a whole array of each variable, and other processes may have shards of it.
+            # Keras's own method reads each variable whole, which fails if other processes hold its shards.
             vars(optimizer)["save_own_variables"] = functools.partial(_store_variables, optimizer)
             undoing.callback(vars(optimizer).pop, "save_own_variables")
         saving_lib._save_state(root, state, assets, "", visited_saveables=set())
